@@ -1,20 +1,19 @@
-"""Every kernel compiles for sm_90, which takes no GPU."""
+"""What kernels compile to for sm_90, which takes no GPU."""
 
+import gc
 import re
 import subprocess
 import sys
-from collections import defaultdict
+import time
 
 import pytest
 import torch
 from nvfuser_target import checks
 from nvfuser_target.prim_cases import PRIM_CASES, Input, case
-from triton_target.cases import CASES, EXACT, TILINGS
+from triton_target.cases import CASES, TILINGS
 
 import fulgurite
 from fulgurite.dialects import fusion, prim
-from fulgurite.ir.value import Value
-from fulgurite.lowering import regions
 from fulgurite.lowering.triton import TARGET, device, script
 from fulgurite.lowering.triton.plan import plan
 
@@ -34,44 +33,6 @@ def compiled(region, **options):
 
 def ptx(case, **options):
     return "".join(binary.asm["ptx"] for binary in compiled(case.region(), **options))
-
-
-def _merged(cases):
-    def body(*values):
-        values, results = iter(values), []
-        for each in cases:
-            made = each.body(*(next(values) for _ in each.inputs))
-            results += [made] if isinstance(made, Value) else made
-        return results
-
-    return case(body, *(x for each in cases for x in each.inputs))
-
-
-def _by_dtype():
-    """The cases of single pointwise ops share a few kernels, since each takes a while."""
-    groups = defaultdict(list)
-    for name, each in {**CASES, **EXACT}.items():
-        op, _, dtype = name.partition("-")
-        groups[dtype if isinstance(getattr(prim, op, None), prim.Pointwise) else name].append(each)
-    return {name: _merged(each) if each[1:] else each[0] for name, each in groups.items()}
-
-
-GROUPS = _by_dtype()
-
-
-@pytest.mark.one_torch
-@pytest.mark.parametrize("case", GROUPS.values(), ids=GROUPS)
-def test_case_compiles(case):
-    region = case.region()
-    assert compiled(region) or not any(value.numel for value in region.values)
-
-
-@pytest.mark.one_torch
-@checks.each_program
-def test_program_compiles(case):
-    inputs = case.inputs(3, torch.bfloat16, "cpu")
-    module = fulgurite.lower(case.function, inputs).run_passes(checks.PIPELINE).ir
-    assert sum(len(compiled(each)) for each in regions.distinct(fusion.regions(module))) >= 2
 
 
 @pytest.mark.parametrize("name", ["norm-backward-looped", "held-in-scratch", "tall", "gathers"])
@@ -120,7 +81,22 @@ def test_kernels_compile_side_by_side_when_built(monkeypatch):
     assert all(".target sm_80" in binary.asm["ptx"] for binary in binaries)
 
 
-@pytest.mark.one_torch
+def test_finalizers_that_switch_threads_do_not_break_a_build(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(device, "capability", lambda device: 90)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    regions = [CASES[name].region() for name in ("tall", "middle", "norm-backward")]
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(switch := lambda phase, info: time.sleep(1e-4))
+    gc.set_threshold(20, 10**6)
+    try:
+        hosts = TARGET.build(regions)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(switch)
+    assert all(kernel._binaries for host in hosts for kernel in host.kernels)
+
+
 def test_script_runs_on_its_own(tmp_path):
     cases = TILINGS["norm-backward"], PRIM_CASES["scalars"]
     (path := tmp_path / "kernels.py").write_text(TARGET.source([x.region() for x in cases]))

@@ -18,10 +18,10 @@ from fulgurite.lowering.triton import TARGET, table, target
 from fulgurite.lowering.triton.plan import plan
 
 
-def launches(name, *inputs, device="cpu"):
+def launches(name, *inputs):
     """Those of a case, or of its body on other inputs."""
     each = case(CASES[name].body, *inputs) if inputs else CASES[name]
-    return plan(each.region(device)).launches
+    return plan(each.region()).launches
 
 
 def test_every_pointwise_op_is_in_the_table():
@@ -116,11 +116,8 @@ def test_indices_have_64_bits_only_where_needed(x, is_wide):
     assert ("int64" in launch.source) == is_wide
 
 
-def test_zero_divisor_is_no_error_on_cuda_as_in_eager():
-    assert "device_assert" in launches("div-Int32")[0].source
-    assert not any(
-        "device_assert" in each.source for each in launches("div-Int32", device="cuda:0")
-    )
+def test_zero_divisor_is_no_error_as_in_eager_on_cuda():
+    assert not any("device_assert" in each.source for each in launches("div-Int32"))
 
 
 @pytest.mark.parametrize(("lacks", "chosen"), [(None, "nvfuser"), ("no nvFuser", "triton")])
@@ -139,7 +136,13 @@ def test_missing_says_why(module, reason, monkeypatch):
     assert reason in target._obstacle.__wrapped__()
 
 
-def test_without_the_interpreter_the_cpu_runs_regions_through_aten():
+@pytest.mark.triton
+def test_triton_is_missing_while_it_only_interprets(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert "TRITON_INTERPRET" in target._obstacle.__wrapped__()
+
+
+def test_the_cpu_runs_regions_through_aten():
     program, x = fulgurite.lower(torch.exp).run_passes("default{target=triton}"), torch.randn(3)
     assert torch.equal(program(x), x.exp())
     assert "triton cannot run on cpu" in str(program.explain())

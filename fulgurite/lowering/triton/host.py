@@ -1,7 +1,6 @@
 """Writes the Python function that allocates a region's buffers and launches its kernels."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,16 +18,11 @@ from fulgurite.lowering.triton.writer import NARROW_LIMIT, Parameter
 class Host:
     """Runs one region. See `fulgurite.lowering.targets.Kernel`."""
 
-    def __init__(self, region: Op, *, interpreted: bool, wide: bool = False) -> None:
-        self._region, self._interpreted = region, interpreted
+    def __init__(self, region: Op, *, wide: bool = False) -> None:
+        self._region = region
         device, planned = region.values[0].device, plan(region, wide=wide)
         loaded = script.load(planned)
-        self.kernels: list[Any]
-        if interpreted:
-            kind = importlib.import_module(f"{__package__}.interpreter").InterpretedKernel
-            self.kernels = [kind(planned, launch, loaded) for launch in planned.launches]
-        else:
-            self.kernels = [DeviceKernel(planned, x, loaded, device) for x in planned.launches]
+        self.kernels = [DeviceKernel(planned, x, loaded, device) for x in planned.launches]
         scope = sizes.NAMESPACE | {
             "torch": torch,
             "device": device,
@@ -46,7 +40,7 @@ class Host:
 
     @functools.cached_property
     def _wide(self) -> "Host":
-        return Host(self._region, interpreted=self._interpreted, wide=True)
+        return Host(self._region, wide=True)
 
 
 def _argument(parameter: Parameter) -> str:
@@ -66,7 +60,7 @@ def _lines(plan: Plan, device: torch.device) -> Iterator[str]:
     launched = [[x.programs, *(each.passed for each in x.parameters)] for x in plan.launches]
     arguments = ", ".join(("symbols", *(operand.name for operand in plan.loops.operands)))
     yield f"def run({arguments}):"
-    if device.type == "cuda" and device.index is not None:
+    if device.index is not None:
         # Triton launches on the current device.
         yield f"if torch.cuda.current_device() != {device.index}:"
         yield f"    with torch.cuda.device({device.index}): return run({arguments})"

@@ -48,15 +48,13 @@ class Plan:
 def plan(region: Op, name: str | None = None, *, wide: bool = False) -> Plan:
     """Indices have 64 bits if `wide`, or if the example needs them."""
     loops, facts = to_loops(region, GPU), Facts(module_of(region))
-    # Eager finds a zero divisor only on the CPU.
-    checks_divisors = region.values[0].device.type == "cpu"
     launches: list[Launch] = []
     lengths: dict[Buffer, Size] = {}
     wanted, extents = set(loops.results), _extents(region)
     # Last to first, so that it is known by then which temporaries have to reach memory.
     for at, (nest, tiling, parts) in reversed(list(enumerate(_tiled_nests(loops, facts)))):
         writer = Writer(torch.int64 if wide else torch.int32)
-        printer = NestPrinter(writer, nest, tiling, parts, checks_divisors)
+        printer = NestPrinter(writer, nest, tiling, parts)
         printer.print()
         wanted |= printer.memory.loaded
         own_name = f"{name or loops.name}_{at}"

@@ -21,15 +21,9 @@ class NestPrinter:
     """A reduction accumulates a whole tile, and threads exchange values only once, at its end."""
 
     def __init__(
-        self,
-        writer: Writer,
-        nest: Nest,
-        tiling: Tiling,
-        parts: Mapping[Partials, Buffer],
-        checks_divisors: bool,
+        self, writer: Writer, nest: Nest, tiling: Tiling, parts: Mapping[Partials, Buffer]
     ) -> None:
         self._writer, self._nest, self._tiling, self._parts = writer, nest, tiling, parts
-        self._checks_divisors = checks_divisors
         self._kept: dict[object, Kept] = {
             total: Kept.ROWS for sweep in nest.sweeps for total in sweep.totals
         }
@@ -108,7 +102,7 @@ class NestPrinter:
 
     def _tiles(self, loop: Loop, column: Axis) -> Tiles:
         axes = {self._nest.row.key: self._row} | {each.key: column for each in loop.variables}
-        return Tiles(self._writer, self.memory, axes, self._checks_divisors)
+        return Tiles(self._writer, self.memory, axes)
 
     def _sweep(self, sweep: Sweep) -> None:
         (loop,), width = sweep.loops, width_of(sweep)
@@ -159,7 +153,7 @@ class NestPrinter:
             for axis in (column, self._row):
                 if axis.dim in dims and axis.side > 1:
                     combine = COMBINERS[target.reduction]
-                    text = f"reduce({text}, {axis.dim}, {combine}, keep_dims=True)"
+                    text = f"tl.reduce({text}, {axis.dim}, {combine}, keep_dims=True)"
             text = table.convert(text, table.accumulated_as(write.value.dtype), write.value.dtype)
             # A single number is still a tile.
             remaining = [axis for axis in (self._row, column) if axis.dim not in dims]

@@ -87,11 +87,9 @@ def convert(operand: str, source: torch.dtype, target: torch.dtype) -> str:
     if source == target:
         return operand
     if source in HALVES:
-        wide = f"from_bf16({operand})" if source == torch.bfloat16 else f"{operand}.to(tl.float32)"
-        return convert(wide, torch.float32, target)
+        return convert(f"{operand}.to(tl.float32)", torch.float32, target)
     if target in HALVES:
-        single = convert(operand, source, torch.float32)
-        return f"to_bf16({single})" if target == torch.bfloat16 else f"{single}.to(tl.float16)"
+        return f"{convert(operand, source, torch.float32)}.to({TYPES[target]})"
     if target == torch.bool:
         return f"({operand} != 0)"
     if source.is_floating_point and target.itemsize < 4:

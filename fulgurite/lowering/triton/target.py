@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fulgurite.ir.op import Op
+from fulgurite.lowering.garbage import without_collection
 from fulgurite.lowering.regions import label
 from fulgurite.lowering.targets import Kernel, KernelRefused, Target
 from fulgurite.lowering.triton.host import Host
@@ -23,16 +24,14 @@ _OLDEST = 3, 6
 @functools.cache
 def _obstacle() -> str | None:
     try:
-        version = importlib.import_module("triton").__version__
+        triton = importlib.import_module("triton")
     except ImportError as error:
         return f"Triton cannot be imported ({error}); it comes with PyTorch's CUDA builds for Linux"
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
-        return f"Triton {version} is too old; {'.'.join(map(str, _OLDEST))} or later works"
+    if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < _OLDEST:
+        return f"Triton {triton.__version__} is too old; {_OLDEST[0]}.{_OLDEST[1]} or later works"
+    if triton.knobs.runtime.interpret:
+        return "Triton compiles no kernels while TRITON_INTERPRET is set"
     return "the Triton target serves only NVIDIA's GPUs" if torch.version.hip else None
-
-
-def _is_interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 class Triton(Target):
@@ -42,9 +41,6 @@ class Triton(Target):
     def missing(self) -> str | None:
         return _obstacle()
 
-    def runs_on(self, device: torch.device) -> bool:
-        return device.type == ("cpu" if _is_interpreting() else self.device_type)
-
     def refusal(self, op: Op) -> str | None:
         return None
 
@@ -52,10 +48,11 @@ class Triton(Target):
         return script([plan(region, f"{label(region)}_{at}") for at, region in enumerate(regions)])
 
     def build(self, regions: Sequence[Op]) -> Sequence[Kernel | KernelRefused]:
-        hosts = [Host(region, interpreted=_is_interpreting()) for region in regions]
-        if _is_interpreting() or not torch.cuda.is_available():
+        hosts = [Host(region) for region in regions]
+        if not torch.cuda.is_available():
             return hosts
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        # Triton calls `ast.parse`, which fails in Python 3.11.7 if a finalizer switches threads.
+        with without_collection(), ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = [[pool.submit(kernel.prepare) for kernel in host.kernels] for host in hosts]
         return [_refusal_among(own) or host for host, own in zip(hosts, jobs, strict=True)]
 

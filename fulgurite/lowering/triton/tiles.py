@@ -104,11 +104,8 @@ class Memory:
 class Tiles:
     """The value of each scalar in one loop. `axes` has the axis of each variable, by name."""
 
-    def __init__(
-        self, writer: Writer, memory: Memory, axes: Mapping[str, Axis], checks_divisors: bool
-    ) -> None:
+    def __init__(self, writer: Writer, memory: Memory, axes: Mapping[str, Axis]) -> None:
         self._writer, self._memory, self._axes = writer, memory, axes
-        self._checks_divisors = checks_divisors
         self._tiles: dict[Scalar, Tile] = {}
 
     def compute(self, scalars: Iterable[Scalar]) -> None:
@@ -176,12 +173,9 @@ class Tiles:
         return [self.of(x.scalar.operands[1]) for x in chosen if not sizes.provably_le(0, x.high)]
 
     def _check(self, check: Scalar, value: Tile, holds: Tile, *tests: Tile) -> Tile:
-        is_divisor = check.operands[1].op == "ne"
-        if self._checks_divisors or not is_divisor:
-            wanted = mask_of(_axes_of((holds, *tests)), tests)
-            condition = f"{holds.text} | ~({wanted})" if wanted else holds.text
-            message = "integer division by zero" if is_divisor else "index out of bounds"
-            self._writer.line(f'device_assert({condition}, "{message}")')
-        if is_divisor:
-            return value
+        if check.operands[1].op == "ne":
+            return value  # It is a divisor, and eager finds a zero one only on the CPU.
+        wanted = mask_of(_axes_of((holds, *tests)), tests)
+        condition = f"{holds.text} | ~({wanted})" if wanted else holds.text
+        self._writer.line(f'tl.device_assert({condition}, "index out of bounds")')
         return Tile(f"tl.where({holds.text}, {value.text}, 0)", value.axes | holds.axes)
