@@ -20,7 +20,6 @@ from fulgurite.ir.value import Value
 from fulgurite.passes.split import add_forward
 from fulgurite.torch_internals import OpOverload
 
-DEVICE_TYPE = "cuda"
 # On a function that runs as CUDA graphs: how many of them it may keep.
 RECORDINGS = "torch.recordings"
 # On a function that cannot: the reason.
@@ -108,7 +107,7 @@ def devices_of(func: FuncOp) -> list[torch.device]:
 def obstacle(func: FuncOp) -> str | None:
     """Why a replay of a function's launches would fail, or would not do what the function does."""
     ops, devices = boundary.computation(func), devices_of(func)
-    if other := next((each for each in devices if each.type != DEVICE_TYPE), None):
+    if other := next((each for each in devices if each.type != "cuda"), None):
         return f"it works with tensors on {other}"
     if len(devices) > 1:
         return f"it works on several devices: {' and '.join(map(str, devices))}"

@@ -23,9 +23,14 @@ def clear_cublas_workspaces() -> None:
 
 
 def abandon_pool(device: torch.device, pool: Any) -> None:
-    """Take a pool from the allocator, if a capture that failed has left it in use."""
+    """Take a pool from the allocator, if a capture that failed has left it in use.
+
+    A torch that leaves it so does not release it in `reset` either, as torch 2.16 does.
+    """
     try:
         _C._cuda_endAllocateToPool(device.index, pool)
     except RuntimeError as error:
         if "not currently recording" not in str(error):
             raise
+    else:
+        _C._cuda_releasePool(device.index, pool)

@@ -4,25 +4,22 @@ from collections import Counter
 from contextlib import contextmanager
 
 import torch
-from cuda_graphs import stand_in
 from parity.harness import assert_same
 from torch import nn
 
 import fulgurite
 
 
-def graphed(model, device, passes="cuda-graphs", **options):
-    # The stand-in sees only ATen calls, and on the CPU nvFuser's regions are interpreted.
-    default = "default{target=nvfuser}" if device == "cpu" else "default"
-    return fulgurite.lower(model, **options).run_passes(f"{default},{passes}".rstrip(","))
+def graphed(model, passes="cuda-graphs", **options):
+    return fulgurite.lower(model, **options).run_passes(f"default,{passes}".rstrip(","))
 
 
-def against_eager(body, device, **options):
+def against_eager(body, **options):
     """Compare what `body(compile)` observes in eager and with graphs. Returns the program."""
     programs = []
 
     def compile(model):
-        programs.append(graphed(model, device, **options))
+        programs.append(graphed(model, **options))
         return programs[-1]
 
     torch.manual_seed(0)
@@ -32,8 +29,8 @@ def against_eager(body, device, **options):
     return programs[0]
 
 
-def network(device):
-    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)).to(device)
+def network():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)).cuda()
 
 
 def gradients(model):
@@ -63,20 +60,9 @@ def refusal(program, direction="forward"):
     return function.refusal
 
 
-def new_stream(device):
-    return torch.cuda.Stream() if device == "cuda" else object()
-
-
 @contextmanager
-def on_stream(stream, device):
-    if device == "cuda":
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            yield
-        torch.cuda.current_stream().wait_stream(stream)
-    else:
-        stand_in.set_stream(stream)
-        try:
-            yield
-        finally:
-            stand_in.set_stream(None)
+def on_stream(stream):
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream().wait_stream(stream)

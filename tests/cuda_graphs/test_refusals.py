@@ -2,14 +2,12 @@
 
 import pytest
 import torch
-from cuda_graphs import stand_in
 from cuda_graphs.graphed import (
     against_eager,
     captures,
     gradients,
     graphed,
     network,
-    new_stream,
     on_stream,
     plain_calls,
     refusal,
@@ -34,21 +32,21 @@ def counted(x: torch.Tensor) -> torch.Tensor:
 counted.register_fake(torch.empty_like)
 
 
-def called_thrice(model, device):
+def called_thrice(model):
     def body(compile):
         program = compile(model)
-        return [program(torch.randn(3, 3, device=device)) for _ in range(3)]
+        return [program(torch.randn(3, 3, device="cuda")) for _ in range(3)]
 
-    return against_eager(body, device)
+    return against_eager(body)
 
 
-def with_kernels_that(extra, device):
+def with_kernels_that(extra):
     """A program whose kernels also call `extra`, of which its IR shows nothing."""
-    program = graphed(torch.sin, device, args=(torch.zeros(4, device=device),))
+    program = graphed(torch.sin, args=(torch.zeros(4, device="cuda"),))
     (launcher,) = program.graphs[0].executable.launchers.values()
     kernel = launcher.kernel
     launcher.kernel = lambda symbols, x: (extra(x), kernel(symbols, x))[1]
-    for x in [torch.randn(4, device=device) for _ in range(4)]:
+    for x in [torch.randn(4, device="cuda") for _ in range(4)]:
         assert_same(program(x), x.sin())
     assert not replays(program)
     return program
@@ -60,31 +58,33 @@ def test_cpu_tensors():
     assert "not recorded, since it works with tensors on cpu" in str(program.explain())
 
 
-def test_a_custom_op_runs_at_every_call(device):
+@pytest.mark.cuda
+def test_a_custom_op_runs_at_every_call():
     CALLS.clear()
-    program = called_thrice(lambda x: counted(x).sin(), device)
+    program = called_thrice(lambda x: counted(x).sin())
     assert "is a custom op" in refusal(program) and len(CALLS) == 6
 
 
-def test_an_op_that_synchronizes(device):
-    program = called_thrice(
-        lambda x: torch.linalg.inv(x.tanh() * 0.1 + x.new_ones(3).diag()), device
-    )
+@pytest.mark.cuda
+def test_an_op_that_synchronizes():
+    program = called_thrice(lambda x: torch.linalg.inv(x.tanh() * 0.1 + x.new_ones(3).diag()))
     assert "waits for the device" in refusal(program)
 
 
-def test_a_draw_that_backward_repeats(device):
+@pytest.mark.cuda
+def test_a_draw_that_backward_repeats():
     def body(compile):
         program = compile(lambda x: checkpoint(noisy, x, use_reentrant=False))
-        inputs = [leaf(64, device=device) for _ in range(3)]
+        inputs = [leaf(64, device="cuda") for _ in range(3)]
         return [torch.autograd.grad(program(x).sum(), x) for x in inputs]
 
     noisy = lambda x: (x * torch.randn_like(x)).sin()
-    program = against_eager(body, device)
+    program = against_eager(body)
     assert "get_generator needs the state" in refusal(program)
     assert "set_generator needs the state" in refusal(program, "backward")
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("extra", "reason"),
     [
@@ -93,34 +93,56 @@ def test_a_draw_that_backward_repeats(device):
     ],
     ids=["copy", "item"],
 )
-def test_host_work_inside_a_region_is_seen_before_any_capture(device, extra, reason):
-    assert reason in refusal(with_kernels_that(extra, device))
+def test_host_work_inside_a_region_is_seen_before_any_capture(extra, reason):
+    assert reason in refusal(with_kernels_that(extra))
 
 
-def test_a_failed_capture_leaves_the_device_usable(device):
-    program = with_kernels_that(lambda x: driver.is_capturing() and x[0].item(), device)
+@pytest.mark.cuda
+def test_a_failed_capture_leaves_the_device_usable():
+    program = with_kernels_that(lambda x: driver.is_capturing() and x[0].item())
     assert "the capture failed" in refusal(program) and captures(program) == 1
-    drawing = graphed(lambda x: x + torch.rand_like(x), device)
-    found = {drawing(torch.zeros(1, device=device)).item() for _ in range(4)}
+    drawing = graphed(lambda x: x + torch.rand_like(x))
+    found = {drawing(torch.zeros(1, device="cuda")).item() for _ in range(4)}
     assert (len(found), replays(drawing)) == (4, 3)
 
 
-def test_inside_the_capture_of_the_user(device):
-    program, x = graphed(torch.sin, device), torch.randn(4, device=device)
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "fail",
+    [lambda x: x.new_empty(2**40), lambda x: x[0].item()],
+    ids=["out-of-memory", "wait"],
+)
+def test_a_failed_capture_gives_its_memory_back(fail):
+    def extra(x):
+        if driver.is_capturing():
+            held = x.new_empty(2**24)
+            fail(held)
+
+    before = torch.cuda.memory_snapshot()
+    program = with_kernels_that(extra)
+    torch.cuda.empty_cache()
+    pools = lambda segments: {each["segment_pool_id"] for each in segments} | {(0, 0)}
+    assert "the capture failed" in refusal(program)
+    assert pools(torch.cuda.memory_snapshot()) <= pools(before)
+
+
+@pytest.mark.cuda
+def test_inside_the_capture_of_the_user():
+    program, x = graphed(torch.sin), torch.randn(4, device="cuda")
     for _ in range(3):
         program(x)
     (executable,) = (graph.executable for graph in program.graphs)
-    capture = stand_in.capture if device == "cpu" else driver.capture
-    replay, (y,) = capture(x.device, lambda: executable(x))
+    replay, (y,) = driver.capture(x.device, lambda: executable(x))
     x.add_(1)
     replay()
     assert_same(y, x.sin())
     assert plain_calls(program, "another capture") == 1
 
 
-def test_a_dispatch_mode_sees_the_ops(device):
-    x = torch.randn(4, 4, device=device)
-    program = graphed(lambda x: x @ x, device, args=(x,))
+@pytest.mark.cuda
+def test_a_dispatch_mode_sees_the_ops():
+    x = torch.randn(4, 4, device="cuda")
+    program = graphed(lambda x: x @ x, args=(x,))
     executable = program.graphs[0].executable
     for _ in range(3):
         executable(x)
@@ -129,28 +151,31 @@ def test_a_dispatch_mode_sees_the_ops(device):
     assert (counter.get_total_flops(), replays(program)) == (128, 2)
 
 
-def test_hooks_get_saved_tensors_of_their_own(device):
+@pytest.mark.cuda
+def test_hooks_get_saved_tensors_of_their_own():
     def body(compile):
-        program = compile(model := network(device))
-        for x in torch.randn(3, 5, 4, device=device):
+        program = compile(model := network())
+        for x in torch.randn(3, 5, 4, device="cuda"):
             with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
                 program(x).sum().backward()
         return gradients(model)
 
-    assert plain_calls(against_eager(body, device), "hooks") == 3
+    assert plain_calls(against_eager(body), "hooks") == 3
 
 
-def test_draws_are_replayed_on_one_stream_only(device):
-    program = graphed(torch.rand_like, device)
-    for stream in [new_stream(device), new_stream(device)] * 3:
-        with on_stream(stream, device):
-            program(torch.zeros(4, device=device))
+@pytest.mark.cuda
+def test_draws_are_replayed_on_one_stream_only():
+    program = graphed(torch.rand_like)
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 3:
+        with on_stream(stream):
+            program(torch.zeros(4, device="cuda"))
     assert (replays(program), plain_calls(program, "another stream")) == (2, 2)
 
 
-def test_a_parameter_that_keeps_moving_ends_the_captures(device):
-    model, x = network(device).requires_grad_(False), torch.randn(5, 4, device=device)
-    program = graphed(model, device, "cuda-graphs{recordings=1}")
+@pytest.mark.cuda
+def test_a_parameter_that_keeps_moving_ends_the_captures():
+    model, x = network().requires_grad_(False), torch.randn(5, 4, device="cuda")
+    program = graphed(model, "cuda-graphs{recordings=1}")
     moves = [torch.randn_like(model[0].weight) for _ in range(6)]
     while moves:
         model[0].weight.data = moves.pop(0)

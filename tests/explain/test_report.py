@@ -4,11 +4,13 @@ import inspect
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fulgurite
 from fulgurite.explain.places import Place, format_bytes, format_places
 from fulgurite.lowering.targets import KernelRefused
+from fulgurite.passes import memory_use
 
 
 class Block(nn.Module):
@@ -89,7 +91,7 @@ def test_a_snapshot_does_not_change(tmp_path):
 
     (launcher,) = program.graphs[0].executable.launchers.values()
     with pytest.warns(UserWarning, match="refused a fusion"):
-        launcher.refuse(KernelRefused("out of registers", "", ".c"))
+        launcher.take(KernelRefused("out of registers", "", ".c"))
     program(torch.ones(3, dtype=torch.float64))
 
     report.save_html(tmp_path / "after.html")
@@ -152,3 +154,19 @@ def test_lines_are_written_in_runs():
 
 def test_sizes_take_the_largest_unit_that_fits():
     assert list(map(format_bytes, (1023, 1536, 3 << 30))) == ["1023 B", "1.5 KiB", "3.0 GiB"]
+
+
+def test_a_copy_of_an_argument_counts_as_saved():
+    inputs = [torch.randn(64, requires_grad=True)]
+    model = lambda x: (x + 1).sin() * (x + 2).cos() * (x + 3).sin()
+    program = fulgurite.lower(model, inputs).run_passes("default{target=nvfuser}")
+    (saved,) = program.explain().saved
+    assert saved.made_by.startswith("a copy of ") and saved.bytes == 256
+    assert program.explain().saved_bytes == memory_use.saved_bytes(program.ir)
+
+
+def test_the_chunked_loss_is_a_library_call():
+    model = lambda x, weight, labels: F.cross_entropy(F.linear(x, weight), labels)
+    inputs = torch.randn(32, 8), torch.randn(1024, 8), torch.zeros(32, dtype=torch.int64)
+    report = fulgurite.lower(model, inputs).run_passes("default{target=nvfuser}").explain()
+    assert report.library_calls == {"linear_cross_entropy": 1}

@@ -1,7 +1,6 @@
 """Every call of `torch.cuda` that recordings make."""
 
 import functools
-import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from fulgurite.lowering.garbage import without_collection
 from fulgurite.torch_internals import cuda_graphs as internals
 
 Result = TypeVar("Result")
@@ -28,14 +28,15 @@ def capture(device: torch.device, run: Callable[[], Result]) -> tuple[Callable[[
     """Note the launches of `run` without executing them. Returns what replays them.
 
     All that `run` allocates comes from a pool that nothing else uses, and a replay overwrites it.
-    After an error, the device is usable as before.
+    After an error, the device is usable as before, and the pool is free.
     """
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         # A pool cannot use the blocks that are cached outside it, nor free them during a capture.
         torch.cuda.empty_cache()
         graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-        with _aside(device), _own_workspaces(), _without_collection():
+        # Destroying an old graph would invalidate the capture.
+        with _aside(device), _own_workspaces(), without_collection():
             try:
                 # In the default mode, a data loader's thread that pins memory would break it.
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
@@ -46,6 +47,7 @@ def capture(device: torch.device, run: Callable[[], Result]) -> tuple[Callable[[
             except BaseException:
                 _FAILED.append(graph)
                 internals.abandon_pool(device, pool)
+                graph.reset()
                 _release_generator()
                 raise
     return graph.replay, result
@@ -84,15 +86,3 @@ def _own_workspaces() -> Iterator[None]:
         yield
     finally:
         internals.clear_cublas_workspaces()
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Destroying an old graph would invalidate the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
