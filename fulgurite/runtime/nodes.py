@@ -28,8 +28,12 @@ class Attach:
         self._first_saved = self._first_input + len(inputs)
         self._tensors = [at for at, x in enumerate(saved, self._first_saved) if x.is_tensor]
         self._scalars = [at for at, x in enumerate(saved) if not x.is_tensor]
-        self._saved_types = [value.type for value in saved if value.is_tensor]
-        self._saved_shapes = sizes.evaluator([type.shape for type in self._saved_types])
+        types = [value.type for value in saved if value.is_tensor]
+        self._saved_dtypes = [type.dtype for type in types]
+        self._saved_devices = [type.device for type in types]
+        # ATen may keep these on the host whatever their type says, as it does attention's seed.
+        self._rank_zero = [at for at, type in enumerate(types) if not type.shape]
+        self._saved_shapes = sizes.evaluator([type.shape for type in types])
 
     def __call__(self, symbols: Mapping[str, Any], *operands: Any) -> Sequence[torch.Tensor]:
         inputs = operands[self._first_input : self._first_saved] or [_ANCHOR]
@@ -43,6 +47,8 @@ class Attach:
             ctx.scalars = [operands[self._first_saved + at] for at in self._scalars]
         if self._tensors:
             ctx.save_for_backward(*map(operands.__getitem__, self._tensors))
+        if self._rank_zero:
+            ctx.devices = [operands[self._tensors[at]].device for at in self._rank_zero]
 
     def outputs(self, symbols: Mapping[str, Any], operands: Sequence[Any]) -> list[torch.Tensor]:
         outputs = list(operands[: self._first_input])
@@ -54,8 +60,10 @@ class Attach:
         """What `save` kept. Kernels trust its types, which a hook or `.data = ...` can change."""
         saved: list[Any] = []
         if self._tensors:
-            shapes = self._saved_shapes(ctx.symbols)
-            saved += map(_as_saved, ctx.saved_tensors, self._saved_types, shapes)
+            shapes, devices = self._saved_shapes(ctx.symbols), self._saved_devices.copy()
+            for index, at in enumerate(self._rank_zero):
+                devices[at] = ctx.devices[index]
+            saved += map(_as_saved, ctx.saved_tensors, self._saved_dtypes, devices, shapes)
             if not internals.backward_keeps_graph():
                 ctx.tape = None
         for index, at in enumerate(self._scalars):
@@ -63,8 +71,9 @@ class Attach:
         return saved
 
 
-def _as_saved(x: torch.Tensor, type: TensorType, shape: Sequence[int]) -> torch.Tensor:
-    _, dtype, device, _ = type.data
+def _as_saved(
+    x: torch.Tensor, dtype: torch.dtype, device: torch.device, shape: Sequence[int]
+) -> torch.Tensor:
     if x.shape != shape:
         raise RuntimeError(f"a tensor saved with shape {list(shape)} now has {list(x.shape)}")
     return x if x.dtype is dtype and x.device == device else x.to(device, dtype)

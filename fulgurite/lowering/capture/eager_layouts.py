@@ -18,6 +18,7 @@ from fulgurite.dialects.torch.library import is_costly
 from fulgurite.ir import layouts
 from fulgurite.ir.literals import literal_key
 from fulgurite.ir.op import Effect
+from fulgurite.lowering.capture.probing import run_on_examples
 
 
 class EagerLayouts:
@@ -88,7 +89,7 @@ def _observe(operator: Aten, described: Sequence[Any]) -> Sequence[Any] | None:
     with internals.on_real_tensors(), warnings.catch_warnings(action="ignore"):
         arguments = map_arguments(lambda x: x.zeros() if isinstance(x, _Example) else x, described)
         try:
-            results = flatten(operator.dispatch(*arguments))
+            results = flatten(run_on_examples(operator, arguments))
         except (RuntimeError, IndexError, ValueError):
             return None
     return [result.stride() if isinstance(result, torch.Tensor) else None for result in results]

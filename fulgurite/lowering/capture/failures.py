@@ -20,6 +20,7 @@ from fulgurite.ir.builder import Builder
 from fulgurite.ir.literals import Literal
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.value import Value, is_tensor
+from fulgurite.lowering.capture.probing import run_on_examples
 
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 # A larger number among the arguments may be the size of the result.
@@ -102,7 +103,7 @@ def _probe(operator: Aten, described: Literal) -> str | None:
 
     with internals.on_real_tensors(), warnings.catch_warnings(action="ignore"):
         try:
-            operator.dispatch(*_converted(example, described.value))
+            run_on_examples(operator, _converted(example, described.value))
         except (RuntimeError, IndexError, ValueError) as error:
             # Other ops may only be objecting to the shapes of the example.
             if isinstance(error, NotImplementedError) or _is_pointwise(operator):

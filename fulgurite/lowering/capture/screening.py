@@ -43,12 +43,17 @@ def screen(graph: fx.GraphModule) -> None:
 def _objection(node: fx.Node) -> str | None:
     target: Any = node.target
     name = target if isinstance(target, str) else getattr(target, "__name__", str(target))
+    if "stream" in node.meta.get("custom", ()):
+        # Dynamo only notes the stream, so its graph would run everything on the current one.
+        raise Mistraced("it does work on another stream")
     if node.op == "call_module":
         return f"it calls the module {name}, which Dynamo did not trace"
     if isinstance(target, internals.HigherOrderOperator):
         return None if name in _HIGHER_ORDER else f"it uses the higher-order operator {name}"
     if isinstance(target, internals.OpOverload | internals.OpOverloadPacket):
-        return f"it calls {target}" if collectives.is_left_to_eager(target) else None
+        # A wait is for all earlier work, which passes would move past it.
+        is_left = str(target).startswith("streams.") or collectives.is_left_to_eager(target)
+        return f"it calls {target}" if is_left else None
     if str(getattr(target, "__module__", "")).startswith(_TRANSFORM_MODULES):
         # Under a transform, Dynamo drops the backward of a custom Function.
         raise Mistraced("it uses a torch.func transform or forward-mode differentiation")
