@@ -134,7 +134,8 @@ class Pool:
 
 
 POOL = Pool(MOST_BYTES)
-os.register_at_fork(after_in_child=POOL.start_afresh)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.start_afresh)
 
 
 def with_room_made(

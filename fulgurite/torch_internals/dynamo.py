@@ -159,9 +159,10 @@ def _same_sign_of_zero(builder: Any, guard: Any) -> None:
     zero = builder.get(guard)
     if type(zero) is float and zero == 0:
         sign = math.copysign(1, zero)
-        # The last argument came with torch 2.11.
-        user_stack = (None,) if torch.__version__ >= "2.11" else ()
-        builder.get_guard_manager(guard).add_lambda_guard(
+        add_guard = builder.get_guard_manager(guard).add_lambda_guard
+        # The last argument came amid the pre-releases of torch 2.11, so no version tells.
+        user_stack = (None,) if "arg2" in add_guard.__doc__ else ()
+        add_guard(
             lambda value: type(value) is float and math.copysign(1, value) == sign,
             [f"{guard.name} is {zero}"],
             *user_stack,

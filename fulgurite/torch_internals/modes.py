@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -30,9 +31,12 @@ profiled_as: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast  # py
 def openmp_functions() -> list[int | None]:
     """The addresses by which to start a team in PyTorch's OpenMP runtime, if it has one."""
     library = ctypes.CDLL(torch._C.__file__)
+    # Linux binds PyTorch's calls to what is preloaded or global before its own dependencies.
+    process = ctypes.CDLL(None) if sys.platform == "linux" else None
     # GNU's runtime, LLVM's and Intel's all have these.
     names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-    return [ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value for name in names]
+    found = (getattr(process, name, None) or getattr(library, name, 0) for name in names)
+    return [ctypes.cast(function, ctypes.c_void_p).value for function in found]
 
 
 def in_transform() -> bool:

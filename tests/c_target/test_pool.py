@@ -1,4 +1,7 @@
+import inspect
 import multiprocessing
+import os
+import runpy
 
 import pytest
 import torch
@@ -69,6 +72,11 @@ def test_release_in_the_middle_of_an_allocation_takes_effect_at_the_next():
     assert pool.held_bytes == 2 * MIB
     take(pool)
     assert pool.held_bytes == MIB
+
+
+def test_it_works_where_processes_cannot_fork(monkeypatch):
+    monkeypatch.delattr(os, "register_at_fork")
+    assert take(runpy.run_path(inspect.getfile(Pool))["POOL"]).nbytes == MIB
 
 
 def test_child_of_a_fork_does_not_inherit_the_lock():

@@ -4,8 +4,11 @@ import copy
 import ctypes
 import functools
 import operator
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -184,6 +187,20 @@ def test_openmp_runtime_is_pytorchs_own():
     assert ctypes.CFUNCTYPE(ctypes.c_int)(internals.openmp_functions()[2])() == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
+def test_a_preloaded_openmp_runtime_is_pytorchs_own(tmp_path):
+    library, source = tmp_path / "libpreloaded.so", "int omp_get_num_threads() { return 77; }"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    code = (
+        "import ctypes; from fulgurite.torch_internals import openmp_functions\n"
+        "print(ctypes.CFUNCTYPE(ctypes.c_int)(openmp_functions()[2])())"
+    )
+    preloaded = {"LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | preloaded)
+    assert int(printed) == 77
+
+
 def as_traced(graph, examples):
     return graph
 
@@ -202,6 +219,15 @@ def test_supervisor_sees_each_frame_and_may_leave_it_to_eager():
     )
     assert compiled(torch.ones(())) == compiled(torch.ones(())) == 2
     assert seen == [function.__code__] * 2
+
+
+@pytest.mark.parametrize("version", ["2.11.0a0", "2.11.0"])
+def test_a_guard_gets_its_arguments_whatever_the_version_says(version, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    compiled = supervised(
+        lambda x, zero: x * zero, lambda graph, _: dynamo.guard_signs_of_zeros() or graph
+    )
+    assert [compiled(torch.ones(()), zero).signbit() for zero in (0.0, -0.0)] == [False, True]
 
 
 def test_guards_and_their_failures():
