@@ -3,31 +3,50 @@ PYTHON ?= python3
 # nvFuser's wheel is tested on this Python.
 PYTHON_FOR_NVFUSER ?= python3.12
 # Two test workers would otherwise spin on each other's cores.
-PYTEST = OMP_WAIT_POLICY=passive $(<D)/bin/python -m pytest -q -n auto
+PYTEST = OMP_WAIT_POLICY=passive $(DEVICE) $(<D)/bin/python -m pytest -q -n auto
 CORE_TESTS = tests/parity tests/program tests/passes tests/filecheck tests/runtime
+# Empty where the environment's torch finds a GPU.
+SIMULATOR = $(shell $(<D)/bin/python -c \
+	"import torch; torch.cuda.is_available() or print('tools/virtual-gpu')")
 
-.PHONY: train test lint test-nvfuser test-newest sweep
+.PHONY: train test lint test-gpu test-gpu-nvfuser test-gpu-triton test-nvfuser test-newest sweep
 
 train: .venv/ready
 	$(<D)/bin/python examples/finetune.py
 
 test: .venv/ready
-	$(PYTEST)
+	$(PYTEST) -m "not (sweep or cuda or nvfuser or triton)"
 
 lint: .venv/ready
 	$(<D)/bin/ruff format --check .
 	$(<D)/bin/ruff check .
 	$(<D)/bin/pyright --pythonpath $(<D)/bin/python
 
-# The oldest torch, with real nvFuser. With a GPU, this also runs the `cuda` tests.
+# The `cuda` tests, on a GPU if there is one, and else on the simulator.
+test-gpu: test-gpu-nvfuser test-gpu-triton
+test-gpu-nvfuser test-gpu-triton: DEVICE = $(SIMULATOR:%=%/run)
+test-gpu-nvfuser test-gpu-triton: SELFTEST = $(SIMULATOR:%=%/selftest $(<D)/bin/python)
+
+test-gpu-nvfuser: .venv-nvfuser/ready
+	$(<D)/bin/python -c "import nvfuser_direct"
+	$(SELFTEST)
+	$(PYTEST) -m "cuda and not sweep"
+
+test-gpu-triton: .venv-newest/ready
+	$(<D)/bin/python -c "import triton"
+	$(SELFTEST)
+	$(PYTEST) $(CORE_TESTS) tests/cuda_graphs tests/triton_target \
+		-m "cuda and not (sweep or nvfuser or one_torch)"
+
+# The oldest torch, and what nvFuser does without a device.
 test-nvfuser: .venv-nvfuser/ready
 	$(<D)/bin/python -c "import nvfuser_direct"
-	$(PYTEST) $(CORE_TESTS) tests/nvfuser_target -m "not one_torch"
+	$(PYTEST) $(CORE_TESTS) tests/nvfuser_target -m "not (sweep or cuda or one_torch)"
 
-# The newest torch, with the Triton that comes with it.
+# The newest torch, and what its Triton does without a device.
 test-newest: .venv-newest/ready
 	$(<D)/bin/python -c "import triton"
-	$(PYTEST) $(CORE_TESTS) tests/triton_target -m "triton or not one_torch"
+	$(PYTEST) $(CORE_TESTS) tests/triton_target -m "not (sweep or cuda or nvfuser or one_torch)"
 
 # Real models, PyTorch's operator database, and 20,000 generated programs: about two hours.
 sweep: .venv/ready
@@ -43,7 +62,7 @@ sweep: .venv/ready
 
 .venv-nvfuser/ready: pyproject.toml
 	$(PYTHON_FOR_NVFUSER) -m venv $(@D)
-	$(@D)/bin/pip install -q -e ".[nvfuser,test]"
+	$(@D)/bin/pip install -q -e ".[nvfuser,examples,test]"
 	touch $@
 
 .venv-newest/ready: pyproject.toml .ci/requirements-newest.txt

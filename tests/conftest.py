@@ -8,7 +8,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("real_gpu") and "VIRTUAL_GPU_BUILD" in os.environ:
-        pytest.skip("too large for the simulator")
+        pytest.skip("beyond the simulator")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from parity.harness import (
+    REAL_DEVICES,
     assert_same,
     leaf,
     parity,
@@ -241,7 +242,7 @@ def test_default_device_does_not_reach_a_programs_own_buffers(compile, device):
         return ys, torch.autograd.grad(ys[0].sum(), x)
 
 
-@parity(fallback=True)
+@parity(fallback=True, devices=REAL_DEVICES)
 def test_sparse_input(compile, device):
     f, x = compile(lambda a, x: (a @ x).sin()), leaf(3, 2, device=device)
     y = f(torch.eye(3, device=device).to_sparse(), x)

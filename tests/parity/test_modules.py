@@ -5,6 +5,7 @@ import copy
 import torch
 import torch.nn.functional as F
 from parity.harness import (
+    REAL_DEVICES,
     layout,
     leaf,
     parity,
@@ -284,7 +285,7 @@ def test_lazy_module_is_initialized_at_the_first_call(compile, device):
     return compile(model)(torch.ones(2, 3, device=device)), model.weight
 
 
-@parity(fallback=None)
+@parity(fallback=None, devices=REAL_DEVICES)
 def test_recurrent_layer(compile, device):
     model, x = nn.LSTM(2, 2).to(device), leaf(3, 1, 2, device=device)
     y = compile(lambda x: model(x)[0].sin())(x)
