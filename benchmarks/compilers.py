@@ -1,5 +1,6 @@
 """The peers. A name may end in a budget, as in `inductor@0.5` or `fulgurite@0.5`."""
 
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -21,6 +22,15 @@ def _inductor(model: Any, budget: str = "1") -> Any:
     return torch.compile(model)
 
 
+def _thunder(model: Any) -> Any:
+    if torch.cuda.is_available():
+        # Thunder 0.2.6 imports one function from a module that nvFuser 0.2.36 no longer has.
+        sys.modules.setdefault("nvfuser", import_module("nvfuser_direct"))
+        # nvFuser's cumsum needs the headers of a matching CUDA toolkit, so ATen gets that op.
+        import_module("thunder.executors.nvfuserex").nvfuserex.implmap.pop("torch.cumsum", None)
+    return import_module("thunder.dynamo").thunderfx(model)
+
+
 def _fulgurite(pipeline: str) -> Callable[..., Any]:
     def compile(model: Any, budget: str | None = None) -> Any:
         default = "default" if budget is None else f"default{{budget={budget}}}"
@@ -34,8 +44,9 @@ COMPILERS: dict[str, Callable[..., Any]] = {
     "checkpointed": _checkpointed,
     "inductor": _inductor,
     "inductor-graphs": lambda model: torch.compile(model, mode="reduce-overhead"),
-    "thunder": lambda model: import_module("thunder.dynamo").thunderfx(model),
+    "thunder": _thunder,
     "fulgurite": _fulgurite("default"),
+    "fulgurite-triton": _fulgurite("default{target=triton}"),
     "fulgurite-graphs": _fulgurite("default,cuda-graphs"),
 }
 
