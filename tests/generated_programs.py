@@ -126,20 +126,20 @@ def make_inputs(inputs, call, device):
 
 
 @st.composite
-def examples(draw):
+def examples(draw, expressions=EXPRESSIONS, sizes=SIZES, dtypes=DTYPES):
     random = draw(st.randoms(use_true_random=True))
     histories = ("plain", "leaf", "computed")
     inputs = [
-        Input(*map(random.choice, (SHAPES, DTYPES, histories)), random.random() < 0.2)
+        Input(*map(random.choice, (SHAPES, dtypes, histories)), random.random() < 0.2)
         for _ in range(random.randint(1, 3))
     ]
-    first = Call(random.choice(SIZES[:4] * 4 + SIZES), 0.75, 2)
-    second = Call(random.choice(SIZES), random.choice((0.75, -2.5, 1.0)), random.choice((2, 3, 1)))
+    first = Call(random.choice(sizes[:4] * 4 + sizes), 0.75, 2)
+    second = Call(random.choice(sizes), random.choice((0.75, -2.5, 1.0)), random.choice((2, 3, 1)))
     names = [f"v{at}" for at in range(len(inputs))]
     head, lines = f"def program({', '.join(names)}, k, n):", []
     for _ in range(draw(st.integers(1, 14))):
         writes = random.random() < 0.2
-        statement = random.choice(WRITES if writes else EXPRESSIONS).format(
+        statement = random.choice(WRITES if writes else expressions).format(
             x=random.choice(names + names[-2:] * 2),
             y=random.choice(names),
             s=random.choice(SCALARS),
@@ -264,21 +264,9 @@ def check_stages(example, device):
     for each in parse_pipeline(example.pipeline):
         pipeline += [each, Snapshot(each.name, stages)]
     program = fulgurite.lower(function).run_passes(pipeline)
-    is_half = "bfloat16" in f"{example.source}{example.inputs}"
-
-    def compare(call, want, stage):
-        got, error = observe(program, example, call, device)
-        if "the least possible is" in str(error):
-            raise BudgetTooSmall
-        if got["error"] != want["error"]:
-            message = f"after {stage}: raises {got['error']}, eager raises {want['error']}: {error}"
-            raise AssertionError(message) from error
-        for name in want:
-            assert_same(got[name], want[name], 5e-2 if is_half else 2e-4, f"after {stage}: {name}")
-
     for call in example.calls:
         want, known = observe(function, example, call, device)[0], len(program.graphs)
-        compare(call, want, "all passes")
+        compare(program, example, call, device, want, "all passes")
         for graph in program.graphs[known:]:
             final = graph.executable
             for text, stage in stages[final.module].items() if final else ():
@@ -288,13 +276,29 @@ def check_stages(example, device):
                 for new, old in zip(again.split("\n")[1:], text.split("\n")[1:], strict=True):
                     assert new == old, f"after {stage}: the text changes to {new} from {old}"
                 graph.executable = fulgurite.Executable(module)
-                compare(call, want, stage)
+                compare(program, example, call, device, want, stage)
             graph.executable = final
+    return how_it_ran(program)
+
+
+def compare(program, example, call, device, want, stage):
+    got, error = observe(program, example, call, device)
+    if "the least possible is" in str(error):
+        raise BudgetTooSmall
+    if got["error"] != want["error"]:
+        message = f"after {stage}: raises {got['error']}, eager raises {want['error']}: {error}"
+        raise AssertionError(message) from error
+    is_half = "bfloat16" in f"{example.source}{example.inputs}"
+    for name in want:
+        assert_same(got[name], want[name], 5e-2 if is_half else 2e-4, f"after {stage}: {name}")
+
+
+def how_it_ran(program):
     in_eager = [what for what in program.explain().fallbacks if " in eager: " in what]
     return in_eager[0].split(": ")[1][:70] if in_eager else "compiled"
 
 
-def for_examples(count, seed, test):
+def for_examples(count, seed, test, **choices):
     settings = hypothesis.settings(
         max_examples=count,
         deadline=None,
@@ -304,7 +308,8 @@ def for_examples(count, seed, test):
     )
     drawn = []
     with warnings.catch_warnings(action="ignore"):
-        hypothesis.seed(seed)(settings(hypothesis.given(examples())(lambda x: drawn.append(x))))()
+        draw = hypothesis.given(examples(**choices))(lambda x: drawn.append(x))
+        hypothesis.seed(seed)(settings(draw))()
         # Outside of Hypothesis, since Dynamo reads the whole stack for each guard.
         for example in drawn:
             test(example)

@@ -103,6 +103,8 @@ class Compiled:
     module: ModuleOp
     # Why each op that computes outside of a kernel does so, refused regions included.
     reasons: Mapping[Op, str]
+    # The target that runs each region. It is not the IR's once that has refused the region.
+    targets: Mapping[Op, str | None]
     cuda_graphs: tuple[Replayed, ...]
 
 
@@ -115,7 +117,8 @@ def look_at(graph: Graph) -> Compiled | None:
     for region, launcher in executable.launchers.items():
         if launcher.refusal is not None:
             reasons[region] = launcher.refusal
-    return Compiled(graph, executable.module, reasons, replays_of(executable))
+    targets = {region: launcher.target for region, launcher in executable.launchers.items()}
+    return Compiled(graph, executable.module, reasons, targets, replays_of(executable))
 
 
 def findings_of(compiled: Compiled) -> GraphFindings:
@@ -128,7 +131,8 @@ def findings_of(compiled: Compiled) -> GraphFindings:
                 by_design = role_of(op) is Role.LIBRARY
                 unfused.append(Unfused(name_of(op), direction, lines_of(op), reason, by_design))
             elif role_of(op) is Role.KERNEL:
-                kernels.setdefault(regions.signature(op), []).append(_kernel(op, direction))
+                kernel = _kernel(op, direction, str(compiled.targets[op]))
+                kernels.setdefault(regions.signature(op), []).append(kernel)
     held = (*memory_use.saved_values(module), *memory_use.copied_arguments(module))
     saved = merged(_saved(value, facts) for value in held)
     return GraphFindings(
@@ -144,8 +148,8 @@ def largest_first(saved: Iterable[Saved]) -> tuple[Saved, ...]:
     return tuple(sorted(saved, key=lambda each: -each.bytes))
 
 
-def _kernel(region: Op, direction: Direction) -> Kernel:
-    target, results = str(fusion.target_of(region)), tuple(map(format_type, region.result_types))
+def _kernel(region: Op, direction: Direction, target: str) -> Kernel:
+    results = tuple(map(format_type, region.result_types))
     return Kernel(
         name_of(region), direction, lines_of(region), target, len(work_of(region)), results
     )

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
@@ -10,9 +11,17 @@ import torch
 from fulgurite.ir.op import Op
 
 # Called with the symbols' values by name, then a region's operands in its stated strides.
-# Returns a tensor for each result, in memory of its own. A target with `overwritable` operands
-# also takes `into`: for each result, None or the storage of such an operand.
-Kernel = Callable[..., Sequence[torch.Tensor]]
+# Returns a tensor for each result, in memory of its own, or None to leave this call to ATen.
+# A target with `overwritable` operands also takes `into`: for each result, None or the storage of
+# such an operand.
+Kernel = Callable[..., Sequence[torch.Tensor] | None]
+
+# The driver's words for the errors after which no kernel can run on the device. They
+# are no refusal, since ATen would meet them too.
+FATAL_CUDA_ERRORS = re.compile(
+    "device-side assert|illegal (memory access|instruction)|misaligned address|launch failure"
+    "|uncorrectable|timed out|stream is capturing|during capture"
+)
 
 
 class KernelRefused(Exception):
@@ -34,10 +43,6 @@ class Target(Protocol):
         """What this machine lacks for building kernels, if anything."""
         ...
 
-    def runs_on(self, device: torch.device) -> bool:
-        """Whether its kernels take tensors on `device`."""
-        return device.type == self.device_type
-
     def refusal(self, op: Op) -> str | None:
         """Why a `prim` op cannot be part of a kernel, if it cannot. Needs nothing installed."""
         ...
@@ -49,6 +54,10 @@ class Target(Protocol):
     def build(self, regions: Sequence[Op]) -> Sequence[Kernel | KernelRefused]:
         """A kernel for each region. A kernel may also raise `KernelRefused` when called."""
         ...
+
+    def longest_row(self, device: torch.device) -> int:
+        """How many elements a kernel can hold on chip between its passes over them."""
+        return 32768
 
     def overwritable(self, region: Op) -> Sequence[Collection[int]]:
         """For each result, the operands that the kernel may write it over."""
@@ -73,6 +82,13 @@ def target(name: str) -> Target:
     if name not in NAMES:
         raise ValueError(f"there is no target {name!r}; choose from {', '.join(NAMES)}")
     return importlib.import_module(f"fulgurite.lowering.{name}").TARGET
+
+
+def successor(name: str, device: torch.device) -> Target | None:
+    """The installed target that takes over what the one named has refused."""
+    serving = BY_DEVICE.get(device.type, ())
+    later = serving[serving.index(name) + 1 :] if name in serving else ()
+    return next((each for each in map(target, later) if each.missing() is None), None)
 
 
 def choose(wanted: str, device: torch.device) -> Target | str:

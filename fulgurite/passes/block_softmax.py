@@ -23,13 +23,15 @@ class BlockSoftmax(ModulePass):
     """Read the rows of a wide log-softmax once, as cross entropy over a vocabulary needs.
 
     A row above `widest` elements does not fit on chip, so its maximum and its sum would each read
-    it. Blocks of it fit, and their maxima and sums combine. Run it after `autodiff`.
+    it. Blocks of it fit, and their maxima and sums combine. By default `target` says what fits.
+    Run it after `autodiff`.
     """
 
     name = "block-softmax"
 
     device: str = "cuda"
-    widest: int = 32768
+    widest: int | None = None
+    target: str = "auto"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in functions.functions(op):
@@ -44,12 +46,13 @@ class BlockSoftmax(ModulePass):
         is_plain = x.ndim and dim % x.ndim == x.ndim - 1 and x.dtype in (*FLOATS, *HALVES)
         if not is_plain or x.grad or x.device.type != self.device:
             return None
-        if not isinstance(width := x.shape[-1], int) or width <= self.widest:
+        target = targets.choose(self.target, x.device)
+        if isinstance(target, str) or Builder.before(op).facts.is_empty(x.type):
             return None
-        has_target = not isinstance(targets.choose("auto", x.device), str)
-        if not has_target or Builder.before(op).facts.is_empty(x.type):
+        widest = target.longest_row(x.device) if self.widest is None else self.widest
+        if not isinstance(width := x.shape[-1], int) or width <= widest:
             return None
-        lengths = range(min(_LONGEST_BLOCK, self.widest), _SHORTEST_BLOCK - 1, -1)
+        lengths = range(min(_LONGEST_BLOCK, widest), _SHORTEST_BLOCK - 1, -1)
         return next((length for length in lengths if width % length == 0), None)
 
 

@@ -41,7 +41,7 @@ class Default(ModulePass):
             RecoverAttention(),
             ChunkLoss(),
             Autodiff(),
-            BlockSoftmax(),
+            BlockSoftmax(target=self.target),
             Decompose(self.target),
             Canonicalize(),
             CSE(),

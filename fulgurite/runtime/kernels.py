@@ -21,10 +21,10 @@ from fulgurite.runtime.codegen import Function, write_function
 
 
 class Launcher:
-    """Runs one kind of region, and survives a kernel that is refused when first launched."""
+    """Runs one kind of region. What a target refuses goes to the next target, and last to ATen."""
 
     def __init__(self, region: Op) -> None:
-        self.region = region
+        self.region, self.target = region, fusion.target_of(region)
         self.kernel: Kernel = self._interpret
         # Why the region runs through ATen, if it does.
         self.refusal: str | None = _obstacle(region)
@@ -35,20 +35,31 @@ class Launcher:
         try:
             if internals.is_profiling():
                 with internals.profiled_as(self._profiled_name):
-                    return self.kernel(symbols, *operands, **into)
-            return self.kernel(symbols, *operands, **into)
+                    results = self.kernel(symbols, *operands, **into)
+            else:
+                results = self.kernel(symbols, *operands, **into)
         except KernelRefused as refusal:
-            self.refuse(refusal)
-            return self.kernel(symbols, *operands)
+            self.take(refusal)
+            return self(symbols, *operands)
+        return self._interpret(symbols, *operands) if results is None else results
 
-    def refuse(self, refusal: KernelRefused) -> None:
-        self.kernel, self.refusal = self._interpret, str(refusal)
+    def take(self, built: Kernel | KernelRefused) -> None:
+        """What its target has made of the region."""
+        if not isinstance(built, KernelRefused):
+            self.kernel = built
+            return
+        successor = targets.successor(str(self.target), self.region.values[0].device)
         warnings.warn(
-            f"{source_line(self.region)}: {fusion.target_of(self.region)} refused a fusion, which "
-            f"runs through ATen instead: {refusal}\n"
-            f"To reproduce it, see {save_reproducer(refusal.reproducer, refusal.suffix)}",
+            f"{source_line(self.region)}: {self.target} refused a fusion, which runs through "
+            f"{successor.name if successor else 'ATen'} instead: {built}\n"
+            f"To reproduce it, see {save_reproducer(built.reproducer, built.suffix)}",
             stacklevel=2,
         )
+        if successor is None:
+            self.kernel, self.refusal = self._interpret, str(built)
+        else:
+            self.target = successor.name
+            self.take(*successor.build([self.region]))
 
     @functools.cached_property
     def _profiled_name(self) -> str:
@@ -73,7 +84,8 @@ def _obstacle(region: Op) -> str | None:
         stated = region.attributes.get(fusion.REFUSAL)
         return stated.data if isinstance(stated, StringAttr) else "no pass gave it a target"
     target = targets.target(name)
-    return target.missing() if target.runs_on(device) else f"{name} cannot run on {device}"
+    fits = device.type == target.device_type
+    return target.missing() if fits else f"{name} cannot run on {device}"
 
 
 def _check_overwrites(region: Op) -> None:
@@ -107,8 +119,5 @@ def load_kernels(module: ModuleOp) -> dict[Op, Launcher]:
     for name, waiting in by_target.items():
         built = targets.target(name).build([launcher.region for launcher in waiting])
         for launcher, kernel in zip(waiting, built, strict=True):
-            if isinstance(kernel, KernelRefused):
-                launcher.refuse(kernel)
-            else:
-                launcher.kernel = kernel
+            launcher.take(kernel)
     return launchers

@@ -6,6 +6,7 @@ from nvfuser_target.prim_cases import PRIM_CASES
 from nvfuser_target.programs import PROGRAMS, VARIANTS
 
 import fulgurite
+from fulgurite.dialects import fusion
 from fulgurite.ir import layouts, sizes
 from fulgurite.lowering.nvfuser import TARGET
 from fulgurite.runtime.kernels import Launcher
@@ -19,6 +20,11 @@ each_variant = pytest.mark.parametrize(("dtype", "dynamic"), VARIANTS.values(), 
 
 def checked_call(region, kernel, symbols, operands, *, signed_zeros=False):
     results = kernel(symbols, *operands)
+    if results is None:
+        types = (x.type for op in region.walk() for x in (*op.operands, *op.results))
+        shapes = [sizes.evaluator(getattr(type, "shape", ()))(symbols) for type in types]
+        assert any(0 in shape for shape in shapes), "only empty tensors are left to ATen"
+        return None
     # A launcher that has been given no kernel interprets its region.
     expected = Launcher(region)(symbols, *operands)
     for result, wanted, strides in zip(
@@ -76,4 +82,11 @@ def check_program(case, dtype, dynamic, device, monkeypatch):
             scale = rounding * wanted.abs().max().item() if wanted.is_floating_point() else 0
             torch.testing.assert_close(result, wanted, rtol=0, atol=scale)
     assert launched
-    assert not [what for what in program.explain().fallbacks if what.startswith("the fusion")]
+    assert_all_in_kernels(program)
+
+
+def assert_all_in_kernels(program):
+    """Of the target that the pipeline chose."""
+    launchers = [x for graph in program.graphs for x in graph.executable.launchers.values()]
+    assert launchers
+    assert all(x.refusal is None and x.target == fusion.target_of(x.region) for x in launchers)

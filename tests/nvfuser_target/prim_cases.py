@@ -150,6 +150,9 @@ def _cases_by_dtype():
         x = Input((s0, 6), dtype)
         yield f"cast-{name}", case(lambda x: [prim.cast(x, to) for to in DATA_TYPES], x)
         yield f"moves-{name}", case(_moves, x, Input((s0, 2), dtype))
+        chains = lambda x: [x.to(a).to(b) for a, b in itertools.permutations(DATA_TYPES, 2)]
+        values = [0, 1, -3, 257, 2049] + [0.3, -2.7, 1e-9] * dtype.is_floating_point
+        yield f"casts-{name}", case(chains, _vector(values, dtype))
         if dtype in COMPUTED:
             extrema = lambda x: (prim.amax(x, [1]), prim.amin(x, [0]), prim.amax(x, [0, 1]))
             choices = lambda c, a, b: (prim.where(c, a, b), prim.where(c, True, b))
@@ -217,6 +220,12 @@ def _scalars(x, h, count, factor, flag):
     )
 
 
+def _squares(x, row):
+    """Of columns that are too long to stay on chip, also where they only repeat."""
+    deviations = (y - prim.sum(y, [0]) / 1100 for y in (x, prim.broadcast(row, x.shape)))
+    return [prim.sum(each * each, [0]) for each in deviations]
+
+
 _twice = lambda x: x * 2
 PRIM_CASES = {
     **dict(_pointwise_cases()),
@@ -252,6 +261,7 @@ PRIM_CASES = {
     "uniform": case(_draws, Input((), torch.int64, values=[-(2**63) + 12345])),
     "aliases": case(_aliases, Input((s0, 4)), Input(())),
     "scalars": case(_scalars, Input((s0,)), Input((3,), torch.bfloat16), 3, 0.1, True),
+    "deviations": case(_squares, Input((1100, s0)), Input((s0,))),
     "transposed": case(_twice, Input((s0, s1), strides=(1, s0))),
     "with-gaps": case(_twice, Input((s0, 1, 4), strides=(24, 5, 2))),
     "overlapping": case(_twice, Input((s0, 4), strides=(1, 1))),

@@ -1,4 +1,4 @@
-"""A definition that nvFuser refuses costs speed, and nothing else."""
+"""A definition that nvFuser refuses goes to Triton, and then to ATen."""
 
 import re
 import runpy
@@ -6,63 +6,50 @@ import tempfile
 
 import pytest
 import torch
-from nvfuser_target import stand_in
 from nvfuser_target.checks import PIPELINE
 from nvfuser_target.prim_cases import PRIM_CASES
 
 import fulgurite
-from fulgurite.lowering.nvfuser import TARGET
+from fulgurite.lowering import targets
+from fulgurite.lowering.nvfuser import TARGET, fusions
 
-MESSAGE = """ INTERNAL ASSERT FAILED at scheduler.cpp:12, please report a bug to the issues.
-Expected a schedule. None fits.
-Exception raised from schedule at scheduler.cpp:12 (most recent call first):
-frame #0: nvfuser::nvfCheckFail(char const*) + 0xc2"""
+pytestmark = [pytest.mark.nvfuser, pytest.mark.cuda]
 
 
-def fail_in(monkeypatch, method, error):
-    def fail(*arguments, **named):
-        raise error
-
-    monkeypatch.setattr(stand_in.FusionDefinition, method, fail)
-
-
-def survive(monkeypatch, tmp_path, capfd):
-    """Runs a program twice. Gives its one warning, and the reproducer that this names."""
+@pytest.fixture(autouse=True)
+def _nothing_built(monkeypatch, tmp_path):
+    monkeypatch.setattr(fusions, "_BUILT", {})
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    function, x = lambda x: x.sin() * 2, torch.randn(8, 4).t()
+
+
+@pytest.fixture(params=["build", "launch"])
+def refusal(request, nvfuser_direct, monkeypatch):
+    """Makes `sin` stand for something that nvFuser refuses, and gives its words for that."""
+    ops = nvfuser_direct.ops
+    if request.param == "build":
+        monkeypatch.setattr(ops, "sin", lambda x: ops.reshape(x, [5]))
+        return "Expected original_num_elements"
+    define_tensor = nvfuser_direct.define_tensor
+    other = {"dtype": nvfuser_direct.DataType.Double}
+    monkeypatch.setattr(nvfuser_direct, "define_tensor", lambda **x: define_tensor(**x | other))
+    return "dtype"
+
+
+@pytest.mark.parametrize("successor", ["triton", "ATen"])
+def test_refused_region_still_runs(refusal, successor, monkeypatch, capfd):
+    if successor == "ATen":
+        monkeypatch.setattr(type(targets.target("triton")), "missing", lambda self: "not here")
+    function, x = lambda x: x.sin() * 2, torch.randn(8, 4, device="cuda").t()
     program = fulgurite.lower(function).run_passes(PIPELINE)
     with pytest.warns(UserWarning, match="nvfuser refused a fusion") as caught:
         torch.testing.assert_close([program(x), program(x)], [function(x)] * 2)
     (warning,) = (str(each.message) for each in caught if "refused" in str(each.message))
-    assert program.explain().fusions == 0
+    assert f"runs through {successor} instead" in warning and refusal in warning
     assert "frame #" not in warning and not capfd.readouterr().out
-    return warning, re.search(r"see (\S+\.py)", warning)[1]
-
-
-@pytest.mark.parametrize("method", ["add_output", "execute"])
-def test_refused_region_runs_through_aten(simulated, method, monkeypatch, tmp_path, capfd):
-    with monkeypatch.context() as patch:
-        fail_in(patch, method, RuntimeError(MESSAGE))
-        warning, reproducer = survive(patch, tmp_path, capfd)
-        assert "instead: Expected a schedule. None fits.\n" in warning
-        with pytest.raises(RuntimeError, match="None fits"):
-            runpy.run_path(reproducer, run_name="__main__")
-    runpy.run_path(reproducer, run_name="__main__")
-
-
-@pytest.mark.nvfuser
-def test_real_refusal_at_launch(on_the_cpu, monkeypatch, tmp_path, capfd):
-    warning, reproducer = survive(monkeypatch, tmp_path, capfd)
-    assert "only supports cuda" in warning
-    with pytest.raises(RuntimeError, match="only supports cuda"):
-        runpy.run_path(reproducer, run_name="__main__")
-
-
-@pytest.mark.nvfuser
-def test_real_refusal_at_build(on_the_cpu, nvfuser_direct, monkeypatch, tmp_path, capfd):
-    monkeypatch.setattr(nvfuser_direct.ops, "sin", lambda x: nvfuser_direct.ops.reshape(x, [5]))
-    warning, _ = survive(monkeypatch, tmp_path, capfd)
-    assert "instead: Expected original_num_elements" in warning
+    kernels = program.explain().graphs[0].kernels
+    assert [kernel.target for kernel in kernels] == (["triton"] if successor == "triton" else [])
+    with pytest.raises(RuntimeError, match=refusal):
+        runpy.run_path(re.search(r"see (\S+\.py)", warning)[1], run_name="__main__")
 
 
 @pytest.mark.parametrize(
@@ -71,12 +58,17 @@ def test_real_refusal_at_build(on_the_cpu, nvfuser_direct, monkeypatch, tmp_path
         (torch.OutOfMemoryError("no room"), torch.OutOfMemoryError),
         (RuntimeError("CUDA out of memory. Tried to allocate 2 GiB"), torch.OutOfMemoryError),
         (RuntimeError("CUDA error: device-side assert triggered"), RuntimeError),
+        (RuntimeError("CUDA error: misaligned address"), RuntimeError),
+        (RuntimeError("operation not permitted when stream is capturing"), RuntimeError),
         (TypeError("incompatible function arguments"), TypeError),
     ],
 )
-def test_other_errors_are_not_refusals(simulated, monkeypatch, error, raised):
+def test_other_errors_are_not_refusals(nvfuser_direct, monkeypatch, error, raised):
+    def fail(*arguments, **named):
+        raise error
+
+    monkeypatch.setattr(nvfuser_direct.FusionExecutorCache, "execute", fail)
     case = PRIM_CASES["transposed"]
-    (kernel,) = TARGET.build([case.region()])
-    fail_in(monkeypatch, "execute", error)
+    (kernel,) = TARGET.build([case.region("cuda:0")])
     with pytest.raises(raised, match=str(error)):
-        kernel(case.symbols[0], *case.operands(case.symbols[0]))
+        kernel(case.symbols[0], *case.operands(case.symbols[0], "cuda:0"))

@@ -1,7 +1,6 @@
 """What the target accepts and prints, with nothing installed."""
 
 import ast
-import re
 import sys
 
 import pytest
@@ -15,14 +14,9 @@ from fulgurite.dialects import fusion, prim
 from fulgurite.ir import functions
 from fulgurite.ir.value import OPERATORS
 from fulgurite.lowering.nvfuser import TARGET, target
-from fulgurite.lowering.nvfuser.table import LOWERINGS
 from fulgurite.lowering.nvfuser.writer import spell
 
 PRIMS = {name for name, operator in OPERATORS.items() if isinstance(operator, prim.Prim)}
-
-
-def test_every_prim_has_a_lowering():
-    assert {operator.name for operator in LOWERINGS} == PRIMS
 
 
 def test_every_prim_has_a_case():
@@ -58,7 +52,7 @@ def test_missing_says_how_to_install(monkeypatch):
 
 
 def test_ir_opt_prints_a_standalone_script(tmp_path, capsys):
-    x = torch.randn(4, 8, requires_grad=True)
+    x = torch.randn(4, 16, requires_grad=True)
     (path := tmp_path / "model.mlir").write_text(str(fulgurite.lower(torch.nn.Softmax(1), (x,))))
     assert ir_opt.main([str(path), "-p", PIPELINE, "--emit", "source"]) == 0
     nodes = list(ast.walk(ast.parse(capsys.readouterr().out)))
@@ -70,22 +64,3 @@ def test_ir_opt_prints_a_standalone_script(tmp_path, capsys):
 def test_text_cannot_become_source():
     with pytest.raises(TypeError, match="cannot write"):
         spell([1, "2"])
-
-
-def test_unit_dimensions_need_no_reshape():
-    assert "ops.reshape" not in TARGET.source([PRIM_CASES["unit-reshapes"].region()])
-
-
-def test_embedding_is_an_index_select():
-    ids, table = torch.zeros(3, 4, dtype=torch.int64), torch.randn(9, 8)
-    module = fulgurite.lower(torch.nn.functional.embedding, (ids, table)).run_passes(PIPELINE).ir
-    source = TARGET.source(fusion.regions(module))
-    assert "ops.index_select" in source and "ops.take_along_axis" not in source
-
-
-def test_cross_entropy_gathers_from_the_logits():
-    inputs = torch.randn(4, 9, dtype=torch.bfloat16), torch.zeros(4, dtype=torch.int64)
-    module = fulgurite.lower(torch.nn.functional.cross_entropy, inputs).run_passes(PIPELINE).ir
-    source = TARGET.source(fusion.regions(module))
-    (looked_up,) = re.findall(r"take_along_axis\((\w+)", source)
-    assert f"{looked_up} = fd.define_tensor(" in source

@@ -87,6 +87,41 @@ def test_mask_that_hides_nothing_is_dropped():
     assert "attn_mask" not in str(program) and "is_causal = true" not in str(program)
 
 
+def with_a_mask_of_rows(least, **options):
+    """As BERT passes it while traced. No fused kernel takes a mask whose last stride is 0."""
+
+    def model(x, own_dtype=None):
+        q, k, v = (each.transpose(1, 2).to(own_dtype or x.dtype) for each in x.unbind(0))
+        length = q.shape[2]
+        mask = (torch.arange(length, device=x.device) >= least)[:, None].expand(2, 1, -1, length)
+        return F.scaled_dot_product_attention(q, k, v, mask, **options).to(x.dtype)
+
+    return model
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("least", "is_fused"), [(0, True), (1, False)])
+def test_mask_that_only_ruled_out_the_fused_kernels_is_dropped(dtype, least, is_fused):
+    model = with_a_mask_of_rows(least, scale=0.3)
+    x = torch.randn(3, 2, 16, 4, 8, device="cuda", dtype=dtype, requires_grad=True)
+    program, tolerance = compile(model), 1e-4 if dtype == torch.float32 else 5e-2
+    actual, expected = gradients(program, x), gradients(model, x)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    assert program(x).stride() == model(x).stride()
+    assert ("aten.bmm" not in str(program)) == is_fused
+
+
+@pytest.mark.cuda
+def test_recovered_kernel_keeps_dropout_and_the_precision_that_was_asked_for():
+    x = torch.ones(3, 2, 16, 4, 8, device="cuda", dtype=torch.bfloat16)
+    program = compile(with_a_mask_of_rows(0, dropout_p=0.5))
+    y = program(x, torch.float32).float()
+    assert y.std() > 0.1 and abs(y.mean() - 1) < 0.1
+    # Flash attention takes no f32.
+    assert "efficient_attention" in str(program) and "native_dropout" not in str(program)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_repeated_heads_are_not_copied(device):
     def model(q, k, v):

@@ -26,9 +26,9 @@ def test_masked_blocks_and_rows_are_as_in_eager():
 
 
 @pytest.mark.cuda
-def test_default_takes_a_vocabulary_in_blocks_on_cuda():
+def test_default_takes_in_blocks_what_the_target_cannot_hold():
     logits = torch.randn(8, 50257, device="cuda", requires_grad=True)
     model = lambda logits: F.cross_entropy(logits, torch.arange(8, device="cuda"))
-    program = compile(model)
+    program = compile(model, "default{target=triton}")
     assert_close(gradients(program, logits), gradients(model, logits))
     assert "[8, 29, 1733]" in str(program)

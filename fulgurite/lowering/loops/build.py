@@ -7,15 +7,11 @@ from weakref import WeakKeyDictionary
 import attrs
 import torch
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
 
-from fulgurite.dialects import prim
-from fulgurite.ir import functions, layouts, sizes
+from fulgurite.ir import sizes
 from fulgurite.ir.facts import Facts
-from fulgurite.ir.layouts import Strides
-from fulgurite.ir.op import Op, module_of, producer
+from fulgurite.ir.op import Op, module_of
 from fulgurite.ir.sizes import Size
-from fulgurite.ir.value import Value
 from fulgurite.lowering import regions
 from fulgurite.lowering.loops import indices
 from fulgurite.lowering.loops.elements import Elements
@@ -25,18 +21,16 @@ from fulgurite.lowering.loops.form import (
     LoopKernel,
     Nest,
     Partials,
-    ScalarOperand,
     Scope,
     Sweep,
     Total,
     Write,
     loads_in,
 )
-from fulgurite.lowering.loops.indices import ZERO, Index, Quotient, Remainder, Variable
+from fulgurite.lowering.loops.indices import ZERO, Index, Variable
 from fulgurite.lowering.loops.machine import CPU, Machine
 from fulgurite.lowering.loops.placement import Kind, PlannedNest, Task
-from fulgurite.lowering.loops.storing import is_looped_reduction, values_to_store
-from fulgurite.lowering.strides import strides_inside
+from fulgurite.lowering.loops.work import Work
 
 _MOST_LOOPS_IN_A_SWEEP = 12
 _BUILT: WeakKeyDictionary[ModuleOp, dict[Hashable, LoopKernel]] = WeakKeyDictionary()
@@ -48,11 +42,6 @@ def to_loops(region: Op, machine: Machine = CPU) -> LoopKernel:
     if key not in built:
         built[key] = _Builder(region, Facts(module), machine).build()
     return built[key]
-
-
-def _buffer(name: str, value: SSAValue, strides: Strides, scope: Scope) -> Buffer:
-    tensor = Value(value)
-    return Buffer(name, tensor.dtype, tensor.shape, strides, scope, tensor.numel)
 
 
 @attrs.frozen
@@ -72,28 +61,15 @@ class _Span:
 class _Builder:
     def __init__(self, region: Op, facts: Facts, machine: Machine) -> None:
         self._region, self._facts, self._machine = region, facts, machine
-        self._strides = strides_inside(region, self._facts)
-        self._stored: dict[SSAValue, Buffer | ScalarOperand] = {}
+        self._work = Work(region, facts, machine)
+        self._stored = self._work.stored
         self._loaded: set[Buffer] = set()
         self._names = itertools.count()
 
     def build(self) -> LoopKernel:
-        block = self._region.regions[0].block
-        for at, arg in enumerate(block.args):
-            self._stored[arg] = (
-                _buffer(f"in{at}", arg, self._strides[arg], Scope.OPERAND)
-                if Value(arg).is_tensor
-                else ScalarOperand(f"in{at}", Value(arg).dtype)
-            )
-        operands = list(self._stored.values())
-        yielded = functions.terminator(block).operands
-        results = [
-            _buffer(f"out{at}", y, strides or layouts.dense_strides(Value(y).shape), Scope.RESULT)
-            for at, (y, strides) in enumerate(
-                zip(yielded, layouts.result_strides(self._region), strict=True)
-            )
-        ]
-        tasks = self._tasks(list(filter(prim.kind_of, functions.ops_of(block))), yielded, results)
+        operands, results = self._work.operands, self._work.results
+        arranged = self._machine.placement.arranged
+        tasks = [arranged(t, self._facts) if t.reduction else t for t in self._work.tasks]
         placement = self._machine.placement(tasks, self._stored, self._facts)
         for buffer, (_, at, _) in placement.homes.items():
             rows, private = placement.nests[at].rows, placement.readers.get(buffer) == {at}
@@ -104,44 +80,6 @@ class _Builder:
         running = [partials.running for nest in nests for partials in nest.partials]
         used = [t.buffer for t in tasks if t.buffer not in results and self._is_needed(t)]
         return LoopKernel(regions.label(self._region), operands, results, used + running, nests)
-
-    def _tasks(
-        self, ops: Sequence[Op], yielded: Sequence[SSAValue], results: Sequence[Buffer]
-    ) -> list[Task]:
-        wanted = values_to_store(ops, yielded, self._facts, self._machine)
-        tasks: list[Task] = []
-        # A value that is yielded twice lives in the first of its results.
-        homes = dict(reversed(list(zip(yielded, results, strict=True))))
-        for op in ops:
-            (value,) = op.results
-            if value in wanted:
-                shape = op.values[0].shape
-                order = layouts.order_of(shape, self._strides[value], self._facts)
-                strides = layouts.dense_strides(shape, order)
-                buffer = homes.get(value) or _buffer(
-                    f"tmp{len(tasks)}", value, strides, Scope.KERNEL
-                )
-                self._stored[value] = buffer
-                tasks.append(self._task(value, buffer))
-        # An operand that is yielded, or a value that is yielded twice, is copied.
-        pairs = zip(yielded, results, strict=True)
-        return tasks + [self._pointwise(y, out) for y, out in pairs if self._stored[y] is not out]
-
-    def _order(self, value: SSAValue, strides: Strides) -> list[int]:
-        shape = Value(value).shape
-        return [dim for dim in layouts.order_of(shape, strides, self._facts) if shape[dim] != 1]
-
-    def _pointwise(self, value: SSAValue, buffer: Buffer) -> Task:
-        return Task(buffer, value, buffer.shape, self._order(value, buffer.strides))
-
-    def _task(self, value: SSAValue, buffer: Buffer) -> Task:
-        op = producer(value)
-        if op is None or not is_looped_reduction(op):
-            return self._pointwise(value, buffer)
-        x, dims = op.arguments
-        order, name = self._order(x.ssa, self._strides[x.ssa]), op.name.removeprefix("prim.")
-        task = Task(buffer, x.ssa, x.shape, order, Kind.ACROSS_ROWS, name, dims)
-        return self._machine.placement.arranged(task, self._facts)
 
     def _is_needed(self, task: Task) -> bool:
         return task.buffer.scope is Scope.RESULT or task.buffer in self._loaded
@@ -197,17 +135,10 @@ class _Builder:
     ) -> Iterator[list[_Span]]:
         """Ways to rid the loop of a division by nesting, or of a test by cutting it in two."""
         found = [write.offset for write in writes] + [s.index for s in elements.scalars if s.index]
-        for atom in (atom for index in found for atom in index.atoms()):
-            if not isinstance(atom, Quotient | Remainder):
-                continue
-            for variable in span.variables:
-                factor = atom.of.terms.get(variable)
-                period = factor and sizes.quotient(atom.by, factor)
-                count = period and sizes.quotient(variable.extent, period)
-                if count and 1 not in (count, period):
-                    outer, inner = self._variable(count), self._variable(period)
-                    nested = indices.of(outer) * period + indices.of(inner)
-                    yield [span.replace(variable, (outer, inner), nested)]
+        for variable, count, period in indices.periods(found, span.variables):
+            outer, inner = self._variable(count), self._variable(period)
+            nested = indices.of(outer) * period + indices.of(inner)
+            yield [span.replace(variable, (outer, inner), nested)]
         if not may_cut:
             return
         for index, bound in elements.open_tests:

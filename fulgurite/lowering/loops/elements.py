@@ -184,10 +184,12 @@ class Elements:
             late = self._test("not", self._is_below(at, start)) if number else None
             tests = _present(mask, early, late)
             inside = functools.reduce(self._both, tests) if tests else None
-            if Value(part).is_tensor:
-                element = self.read(part, _moved(position, dim, at + -start), inside)
-            else:
+            if not Value(part).is_tensor:
                 element = self._scalar(part, dtype)
+            elif (wrapped := _wrapped(at + -start, sizes.normalize(stop - start))) is not None:
+                element = self.read(part, _moved(position, dim, wrapped), mask)
+            else:
+                element = self.read(part, _moved(position, dim, at + -start), inside)
             if early is not None and chosen is not None:
                 element = self._make("where", dtype, early, element, chosen)
             chosen = element
@@ -203,6 +205,13 @@ class Elements:
 
 def _present(*masks: Mask) -> list[Scalar]:
     return [mask for mask in masks if mask is not None]
+
+
+def _wrapped(index: Index, length: Size) -> Index | None:
+    """`index % length`, if that takes no division. It is in bounds without any test."""
+    if length == 1:
+        return ZERO
+    return next((fine for unit, _, fine in index.in_units(length) if unit == length), None)
 
 
 def _moved(position: Position, dim: int, index: Index) -> Position:

@@ -197,3 +197,18 @@ def unflatten(flat: Index, shape: Shape) -> tuple[Index, ...]:
     if dims:
         index[dims[0]] = flat
     return tuple(index)
+
+
+def periods(
+    found: Iterable[Index], variables: Sequence[Variable]
+) -> Iterator[tuple[Variable, Size, Size]]:
+    """Ways to remove a division by splitting a variable: it, then the outer and inner extent."""
+    for atom in (atom for index in found for atom in index.atoms()):
+        if not isinstance(atom, Quotient | Remainder):
+            continue
+        for variable in variables:
+            factor = atom.of.terms.get(variable)
+            period = factor and quotient(atom.by, factor)
+            count = period and quotient(variable.extent, period)
+            if count and 1 not in (count, period):
+                yield variable, count, period

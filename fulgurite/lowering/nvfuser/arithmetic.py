@@ -1,88 +1,102 @@
-"""The `prim` ops that compute: pointwise ops, reductions and random draws."""
+"""The pointwise ops, reductions and draws that are more than one call of `fd.ops`."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 
 from fulgurite.dialects.prim.creation import SPLITMIX_ROUNDS, SPLITMIX_STEP, UNIFORM_BITS
-from fulgurite.ir import sizes
-from fulgurite.ir.sizes import Shape
-from fulgurite.ir.types import TensorType
-from fulgurite.lowering.nvfuser.writer import Tensor, Writer
+from fulgurite.lowering.nvfuser.groups import Axes, elements_of
+from fulgurite.lowering.nvfuser.plan import SQUARES
+from fulgurite.lowering.nvfuser.writer import Operand, Tensor, Writer
 
-# Called with the writer, the type of the result, which is not empty, and the op's arguments.
+# Called with the writer, the result's dtype and the operands, of which one at least is a tensor.
 Lowering: TypeAlias = Callable[..., Tensor]
 
 
 def pointwise(name: str, on_bools: str | None = None) -> Lowering:
-    def lower(fd: Writer, out: TensorType, *operands: Any) -> Tensor:
-        chosen = on_bools if on_bools and out.dtype == torch.bool else name
-        return fd.pointwise(chosen, *operands, dtype=out.dtype)
+    def lower(fd: Writer, dtype: torch.dtype, *operands: Operand) -> Tensor:
+        chosen = on_bools if on_bools and dtype == torch.bool else name
+        return fd.pointwise(chosen, *operands, dtype=dtype)
 
     return lower
 
 
-def absolute(fd: Writer, out: TensorType, x: Tensor) -> Tensor:
-    magnitude = fd.pointwise("abs", x)
+def wrapping(name: str) -> Lowering:
+    """nvFuser prints C++, in which only unsigned integers may overflow."""
+
+    def lower(fd: Writer, dtype: torch.dtype, *operands: Operand) -> Tensor:
+        if dtype.is_floating_point:
+            return fd.pointwise(name, *operands)
+        unsigned = (fd.cast(x, torch.uint64) if isinstance(x, Tensor) else x for x in operands)
+        return fd.cast(fd.pointwise(name, *unsigned), dtype)
+
+    return lower
+
+
+def negative(fd: Writer, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return fd.pointwise("neg", x) if dtype.is_floating_point else wrapping("sub")(fd, dtype, 0, x)
+
+
+def absolute(fd: Writer, dtype: torch.dtype, x: Tensor) -> Tensor:
+    if not dtype.is_floating_point:
+        is_negative = fd.pointwise("lt", x, 0, dtype=torch.bool)
+        return fd.where(is_negative, negative(fd, dtype, x), x, dtype)
     # nvFuser's `abs` negates whatever is not positive, 0.0 included. Adding 0.0 clears the sign.
-    return fd.pointwise("add", magnitude, 0.0) if out.dtype.is_floating_point else magnitude
+    return fd.pointwise("add", fd.pointwise("abs", x), 0.0)
 
 
-def sign(fd: Writer, out: TensorType, x: Tensor) -> Tensor:
+def sign(fd: Writer, dtype: torch.dtype, x: Tensor) -> Tensor:
     """0 for NaN, which nvFuser's `sign` passes on."""
     sides = (fd.pointwise(name, x, 0, dtype=torch.bool) for name in ("gt", "lt"))
-    return fd.pointwise("sub", *(fd.cast(side, out.dtype) for side in sides))
+    return fd.pointwise("sub", *(fd.cast(side, dtype) for side in sides))
 
 
-def copysign(fd: Writer, out: TensorType, *operands: Any) -> Tensor:
-    a, b = (x if isinstance(x, Tensor) else fd.full(x, out.shape, out.dtype) for x in operands)
-    magnitude, is_negative = absolute(fd, out, a), fd.pointwise("signbit", b, dtype=torch.bool)
-    return fd.pointwise("where", is_negative, fd.pointwise("neg", magnitude), magnitude)
+def copysign(fd: Writer, dtype: torch.dtype, a: Operand, b: Operand) -> Tensor:
+    magnitude = absolute(fd, dtype, fd.tensor(a, dtype))
+    is_negative = fd.pointwise("signbit", fd.tensor(b, dtype), dtype=torch.bool)
+    return fd.where(is_negative, fd.pointwise("neg", magnitude), magnitude, dtype)
 
 
-def _reduce(fd: Writer, name: str, out: TensorType, x: Tensor, dims: Sequence[int]) -> Tensor:
-    reduced = [dim for dim in dims if dim in x.varying]
-    result = fd.op(name, x, reduced, keepdim=True) if reduced else x.name
-    return Tensor(result, x.dtype, out.shape, x.varying.difference(dims))
+def where(fd: Writer, dtype: torch.dtype, test: Operand, a: Operand, b: Operand) -> Tensor:
+    return fd.where(fd.tensor(test, torch.bool), a, b, dtype)
 
 
-def total(fd: Writer, out: TensorType, x: Tensor, dims: Sequence[int]) -> Tensor:
-    if x.is_empty:
-        return fd.full(0, out.shape, out.dtype)
-    result = _reduce(fd, "sum", out, x, dims)
-    repeats = sizes.product(x.shape[dim] for dim in x.repeating(dims))
-    return result if repeats == 1 else fd.pointwise("mul", result, repeats)
+def check(fd: Writer, dtype: torch.dtype, x: Operand, holds: Operand, *_: Operand) -> Tensor:
+    """A bad index reads a valid element. The host reports it."""
+    return where(fd, dtype, holds, x, 0)
 
 
-def extremum(name: str) -> Lowering:
-    def lower(fd: Writer, out: TensorType, x: Tensor, dims: Sequence[int]) -> Tensor:
-        number = fd.cast(x, torch.int32) if x.dtype == torch.bool else x
-        return fd.cast(_reduce(fd, name, out, number, dims), out.dtype)
-
-    return lower
-
-
-def _logical_shift_right(fd: Writer, bits: Tensor, count: int) -> Tensor:
-    shifted = fd.pointwise("bitwise_right_shift", bits, count)
-    return fd.pointwise("bitwise_and", shifted, (1 << (64 - count)) - 1)
-
-
-def uniform(fd: Writer, out: TensorType, seed: Tensor, _: Shape) -> Tensor:
-    shape = out.shape
-
-    # Built from one range a dimension, since a reshape would constrain nvFuser's schedules.
-    def append(number: Tensor, dim: int) -> Tensor:
-        scaled = fd.pointwise("mul", number, shape[dim])
-        return fd.pointwise("add", scaled, fd.positions(shape, dim))
-
-    bits = fd.spread(seed, shape, ())
-    if dims := [dim for dim, size in enumerate(shape) if size != 1]:
-        number = functools.reduce(append, dims[1:], fd.positions(shape, dims[0]))
-        bits = fd.pointwise("add", fd.pointwise("mul", number, SPLITMIX_STEP), bits)
+def uniform(fd: Writer, dtype: torch.dtype, *operands: Operand) -> Tensor:
+    seed, number = (fd.cast(fd.tensor(x, torch.int64), torch.uint64) for x in operands)
+    bits = fd.pointwise("add", fd.pointwise("mul", number, SPLITMIX_STEP), seed)
     for shift, multiplier in SPLITMIX_ROUNDS:
-        mixed = fd.pointwise("bitwise_xor", bits, _logical_shift_right(fd, bits, shift))
+        mixed = fd.pointwise("bitwise_xor", bits, fd.pointwise("bitwise_right_shift", bits, shift))
         bits = fd.pointwise("mul", mixed, multiplier)
-    top = fd.cast(_logical_shift_right(fd, bits, 64 - UNIFORM_BITS), torch.float32)
+    top = fd.cast(fd.pointwise("bitwise_right_shift", bits, 64 - UNIFORM_BITS), dtype)
     return fd.pointwise("mul", top, 2.0**-UNIFORM_BITS)
+
+
+def reduce(fd: Writer, reduction: str, x: Tensor, axes: Axes) -> Tensor:
+    repeated = [axis for axis in axes if axis not in x.axes]
+    if reduction == SQUARES:
+        x = fd.copy(x, fd.in_order({*x.axes, *axes})) if repeated else x
+        return _reduced(fd, "welford", x, axes, "[1]")
+    if reduction == "sum":
+        total = _reduced(fd, "sum", x, axes)
+        if not repeated:
+            return total
+        count = fd.size(elements_of(repeated))
+        count = fd.cast(count, x.dtype) if isinstance(count, Tensor) else count
+        return wrapping("mul")(fd, x.dtype, total, count)
+    # nvFuser cannot give one tensor two initial values, as a sum and a maximum of it would need.
+    own = fd.cast(x, torch.int32) if x.dtype == torch.bool else x
+    extremum = _reduced(fd, reduction.removeprefix("a"), fd.pointwise("set", own), axes)
+    # Unless a `where` follows, it drops NaN wherever it believes that a sum carries it instead.
+    return fd.cast(fd.copy(extremum, extremum.axes), x.dtype)
+
+
+def _reduced(fd: Writer, name: str, x: Tensor, axes: Axes, item: str = "") -> Tensor:
+    dims = [dim for dim, axis in enumerate(x.axes) if axis in axes]
+    kept = tuple(axis for axis in x.axes if axis not in axes)
+    return Tensor(fd.op(name, x, dims) + item, x.dtype, kept) if dims else x

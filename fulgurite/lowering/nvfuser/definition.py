@@ -1,174 +1,160 @@
-"""Turns a region into the source of a function that defines it, and says how to call that."""
+"""Turns each group of a plan into the source of a function that defines it."""
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections import Counter
+from collections.abc import Sequence
 
 import attrs
-import sympy
 import torch
-from xdsl.ir import SSAValue
 
-from fulgurite.dialects.torch import scalars
+from fulgurite.dialects.prim.base import converted
 from fulgurite.dialects.torch.decompositions.base import compute_dtype
-from fulgurite.ir import functions, layouts, sizes
+from fulgurite.ir import sizes
 from fulgurite.ir.facts import Facts
-from fulgurite.ir.layouts import Order, Strides
-from fulgurite.ir.op import Op, module_of
-from fulgurite.ir.sizes import Shape, Size
-from fulgurite.ir.types import TensorType
-from fulgurite.ir.value import Value
-from fulgurite.lowering import regions
+from fulgurite.lowering.loops.form import Buffer, Scalar
+from fulgurite.lowering.nvfuser import arithmetic
+from fulgurite.lowering.nvfuser.groups import Group, Output, elements_of, is_linear
+from fulgurite.lowering.nvfuser.loads import Loads
+from fulgurite.lowering.nvfuser.plan import ROW_OF_A_BLOCK, Plan
 from fulgurite.lowering.nvfuser.table import LOWERINGS
-from fulgurite.lowering.nvfuser.writer import Tensor, Writer
+from fulgurite.lowering.nvfuser.views import View
+from fulgurite.lowering.nvfuser.writer import Input, Operand, Tensor, Writer
+
+# nvFuser gives a sum of fewer elements than this to one block anyway.
+_FEWEST_SHARED = 256
 
 
 @attrs.frozen
 class Definition:
-    """Its outputs are the region's results that are not empty, then masks that must be all true."""
-
-    name: str
     # Statements that build it in `fd`.
     lines: tuple[str, ...]
-    # It takes the operands at these positions, then the values of `size_inputs`.
-    operands: tuple[int, ...]
-    size_inputs: tuple[Size, ...]
-    # The positions of the results that it computes.
-    results: tuple[int, ...]
-    checks: int
-    # It holds only while these sizes are at least 2.
-    doubtful_sizes: tuple[Size, ...]
+    inputs: tuple[Input, ...]
+    # Where each belongs. nvFuser gives a dense tensor, with its dimensions in that order.
+    # The definition may have a spare output after these.
+    outputs: tuple[View, ...]
 
     def function(self, name: str) -> str:
-        return "\n    ".join((f"def {name}(fd):", *(self.lines or ["pass"]))) + "\n"
+        return "\n    ".join((f"def {name}(fd):", *self.lines)) + "\n"
 
 
-def define(region: Op, fixed: Mapping[str, Any] | None = None) -> Definition:
-    """`fixed` gives values to some symbols, which then count as static."""
-    return _Translation(region, fixed or {}).run()
-
-
-def _substitute(size: Any, fixed: Mapping[str, Any]) -> Any:
-    if isinstance(size, tuple):
-        return tuple(_substitute(each, fixed) for each in size)
-    if not fixed or not sizes.is_symbolic(size):
-        return size
-    if sizes.symbols_in(size) <= fixed.keys():
-        return sizes.evaluate(size, fixed)
-    arguments = [_substitute(each, fixed) for each in size.args]
-    if isinstance(size, sympy.Function):
-        return sizes.call(size.func.__name__, *arguments)
-    return sizes.normalize(size.func(*arguments)) if arguments else size
-
-
-def _stride_order(order: Order) -> list[int]:
-    """For each dimension its rank in memory, where the innermost has 0."""
-    return [len(order) - 1 - order.index(dim) for dim in range(len(order))]
-
-
-def _contiguity(shape: Shape, strides: Strides, order: Order) -> list[bool | None]:
-    """In memory order, whether each dimension starts where the next ends. None for a broadcast."""
-    flags: list[bool | None] = []
-    span: Size = 1
-    for dim in reversed(order):
-        if shape[dim] == 1 or strides[dim] == 0:
-            flags.append(None)
-        else:
-            flags.append(strides[dim] == span)
-            span = sizes.normalize(strides[dim] * shape[dim])
-    return flags[::-1]
+def define(plan: Plan) -> list[Definition]:
+    """In the order in which they run."""
+    wanted = {*plan.results, *(buffer for buffer, _ in plan.checks)}
+    definitions: list[Definition] = []
+    # Last to first, so that it is known by then which temporaries have to reach memory.
+    for group in reversed(plan.groups):
+        if outputs := [output for buffer, output in group.outputs.items() if buffer in wanted]:
+            definitions.insert(0, _Translation(group, plan.facts).run(outputs))
+            wanted |= group.read
+    return definitions
 
 
 class _Translation:
-    def __init__(self, region: Op, fixed: Mapping[str, Any]) -> None:
-        self._region, self._fixed, self._facts = region, fixed, Facts(module_of(region))
-        self._fd = Writer()
-        self._values: dict[SSAValue, Any] = {}
-        self._doubtful: dict[Size, None] = {}
+    def __init__(self, group: Group, facts: Facts) -> None:
+        self._group, self._facts, self._fd = group, facts, Writer(group.axes)
+        self._values = _Values(self)
+        self._loads = Loads(self._fd, self._values, facts)
+        # How many inputs and outputs hold each value, in each dtype that it is cast to.
+        self._in_memory = Counter[tuple[Scalar | Buffer, torch.dtype]]()
 
-    def run(self) -> Definition:
-        region, fd, values = self._region, self._fd, self._values
-        block = region.regions[0].block
-        for arg, strides in zip(block.args, layouts.operand_strides(region), strict=True):
-            if Value(arg).is_tensor:
-                values[arg] = self._read(arg, strides)
-            else:
-                values[arg] = fd.scalar_input(Value(arg).dtype)
-        for op in functions.ops_of(block):
-            values[op.results[0]] = self._lower(op)
-        end = functions.terminator(block)
-        results = [at for at, value in enumerate(end.operands) if not self._is_empty(value)]
-        for at in results:
-            self._write(values[end.operands[at]], layouts.result_strides(region)[at])
-        checks = dict.fromkeys(fd.checks)
-        for mask in checks:
-            fd.output(mask, _stride_order(tuple(mask.dims)))
-        return Definition(
-            name=regions.label(region),
-            lines=tuple(fd.lines),
-            operands=tuple(arg.index for arg in block.args if not self._is_empty(arg)),
-            size_inputs=tuple(fd.size_inputs),
-            results=tuple(results),
-            checks=len(checks),
-            doubtful_sizes=tuple(self._doubtful),
-        )
+    def run(self, outputs: Sequence[Output]) -> Definition:
+        group, fd = self._group, self._fd
+        live = group.cone(*(output.value for output in outputs), through_outputs=True)
+        scalars = [scalar for scalar in group.scalars if scalar in live]
+        # Plain inputs come first, so that they can give each range its length.
+        for scalar in scalars:
+            if scalar.op == "load" and not group.source_of(scalar):
+                self._in_memory[scalar, scalar.dtype] += 1
+                if is_linear(scalar.detail[1]) and not scalar.operands:
+                    self._values[scalar] = self.lower(scalar)
+        # In order, or a long chain of outputs would be one deep recursion.
+        for scalar in filter(group.source_of, scalars):
+            self._values[scalar] = self.lower(scalar)
+        tensors = self._tied(list(map(self._own, outputs)))
+        views = tuple(map(self._write, tensors, outputs))
+        self._keep_in_one_block()
+        return Definition(tuple(fd.lines), tuple(fd.inputs), views)
 
-    def _is_empty(self, value: SSAValue) -> bool:
-        made = self._values[value]
-        return isinstance(made, Tensor) and made.is_empty
+    def lower(self, scalar: Scalar) -> Operand:
+        fd, op, dtype = self._fd, scalar.op, scalar.dtype
+        if op == "constant":
+            return scalar.detail
+        if op in ("operand", "size"):
+            return fd.tensor(fd.scalar_input(scalar.detail, dtype), dtype)
+        if op == "index":
+            return self._loads.index(scalar.detail)
+        if op == "load":
+            source = self._group.source_of(scalar)
+            return self._result(source) if source else self._loads.load(scalar)
+        operands = [self._values[x] for x in scalar.operands[: 2 if op == "check" else None]]
+        if not any(isinstance(x, Tensor) for x in operands):
+            if op == "cast":
+                return converted(operands[0], dtype)
+            operands[-1] = fd.tensor(operands[-1], scalar.operands[len(operands) - 1].dtype)
+        return LOWERINGS[op](fd, dtype, *operands)
 
-    def _type(self, value: SSAValue) -> TensorType:
-        type = Value(value).type
-        shape = _substitute(type.shape, self._fixed)
-        symbolic = filter(sizes.is_symbolic, shape)
-        self._doubtful.update((size, None) for size in symbolic if not sizes.provably_le(2, size))
-        return type.replace(shape=shape)
+    def _result(self, output: Output) -> Tensor:
+        x = self._fd.tensor(self._values[output.value], output.value.dtype)
+        reduction = output.member.task.reduction
+        return arithmetic.reduce(self._fd, reduction, x, output.reduced) if reduction else x
 
-    def _read(self, arg: SSAValue, strides: Strides | None) -> Tensor:
-        fd, type = self._fd, self._type(arg)
-        if 0 in (shape := type.shape):
-            return _empty(type)
-        if strides is None:
-            unknown = [None if size == 1 else False for size in shape]
-            return fd.tensor_input(shape, type.dtype, contiguity=unknown)
-        steps = _substitute(strides, self._fixed)
-        order = layouts.order_of(shape, steps, self._facts)
-        contiguity = _contiguity(shape, steps, order)
-        x = fd.tensor_input(
-            shape, type.dtype, contiguity=contiguity, stride_order=_stride_order(order)
-        )
-        varying = [dim for dim in sorted(x.varying) if steps[dim] != 0]
-        if len(varying) == len(x.varying):
-            return x
-        stored = fd.squeeze(attrs.evolve(x, varying=varying), squeeze_expanded=True)
-        return fd.spread(stored, shape, varying)
+    def _origin(self, output: Output) -> Scalar | Buffer:
+        """What an output is a mere cast of."""
+        task, scalar = output.member.task, output.value
+        if task.reduction:
+            return task.buffer
+        while scalar.op == "cast":
+            (scalar,) = scalar.operands
+        source = self._group.source_of(scalar)
+        return self._origin(source) if source else scalar
 
-    def _lower(self, op: Op) -> Any:
-        if op.operator is scalars.constant:
-            return op.literals[0]
-        if op.operator is scalars.size:
-            size, dtype = _substitute(op.literals[0], self._fixed), op.values[0].dtype
-            is_plain = dtype == torch.int64 or not sizes.is_symbolic(size)
-            return size if is_plain else self._fd.computed(size, dtype)
-        if 0 in (out := self._type(op.results[0])).shape:
-            return _empty(out)
-        arguments = _substitute(tuple(op.substitute(self._values.__getitem__)), self._fixed)
-        return LOWERINGS[op.operator](self._fd, out, *arguments)
+    def _own(self, output: Output) -> Tensor:
+        """A tensor with all of the output's axes, which no other input or output is."""
+        x, kept = self._result(output), output.kept
+        identity = self._origin(output), x.dtype
+        # The result of a reduction still has the reduced dimensions, which have no place in memory.
+        is_unfit = x.axes != kept or (len(kept) > 1 and output.member.task.reduction != "")
+        # nvFuser would return a view of the input or output that has the same values.
+        for _ in range(self._in_memory[identity] + is_unfit):
+            x = self._fd.copy(x, kept)
+        self._in_memory[identity] += 1
+        return x
 
-    def _write(self, x: Tensor, strides: Strides | None) -> None:
-        fd = self._fd
-        if x.repeating(x.dims):
-            # An expanded output would have stride 0. A choice by a real tensor writes it all.
-            shape = [fd.size(size) for size in x.shape]
-            everywhere = fd.op("full", shape, fd.scalar(True, torch.bool), torch.bool)
-            mask = Tensor(everywhere, torch.bool, x.shape, x.varying | x.repeating(x.dims))
-            wide = fd.cast(x, compute_dtype(x.dtype))
-            x = fd.cast(fd.pointwise("where", mask, wide, wide), x.dtype)
-        order = tuple(x.dims)
-        if strides is not None:
-            order = layouts.order_of(x.shape, _substitute(strides, self._fixed), self._facts)
-        fd.output(x, _stride_order(order))
+    def _tied(self, tensors: list[Tensor]) -> list[Tensor]:
+        """nvFuser launches a kernel for each part that is not connected to the rest."""
+        fd, group = self._fd, self._group
+        if len(tensors) == 1 or not group.is_small:
+            return tensors
+        wide = [fd.cast(x, compute_dtype(x.dtype)) for x in tensors]
+        tests = (fd.pointwise("eq", x, x, dtype=torch.bool) for x in wide)
+        knot = functools.reduce(functools.partial(fd.pointwise, "logical_and"), tests)
+        return [fd.where(knot, x, x, x.dtype) for x in tensors]
+
+    def _keep_in_one_block(self) -> None:
+        """Adds a spare output, so that a short vector is summed as if it were normalized.
+
+        nvFuser would else share it among blocks, and launch a kernel to clear each semaphore.
+        """
+        fd, group = self._fd, self._group
+        count, output = elements_of(group.axes), next(iter(group.outputs.values()))
+        is_short = not sizes.is_symbolic(count) and _FEWEST_SHARED <= count <= ROW_OF_A_BLOCK
+        x = self._values.get(output.value)
+        if is_short and not output.kept and isinstance(x, Tensor) and x.axes == group.axes:
+            fd.output(fd.pointwise("eq", x, self._result(output)), range(len(x.axes)))
+
+    def _write(self, x: Tensor, output: Output) -> View:
+        dims = [(axis.extent, output.offset.terms[axis]) for axis in output.kept]
+        view = View.of(output.member.task.buffer, dims, 0, self._facts)
+        self._fd.output(x, view.order)
+        return view
 
 
-def _empty(type: TensorType) -> Tensor:
-    """nvFuser never sees an empty tensor, so it needs no variable."""
-    return Tensor("None", type.dtype, type.shape, ())
+class _Values(dict[Scalar, Operand]):
+    """Writes a scalar when it is first needed, so that unused masks leave no input behind."""
+
+    def __init__(self, translation: _Translation) -> None:
+        self._translation = translation
+
+    def __missing__(self, scalar: Scalar) -> Operand:
+        self[scalar] = value = self._translation.lower(scalar)
+        return value

@@ -5,12 +5,12 @@ import textwrap
 
 import torch
 
+from fulgurite.lowering.targets import FATAL_CUDA_ERRORS
+
 # What C++ exceptions become. A `TypeError` or `NameError` would mean that the source is wrong.
 NVFUSER_ERRORS = (RuntimeError, ValueError, IndexError)
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|CUDA_ERROR_OUT_OF_MEMORY")
-# After one of these, no kernel can run on the device.
-_DEVICE_LOST = re.compile(r"device-side assert|illegal memory access|CUDA_ERROR_(ASSERT|ILLEGAL)")
 _STACK = re.compile(r"^(Exception raised from|frame #\d).*", re.MULTILINE)
 _PREAMBLE = re.compile(r"INTERNAL ASSERT FAILED at .*?issues\.")
 
@@ -18,7 +18,7 @@ _PREAMBLE = re.compile(r"INTERNAL ASSERT FAILED at .*?issues\.")
 def reason_for(error: Exception) -> str:
     """Why nvFuser refused, in one line. Raises an error that ATen would meet as well."""
     message = _PREAMBLE.sub("", _STACK.sub("", str(error))).strip()
-    if isinstance(error, torch.OutOfMemoryError) or _DEVICE_LOST.search(message):
+    if isinstance(error, torch.OutOfMemoryError) or FATAL_CUDA_ERRORS.search(message):
         raise error
     if _OUT_OF_MEMORY.search(message):
         # nvFuser's bindings do not keep the class of PyTorch's exceptions.

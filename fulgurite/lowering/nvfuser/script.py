@@ -1,14 +1,16 @@
 """Standalone scripts that need only nvFuser."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from fulgurite.lowering.nvfuser.definition import Definition
 from fulgurite.lowering.nvfuser.writer import spell
 
 IMPORTS = "from nvfuser_direct import DataType, FusionDefinition\n"
+# A product that is fused into a sum in one kernel and not in another would round differently,
+# and backward compares what it recomputes with what forward saved.
+DISABLED = ["fma"]
 
 _BUILD_ALL = """\
 if __name__ == "__main__":
@@ -19,23 +21,23 @@ if __name__ == "__main__":
 """
 
 
-def script(definitions: Sequence[Definition]) -> str:
-    """Builds every definition when it is run, which takes no GPU."""
-    names = [f"{each.name}_{at}" for at, each in enumerate(definitions)]
-    listed = "".join(f"    {name},\n" for name in names)
-    functions = map(Definition.function, definitions, names)
-    return "\n\n".join((IMPORTS, *functions, f"DEFINITIONS = [\n{listed}]\n", _BUILD_ALL))
+def script(functions: Mapping[str, str]) -> str:
+    """Given the source of each by name, builds every definition when run. That takes no GPU."""
+    listed = "".join(f"    {name},\n" for name in functions)
+    return "\n\n".join((IMPORTS, *functions.values(), f"DEFINITIONS = [\n{listed}]\n", _BUILD_ALL))
 
 
-def reproducer(definition: Definition, inputs: Sequence[Any], device: torch.device) -> str:
+def reproducer(name: str, source: str, inputs: Sequence[Any], device: torch.device) -> str:
     """Also executes the definition, on tensors laid out like `inputs`."""
     listed = "".join(f"        {_example(each)},\n" for each in inputs)
-    launch = f"    inputs = [\n{listed}    ]\n    fd.execute(inputs, device={device.index})\n"
-    return f"import torch\n{script([definition])}{launch}"
+    call = f"fd.execute(inputs, device={device.index}, _disable_options={DISABLED})"
+    return f"import torch\n{script({name: source})}    inputs = [\n{listed}    ]\n    {call}\n"
 
 
 def _example(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return spell(value)
-    layout = f"{list(value.shape)}, {list(value.stride())}"
-    return f'torch.empty_strided({layout}, dtype={value.dtype}, device="{value.device}")'
+    length = value.untyped_storage().nbytes() // value.element_size()
+    layout = f"{list(value.shape)}, {list(value.stride())}, {value.storage_offset()}"
+    memory = f'torch.zeros({length}, dtype={value.dtype}, device="{value.device}")'
+    return f"{memory}.as_strided({layout})"

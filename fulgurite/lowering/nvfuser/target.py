@@ -4,15 +4,18 @@ import functools
 import importlib
 from collections.abc import Sequence
 
+import torch
+
 from fulgurite.ir.literals import ENUM_NAMES
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import TensorType
 from fulgurite.lowering.nvfuser.definition import define
-from fulgurite.lowering.nvfuser.kernel import Kernel
+from fulgurite.lowering.nvfuser.host import kernel_for
+from fulgurite.lowering.nvfuser.plan import longest_row, plan
 from fulgurite.lowering.nvfuser.script import script
-from fulgurite.lowering.nvfuser.table import LOWERINGS
 from fulgurite.lowering.nvfuser.writer import DATA_TYPES
-from fulgurite.lowering.targets import KernelRefused, Target
+from fulgurite.lowering.regions import label
+from fulgurite.lowering.targets import Kernel, KernelRefused, Target
 
 _MOST_DIMENSIONS = 8
 
@@ -35,8 +38,6 @@ class NvFuser(Target):
         return _import_failure()
 
     def refusal(self, op: Op) -> str | None:
-        if op.operator not in LOWERINGS:
-            return f"nvFuser has no lowering for {op.name}"
         for type in (*op.operand_types, *op.result_types):
             if isinstance(type, TensorType) and type.dtype not in DATA_TYPES:
                 return f"nvFuser has no {ENUM_NAMES[type.dtype]} tensors"
@@ -44,8 +45,13 @@ class NvFuser(Target):
                 return f"nvFuser takes at most {_MOST_DIMENSIONS} dimensions"
         return None
 
+    def longest_row(self, device: torch.device) -> int:
+        return longest_row(device)
+
     def source(self, regions: Sequence[Op]) -> str:
-        return script([define(region) for region in regions])
+        found = [(label(region), each) for region in regions for each in define(plan(region))]
+        named = {f"{name}_{at}": each for at, (name, each) in enumerate(found)}
+        return script({name: each.function(name) for name, each in named.items()})
 
     def build(self, regions: Sequence[Op]) -> Sequence[Kernel | KernelRefused]:
         return [_kernel(region) for region in regions]
@@ -53,6 +59,6 @@ class NvFuser(Target):
 
 def _kernel(region: Op) -> Kernel | KernelRefused:
     try:
-        return Kernel(region)
+        return kernel_for(region)
     except KernelRefused as refusal:
         return refusal

@@ -1,21 +1,25 @@
 """Writes the calls that build one `FusionDefinition`, as lines of Python.
 
-nvFuser broadcasts by itself along dimensions that it knows to have size 1. So a dimension along
-which a value only repeats keeps size 1 for as long as possible, whatever its size in the IR.
+A tensor has a dimension only for each axis along which it varies. It is broadcast where it meets
+a tensor with more.
 """
 
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import torch
 
-from fulgurite.dialects.prim.base import scalar_as_tensor
 from fulgurite.dialects.torch.decompositions.base import compute_dtype
 from fulgurite.ir import sizes
-from fulgurite.ir.sizes import Shape, Size
+from fulgurite.ir.sizes import Size
+from fulgurite.ir.value import Number
+from fulgurite.lowering.loops.form import ScalarOperand
+from fulgurite.lowering.loops.indices import Variable
+from fulgurite.lowering.nvfuser.groups import Axes
+from fulgurite.lowering.nvfuser.views import View
 
 DATA_TYPES = {
     torch.float64: "Double",
@@ -26,6 +30,10 @@ DATA_TYPES = {
     torch.int32: "Int32",
     torch.bool: "Bool",
 }
+_SPELLED = DATA_TYPES | {torch.uint64: "UInt64"}
+
+# What the host passes: a tensor, a scalar operand, or an expression of the symbols.
+Input: TypeAlias = View | ScalarOperand | Size
 
 
 @attrs.frozen
@@ -34,21 +42,7 @@ class Tensor:
 
     name: str
     dtype: torch.dtype
-    shape: Shape
-    # The dimensions that nvFuser iterates over. It sees size 1 in all others.
-    varying: frozenset[int] = attrs.field(converter=frozenset[int])
-
-    @property
-    def dims(self) -> range:
-        return range(len(self.shape))
-
-    @property
-    def is_empty(self) -> bool:
-        return 0 in self.shape
-
-    def repeating(self, dims: Collection[int]) -> set[int]:
-        """Those of `dims` in which nvFuser sees fewer elements than the IR."""
-        return {dim for dim in dims if dim not in self.varying and self.shape[dim] != 1}
+    axes: Axes
 
 
 @attrs.frozen
@@ -56,7 +50,10 @@ class Scalar:
     """A variable, or an expression, that gives a scalar `Val`."""
 
     name: str
-    dtype: torch.dtype
+
+
+# A plain number has the dtype of the tensors beside it.
+Operand: TypeAlias = Tensor | Number
 
 
 def spell(argument: Any) -> str:
@@ -64,7 +61,7 @@ def spell(argument: Any) -> str:
     if isinstance(argument, Tensor | Scalar):
         return argument.name
     if isinstance(argument, torch.dtype):
-        return f"DataType.{DATA_TYPES[argument]}"
+        return f"DataType.{_SPELLED[argument]}"
     if isinstance(argument, list | tuple):
         return f"[{', '.join(map(spell, argument))}]"
     if isinstance(argument, float) and not math.isfinite(argument):
@@ -74,28 +71,29 @@ def spell(argument: Any) -> str:
     raise TypeError(f"cannot write {argument!r} into a definition")
 
 
-def _call(function: str, arguments: Sequence[Any], named: dict[str, Any]) -> str:
+def _call(function: str, *arguments: Any, **named: Any) -> str:
     keywords = (f"{key}={spell(value)}" for key, value in named.items())
     return f"{function}({', '.join((*map(spell, arguments), *keywords))})"
 
 
+def _stride_order(order: Sequence[int]) -> list[int]:
+    """For each dimension its rank in memory, where the innermost has 0."""
+    return [len(order) - 1 - order.index(dim) for dim in range(len(order))]
+
+
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, axes: Axes) -> None:
+        self.axes = axes
         self.lines: list[str] = []
-        # The expressions that the host computes and passes after the operands.
-        self.size_inputs: list[Size] = []
-        # Masks that are false wherever an index was out of range.
-        self.checks: list[Tensor] = []
-        # For each variable that a pointwise op made, the op's name and its arguments.
-        self.recipes: dict[str, tuple[str, Sequence[Any]]] = {}
-        self._sizes: dict[Size, Scalar] = {}
+        self.inputs: dict[Input, str] = {}
+        self._extents: dict[Variable, Scalar] = {}
         self._variables: dict[str, str] = {}
         self._counts = Counter[str]()
 
-    def _define(self, prefix: str, source: str, comment: str = "") -> str:
+    def _define(self, prefix: str, source: str) -> str:
         name = f"{prefix}{self._counts[prefix]}"
         self._counts[prefix] += 1
-        self.lines.append(f"{name} = {source}  # {comment}" if comment else f"{name} = {source}")
+        self.lines.append(f"{name} = {source}")
         return name
 
     def _shared(self, prefix: str, source: str) -> str:
@@ -104,98 +102,87 @@ class Writer:
         return self._variables[source]
 
     def op(self, name: str, *arguments: Any, **named: Any) -> str:
-        """The variable that holds the tensor from `fd.ops.<name>(...)`."""
-        return self._shared("t", _call(f"fd.ops.{name}", arguments, named))
+        """The variable that holds the result of `fd.ops.<name>(...)`."""
+        return self._shared("t", _call(f"fd.ops.{name}", *arguments, **named))
 
-    def output(self, x: Tensor, stride_order: Sequence[int]) -> None:
-        """A tensor of its own, even if `x` is an input or another output."""
-        name, arguments = ("stride_order", (x, stride_order)) if x.shape else ("set", (x,))
-        self.lines.append(f"fd.add_output({_call(f'fd.ops.{name}', arguments, {})})")
+    def output(self, x: Tensor, order: Sequence[int]) -> None:
+        """Dense, with its dimensions in memory in `order`."""
+        if len(order) > 1:  # `fd.ops.stride_order` would become a segment of its own.
+            domain = ", ".join(f"{x.name}.axis({dim})" for dim in order)
+            self.lines.append(f"{x.name}.set_allocation_domain([{domain}], True)")
+        self.lines.append(f"fd.add_output({x.name})")
 
-    def tensor_input(self, shape: Shape, dtype: torch.dtype, **layout: Any) -> Tensor:
-        declared = [-1 if sizes.is_symbolic(size) else size for size in shape]
-        source = _call("fd.define_tensor", (), {"shape": declared, "dtype": dtype, **layout})
-        name = self._define("t", source, sizes.format_shape(shape) if -1 in declared else "")
-        for dim, size in enumerate(shape):
-            self._sizes.setdefault(size, Scalar(f"{name}.size({dim})", torch.int64))
-        return Tensor(name, dtype, shape, {dim for dim, size in enumerate(shape) if size != 1})
+    def tensor_input(self, view: View, axes: Axes) -> Tensor:
+        """`axes` name its dimensions."""
+        if view not in self.inputs:
+            shape = [-1 if sizes.is_symbolic(size) else size for size in view.shape]
+            layout = {"contiguity": view.contiguity(), "stride_order": _stride_order(view.order)}
+            source = _call("fd.define_tensor", shape=shape, dtype=view.buffer.dtype, **layout)
+            name = self.inputs[view] = self._define("t", source)
+            for dim, axis in enumerate(() if view.is_table else axes):
+                self._extents.setdefault(axis, Scalar(f"{name}.size({dim})"))
+        return Tensor(self.inputs[view], view.buffer.dtype, axes)
 
-    def scalar_input(self, dtype: torch.dtype, comment: str = "") -> Scalar:
-        source = _call("fd.define_scalar", (None,), {"dtype": dtype})
-        return Scalar(self._define("v", source, comment), dtype)
+    def scalar_input(self, passed: ScalarOperand | Size, dtype: torch.dtype) -> Scalar:
+        if passed not in self.inputs:
+            self.inputs[passed] = self._define("v", _call("fd.define_scalar", None, dtype=dtype))
+        return Scalar(self.inputs[passed])
 
-    def computed(self, expression: Size, dtype: torch.dtype) -> Scalar:
-        """An expression of the symbols, as an input of its own."""
-        self.size_inputs.append(expression)
-        return self.scalar_input(dtype, sizes.format_size(expression))
+    def constant(self, number: Number, dtype: torch.dtype) -> Scalar:
+        held = torch.int64 if dtype == torch.uint64 else compute_dtype(dtype)
+        number = float(number) if held.is_floating_point else number
+        return Scalar(self._shared("c", _call("fd.define_scalar", number, dtype=held)))
 
-    def size(self, size: Size) -> Scalar | int:
-        """A size, read from an operand if one has it, which tells nvFuser that they are equal."""
+    def tensor(self, x: Operand | Scalar, dtype: torch.dtype) -> Tensor:
+        """nvFuser computes with scalars on the host, in other precisions than a kernel does."""
+        if isinstance(x, Tensor):
+            return x
+        scalar = x if isinstance(x, Scalar) else self.constant(x, dtype)
+        return Tensor(self.op("full", [], scalar, dtype), dtype, ())
+
+    def size(self, size: Size) -> Operand:
         if not sizes.is_symbolic(size):
             return size
-        if size not in self._sizes:
-            self._sizes[size] = self.computed(size, torch.int64)
-        return self._sizes[size]
+        return self.tensor(self.scalar_input(size, torch.int64), torch.int64)
 
-    def scalar(self, value: Any, dtype: torch.dtype) -> Scalar:
-        """A number, size or scalar converted to `dtype`. Halves are held as f32."""
-        held = compute_dtype(dtype)
-        if sizes.is_symbolic(value):
-            return self._convert(self.size(value), held)
-        if isinstance(value, Scalar):
-            return value if value.dtype == held else self._convert(value, held)
-        rounded = scalar_as_tensor(value, dtype, torch.device("cpu")).item()
-        source = _call("fd.define_scalar", (rounded,), {"dtype": held})
-        return Scalar(self._shared("c", source), held)
+    def positions(self, axis: Variable) -> Tensor:
+        """Its length is read from an operand if one has it, which shows that they are equal."""
+        length = axis.extent
+        if sizes.is_symbolic(length):
+            length = self._extents.get(axis) or self.scalar_input(length, torch.int64)
+        return Tensor(self.op("iota", length, 0, 1, torch.int64), torch.int64, (axis,))
 
-    def _convert(self, value: Scalar | int, dtype: torch.dtype) -> Scalar:
-        return Scalar(self._shared("v", _call("fd.ops.cast", (value, dtype), {})), dtype)
+    def in_order(self, axes: Collection[Variable]) -> Axes:
+        return tuple(axis for axis in self.axes if axis in axes)
 
-    def pointwise(self, name: str, *operands: Any, dtype: torch.dtype | None = None) -> Tensor:
-        """Scalars take the dtype of the last tensor. So does the result, unless it has `dtype`."""
+    def broadcast(self, x: Tensor, axes: Axes) -> Tensor:
+        if x.axes == axes:
+            return x
+        return Tensor(self.op("broadcast", x, [axis not in x.axes for axis in axes]), x.dtype, axes)
+
+    def pointwise(self, name: str, *operands: Operand, dtype: torch.dtype | None = None) -> Tensor:
+        """Numbers take the dtype of the last tensor. So does the result, unless it has `dtype`."""
         tensors = [x for x in operands if isinstance(x, Tensor)]
-        like = tensors[-1]
-        converted = [x if isinstance(x, Tensor) else self.scalar(x, like.dtype) for x in operands]
-        return self.follow(name, converted, dtype or like.dtype)
-
-    def follow(self, name: str, arguments: Sequence[Any], dtype: torch.dtype) -> Tensor:
-        """A pointwise op on arguments that need no conversion."""
-        tensors = [x for x in arguments if isinstance(x, Tensor)]
-        result = self.op(name, *arguments)
-        self.recipes[result] = name, arguments
-        return Tensor(result, dtype, tensors[-1].shape, {dim for x in tensors for dim in x.varying})
+        axes, like = self.in_order({axis for x in tensors for axis in x.axes}), tensors[-1].dtype
+        arguments = [
+            self.broadcast(x, axes) if isinstance(x, Tensor) else self.constant(x, like)
+            for x in operands
+        ]
+        return Tensor(self.op(name, *arguments), dtype or like, axes)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return x if x.dtype == dtype else self.follow("cast", (x, dtype), dtype)
+        return x if x.dtype == dtype else Tensor(self.op("cast", x, dtype), dtype, x.axes)
 
-    def squeeze(self, x: Tensor, **options: bool) -> Tensor:
-        """Only the varying dimensions."""
-        dropped = [dim for dim in x.dims if dim not in x.varying]
-        shape = tuple(x.shape[dim] for dim in sorted(x.varying))
-        name = self.op("squeeze", x, dropped, **options) if dropped else x.name
-        return Tensor(name, x.dtype, shape, range(len(shape)))
+    def where(self, test: Tensor, a: Operand, b: Operand, dtype: torch.dtype) -> Tensor:
+        wide = compute_dtype(dtype)
+        b = b if isinstance(a, Tensor) else self.tensor(b, dtype)
+        branches = (self.cast(x, wide) if isinstance(x, Tensor) else x for x in (a, b))
+        return self.cast(self.pointwise("where", test, *branches), dtype)
 
-    def spread(self, x: Tensor, shape: Shape, places: Sequence[int]) -> Tensor:
-        """`x` with its dimensions at `places` of `shape`, which rise. It repeats along the rest."""
-        is_new = [dim not in places for dim in range(len(shape))]
-        name = self.op("broadcast", x, is_new) if any(is_new) else x.name
-        return Tensor(name, x.dtype, shape, {places[dim] for dim in x.varying})
-
-    def expand(self, x: Tensor, dims: Collection[int]) -> Tensor:
-        """Give `dims` their true sizes, for an op that does not broadcast."""
-        if not (added := x.repeating(dims)):
-            return x
-        varying = x.varying | added
-        shape = [self.size(x.shape[dim]) if dim in varying else 1 for dim in x.dims]
-        return attrs.evolve(x, name=self.op("expand", x, shape), varying=varying)
-
-    def full(self, value: Any, shape: Shape, dtype: torch.dtype) -> Tensor:
-        name = self.op("full", [], self.scalar(value, dtype), dtype)
-        return self.spread(Tensor(name, dtype, (), ()), shape, ())
-
-    def positions(self, shape: Shape, dim: int) -> Tensor:
-        """Each element's index in `dim`."""
-        if shape[dim] == 1:
-            return self.full(0, shape, torch.int64)
-        name = self.op("iota", self.size(shape[dim]), 0, 1, torch.int64)
-        return self.spread(Tensor(name, torch.int64, (shape[dim],), {0}), shape, [dim])
+    def copy(self, x: Tensor, axes: Axes) -> Tensor:
+        """`x` repeated along all of `axes`, by an op that no pass of nvFuser looks through."""
+        test = self.tensor(True, torch.bool)
+        for axis in (axis for axis in axes if axis not in x.axes):
+            everywhere = self.pointwise("ge", self.positions(axis), 0, dtype=torch.bool)
+            test = self.pointwise("logical_and", test, everywhere) if test.axes else everywhere
+        return self.where(test, x, x, x.dtype)

@@ -1,7 +1,6 @@
 """Compiles a kernel for a GPU and launches it, without the cost of Triton's own dispatch."""
 
 import importlib
-import re
 import subprocess
 import textwrap
 from collections.abc import Mapping
@@ -9,15 +8,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from fulgurite.lowering.targets import KernelRefused
+from fulgurite.lowering.targets import FATAL_CUDA_ERRORS, KernelRefused
 from fulgurite.lowering.triton.plan import Launch, Plan
 from fulgurite.lowering.triton.script import example_alignment, reproducer
-
-# The driver's words for the errors after which no kernel can run on the device.
-_FATAL = re.compile(
-    "device-side assert|illegal (memory access|instruction)|misaligned address|launch failure"
-    "|uncorrectable|timed out|stream is capturing|during capture"
-)
 
 
 def capability(device: torch.device) -> int:
@@ -70,7 +63,7 @@ class DeviceKernel:
     def _refuse(self, error: Exception, symbols: Any, aligned: tuple[int, ...]) -> NoReturn:
         """Raises an error that ATen would meet as well, and makes any other a refusal."""
         message = str(error)
-        if isinstance(error, torch.OutOfMemoryError) or _FATAL.search(message):
+        if isinstance(error, torch.OutOfMemoryError) or FATAL_CUDA_ERRORS.search(message):
             raise error
         if "[CUDA]: out of memory" in message:
             raise torch.OutOfMemoryError(message) from error

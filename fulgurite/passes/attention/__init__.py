@@ -16,12 +16,13 @@ from fulgurite import torch_internals as internals
 from fulgurite.dialects.text import format_module
 from fulgurite.dialects.torch.aten import Aten, aten, view
 from fulgurite.ir import functions, layouts
-from fulgurite.ir.builder import Builder, Origin, current_builder
+from fulgurite.ir.builder import Builder, current_builder
 from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.value import Value
 from fulgurite.lowering.capture.recorder import Recorder
 from fulgurite.passes.attention.masks import Mask, classify
+from fulgurite.passes.attention.unfused import Attention, attention_around
 from fulgurite.passes.decompose import Decompose
 
 _KERNELS = tuple(
@@ -41,6 +42,7 @@ _MOST_OPS = 120
 class RecoverAttention(ModulePass):
     """Replace a mask that is provably causal by `is_causal`, and repeated keys by `enable_gqa`.
 
+    A mask that provably hides nothing is dropped, also where it had ruled out every fused kernel.
     PyTorch then chooses its fastest kernel anew. Run it before `autodiff`.
     """
 
@@ -49,35 +51,68 @@ class RecoverAttention(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         known: dict[str, Mask] = {}
         for func in functions.functions(op):
+            replaced: list[Op] = []
             for each in functions.body(func):
                 if each.name in _KERNELS and all(y.first_use is None for y in each.results[1:]):
                     with Builder(op, each):
-                        _recover(ctx, each, known)
+                        replaced += [each] if _recover(ctx, each, known) else []
+                elif each.operator is aten("_safe_softmax") and (found := attention_around(each)):
+                    with Builder(op, found.ops[-1]):
+                        replaced += found.ops if _recover_kernel(ctx, found, known) else []
+            # With dropout they have an effect, and so would not count as dead.
+            for each in reversed(replaced):
+                func.body.block.erase_op(each)
             functions.erase_dead_ops(func.body.block)
 
 
-def _recover(ctx: Context, op: Op, known: dict[str, Mask]) -> None:
+def _recover(ctx: Context, op: Op, known: dict[str, Mask]) -> bool:
     named = dict(zip(op.operator.positions, op.arguments, strict=True))
     q, k, v = op.arguments[:3]
     mask = named.get("attn_mask", named.get("attn_bias"))
     # PyTorch asks the device which of its kernels it can run.
     if not torch.get_device_module(q.device).is_available():
-        return
+        return False
     kind = Mask.HIDES_NOTHING if mask is None else _classify(ctx, _spread(mask, q, k), known)
     if kind is Mask.UNKNOWN:
-        return
+        return False
     options = {key: named[key] for key in ("dropout_p", "scale")}
     options["is_causal"] = named["is_causal"] or kind is Mask.CAUSAL
     if any(isinstance(value, Value) for value in options.values()):
-        return
+        return False
     if options["scale"] is not None and options["scale"] <= 0:
-        return  # A causal kernel scales the hidden scores too, which turns -inf into NaN or inf.
+        # A causal kernel scales the hidden scores too, which turns -inf into NaN or inf.
+        return False
     shared = _unrepeated(k), _unrepeated(v)
     is_grouped = shared[0] and shared[1] and shared[0].shape[1] == shared[1].shape[1]
-    if is_grouped and _dispatch_again(op, [q, *shared], options | {"enable_gqa": True}):
-        return
-    if mask is not None:
-        _dispatch_again(op, [q, k, v], options)
+    result, stated = op.values[0], layouts.operand_strides(op)
+    strides = [
+        each or layouts.dense_strides(x.shape) for each, x in zip(stated, (q, k, v), strict=False)
+    ]
+    if is_grouped:
+        order = layouts.order_of(q.shape, strides[0], current_builder().facts)
+        fewer = [strides[0], *(layouts.dense_strides(x.shape, order) for x in shared if x)]
+        if _dispatch_again(result, [q, *shared], fewer, options | {"enable_gqa": True}):
+            return True
+    return mask is not None and _dispatch_again(result, [q, k, v], strides, options)
+
+
+def _recover_kernel(ctx: Context, found: Attention, known: dict[str, Mask]) -> bool:
+    """While they are traced, Hugging Face models pass a mask where they would pass none."""
+    q, k, v, mask, dropout_p, scale, ops = found
+    if not torch.get_device_module(q.device).is_available():
+        return False
+    if _classify(ctx, _spread(mask, q, k), known) is not Mask.HIDES_NOTHING:
+        return False
+    strides = [layouts.dense_strides(x.shape, _likely_order(x)) for x in (q, k, v)]
+    options = {"dropout_p": dropout_p, "scale": scale}
+    return _dispatch_again(ops[-1].values[0], [q, k, v], strides, options)
+
+
+def _likely_order(x: Value) -> layouts.Order:
+    """Heads are usually split off the last dimension, and then moved ahead of the positions."""
+    op = producer(x)
+    is_moved = op is not None and op.operator in (aten("transpose.int"), aten("permute"))
+    return (0, 2, 1, 3) if is_moved else (0, 1, 2, 3)
 
 
 def _spread(mask: Value, q: Value, k: Value) -> Value:
@@ -127,29 +162,24 @@ def _unrepeated(x: Value) -> Value | None:
     return view(source, (batch, heads, *rest)) if fits and repeats != 1 else None
 
 
-def _dispatch_again(op: Op, operands: list[Any], options: dict[str, Any]) -> bool:
-    """Replace `op` by what PyTorch makes of the simpler call, if that is one kernel again."""
+def _dispatch_again(
+    old: Value, operands: list[Any], strides: list[layouts.Strides], options: dict[str, Any]
+) -> bool:
+    """Replace `old` by what PyTorch makes of the simpler call, if that is one kernel again."""
     outer, block = current_builder(), Block()
     builder = Builder(outer.module, block)
-    builder.origin = Origin.of(op)
+    builder.origin = outer.origin
     recorder = Recorder(builder, tracks_grad=True, sees_user_code=False)
-    stated = [
-        each or layouts.dense_strides(operands[0].shape) for each in layouts.operand_strides(op)
-    ]
-    order = layouts.order_of(operands[0].shape, stated[0], builder.facts)
     with internals.autograd_available(), recorder.recording():
-        fakes: list[Any] = [
-            recorder.bind(x, strides if x.ssa is old else layouts.dense_strides(x.shape, order))
-            for x, old, strides in zip(operands, op.operands, stated, strict=False)
-        ]
+        fakes: list[Any] = list(map(recorder.bind, operands, strides))
         result = recorder.read(F.scaled_dot_product_attention(*fakes, **options))
     emitted = functions.ops_of(block)
     is_kernel = any(isinstance(new.operator, Aten) and new.name in _KERNELS for new in emitted)
-    if not is_kernel or result.type != op.values[0].type:
+    if not is_kernel or result.type != old.type:
         block.erase(safe_erase=False)
         return False
     for new in emitted:
         new.detach()
         outer.insert(new)
-    functions.replace_op(op, [result.ssa, *op.results[1:]])
+    old.ssa.replace_all_uses_with(result.ssa)
     return True

@@ -2,6 +2,9 @@
 
 Library calls read these, so they have to reach memory once more. A cut cannot weigh that: it
 would rebuild a whole residual stream at once, which saves nothing at the peak.
+
+On CUDA a kernel takes as long as its traffic, so there the second write is not free, and is left
+to a budget.
 """
 
 from collections.abc import Iterable, Set
@@ -26,7 +29,9 @@ def without_riders(
     for op in functions.ops_of(costs.block):
         if len(op.results) != 1 or (value := op.results[0]) not in kept or costs.is_held(value):
             continue
-        if not costs.fuses(op) or (inputs := _inputs(value, kept, costs)) is None:
+        if not costs.fuses(op) or op.values[0].device.type == "cuda":
+            continue
+        if (inputs := _inputs(value, kept, costs)) is None:
             continue
         small = _SMALL * costs.bytes_of(value)
         large = [x for x in inputs if costs.facts.bytes_of(x.type) > small]

@@ -1,0 +1,169 @@
+"""Tasks that run over the same axes, and so can be one definition.
+
+Views, reshapes and concatenations have all become index arithmetic here. Axes are split until
+that arithmetic is linear wherever it can be, so that a load is a strided view of its buffer.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import attrs
+from xdsl.ir import SSAValue
+
+from fulgurite.ir import sizes
+from fulgurite.ir.sizes import Size
+from fulgurite.lowering.loops import indices
+from fulgurite.lowering.loops.elements import Elements, Position
+from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, loads_in
+from fulgurite.lowering.loops.indices import ZERO, Index, Variable
+from fulgurite.lowering.loops.placement import Task
+
+# Outermost first.
+Axes: TypeAlias = tuple[Variable, ...]
+Stored: TypeAlias = Mapping[SSAValue, Buffer | ScalarOperand]
+
+# nvFuser takes eight dimensions, and a lookup may add one.
+_MOST_AXES = 7
+_MOST_PARTS = 8
+_SMALL = 1 << 15
+
+
+@attrs.frozen
+class Member:
+    """A task, with the axes that number its elements: all, or those that a reduction keeps."""
+
+    task: Task
+    axes: Axes
+
+    def position(self) -> Position:
+        """Runs of axes and runs of dimensions that hold the same elements are matched up."""
+        shape, order = self.task.shape, self.task.order
+        ends = {elements_of(self.axes[:at]): at for at in range(1, len(self.axes))}
+        counts = ((self.task.rows(at), at) for at in range(1, len(order)))
+        cuts = [(ends[count], at) for count, at in counts if count in ends]
+        position = [ZERO] * len(shape)
+        for (a, b), (c, d) in itertools.pairwise([(0, 0), *cuts, (len(self.axes), len(order))]):
+            axes, dims = self.axes[a:c], order[b:d]
+            flat = indices.flatten(list(map(indices.of, axes)), tuple(x.extent for x in axes))
+            found = indices.unflatten(flat, tuple(shape[dim] for dim in dims))
+            for dim, index in zip(dims, found, strict=True):
+                position[dim] = index
+        return tuple(position)
+
+
+@attrs.frozen
+class Output:
+    """`value` goes to `offset` of the task's buffer, reduced over the axes that are not in it."""
+
+    member: Member
+    offset: Index
+    value: Scalar
+
+    @property
+    def kept(self) -> Axes:
+        return tuple(axis for axis in self.member.axes if axis in self.offset.terms)
+
+    @property
+    def reduced(self) -> Axes:
+        return tuple(axis for axis in self.member.axes if axis not in self.offset.terms)
+
+
+def elements_of(axes: Sequence[Variable]) -> Size:
+    return sizes.product(axis.extent for axis in axes)
+
+
+def is_linear(index: Index) -> bool:
+    return all(isinstance(atom, Variable) for atom in index.terms)
+
+
+class Group:
+    """The axes of its first member are those of the group."""
+
+    def __init__(self, members: Sequence[Member], stored: Stored) -> None:
+        self.members, self.axes, self._stored = members, members[0].axes, stored
+        self._elements = Elements(stored)
+        self.outputs: dict[Buffer, Output] = {}
+        for member in members:
+            task, position = member.task, member.position()
+            value = task.element(self._elements, position)
+            self.outputs[task.buffer] = Output(member, task.offset(position), value)
+        # Each after its inputs.
+        self.scalars = self._elements.scalars
+        self.read = {buffer for buffer, _ in loads_in(self.scalars)}
+
+    @staticmethod
+    def of(task: Task, stored: Stored) -> "Group":
+        """With as few axes as will do, or else one for each dimension."""
+        each = tuple(Variable(f"a{dim}", task.shape[dim]) for dim in task.order)
+        flat = (Variable("a", task.width(0)),) if each else ()
+        group = Group([Member(task, flat)], stored).refined()
+        return group if group.is_consistent else Group([Member(task, each)], stored)
+
+    def joined(self, task: Task, axes: Axes) -> "Group":
+        return Group([*self.members, Member(task, axes)], self._stored).refined()
+
+    @property
+    def is_consistent(self) -> bool:
+        """Whether each buffer is filled by a tensor over the axes, and read only as that."""
+        loads = (scalar.detail for scalar in self.scalars if scalar.op == "load")
+        return all(is_linear(output.offset) for output in self.outputs.values()) and all(
+            self.outputs[buffer].offset == offset
+            for buffer, offset in loads
+            if buffer in self.outputs
+        )
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is pointwise work on a vector, which takes less time than its launch."""
+        count = elements_of(self.axes)
+        is_flat = len(self.axes) <= 1 and not any(each.task.reduction for each in self.members)
+        return is_flat and not sizes.is_symbolic(count) and count <= _SMALL
+
+    def source_of(self, scalar: Scalar) -> Output | None:
+        """The output of this group that a load reads."""
+        return self.outputs.get(scalar.detail[0]) if scalar.op == "load" else None
+
+    def cone(self, *values: Scalar, through_outputs: bool = False) -> set[Scalar]:
+        """The scalars that `values` are computed from, themselves included."""
+        found = set(values)
+        for scalar in reversed(self.scalars):
+            if scalar in found:
+                found.update(scalar.inputs())
+                if through_outputs and (source := self.source_of(scalar)):
+                    found.add(source.value)
+        return found
+
+    @functools.cached_property
+    def varying(self) -> dict[Scalar, set[Variable]]:
+        """The axes along which each scalar may vary."""
+        varying: dict[Scalar, set[Variable]] = {}
+        for scalar in self.scalars:
+            atoms = scalar.index.atoms() if scalar.index else ()
+            own = {atom for atom in atoms if isinstance(atom, Variable)}
+            varying[scalar] = own.union(*map(varying.__getitem__, scalar.inputs()))
+        return varying
+
+    def refined(self) -> "Group":
+        if len(self.axes) >= _MOST_AXES or not (split := next(self._splits(), None)):
+            return self
+        old, *extents = split
+        new = [Variable(f"{old.key}_{at}", extent) for at, extent in enumerate(extents)]
+        members = [
+            Member(m.task, tuple(x for axis in m.axes for x in (new if axis == old else [axis])))
+            for m in self.members
+        ]
+        return Group(members, self._stored).refined()
+
+    def _splits(self) -> Iterator[tuple[Variable, Size, Size]]:
+        """Ways to remove a division, or to give each part of a `cat` one index of an axis."""
+        offsets = [output.offset for output in self.outputs.values()]
+        yield from indices.periods(offsets + [x.index for x in self.scalars if x.index], self.axes)
+        for index, bound in self._elements.open_tests:
+            axis, cut = (index + -index.constant).sole_atom, sizes.normalize(bound - index.constant)
+            if isinstance(axis, Variable) and isinstance(axis.extent, int) and isinstance(cut, int):
+                part = math.gcd(axis.extent, cut)
+                if 1 < part < axis.extent <= part * _MOST_PARTS:
+                    yield axis, axis.extent // part, part

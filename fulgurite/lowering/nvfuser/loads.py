@@ -1,0 +1,102 @@
+"""A load is a strided view, or else a lookup in one by an index that the kernel computes."""
+
+import functools
+from collections.abc import Mapping
+
+import attrs
+import torch
+
+from fulgurite.ir import sizes
+from fulgurite.ir.facts import Facts
+from fulgurite.ir.sizes import Size
+from fulgurite.lowering.loops.form import Buffer, Scalar
+from fulgurite.lowering.loops.indices import (
+    ZERO,
+    Atom,
+    Computed,
+    Index,
+    Quotient,
+    Remainder,
+    Variable,
+)
+from fulgurite.lowering.nvfuser.groups import is_linear
+from fulgurite.lowering.nvfuser.views import View, span_of
+from fulgurite.lowering.nvfuser.writer import Operand, Tensor, Writer
+
+
+class Loads:
+    """`values` holds what has been written for the scalars that a load depends on."""
+
+    def __init__(self, fd: Writer, values: Mapping[Scalar, Operand], facts: Facts) -> None:
+        self._fd, self._values, self._facts = fd, values, facts
+
+    def load(self, scalar: Scalar) -> Tensor:
+        buffer, offset = scalar.detail
+        if is_linear(offset) and not scalar.operands:
+            return self._view(buffer, offset)
+        fd = self._fd
+        irregular = [self._atom(atom) for atom in offset.terms if not isinstance(atom, Variable)]
+        masks = [fd.tensor(self._values[test], torch.bool) for test in scalar.operands]
+        chosen = {axis for x in (*irregular, *masks) for axis in x.axes}
+        linear = Index({a: n for a, n in offset.terms.items() if a in fd.axes and a not in chosen})
+        rest = offset.without(*linear.terms)
+        if rest == ZERO:
+            return self._view(buffer, offset)
+        factors = (*rest.terms.values(), rest.constant)
+        dividing = (n for n in rest.terms.values() if None not in _quotients(factors, n))
+        unit = next(dividing, 1)
+        *multiples, constant = _quotients(factors, unit) if unit != 1 else factors
+        index = self.index(Index(dict(zip(rest.terms, multiples, strict=True)), constant))
+        for mask in masks:
+            index = fd.where(mask, index, 0, torch.int64)
+        return self._look_up(buffer, linear, unit, fd.tensor(index, torch.int64))
+
+    def index(self, index: Index) -> Operand:
+        fd = self._fd
+        terms: list[Operand] = [
+            self._atom(atom) if n == 1 else fd.pointwise("mul", self._atom(atom), fd.size(n))
+            for atom, n in index.terms.items()
+        ]
+        if index.constant != 0 or not terms:
+            terms.append(fd.size(index.constant))
+        return functools.reduce(functools.partial(fd.pointwise, "add"), terms)
+
+    def _atom(self, atom: Atom) -> Tensor:
+        fd = self._fd
+        if isinstance(atom, Variable):
+            return fd.positions(atom)
+        if isinstance(atom, Computed):
+            return fd.tensor(self._values[atom.scalar], torch.int64)
+        assert isinstance(atom, Quotient | Remainder)
+        dividend = fd.tensor(self.index(atom.of), torch.int64)
+        name = "div" if isinstance(atom, Quotient) else "fmod"
+        return fd.pointwise(name, dividend, fd.size(atom.by))
+
+    def _view(self, buffer: Buffer, offset: Index) -> Tensor:
+        axes = tuple(axis for axis in self._fd.axes if offset.terms.get(axis, 0) != 0)
+        dims = [(axis.extent, offset.terms[axis]) for axis in axes]
+        return self._fd.tensor_input(View.of(buffer, dims, offset.constant, self._facts), axes)
+
+    def _look_up(self, buffer: Buffer, linear: Index, unit: Size, index: Tensor) -> Tensor:
+        """The element at `linear + unit * index`. The two vary along different axes."""
+        fd = self._fd
+        dims = {a: (a.extent, n) for a in fd.axes if (n := linear.terms.get(a, 0)) != 0}
+        reach = span_of(buffer.shape, buffer.strides) - sum((n - 1) * s for n, s in dims.values())
+        length = sizes.normalize(sizes.call("floordiv", sizes.normalize(reach), unit) + 1)
+        if length == 1:
+            return self._view(buffer, linear)
+        # In the table, the index's first axis stands for all that it can choose from.
+        axes = fd.in_order({*dims, *index.axes})
+        along = index.axes[0] if index.axes else Variable("table", 1)
+        named = axes if index.axes else (along, *axes)
+        dims[along] = length, unit
+        view = View.of(buffer, [dims.get(axis, (1, 0)) for axis in named], 0, self._facts)
+        table, dim = fd.tensor_input(attrs.evolve(view, is_table=True), named), named.index(along)
+        # Not `index_select`, whose loops nvFuser fails to order if its index has other uses.
+        name = fd.op("take_along_axis", table, fd.broadcast(index, named), dim)
+        found = Tensor(name, buffer.dtype, axes)
+        return found if index.axes else attrs.evolve(found, name=fd.op("squeeze", found, [0]))
+
+
+def _quotients(factors: tuple[Size, ...], by: Size) -> list[Size | None]:
+    return [sizes.quotient(factor, by) for factor in factors]

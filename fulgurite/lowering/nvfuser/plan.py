@@ -1,0 +1,198 @@
+"""Cuts a region into groups, each of a form that one of nvFuser's schedulers is made for.
+
+nvFuser can cut a fusion itself, but it then stores what we would recompute, and it compiles some
+mixtures of shapes wrongly. So all outputs of a group have either all of its axes, or those that
+one of its reductions keeps.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import attrs
+import torch
+from xdsl.ir import SSAValue
+
+from fulgurite.dialects import prim
+from fulgurite.dialects.torch import scalars
+from fulgurite.ir import functions, sizes
+from fulgurite.ir.facts import Facts
+from fulgurite.ir.op import Op, module_of, producer
+from fulgurite.ir.operator import Operator
+from fulgurite.ir.sizes import Size
+from fulgurite.ir.value import Value
+from fulgurite.lowering.loops.form import Buffer, ScalarOperand
+from fulgurite.lowering.loops.machine import Machine
+from fulgurite.lowering.loops.placement import Task
+from fulgurite.lowering.loops.work import Work
+from fulgurite.lowering.nvfuser.groups import Axes, Group, Output, Stored, elements_of
+
+# The reduction that gives the sum of squared deviations from the mean, in one pass.
+SQUARES = "squares"
+
+# How many elements of a row one block holds.
+ROW_OF_A_BLOCK = 1 << 15
+
+# Arithmetic is cheap here, next to traffic to memory and to launches.
+_MACHINE = Machine(stored_if_shared=64, stored_if_repeated=24)
+# How many reduced elements stay on chip until their total is known.
+_ROW_OF_A_CLUSTER, _LONGEST_COLUMN = 1 << 18, 1024
+
+
+@attrs.frozen
+class Plan:
+    operands: Sequence[Buffer | ScalarOperand]
+    results: Sequence[Buffer]
+    # Each after those whose buffers it loads.
+    groups: Sequence[Group]
+    # Buffers of indices, each with the size that they must be below.
+    checks: Sequence[tuple[Buffer, Size]]
+    facts: Facts
+
+
+def longest_row(device: torch.device) -> int:
+    """From Hopper on, a cluster of blocks can share a row."""
+    is_present = device.type == "cuda" and torch.cuda.is_available()
+    has_clusters = is_present and torch.cuda.get_device_capability(device) >= (9, 0)
+    return _ROW_OF_A_CLUSTER if has_clusters else ROW_OF_A_BLOCK
+
+
+def plan(region: Op) -> Plan:
+    facts = Facts(module_of(region))
+    work = Work(region, facts, _MACHINE)
+    checks = _checks(region, work)
+    planner = _Planner(work, facts, longest_row(region.values[0].device))
+    tasks = [attrs.evolve(task, order=work.order(task.value)) for task in work.tasks]
+    for task in _columns_last(tasks, work.stored):
+        planner.place(task)
+    return Plan(work.operands, work.results, planner.groups, checks, facts)
+
+
+def _checks(region: Op, work: Work) -> list[tuple[Buffer, Size]]:
+    """Adds a task for the indices of each gather that are not in memory yet."""
+    bounds: dict[tuple[SSAValue, Size], None] = {}
+    for op in functions.ops_of(region.regions[0].block):
+        if op.operator is prim.gather:
+            x, dim, index = op.arguments
+            while inner := _arguments(index, prim.broadcast, prim.reshape, prim.permute):
+                index = inner[0]
+            if not (_arguments(index, prim.iota) and sizes.provably_le(index.numel, x.shape[dim])):
+                bounds[index.ssa, x.shape[dim]] = None
+    buffers = {value: each for value, each in work.stored.items() if isinstance(each, Buffer)}
+    for index, _ in bounds:
+        if index not in buffers:
+            buffers[index] = work.temporary(index)
+            work.tasks.append(work.copy(index, buffers[index]))
+    return [(buffers[index], size) for index, size in bounds]
+
+
+def _columns_last(tasks: Sequence[Task], stored: Stored) -> list[Task]:
+    """A reduction of columns can join one of rows only when that has all of its readers."""
+    ranks: dict[Buffer, int] = {}
+    read = {task: Group.of(task, stored).read for task in tasks}
+    for task in tasks:
+        earlier = max((ranks.get(buffer, 0) for buffer in read[task]), default=0)
+        ranks[task.buffer] = earlier + bool(task.reduction and task.order[-1] not in task.reduced)
+    awaited = set[Buffer]().union(*read.values())
+    # What nothing waits for comes late too, and joins a group instead of drawing others away.
+    return sorted(tasks, key=lambda t: (ranks[t.buffer], not (t.reduction or t.buffer in awaited)))
+
+
+def _arguments(value: Value, *operators: Operator) -> Sequence[Value] | None:
+    op = producer(value)
+    return op.arguments if op is not None and op.operator in operators else None
+
+
+def _deviating(task: Task) -> Value | None:
+    """The `x` of a task that is `sum((x - mean(x)) ** 2)`."""
+    factors = _arguments(Value(task.value), prim.mul)
+    if task.reduction != "sum" or not factors or factors[0] != factors[1]:
+        return None
+    x, spread = _arguments(factors[0], prim.sub) or (None, None)
+    if x is None or spread is None or not (center := _arguments(spread, prim.broadcast)):
+        return None
+    if (mean := producer(center[0])) is None or mean.operator is not prim.div:
+        return None
+    total, divisor = map(producer, mean.operands)
+    if total is None or total.operator is not prim.sum or divisor is None:
+        return None
+    count = sizes.product(task.shape[dim] for dim in task.reduced)
+    is_count = divisor.operator in (scalars.constant, scalars.size) and divisor.literals[0] == count
+    is_total = total.arguments[0] == x and set(total.arguments[1]) == set(task.reduced)
+    return x if is_count and is_total and x.dtype.is_floating_point else None
+
+
+class _Planner:
+    def __init__(self, work: Work, facts: Facts, longest_row: int) -> None:
+        self._work, self._facts, self._longest_row = work, facts, longest_row
+        self.groups: list[Group] = []
+
+    def place(self, task: Task) -> None:
+        """In the first group that can take it, or else in a new one."""
+        alone = Group.of(task, self._work.stored)
+        x = _deviating(task)
+        if x is not None and not self._stays_on_chip(alone, alone.outputs[task.buffer].reduced):
+            task = attrs.evolve(task, value=x.ssa, reduction=SQUARES)
+            alone = Group.of(task, self._work.stored)
+        feeders = (at for at, group in enumerate(self.groups) if alone.read & group.outputs.keys())
+        ready = range(max(feeders, default=0), len(self.groups))
+        for attempt, at in itertools.product((self._sharing, self._beside), ready):
+            if joined := attempt(self.groups[at], task, alone):
+                self.groups[at] = joined
+                return
+        self.groups.append(alone)
+
+    def _sharing(self, group: Group, task: Task, alone: Group) -> Group | None:
+        """With the task, if that saves reading or writing a tensor."""
+        for axes in _places(group, task) if alone.read & {*group.outputs, *group.read} else ():
+            joined = group.joined(task, axes)
+            if joined.is_consistent and _is_linked(joined) and self._is_schedulable(joined):
+                return joined
+        return None
+
+    def _beside(self, group: Group, task: Task, alone: Group) -> Group | None:
+        """With the task, if that at least saves a launch, as for the step counts of a model."""
+        if group.is_small and alone.is_small and elements_of(group.axes) == task.width(0):
+            joined = group.joined(task, group.axes)
+            return joined if joined.is_consistent and joined.is_small else None
+        return None
+
+    def _stays_on_chip(self, group: Group, reduced: Axes) -> bool:
+        most = self._longest_row if group.axes[-1] in reduced else _LONGEST_COLUMN
+        return self._facts.hint(elements_of(reduced)) <= most
+
+    def _is_schedulable(self, group: Group) -> bool:
+        whole = [each for each in group.outputs.values() if each.member.axes == group.axes]
+        kinds = {output.reduced for output in whole} - {()}
+        # The axes of the totals that are spread over the reduced elements again.
+        awaited = {
+            tuple(axis for axis in group.axes if axis not in source.kept)
+            for source in _sources(group, *whole)
+        } - {()}
+        if len(kinds) < 2:
+            return all(self._stays_on_chip(group, reduced) for reduced in awaited)
+        rows, columns = sorted(kinds, key=lambda reduced: group.axes[0] not in reduced)[:2]
+        fits = self._facts.hint(elements_of(columns)) <= ROW_OF_A_BLOCK
+        return len(kinds) == 2 and (*rows, *columns) == group.axes and awaited == {columns} and fits
+
+
+def _places(group: Group, task: Task) -> Iterator[Axes]:
+    """The axes that `task` could run over."""
+    kept = () if task.reduction else (output.kept for output in group.outputs.values())
+    for axes in dict.fromkeys((group.axes, *kept)):
+        if elements_of(axes) == task.width(0):
+            yield axes
+
+
+def _sources(group: Group, *readers: Output) -> list[Output]:
+    cone = group.cone(*(reader.value for reader in readers))
+    return [source for scalar in cone if (source := group.source_of(scalar))]
+
+
+def _is_linked(group: Group) -> bool:
+    """Whether the last member shares with the others a tensor that has all of its axes."""
+    *others, last = group.outputs.values()
+    axes = last.member.axes
+    if any(source.kept == axes for source in _sources(group, last)):
+        return True
+    shared = group.cone(last.value) & group.cone(*(other.value for other in others))
+    return axes == group.axes and any(group.varying[scalar] == set(axes) for scalar in shared)

@@ -1,0 +1,43 @@
+"""The strided views of buffers that the host passes to a definition."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from fulgurite.ir import layouts, sizes
+from fulgurite.ir.facts import Facts
+from fulgurite.ir.layouts import Order, Strides
+from fulgurite.ir.sizes import Shape, Size
+from fulgurite.lowering.loops.form import Buffer
+
+
+@attrs.frozen
+class View:
+    buffer: Buffer
+    shape: Shape
+    strides: Strides
+    # From the buffer's first element.
+    start: Size
+    order: Order
+    # Whether indices choose among its elements. nvFuser wants such an input to have no other use.
+    is_table: bool = False
+
+    @staticmethod
+    def of(buffer: Buffer, dims: Sequence[tuple[Size, Size]], start: Size, facts: Facts) -> "View":
+        """`dims` has each dimension's size and stride."""
+        shape, strides = (tuple(dim[at] for dim in dims) for at in range(2))
+        return View(buffer, shape, strides, start, layouts.order_of(shape, strides, facts))
+
+    def contiguity(self) -> list[bool | None]:
+        """In memory order, whether each dimension starts where the next ends. None for size 1."""
+        flags: list[bool | None] = []
+        span: Size = 1
+        for size, stride in ((self.shape[dim], self.strides[dim]) for dim in reversed(self.order)):
+            flags.append(None if size == 1 else stride == span)
+            span = span if size == 1 else sizes.normalize(stride * size)
+        return flags[::-1]
+
+
+def span_of(shape: Shape, strides: Strides) -> Size:
+    """From the first element to the last."""
+    return sizes.normalize(sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
