@@ -21,6 +21,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import fulgurite
+from fulgurite.dialects import fusion
 
 OPERATORS = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
 # Their values are whatever was in memory.
@@ -135,6 +136,9 @@ def check_sample(name, sample, variant):
     got = run(program, leaves, spec)
     values = OPERATORS[name].name not in (*UNINITIALIZED, *OWN_DRAWS)
     compare(got, want, lambda: run(function, list(map(widened, leaves)), spec), values=values)
+    executables = (graph.executable for graph in program.graphs if graph.executable)
+    for launcher in (launcher for each in executables for launcher in each.launchers.values()):
+        assert launcher.target == fusion.target_of(launcher.region), "a region was refused"
     report = program.explain()
     if refusals := [what for what in report.fallbacks if what.startswith("a graph in eager")]:
         return f"eager: {refusals[0].partition(': ')[2]}"
@@ -150,7 +154,11 @@ def check_variant(name, variant, count, device):
     needs_grad = op.supports_autograd and variant.dtype in op.supported_backward_dtypes(device)
     needs_grad = needs_grad and variant.dtype.is_floating_point
     torch.manual_seed(0)
-    samples = list(enumerate(op.sample_inputs(device, variant.dtype, requires_grad=needs_grad)))
+    try:
+        samples = list(enumerate(op.sample_inputs(device, variant.dtype, requires_grad=needs_grad)))
+    except NotImplementedError:  # The simulator has no sparse tensors.
+        yield "invalid"
+        return
     for at, sample in random.Random(str(variant)).sample(samples, min(count, len(samples))):
         torch._dynamo.reset()
         try:

@@ -230,7 +230,5 @@ def _viewed(op: Op, position: Position) -> Position:
         trailing = zip(x.shape, position[len(position) - x.ndim :], strict=True)
         return tuple(ZERO if size == 1 else index for size, index in trailing)
     shape = op.values[0].shape
-    if [size for size in shape if size != 1] == [size for size in x.shape if size != 1]:
-        kept = (index for size, index in zip(shape, position, strict=True) if size != 1)
-        return tuple(ZERO if size == 1 else next(kept) for size in x.shape)
-    return indices.unflatten(indices.flatten(position, shape), x.shape)
+    kept = [ZERO if size == 1 else index for size, index in zip(shape, position, strict=True)]
+    return indices.reshaped(kept, shape, x.shape)

@@ -4,6 +4,7 @@ Reshapes bring in divisions. These rules remove them wherever the variables' ran
 that loops over contiguous memory have linear addresses. No variable has a negative factor.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -197,6 +198,16 @@ def unflatten(flat: Index, shape: Shape) -> tuple[Index, ...]:
     if dims:
         index[dims[0]] = flat
     return tuple(index)
+
+
+def reshaped(index: Sequence[Index], old: Shape, new: Shape) -> tuple[Index, ...]:
+    """The same element in another shape. Only dimensions that merge or split are divided."""
+    ends = {sizes.product(old[:at]): at for at in range(1, len(old))}
+    counts = ((sizes.product(new[:at]), at) for at in range(1, len(new)))
+    cuts = [] if 0 in old else [(ends[count], at) for count, at in counts if count in ends]
+    runs = itertools.pairwise([(0, 0), *cuts, (len(old), len(new))])
+    found = (unflatten(flatten(index[a:c], old[a:c]), new[b:d]) for (a, b), (c, d) in runs)
+    return tuple(itertools.chain.from_iterable(found))
 
 
 def periods(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+import attrs
 import torch
 
 from fulgurite.dialects.prim.creation import SPLITMIX_ROUNDS, SPLITMIX_STEP, UNIFORM_BITS
@@ -81,7 +82,8 @@ def reduce(fd: Writer, reduction: str, x: Tensor, axes: Axes) -> Tensor:
     repeated = [axis for axis in axes if axis not in x.axes]
     if reduction == SQUARES:
         x = fd.copy(x, fd.in_order({*x.axes, *axes})) if repeated else x
-        return _reduced(fd, "welford", x, axes, "[1]")
+        statistics = _reduced(fd, "welford", x, axes)
+        return attrs.evolve(statistics, name=f"{statistics.name}[1]")
     if reduction == "sum":
         total = _reduced(fd, "sum", x, axes)
         if not repeated:
@@ -96,7 +98,7 @@ def reduce(fd: Writer, reduction: str, x: Tensor, axes: Axes) -> Tensor:
     return fd.cast(fd.copy(extremum, extremum.axes), x.dtype)
 
 
-def _reduced(fd: Writer, name: str, x: Tensor, axes: Axes, item: str = "") -> Tensor:
+def _reduced(fd: Writer, name: str, x: Tensor, axes: Axes) -> Tensor:
     dims = [dim for dim, axis in enumerate(x.axes) if axis in axes]
     kept = tuple(axis for axis in x.axes if axis not in axes)
-    return Tensor(fd.op(name, x, dims) + item, x.dtype, kept) if dims else x
+    return fd.op(name, x, dims, dtype=x.dtype, axes=kept) if dims else x

@@ -5,7 +5,6 @@ that arithmetic is linear wherever it can be, so that a load is a strided view o
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
@@ -39,19 +38,11 @@ class Member:
     axes: Axes
 
     def position(self) -> Position:
-        """Runs of axes and runs of dimensions that hold the same elements are matched up."""
         shape, order = self.task.shape, self.task.order
-        ends = {elements_of(self.axes[:at]): at for at in range(1, len(self.axes))}
-        counts = ((self.task.rows(at), at) for at in range(1, len(order)))
-        cuts = [(ends[count], at) for count, at in counts if count in ends]
-        position = [ZERO] * len(shape)
-        for (a, b), (c, d) in itertools.pairwise([(0, 0), *cuts, (len(self.axes), len(order))]):
-            axes, dims = self.axes[a:c], order[b:d]
-            flat = indices.flatten(list(map(indices.of, axes)), tuple(x.extent for x in axes))
-            found = indices.unflatten(flat, tuple(shape[dim] for dim in dims))
-            for dim, index in zip(dims, found, strict=True):
-                position[dim] = index
-        return tuple(position)
+        extents, wanted = tuple(x.extent for x in self.axes), tuple(shape[dim] for dim in order)
+        found = indices.reshaped(list(map(indices.of, self.axes)), extents, wanted)
+        by_dim = dict(zip(order, found, strict=True))
+        return tuple(by_dim.get(dim, ZERO) for dim in range(len(shape)))
 
 
 @attrs.frozen

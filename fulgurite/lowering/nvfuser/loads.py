@@ -93,9 +93,9 @@ class Loads:
         view = View.of(buffer, [dims.get(axis, (1, 0)) for axis in named], 0, self._facts)
         table, dim = fd.tensor_input(attrs.evolve(view, is_table=True), named), named.index(along)
         # Not `index_select`, whose loops nvFuser fails to order if its index has other uses.
-        name = fd.op("take_along_axis", table, fd.broadcast(index, named), dim)
-        found = Tensor(name, buffer.dtype, axes)
-        return found if index.axes else attrs.evolve(found, name=fd.op("squeeze", found, [0]))
+        spread, dtype = fd.broadcast(index, named), buffer.dtype
+        found = fd.op("take_along_axis", table, spread, dim, dtype=dtype, axes=named)
+        return found if index.axes else fd.op("squeeze", found, [0], dtype=dtype, axes=axes)
 
 
 def _quotients(factors: tuple[Size, ...], by: Size) -> list[Size | None]:

@@ -6,7 +6,7 @@ a tensor with more.
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -85,25 +85,23 @@ class Writer:
     def __init__(self, axes: Axes) -> None:
         self.axes = axes
         self.lines: list[str] = []
-        self.inputs: dict[Input, str] = {}
+        self.inputs: list[Input] = []
         self._extents: dict[Variable, Scalar] = {}
-        self._variables: dict[str, str] = {}
+        self._variables: dict[Hashable, str] = {}
         self._counts = Counter[str]()
 
-    def _define(self, prefix: str, source: str) -> str:
-        name = f"{prefix}{self._counts[prefix]}"
-        self._counts[prefix] += 1
-        self.lines.append(f"{name} = {source}")
-        return name
+    def _define(self, prefix: str, source: str, axes: Axes = (), passed: Any = None) -> str:
+        """Equal calls share a variable, unless that would tell nvFuser that two axes are one."""
+        if (key := (source, axes, passed)) not in self._variables:
+            self._variables[key] = name = f"{prefix}{self._counts[prefix]}"
+            self._counts[prefix] += 1
+            self.lines.append(f"{name} = {source}")
+            self.inputs += [] if passed is None else [passed]
+        return self._variables[key]
 
-    def _shared(self, prefix: str, source: str) -> str:
-        if source not in self._variables:
-            self._variables[source] = self._define(prefix, source)
-        return self._variables[source]
-
-    def op(self, name: str, *arguments: Any, **named: Any) -> str:
-        """The variable that holds the result of `fd.ops.<name>(...)`."""
-        return self._shared("t", _call(f"fd.ops.{name}", *arguments, **named))
+    def op(self, name: str, *arguments: Any, dtype: torch.dtype, axes: Axes) -> Tensor:
+        """The result of `fd.ops.<name>(...)`."""
+        return Tensor(self._define("t", _call(f"fd.ops.{name}", *arguments), axes), dtype, axes)
 
     def output(self, x: Tensor, order: Sequence[int]) -> None:
         """Dense, with its dimensions in memory in `order`."""
@@ -114,31 +112,28 @@ class Writer:
 
     def tensor_input(self, view: View, axes: Axes) -> Tensor:
         """`axes` name its dimensions."""
-        if view not in self.inputs:
-            shape = [-1 if sizes.is_symbolic(size) else size for size in view.shape]
-            layout = {"contiguity": view.contiguity(), "stride_order": _stride_order(view.order)}
-            source = _call("fd.define_tensor", shape=shape, dtype=view.buffer.dtype, **layout)
-            name = self.inputs[view] = self._define("t", source)
-            for dim, axis in enumerate(() if view.is_table else axes):
-                self._extents.setdefault(axis, Scalar(f"{name}.size({dim})"))
-        return Tensor(self.inputs[view], view.buffer.dtype, axes)
+        shape = [-1 if sizes.is_symbolic(size) else size for size in view.shape]
+        layout = {"contiguity": view.contiguity(), "stride_order": _stride_order(view.order)}
+        source = _call("fd.define_tensor", shape=shape, dtype=view.buffer.dtype, **layout)
+        name = self._define("t", source, axes, view)
+        for dim, axis in enumerate(() if view.is_table else axes):
+            self._extents.setdefault(axis, Scalar(f"{name}.size({dim})"))
+        return Tensor(name, view.buffer.dtype, axes)
 
     def scalar_input(self, passed: ScalarOperand | Size, dtype: torch.dtype) -> Scalar:
-        if passed not in self.inputs:
-            self.inputs[passed] = self._define("v", _call("fd.define_scalar", None, dtype=dtype))
-        return Scalar(self.inputs[passed])
+        return Scalar(self._define("v", _call("fd.define_scalar", None, dtype=dtype), (), passed))
 
     def constant(self, number: Number, dtype: torch.dtype) -> Scalar:
         held = torch.int64 if dtype == torch.uint64 else compute_dtype(dtype)
         number = float(number) if held.is_floating_point else number
-        return Scalar(self._shared("c", _call("fd.define_scalar", number, dtype=held)))
+        return Scalar(self._define("c", _call("fd.define_scalar", number, dtype=held)))
 
     def tensor(self, x: Operand | Scalar, dtype: torch.dtype) -> Tensor:
         """nvFuser computes with scalars on the host, in other precisions than a kernel does."""
         if isinstance(x, Tensor):
             return x
         scalar = x if isinstance(x, Scalar) else self.constant(x, dtype)
-        return Tensor(self.op("full", [], scalar, dtype), dtype, ())
+        return self.op("full", [], scalar, dtype, dtype=dtype, axes=())
 
     def size(self, size: Size) -> Operand:
         if not sizes.is_symbolic(size):
@@ -150,7 +145,7 @@ class Writer:
         length = axis.extent
         if sizes.is_symbolic(length):
             length = self._extents.get(axis) or self.scalar_input(length, torch.int64)
-        return Tensor(self.op("iota", length, 0, 1, torch.int64), torch.int64, (axis,))
+        return self.op("iota", length, 0, 1, torch.int64, dtype=torch.int64, axes=(axis,))
 
     def in_order(self, axes: Collection[Variable]) -> Axes:
         return tuple(axis for axis in self.axes if axis in axes)
@@ -158,7 +153,7 @@ class Writer:
     def broadcast(self, x: Tensor, axes: Axes) -> Tensor:
         if x.axes == axes:
             return x
-        return Tensor(self.op("broadcast", x, [axis not in x.axes for axis in axes]), x.dtype, axes)
+        return self.op("broadcast", x, [a not in x.axes for a in axes], dtype=x.dtype, axes=axes)
 
     def pointwise(self, name: str, *operands: Operand, dtype: torch.dtype | None = None) -> Tensor:
         """Numbers take the dtype of the last tensor. So does the result, unless it has `dtype`."""
@@ -168,10 +163,10 @@ class Writer:
             self.broadcast(x, axes) if isinstance(x, Tensor) else self.constant(x, like)
             for x in operands
         ]
-        return Tensor(self.op(name, *arguments), dtype or like, axes)
+        return self.op(name, *arguments, dtype=dtype or like, axes=axes)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return x if x.dtype == dtype else Tensor(self.op("cast", x, dtype), dtype, x.axes)
+        return x if x.dtype == dtype else self.op("cast", x, dtype, dtype=dtype, axes=x.axes)
 
     def where(self, test: Tensor, a: Operand, b: Operand, dtype: torch.dtype) -> Tensor:
         wide = compute_dtype(dtype)
