@@ -9,10 +9,16 @@ CORE_TESTS = tests/parity tests/program tests/passes tests/filecheck tests/runti
 SIMULATOR = $(shell $(<D)/bin/python -c \
 	"import torch; torch.cuda.is_available() or print('tools/virtual-gpu')")
 
-.PHONY: train test lint test-gpu test-gpu-nvfuser test-gpu-triton test-nvfuser test-newest sweep
+.PHONY: train train-gpu test lint test-nvfuser test-newest sweep
+.PHONY: test-gpu test-gpu-nvfuser test-gpu-triton sweep-gpu
 
 train: .venv/ready
 	$(<D)/bin/python examples/finetune.py
+
+# On a GPU if there is one, and else a few short steps on the simulator.
+train-gpu: .venv-nvfuser/ready
+	$(SIMULATOR:%=%/run) $(<D)/bin/python examples/finetune.py \
+		$(SIMULATOR:%=--steps 3 --batch 2 --length 32)
 
 test: .venv/ready
 	$(PYTEST) -m "not (sweep or cuda or nvfuser or triton)"
@@ -53,6 +59,13 @@ sweep: .venv/ready
 	$(PYTEST) -m sweep
 	$(<D)/bin/python tests/operator_database.py
 	$(<D)/bin/python tests/generated_programs.py
+
+# The operator database and generated programs, through nvFuser and Triton: about an hour.
+sweep-gpu: DEVICE = $(SIMULATOR:%=%/run)
+sweep-gpu: .venv-nvfuser/ready
+	$(DEVICE) $(<D)/bin/python tests/generated_kernels.py --target nvfuser --examples 2000
+	$(DEVICE) $(<D)/bin/python tests/generated_kernels.py --target triton --examples 500
+	$(DEVICE) $(<D)/bin/python tests/operator_database.py --device cuda --samples 2
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -57,7 +57,9 @@ def main() -> None:
     if len(tokens) < options.length:
         raise SystemExit(f"{options.text} has {len(tokens)} tokens, fewer than --length")
     dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), options.dropout)
-    model = AutoModelForCausalLM.from_pretrained(options.model, **dropout).to(device)
+    # On a GPU, Transformers would otherwise swap some layers for kernels that it downloads.
+    model = AutoModelForCausalLM.from_pretrained(options.model, use_kernels=False, **dropout)
+    model = model.to(device)
 
     program = fulgurite.lower(copy.deepcopy(model)).run_passes("default")
     eager, compiled = Trainer(model), Trainer(program)

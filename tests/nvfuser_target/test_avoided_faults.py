@@ -87,6 +87,12 @@ def test_integers_wrap(dtype):
     assert_exact(lambda x: (x + 1 > x, x - 1 < x, x * 2 // 2, -x < 0, x.abs() >= 0), x)
 
 
+def test_any_byte_but_zero_is_true():
+    mask = torch.tensor([0, 255, 2, 128, 1] * 8, dtype=torch.uint8, device="cuda").view(torch.bool)
+    x = torch.arange(40.0, device="cuda")
+    assert_exact(lambda mask, x: (x * mask, mask.sum(), mask == (x > 9), ~mask), mask, x)
+
+
 def test_maximum_is_found_again_in_backward():
     def function(x, w, b):
         product = x * w

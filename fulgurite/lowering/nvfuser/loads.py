@@ -9,7 +9,7 @@ import torch
 from fulgurite.ir import sizes
 from fulgurite.ir.facts import Facts
 from fulgurite.ir.sizes import Size
-from fulgurite.lowering.loops.form import Buffer, Scalar
+from fulgurite.lowering.loops.form import Buffer, Scalar, Scope
 from fulgurite.lowering.loops.indices import (
     ZERO,
     Atom,
@@ -31,6 +31,13 @@ class Loads:
         self._fd, self._values, self._facts = fd, values, facts
 
     def load(self, scalar: Scalar) -> Tensor:
+        x = self._load(scalar)
+        if x.dtype == torch.bool and scalar.detail[0].scope is Scope.OPERAND:
+            # Any byte but 0 is true, and nvFuser would use the byte as it is.
+            return self._fd.pointwise("ne", self._fd.cast(x, torch.int32), 0, dtype=torch.bool)
+        return x
+
+    def _load(self, scalar: Scalar) -> Tensor:
         buffer, offset = scalar.detail
         if is_linear(offset) and not scalar.operands:
             return self._view(buffer, offset)
