@@ -8,11 +8,15 @@ from typing import Any
 
 import torch
 from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block
 
 from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion
+from fulgurite.ir import sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, source_line
+from fulgurite.ir.value import Value
 from fulgurite.lowering import regions, targets
 from fulgurite.lowering.cache import save_reproducer
 from fulgurite.lowering.targets import Kernel, KernelRefused
@@ -28,10 +32,27 @@ class Launcher:
         self.kernel: Kernel = self._interpret
         # Why the region runs through ATen, if it does.
         self.refusal: str | None = _obstacle(region)
+        # The dtype and shape that it checks before each launch, by the operand's position.
+        self._checked: dict[int, tuple[torch.dtype, Callable[..., Any]]] = {}
+        self.serve(region)
+
+    def serve(self, region: Op) -> None:
+        """Check the operands whose types, in this region, are only someone else's word."""
+        for at, operand in enumerate(map(Value, region.operands)):
+            if operand.is_tensor and at not in self._checked and not _is_vouched_for(operand):
+                self._checked[at] = operand.dtype, sizes.evaluator(operand.shape)
 
     def __call__(
         self, symbols: Mapping[str, Any], *operands: Any, **into: Any
     ) -> Sequence[torch.Tensor]:
+        for at, (dtype, shape) in self._checked.items():
+            if operands[at].dtype is not dtype or operands[at].shape != shape(symbols):
+                raise RuntimeError(
+                    f"{source_line(self.region)}: a kernel was compiled for a tensor of {dtype} "
+                    f"and shape {list(shape(symbols))}, but got {operands[at].dtype} and "
+                    f"{list(operands[at].shape)}. Either the fake implementation of the op that "
+                    "made it is wrong, or it was replaced between forward and backward."
+                )
         try:
             if internals.is_profiling():
                 with internals.profiled_as(self._profiled_name):
@@ -78,6 +99,15 @@ class Launcher:
         return self._ops(symbols, list(operands))
 
 
+def _is_vouched_for(x: Value) -> bool:
+    """Whether our own kernel made it, or a guard has seen it. A shape function may be wrong."""
+    owner = x.ssa.owner
+    if isinstance(owner, Block):
+        func = owner.parent_op()
+        return isinstance(func, FuncOp) and func.sym_name.data in ("main", "forward")
+    return isinstance(owner, Op) and owner.operator is fusion.region
+
+
 def _obstacle(region: Op) -> str | None:
     name, device = fusion.target_of(region), region.values[0].device
     if name is None:
@@ -111,6 +141,7 @@ def load_kernels(module: ModuleOp) -> dict[Op, Launcher]:
     for region in fusion.regions(module):
         key = fusion.target_of(region), regions.signature(region)
         launchers[region] = shared[key] = shared.get(key) or Launcher(region)
+        shared[key].serve(region)
         _check_overwrites(region)
     by_target: defaultdict[Any, list[Launcher]] = defaultdict(list)
     for launcher in shared.values():

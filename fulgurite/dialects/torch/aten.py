@@ -78,6 +78,10 @@ class Aten(Operator):
     def short_name(self) -> str:
         return self.name.removeprefix("torch.aten.").removesuffix(".default")
 
+    @property
+    def is_pointwise(self) -> bool:
+        return torch.Tag.pointwise in self.overload.tags
+
     def dispatch(self, *arguments: Any) -> Any:
         """Call the overload as it is, with one argument a parameter."""
         first = self.first_keyword

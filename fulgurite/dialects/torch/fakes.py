@@ -139,6 +139,10 @@ class Fakes:
             self._converted[expr] = from_torch(expr, self._symbols)
         return self._converted[expr]
 
+    def hint(self, number: Any) -> Any:
+        """What one of PyTorch's symbolic numbers is in the example. Asking assumes nothing."""
+        return self.facts.hint(self.size(number))
+
     def tensor(self, type: TensorType, strides: Strides | None = None) -> torch.Tensor:
         """A leaf, contiguous unless `strides` says otherwise."""
         strides = layouts.dense_strides(type.shape) if strides is None else strides

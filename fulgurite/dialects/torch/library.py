@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir.facts import Facts
@@ -73,5 +71,5 @@ def takes_any_layout(operator: Aten) -> bool:
     Many of ATen's inner ops trust their caller to have made an operand contiguous, and custom ops
     may do so too. So any op not known to be safe gets its operands in eager's layout.
     """
-    pointwise = torch.Tag.pointwise in operator.overload.tags and operator.effect is Effect.NONE
+    pointwise = operator.is_pointwise and operator.effect is Effect.NONE
     return pointwise or operator.is_view or _packet(operator) in _LAYOUT_FREE

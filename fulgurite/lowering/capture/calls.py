@@ -47,8 +47,13 @@ class Call:
         if operator.written and (twin := functional_twin(operator)):
             outs = out_positions(operator)
             op = twin.emit(_without(self.arguments, outs))
-            _state_strides(op, _without(self.tensors, outs), slots)
-            return [_converted(value, type) for value, type in zip(op.values, types, strict=True)]
+            pairs = list(zip(op.values, types, strict=True))
+            # A reduction or a scan computes in the dtype of `out`, so its twin would not do.
+            if not outs or twin.is_pointwise or all(x.dtype == type.dtype for x, type in pairs):
+                _state_strides(op, _without(self.tensors, outs), slots)
+                return [_converted(value, type) for value, type in pairs]
+            op.detach()
+            op.erase()
         op = operator.emit(self.arguments, types)
         _state_strides(op, self.tensors, slots)
         return op.values

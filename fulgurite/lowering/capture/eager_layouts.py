@@ -41,7 +41,7 @@ class EagerLayouts:
         return type(returned)(results) if isinstance(returned, tuple | list) else results[0]
 
     def _hints(self, numbers: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(self._fakes.facts.hint(self._fakes.size(number)) for number in numbers)
+        return tuple(map(self._fakes.hint, numbers))
 
     def _is_unusual(self, leaf: Any) -> bool:
         if not isinstance(leaf, torch.Tensor):
@@ -53,7 +53,7 @@ class EagerLayouts:
 
     def _describe(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
-            return self._hints([leaf])[0]
+            return self._fakes.hint(leaf)
         return _Example(
             self._hints(leaf.shape), self._hints(leaf.stride()), leaf.dtype, leaf.device
         )

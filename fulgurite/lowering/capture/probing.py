@@ -15,7 +15,7 @@ def run_on_examples(operator: Aten, arguments: Sequence[Any]) -> Any:
     its context or write out of bounds, so the CPU goes first.
     """
     tensors = [x for x in flatten(arguments) if isinstance(x, torch.Tensor)]
-    if torch.Tag.pointwise not in operator.overload.tags and any(map(_may_be_trusted, tensors)):
+    if not operator.is_pointwise and any(map(_may_be_trusted, tensors)):
         try:
             operator.dispatch(*map_arguments(_on_cpu, arguments))
         except NotImplementedError as error:

@@ -24,8 +24,8 @@ from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.lowering.capture.calls import RENAMED, Call
+from fulgurite.lowering.capture.eager_dtypes import check_dtypes, eager_outcome
 from fulgurite.lowering.capture.eager_layouts import EagerLayouts
-from fulgurite.lowering.capture.failures import eager_refusal
 from fulgurite.lowering.capture.numbers import Numbers
 from fulgurite.lowering.capture.slot_table import SlotTable, is_lazy
 from fulgurite.lowering.capture.slots import Memory, Slot
@@ -146,9 +146,11 @@ class Recorder(internals.TorchDispatchMode):
             isinstance(tensor, torch.Tensor) and tensor.requires_grad and not value.grad
             for tensor, value in zip(flatten(tensors), flatten(arguments), strict=True)
         )
-        if self._sees_user_code and (refusal := eager_refusal(operator, tensors)):
-            raise Unsupported(f"eager refuses {name}: {refusal}")
+        outcome = eager_outcome(operator, tensors, self.fakes)
+        if self._sees_user_code and outcome.refusal:
+            raise Unsupported(f"eager refuses {name}: {outcome.refusal}")
         returned = self._layouts.corrected(operator, tensors, run())
+        check_dtypes(operator, returned, outcome)
         for tensor in operator.fresh_results(returned):
             # Autograd has yet to decide. Some shape functions copy the flag of an operand.
             if tensor is not None and tensor.requires_grad and tensor.is_leaf:

@@ -133,7 +133,7 @@ class SlotTable:
 def _is_elementwise(operator: Aten) -> bool:
     """Whether it reads each element just before it writes that one."""
     is_listed = operator.short_name.startswith(("copy_", "_foreach_", "_fused_"))
-    return is_listed or torch.Tag.pointwise in operator.overload.tags
+    return is_listed or operator.is_pointwise
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
