@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import fulgurite
+from fulgurite.passes import Default
 
 
 def _checkpointed(model: Any) -> Any:
@@ -39,6 +40,11 @@ def _fulgurite(pipeline: str) -> Callable[..., Any]:
     return compile
 
 
+def _unpadded(model: Any) -> Any:
+    passes = [each for each in Default().passes() if each.name != "pad-products"]
+    return fulgurite.lower(model).run_passes(passes)
+
+
 COMPILERS: dict[str, Callable[..., Any]] = {
     "eager": lambda model: model,
     "checkpointed": _checkpointed,
@@ -47,6 +53,7 @@ COMPILERS: dict[str, Callable[..., Any]] = {
     "thunder": _thunder,
     "fulgurite": _fulgurite("default"),
     "fulgurite-triton": _fulgurite("default{target=triton}"),
+    "fulgurite-unpadded": _unpadded,
     "fulgurite-graphs": _fulgurite("default,cuda-graphs"),
 }
 

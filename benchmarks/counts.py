@@ -157,10 +157,10 @@ def main() -> None:
     options = parser.parse_args()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "transformers.modeling_utils"])
-    print(f"{'':35}", *(f"{name:>9}" for name in COLUMNS))
+    print(f"{'':36}", *(f"{name:>9}" for name in COLUMNS))
     for workload in options.workloads or STANDARD:
         for compiler in options.compilers.split(","):
-            print(f"{workload:17} {compiler:17}", end=" ", flush=True)
+            print(f"{workload:17} {compiler:18}", end=" ", flush=True)
             with ProcessPoolExecutor(1, context) as pool:
                 job = pool.submit(_measure_or_print, workload, compiler, options.large)
             if job.exception():

@@ -1,6 +1,7 @@
 """Turns each group of a plan into the source of a function that defines it."""
 
 import functools
+import typing
 from collections import Counter
 from collections.abc import Sequence
 
@@ -87,9 +88,9 @@ class _Translation:
             source = self._group.source_of(scalar)
             return self._result(source) if source else self._loads.load(scalar)
         operands = [self._values[x] for x in scalar.operands[: 2 if op == "check" else None]]
+        if op == "cast" and not isinstance(operands[0], Tensor):
+            return typing.cast(Operand, converted(operands[0], dtype))
         if not any(isinstance(x, Tensor) for x in operands):
-            if op == "cast":
-                return converted(operands[0], dtype)
             operands[-1] = fd.tensor(operands[-1], scalar.operands[len(operands) - 1].dtype)
         return LOWERINGS[op](fd, dtype, *operands)
 

@@ -15,7 +15,6 @@ import torch
 from fulgurite.dialects.torch.decompositions.base import compute_dtype
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
-from fulgurite.ir.value import Number
 from fulgurite.lowering.loops.form import ScalarOperand
 from fulgurite.lowering.loops.indices import Variable
 from fulgurite.lowering.nvfuser.groups import Axes
@@ -52,6 +51,7 @@ class Scalar:
     name: str
 
 
+Number: TypeAlias = bool | int | float
 # A plain number has the dtype of the tensors beside it.
 Operand: TypeAlias = Tensor | Number
 
