@@ -8,6 +8,7 @@ from fulgurite.dialects.torch import (
     draws,
     gradients,
     head_loss,
+    saving,
     scalars,
 )
 
@@ -20,5 +21,6 @@ __all__ = [
     "gradients",
     "head_loss",
     "prim",
+    "saving",
     "scalars",
 ]

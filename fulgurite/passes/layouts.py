@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 
 from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion, prim
-from fulgurite.dialects.torch import autograd, boundary, scalars
+from fulgurite.dialects.torch import autograd, boundary, saving, scalars
 from fulgurite.dialects.torch.aten import Aten, map_arguments, signature_of
 from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.ir import functions, layouts
@@ -75,7 +75,7 @@ class _Planner:
                 wish = layouts.reshaped_strides(op.values[0].shape, wish, Value(x).shape)
             elif merges_dimensions(op) or op.name == "torch.aten.linear.default":
                 wish = layouts.dense_strides(Value(x).shape)
-            elif op.operator is not prim.slice:
+            elif op.operator not in (prim.slice, saving.pin):
                 wish = None
             pairs = ((x, wish), *zip(op.operands, layouts.operand_strides(op), strict=True))
             wanted.update((value, each) for value, each in pairs if each is not None)
@@ -91,6 +91,8 @@ class _Planner:
             return self._predict(op, op.operator)
         if op.operator is boundary.result:
             return [op.argument("strides") or known[op.operands[0]]]
+        if op.operator is saving.pin:
+            return [known[op.operands[0]]]
         if op.operator is autograd.call:
             callee = self._pass_to(op, [known.get(x.ssa) for x in op.argument("arguments")])
             return [known.get(value) for value in functions.returned(callee)]

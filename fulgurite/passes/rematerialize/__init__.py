@@ -13,6 +13,7 @@ from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.cut import Network
 from fulgurite.passes.rematerialize.free import without_riders
 from fulgurite.passes.rematerialize.moving import Recomputer, offer_narrow_forms
+from fulgurite.passes.rematerialize.pinning import pin_compared_values
 from fulgurite.passes.split import Split, foreign_values
 
 
@@ -23,6 +24,7 @@ class Rematerialize(ModulePass):
     By default it recomputes checkpoint regions, and what fits into kernels that backward runs
     anyway. `budget` is a share of the bytes which that saves, such as 0.5, or a size, such as
     "4GiB". To meet it, library calls are recomputed too, at the least added work.
+    What is compared with itself, such as the operand of a maximum, is pinned: evaluated once.
     """
 
     name = "rematerialize"
@@ -35,11 +37,14 @@ class Rematerialize(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if (split := Split.of(op)) is None:
+            for func in functions.functions(op):
+                pin_compared_values([func.body.block])
             return
         given = split.open()
         blocks = [backward.body.block for backward in split.nodes]
         for block in (*blocks, split.forward.body.block):
             functions.erase_dead_ops(block)
+        pin_compared_values([split.forward.body.block, *blocks])
         for block in blocks:
             offer_narrow_forms(block, split.forward.body.block)
             functions.erase_dead_ops(block)

@@ -7,7 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch import boundary
+from fulgurite.dialects.torch import boundary, saving
 from fulgurite.dialects.torch.library import operations_in
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT
@@ -51,7 +51,7 @@ class Costs:
     def can_repeat(self, op: Op) -> bool:
         if op.effect is Effect.RANDOM:  # A seed is smaller than the state that would redraw it.
             return any(value.is_tensor and value.shape for value in op.values)
-        return op.effect is Effect.NONE and op.operator is not boundary.result
+        return op.effect is Effect.NONE and op.operator not in (boundary.result, saving.pin)
 
     def fuses(self, op: Op) -> bool:
         is_cheap = prim.kind_of(op) not in (None, prim.Kind.REDUCTION)
@@ -127,7 +127,7 @@ def _is_sum_of_two(op: Op | None) -> bool:
 
 
 def _costs_nothing(op: Op) -> bool:
-    is_view = op.operator.is_view and op.effect is Effect.NONE
+    is_view = op.operator.is_view and op.effect is Effect.NONE and op.operator is not saving.pin
     return is_view or any(map(is_known_everywhere, op.results))
 
 

@@ -1,0 +1,17 @@
+"""Ops that change no value, and say how a tensor is kept."""
+
+from fulgurite.ir.errors import require
+from fulgurite.ir.operator import operator
+from fulgurite.ir.types import TensorType
+from fulgurite.ir.value import Value, is_tensor
+
+
+def _same_type(x: Value) -> TensorType:
+    require(is_tensor(x) and not x.grad, f"needs a tensor without grad, got {x}")
+    return x.type
+
+
+@operator("torch.pin", lambda x: x, is_view=True)
+def pin(x: Value) -> TensorType:
+    """`x` in memory. No kernel and no backward computes it again, so all readers see equal bits."""
+    return _same_type(x)

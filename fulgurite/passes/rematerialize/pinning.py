@@ -1,0 +1,154 @@
+"""Finds the values that must be evaluated only once, because they are compared with themselves.
+
+Two evaluations of `sin(x)` may differ in the last bit, as a vector and a scalar version do. Then
+no element of the second equals the maximum of the first.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from xdsl.ir import Block, SSAValue
+
+from fulgurite.dialects import prim
+from fulgurite.dialects.torch import saving
+from fulgurite.dialects.torch.aten import Aten, aten
+from fulgurite.dialects.torch.library import is_costly, is_custom
+from fulgurite.ir import functions
+from fulgurite.ir.builder import Builder, Origin
+from fulgurite.ir.op import Effect, Op, producer
+from fulgurite.ir.value import Value
+
+# IEEE 754 fixes every bit of these, and no target contracts them. It fixes no other function's.
+_EXACT = (
+    *(prim.add, prim.sub, prim.mul, prim.div, prim.rem, prim.sqrt, prim.neg, prim.abs, prim.sign),
+    *(prim.floor, prim.ceil, prim.trunc, prim.round, prim.copysign, prim.maximum, prim.minimum),
+    *(prim.cast, prim.where),
+)
+_COMPARISONS = (
+    *(prim.eq, prim.ne, prim.lt, prim.le, prim.gt, prim.ge),
+    *(aten(f"{name}.Tensor") for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+    # These look for their forward's result among its operands.
+    *map(aten, ("_cdist_backward", "_pdist_backward", "_segment_reduce_backward")),
+)
+# Softmax takes `x - max(x)` to be 0 at the maximum. For a large `x`, its last bit overflows `exp`.
+_DIFFERENCES = (prim.sub, prim.div)
+
+
+class _Sources(NamedTuple):
+    """The inexact ops from which a value follows by exact ones, as sets of bits."""
+
+    every: int = 0
+    # The pointwise ones among them, which kernels and backward repeat most freely.
+    functions: int = 0
+    # Those of `functions` from whose elements an op such as a maximum has chosen on the way.
+    chosen: int = 0
+
+
+def pin_compared_values(blocks: Sequence[Block]) -> None:
+    """`blocks` is a function's block, and then those of an opened `Split` that use its values."""
+    analysis = _Analysis(blocks)
+    for number in dict.fromkeys(analysis.forks()):
+        value, *twins = analysis.equals[number]
+        source = producer(value)
+        assert source is not None and source.next_op is not None
+        uses = [use for each in (value, *twins) for use in each.uses]
+        with Builder.before(source.next_op) as builder:
+            builder.origin = Origin.of(source)
+            pinned = saving.pin(Value(value)).ssa
+        for use in uses:
+            use.operation.operands[use.index] = pinned
+
+
+class _Analysis:
+    """Equal computations get one number: eager evaluates them alike, even in two functions."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._ops = [op for block in blocks for op in functions.ops_of(block)]
+        self._numbers: dict[SSAValue, int] = {}
+        self.equals: list[list[SSAValue]] = []
+        self._sources: list[_Sources] = []
+        in_forward: dict[Hashable, Op] = {}
+        for block in blocks:
+            known = in_forward if block is blocks[0] else dict(in_forward)
+            for arg in block.args:
+                self._add(arg, _Sources())
+            for op in functions.ops_of(block):
+                self._number(op, known)
+
+    def _add(self, value: SSAValue, sources: _Sources) -> None:
+        self._numbers[value] = len(self.equals)
+        self.equals.append([value])
+        self._sources.append(sources)
+
+    def _operands(self, op: Op) -> list[int]:
+        return [self._numbers[operand] for operand in op.operands]
+
+    def _number(self, op: Op, known: dict[Hashable, Op]) -> None:
+        key = op.operator, *self._operands(op), op.properties["args"], op.result_types
+        is_plain = op.effect is Effect.NONE and not op.regions and op.name != "torch.result"
+        if is_plain and (twin := known.setdefault(key, op)) is not op:
+            for result, same in zip(op.results, twin.results, strict=True):
+                self._numbers[result] = self._numbers[same]
+                self.equals[self._numbers[same]].append(result)
+            return
+        for result in op.results:
+            self._add(result, self._sources_of(op, Value(result)))
+
+    def _sources_of(self, op: Op, result: Value) -> _Sources:
+        if op.operator is saving.pin or op.regions or not result.is_tensor or result.grad:
+            return _Sources()
+        kind, own = prim.kind_of(op), 1 << len(self.equals)
+        if result.dtype.is_floating_point:
+            if kind is prim.Kind.POINTWISE and op.operator not in _EXACT:
+                return _Sources(own, own)
+            if op.operator is prim.sum or (
+                isinstance(op.operator, Aten) and is_costly(op.operator)
+            ):
+                return _Sources(own)
+        every = pointwise = chosen = 0
+        for each in map(self._sources.__getitem__, self._operands(op)):
+            every, pointwise = every | each.every, pointwise | each.functions
+            chosen |= each.chosen
+        chooses = kind is prim.Kind.REDUCTION or (kind is None and not op.operator.is_view)
+        return _Sources(every, pointwise, pointwise if chooses else chosen)
+
+    def forks(self) -> Iterator[int]:
+        """The last values that the two sides of a comparison have in common."""
+        for op in self._ops:
+            compares = op.operator in _COMPARISONS or is_custom(op)
+            if not compares and op.operator not in _DIFFERENCES:
+                continue
+            for a, b in itertools.combinations(self._operands(op), 2):
+                first, second = self._sources[a], self._sources[b]
+                if compares:
+                    shared = first.every & second.every
+                else:
+                    shared = first.functions & second.functions & (first.chosen | second.chosen)
+                if shared and a != b:
+                    common = self._reach([a], shared).keys() & self._reach([b], shared).keys()
+                    last = (x for x in self._reach([a, b], shared, common) if x in common)
+                    yield from map(self._narrowest, last)
+
+    def _reach(
+        self, start: Iterable[int], shared: int, ends: Iterable[int] = ()
+    ) -> dict[int, None]:
+        """The values between the `shared` sources and `start`, but none before `ends`."""
+        seen: dict[int, None] = {}
+        waiting, ends = list(start), set(ends)
+        while waiting:
+            number = waiting.pop()
+            if number not in seen and self._sources[number].every & shared:
+                seen[number] = None
+                if number not in ends and (op := producer(self.equals[number][0])):
+                    waiting += self._operands(op)
+        return seen
+
+    def _narrowest(self, number: int) -> int:
+        """The value that holds the same bits in the least memory."""
+        op = producer(self.equals[number][0])
+        assert op is not None
+        widens = op.operator is prim.cast and (
+            op.arguments[0].dtype.itemsize < op.values[0].dtype.itemsize
+        )
+        return self._narrowest(self._operands(op)[0]) if widens or op.operator.is_view else number
