@@ -56,13 +56,14 @@ test-newest: .venv-newest/ready
 
 # Real models, PyTorch's operator database, and 20,000 generated programs: about two hours.
 sweep: .venv/ready
-	$(PYTEST) -m sweep
+	$(PYTEST) -m "sweep and not cuda"
 	$(<D)/bin/python tests/operator_database.py
 	$(<D)/bin/python tests/generated_programs.py
 
 # The operator database and generated programs, through nvFuser and Triton: about an hour.
 sweep-gpu: DEVICE = $(SIMULATOR:%=%/run)
 sweep-gpu: .venv-nvfuser/ready
+	$(PYTEST) tests/nvfuser_target -m sweep
 	$(DEVICE) $(<D)/bin/python tests/generated_kernels.py --target nvfuser --examples 2000
 	$(DEVICE) $(<D)/bin/python tests/generated_kernels.py --target triton --examples 500
 	$(DEVICE) $(<D)/bin/python tests/operator_database.py --device cuda --samples 2

@@ -226,6 +226,12 @@ def _squares(x, row):
     return [prim.sum(each * each, [0]) for each in deviations]
 
 
+def _equal_results(x):
+    """Each pair is written as the same calls."""
+    flat, a, b = prim.reshape(x, (120,)), prim.gt(x, 0), prim.lt(x, 2)
+    return -x, 0 - flat, prim.sum(x, [0, 1]), prim.sum(flat, [0]), a | b, prim.maximum(a, b)
+
+
 _twice = lambda x: x * 2
 PRIM_CASES = {
     **dict(_pointwise_cases()),
@@ -262,6 +268,8 @@ PRIM_CASES = {
     "aliases": case(_aliases, Input((s0, 4)), Input(())),
     "scalars": case(_scalars, Input((s0,)), Input((3,), torch.bfloat16), 3, 0.1, True),
     "deviations": case(_squares, Input((1100, s0)), Input((s0,))),
+    "equal-results": case(_equal_results, Input((6, 20), torch.int64)),
+    "view-of-totals": case(lambda x: prim.permute(prim.sum(x, [0]), [2, 0, 1]), Input((16, 7, 9))),
     "transposed": case(_twice, Input((s0, s1), strides=(1, s0))),
     "with-gaps": case(_twice, Input((s0, 1, 4), strides=(24, 5, 2))),
     "overlapping": case(_twice, Input((s0, 4), strides=(1, 1))),

@@ -87,6 +87,10 @@ def test_integers_wrap(dtype):
     assert_exact(lambda x: (x + 1 > x, x - 1 < x, x * 2 // 2, -x < 0, x.abs() >= 0), x)
 
 
+def test_variance_of_huge_equal_values():
+    assert_exact(lambda x: x.var(0), torch.full((1200, 4), 2.0**70, device="cuda"))
+
+
 def test_any_byte_but_zero_is_true():
     mask = torch.tensor([0, 255, 2, 128, 1] * 8, dtype=torch.uint8, device="cuda").view(torch.bool)
     x = torch.arange(40.0, device="cuda")

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from nvfuser_target import checks
+from nvfuser_target.generated_regions import generated_case
 
 import fulgurite
 
@@ -27,6 +28,17 @@ torch.cuda.synchronize()
 @checks.each_prim_case
 def test_region_means_what_its_ops_mean(case):
     checks.check_prim_case(case, "cuda:0")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_generated_region_means_what_its_ops_mean(seed):
+    checks.check_prim_case(generated_case(seed), "cuda:0")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(12, 400))
+def test_many_generated_regions(seed):
+    checks.check_prim_case(generated_case(seed), "cuda:0")
 
 
 @checks.each_program

@@ -83,6 +83,9 @@ class Elements:
         is_own = self._stored.get(value) is buffer
         return self._compute(value, position, None) if is_own else self.read(value, position)
 
+    def difference(self, a: Scalar, b: Scalar) -> Scalar:
+        return self._make("sub", a.dtype, a, b)
+
     def _compute(self, value: SSAValue, position: Position, mask: Mask) -> Scalar:
         op = producer(value)
         assert op is not None

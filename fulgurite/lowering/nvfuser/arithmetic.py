@@ -1,14 +1,14 @@
 """The pointwise ops, reductions and draws that are more than one call of `fd.ops`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import attrs
 import torch
 
 from fulgurite.dialects.prim.creation import SPLITMIX_ROUNDS, SPLITMIX_STEP, UNIFORM_BITS
-from fulgurite.lowering.nvfuser.groups import Axes, elements_of
-from fulgurite.lowering.nvfuser.plan import SQUARES
+from fulgurite.lowering.nvfuser.groups import SQUARES, Axes, elements_of
 from fulgurite.lowering.nvfuser.writer import Operand, Tensor, Writer
 
 # Called with the writer, the result's dtype and the operands, of which one at least is a tensor.
@@ -63,7 +63,7 @@ def where(fd: Writer, dtype: torch.dtype, test: Operand, a: Operand, b: Operand)
     return fd.where(fd.tensor(test, torch.bool), a, b, dtype)
 
 
-def check(fd: Writer, dtype: torch.dtype, x: Operand, holds: Operand, *_: Operand) -> Tensor:
+def check(fd: Writer, dtype: torch.dtype, x: Operand, holds: Operand) -> Tensor:
     """A bad index reads a valid element. The host reports it."""
     return where(fd, dtype, holds, x, 0)
 
@@ -79,21 +79,30 @@ def uniform(fd: Writer, dtype: torch.dtype, *operands: Operand) -> Tensor:
 
 
 def reduce(fd: Writer, reduction: str, x: Tensor, axes: Axes) -> Tensor:
-    repeated = [axis for axis in axes if axis not in x.axes]
-    if reduction == SQUARES:
-        x = fd.copy(x, fd.in_order({*x.axes, *axes})) if repeated else x
-        statistics = _reduced(fd, "welford", x, axes)
-        return attrs.evolve(statistics, name=f"{statistics.name}[1]")
-    if reduction == "sum":
-        total = _reduced(fd, "sum", x, axes)
-        if not repeated:
-            return total
-        count = fd.size(elements_of(repeated))
-        count = fd.cast(count, x.dtype) if isinstance(count, Tensor) else count
-        return wrapping("mul")(fd, x.dtype, total, count)
+    result = _REDUCTIONS[reduction](fd, x, axes)
+    # It still has the reduced dimensions, which could not be given a place in an output's layout.
+    return fd.copy(result, result.axes) if len(result.axes) > 1 else result
+
+
+def _sum(fd: Writer, x: Tensor, axes: Axes) -> Tensor:
+    total = _reduced(fd, "sum", x, axes)
+    if not (repeated := [axis for axis in axes if axis not in x.axes]):
+        return total
+    count = fd.size(elements_of(repeated))
+    count = fd.cast(count, x.dtype) if isinstance(count, Tensor) else count
+    return wrapping("mul")(fd, x.dtype, total, count)
+
+
+def _squares(fd: Writer, x: Tensor, axes: Axes) -> Tensor:
+    whole = fd.in_order({*x.axes, *axes})
+    statistics = _reduced(fd, "welford", x if x.axes == whole else fd.copy(x, whole), axes)
+    return attrs.evolve(statistics, name=f"{statistics.name}[1]")
+
+
+def _extremum(name: str, fd: Writer, x: Tensor, axes: Axes) -> Tensor:
     # nvFuser cannot give one tensor two initial values, as a sum and a maximum of it would need.
-    own = fd.cast(x, torch.int32) if x.dtype == torch.bool else x
-    extremum = _reduced(fd, reduction.removeprefix("a"), fd.pointwise("set", own), axes)
+    own = fd.pointwise("set", fd.cast(x, torch.int32) if x.dtype == torch.bool else x)
+    extremum = _reduced(fd, name, own, axes)
     # Unless a `where` follows, it drops NaN wherever it believes that a sum carries it instead.
     return fd.cast(fd.copy(extremum, extremum.axes), x.dtype)
 
@@ -102,3 +111,11 @@ def _reduced(fd: Writer, name: str, x: Tensor, axes: Axes) -> Tensor:
     dims = [dim for dim, axis in enumerate(x.axes) if axis in axes]
     kept = tuple(axis for axis in x.axes if axis not in axes)
     return fd.op(name, x, dims, dtype=x.dtype, axes=kept) if dims else x
+
+
+_REDUCTIONS = {
+    "sum": _sum,
+    SQUARES: _squares,
+    "amax": partial(_extremum, "max"),
+    "amin": partial(_extremum, "min"),
+}

@@ -2,7 +2,6 @@
 
 import functools
 import typing
-from collections import Counter
 from collections.abc import Sequence
 
 import attrs
@@ -12,7 +11,7 @@ from fulgurite.dialects.prim.base import converted
 from fulgurite.dialects.torch.decompositions.base import compute_dtype
 from fulgurite.ir import sizes
 from fulgurite.ir.facts import Facts
-from fulgurite.lowering.loops.form import Buffer, Scalar
+from fulgurite.lowering.loops.form import Scalar
 from fulgurite.lowering.nvfuser import arithmetic
 from fulgurite.lowering.nvfuser.groups import Group, Output, elements_of, is_linear
 from fulgurite.lowering.nvfuser.loads import Loads
@@ -55,8 +54,6 @@ class _Translation:
         self._group, self._facts, self._fd = group, facts, Writer(group.axes)
         self._values = _Values(self)
         self._loads = Loads(self._fd, self._values, facts)
-        # How many inputs and outputs hold each value, in each dtype that it is cast to.
-        self._in_memory = Counter[tuple[Scalar | Buffer, torch.dtype]]()
 
     def run(self, outputs: Sequence[Output]) -> Definition:
         group, fd = self._group, self._fd
@@ -64,14 +61,13 @@ class _Translation:
         scalars = [scalar for scalar in group.scalars if scalar in live]
         # Plain inputs come first, so that they can give each range its length.
         for scalar in scalars:
-            if scalar.op == "load" and not group.source_of(scalar):
-                self._in_memory[scalar, scalar.dtype] += 1
-                if is_linear(scalar.detail[1]) and not scalar.operands:
-                    self._values[scalar] = self.lower(scalar)
+            is_plain = scalar.op == "load" and is_linear(scalar.detail[1]) and not scalar.operands
+            if is_plain and not group.source_of(scalar):
+                self._values[scalar] = self.lower(scalar)
         # In order, or a long chain of outputs would be one deep recursion.
         for scalar in filter(group.source_of, scalars):
             self._values[scalar] = self.lower(scalar)
-        tensors = self._tied(list(map(self._own, outputs)))
+        tensors = self._tied(list(map(self._whole, outputs)))
         views = tuple(map(self._write, tensors, outputs))
         self._keep_in_one_block()
         return Definition(tuple(fd.lines), tuple(fd.inputs), views)
@@ -87,11 +83,13 @@ class _Translation:
         if op == "load":
             source = self._group.source_of(scalar)
             return self._result(source) if source else self._loads.load(scalar)
-        operands = [self._values[x] for x in scalar.operands[: 2 if op == "check" else None]]
+        # A check only makes an index valid here, which it may do under a false mask too.
+        unmasked = scalar.operands[:2] if op == "check" else scalar.operands
+        operands = [self._values[x] for x in unmasked]
         if op == "cast" and not isinstance(operands[0], Tensor):
             return typing.cast(Operand, converted(operands[0], dtype))
         if not any(isinstance(x, Tensor) for x in operands):
-            operands[-1] = fd.tensor(operands[-1], scalar.operands[len(operands) - 1].dtype)
+            operands[-1] = fd.tensor(operands[-1], unmasked[-1].dtype)
         return LOWERINGS[op](fd, dtype, *operands)
 
     def _result(self, output: Output) -> Tensor:
@@ -99,27 +97,9 @@ class _Translation:
         reduction = output.member.task.reduction
         return arithmetic.reduce(self._fd, reduction, x, output.reduced) if reduction else x
 
-    def _origin(self, output: Output) -> Scalar | Buffer:
-        """What an output is a mere cast of."""
-        task, scalar = output.member.task, output.value
-        if task.reduction:
-            return task.buffer
-        while scalar.op == "cast":
-            (scalar,) = scalar.operands
-        source = self._group.source_of(scalar)
-        return self._origin(source) if source else scalar
-
-    def _own(self, output: Output) -> Tensor:
-        """A tensor with all of the output's axes, which no other input or output is."""
-        x, kept = self._result(output), output.kept
-        identity = self._origin(output), x.dtype
-        # The result of a reduction still has the reduced dimensions, which have no place in memory.
-        is_unfit = x.axes != kept or (len(kept) > 1 and output.member.task.reduction != "")
-        # nvFuser would return a view of the input or output that has the same values.
-        for _ in range(self._in_memory[identity] + is_unfit):
-            x = self._fd.copy(x, kept)
-        self._in_memory[identity] += 1
-        return x
+    def _whole(self, output: Output) -> Tensor:
+        x = self._result(output)
+        return x if x.axes == output.kept else self._fd.copy(x, output.kept)
 
     def _tied(self, tensors: list[Tensor]) -> list[Tensor]:
         """nvFuser launches a kernel for each part that is not connected to the rest."""
@@ -141,7 +121,9 @@ class _Translation:
         is_short = not sizes.is_symbolic(count) and _FEWEST_SHARED <= count <= ROW_OF_A_BLOCK
         x = self._values.get(output.value)
         if is_short and not output.kept and isinstance(x, Tensor) and x.axes == group.axes:
-            fd.output(fd.pointwise("eq", x, self._result(output)), range(len(x.axes)))
+            fd.output(
+                fd.pointwise("eq", x, self._result(output), dtype=torch.bool), range(len(x.axes))
+            )
 
     def _write(self, x: Tensor, output: Output) -> View:
         dims = [(axis.extent, output.offset.terms[axis]) for axis in output.kept]

@@ -24,6 +24,9 @@ from fulgurite.lowering.loops.placement import Task
 Axes: TypeAlias = tuple[Variable, ...]
 Stored: TypeAlias = Mapping[SSAValue, Buffer | ScalarOperand]
 
+# The reduction that gives the sum of squared deviations from the mean, in one pass.
+SQUARES = "squares"
+
 # nvFuser takes eight dimensions, and a lookup may add one.
 _MOST_AXES = 7
 _MOST_PARTS = 8
@@ -80,6 +83,10 @@ class Group:
         for member in members:
             task, position = member.task, member.position()
             value = task.element(self._elements, position)
+            if task.reduction == SQUARES:
+                # Welford's method starts from a mean of 0, and would overflow far from it.
+                first = tuple(ZERO if dim in task.reduced else i for dim, i in enumerate(position))
+                value = self._elements.difference(value, task.element(self._elements, first))
             self.outputs[task.buffer] = Output(member, task.offset(position), value)
         # Each after its inputs.
         self.scalars = self._elements.scalars

@@ -42,18 +42,16 @@ class Loads:
         if is_linear(offset) and not scalar.operands:
             return self._view(buffer, offset)
         fd = self._fd
+        # The axes on which neither the mask nor any division depends stay those of a view.
         irregular = [self._atom(atom) for atom in offset.terms if not isinstance(atom, Variable)]
         masks = [fd.tensor(self._values[test], torch.bool) for test in scalar.operands]
         chosen = {axis for x in (*irregular, *masks) for axis in x.axes}
         linear = Index({a: n for a, n in offset.terms.items() if a in fd.axes and a not in chosen})
         rest = offset.without(*linear.terms)
-        if rest == ZERO:
+        if rest == ZERO:  # The mask's axes only repeat the elements, so all of them are in bounds.
             return self._view(buffer, offset)
-        factors = (*rest.terms.values(), rest.constant)
-        dividing = (n for n in rest.terms.values() if None not in _quotients(factors, n))
-        unit = next(dividing, 1)
-        *multiples, constant = _quotients(factors, unit) if unit != 1 else factors
-        index = self.index(Index(dict(zip(rest.terms, multiples, strict=True)), constant))
+        unit, count = _in_largest_unit(rest)
+        index = self.index(count)
         for mask in masks:
             index = fd.where(mask, index, 0, torch.int64)
         return self._look_up(buffer, linear, unit, fd.tensor(index, torch.int64))
@@ -105,5 +103,12 @@ class Loads:
         return found if index.axes else fd.op("squeeze", found, [0], dtype=dtype, axes=axes)
 
 
-def _quotients(factors: tuple[Size, ...], by: Size) -> list[Size | None]:
-    return [sizes.quotient(factor, by) for factor in factors]
+def _in_largest_unit(index: Index) -> tuple[Size, Index]:
+    """`index` as `unit * count`, so that a table keeps its rows."""
+    for unit in index.terms.values():
+        *factors, constant = (
+            sizes.quotient(n, unit) for n in (*index.terms.values(), index.constant)
+        )
+        if None not in (*factors, constant):
+            return unit, Index(dict(zip(index.terms, factors, strict=True)), constant)
+    return 1, index

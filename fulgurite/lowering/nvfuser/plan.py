@@ -7,13 +7,13 @@ one of its reductions keeps.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attrs
 import torch
 from xdsl.ir import SSAValue
 
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch import scalars
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Op, module_of, producer
@@ -24,10 +24,7 @@ from fulgurite.lowering.loops.form import Buffer, ScalarOperand
 from fulgurite.lowering.loops.machine import Machine
 from fulgurite.lowering.loops.placement import Task
 from fulgurite.lowering.loops.work import Work
-from fulgurite.lowering.nvfuser.groups import Axes, Group, Output, Stored, elements_of
-
-# The reduction that gives the sum of squared deviations from the mean, in one pass.
-SQUARES = "squares"
+from fulgurite.lowering.nvfuser.groups import SQUARES, Axes, Group, Output, Stored, elements_of
 
 # How many elements of a row one block holds.
 ROW_OF_A_BLOCK = 1 << 15
@@ -97,28 +94,24 @@ def _columns_last(tasks: Sequence[Task], stored: Stored) -> list[Task]:
     return sorted(tasks, key=lambda t: (ranks[t.buffer], not (t.reduction or t.buffer in awaited)))
 
 
-def _arguments(value: Value, *operators: Operator) -> Sequence[Value] | None:
+def _arguments(value: Any, *operators: Operator) -> Sequence[Any] | None:
     op = producer(value)
     return op.arguments if op is not None and op.operator in operators else None
 
 
 def _deviating(task: Task) -> Value | None:
-    """The `x` of a task that is `sum((x - mean(x)) ** 2)`."""
+    """The `x` of a task that is `sum((x - sum(x) / count) ** 2)`."""
     factors = _arguments(Value(task.value), prim.mul)
-    if task.reduction != "sum" or not factors or factors[0] != factors[1]:
+    terms = factors and factors[0] == factors[1] and _arguments(factors[0], prim.sub)
+    spread = terms and _arguments(terms[1], prim.broadcast)
+    fraction = spread and _arguments(spread[0], prim.div)
+    total = fraction and _arguments(fraction[0], prim.sum)
+    if task.reduction != "sum" or not (terms and fraction and total):
         return None
-    x, spread = _arguments(factors[0], prim.sub) or (None, None)
-    if x is None or spread is None or not (center := _arguments(spread, prim.broadcast)):
-        return None
-    if (mean := producer(center[0])) is None or mean.operator is not prim.div:
-        return None
-    total, divisor = map(producer, mean.operands)
-    if total is None or total.operator is not prim.sum or divisor is None:
-        return None
+    x, dims = total
     count = sizes.product(task.shape[dim] for dim in task.reduced)
-    is_count = divisor.operator in (scalars.constant, scalars.size) and divisor.literals[0] == count
-    is_total = total.arguments[0] == x and set(total.arguments[1]) == set(task.reduced)
-    return x if is_count and is_total and x.dtype.is_floating_point else None
+    is_mean = fraction[1] == count and set(dims) == set(task.reduced)
+    return x if is_mean and x == terms[0] and x.dtype.is_floating_point else None
 
 
 class _Planner:
@@ -170,9 +163,9 @@ class _Planner:
         } - {()}
         if len(kinds) < 2:
             return all(self._stays_on_chip(group, reduced) for reduced in awaited)
-        rows, columns = sorted(kinds, key=lambda reduced: group.axes[0] not in reduced)[:2]
-        fits = self._facts.hint(elements_of(columns)) <= ROW_OF_A_BLOCK
-        return len(kinds) == 2 and (*rows, *columns) == group.axes and awaited == {columns} and fits
+        outer, inner = sorted(kinds, key=lambda reduced: group.axes[0] not in reduced)[:2]
+        fits = self._facts.hint(elements_of(inner)) <= ROW_OF_A_BLOCK
+        return len(kinds) == 2 and (*outer, *inner) == group.axes and awaited == {inner} and fits
 
 
 def _places(group: Group, task: Task) -> Iterator[Axes]:

@@ -89,6 +89,9 @@ class Writer:
         self._extents: dict[Variable, Scalar] = {}
         self._variables: dict[Hashable, str] = {}
         self._counts = Counter[str]()
+        # For each cast, the variable at the start of its chain, which nvFuser may shorten.
+        self._uncast: dict[str, str] = {}
+        self._in_memory: set[tuple[str, torch.dtype]] = set()
 
     def _define(self, prefix: str, source: str, axes: Axes = (), passed: Any = None) -> str:
         """Equal calls share a variable, unless that would tell nvFuser that two axes are one."""
@@ -104,7 +107,11 @@ class Writer:
         return Tensor(self._define("t", _call(f"fd.ops.{name}", *arguments), axes), dtype, axes)
 
     def output(self, x: Tensor, order: Sequence[int]) -> None:
-        """Dense, with its dimensions in memory in `order`."""
+        """Dense, with its dimensions in memory in `order`, and sharing that memory with nothing."""
+        # nvFuser would return a view of the input or output that has the same values.
+        while (identity := (self._uncast.get(x.name, x.name), x.dtype)) in self._in_memory:
+            x = self.copy(x, x.axes)
+        self._in_memory.add(identity)
         if len(order) > 1:  # `fd.ops.stride_order` would become a segment of its own.
             domain = ", ".join(f"{x.name}.axis({dim})" for dim in order)
             self.lines.append(f"{x.name}.set_allocation_domain([{domain}], True)")
@@ -116,6 +123,7 @@ class Writer:
         layout = {"contiguity": view.contiguity(), "stride_order": _stride_order(view.order)}
         source = _call("fd.define_tensor", shape=shape, dtype=view.buffer.dtype, **layout)
         name = self._define("t", source, axes, view)
+        self._in_memory.add((name, view.buffer.dtype))
         for dim, axis in enumerate(() if view.is_table else axes):
             self._extents.setdefault(axis, Scalar(f"{name}.size({dim})"))
         return Tensor(name, view.buffer.dtype, axes)
@@ -166,7 +174,11 @@ class Writer:
         return self.op(name, *arguments, dtype=dtype or like, axes=axes)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return x if x.dtype == dtype else self.op("cast", x, dtype, dtype=dtype, axes=x.axes)
+        if x.dtype == dtype:
+            return x
+        result = self.op("cast", x, dtype, dtype=dtype, axes=x.axes)
+        self._uncast[result.name] = self._uncast.get(x.name, x.name)
+        return result
 
     def where(self, test: Tensor, a: Operand, b: Operand, dtype: torch.dtype) -> Tensor:
         wide = compute_dtype(dtype)

@@ -49,10 +49,12 @@ def _match(softmax: Op) -> Attention:
     _require(ops[-1].operator is aten("bmm"))
     v = _unshaped(ops[-1].arguments[1], rank=4)
     ops.append(_user(ops[-1]))
+    _require(ops[-1].operator is aten("view"))
     # The expansion computes in f32. The mask is left in the dtype that the caller's tensors had.
     if mask.dtype != q.dtype:
         q, k, v = (_arguments(x, "_to_copy")[0] for x in (q, k, v))
         ops.append(_user(ops[-1]))
+        _require(ops[-1].operator is aten("_to_copy"))
     numbers = (q_scale, k_scale, dropout_p)
     _require(alpha == 1 and swapped == [-2, -1] and all(isinstance(x, float) for x in numbers))
     _require(all(x.dtype == mask.dtype for x in (q, k, v)))
