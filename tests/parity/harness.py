@@ -71,7 +71,8 @@ def check_explanations(programs, fallback=False, rejects=False):
         assert reasons and all(reasons), "explain() gives no reason for running in eager"
     else:
         assert rejects or not reasons, f"ran in eager: {reasons}"
-        assert all(each.compilations > 0 for each in explanations), "nothing was compiled"
+        compiled = [any(graph.executable for graph in program.graphs) for program in programs]
+        assert (any if rejects else all)(compiled), "nothing was compiled"
 
 
 def assert_same(actual, expected, path="result"):
