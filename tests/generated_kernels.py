@@ -27,12 +27,12 @@ DTYPES += (torch.float64, torch.int64, torch.int32, torch.bool)
 _INDICES = "({y}.abs() * 7).long().clamp(0, 99) % {x}.shape[DIM]"
 EXPRESSIONS = (
     *(each for each in programs.EXPRESSIONS if "torch.tensor" not in each),
-    *("{x}.repeat_interleave(2, {d})", "{x}.repeat(*[2] * {x}.ndim)", "{x}.roll(1, {d})"),
+    *("{x}.repeat(*[2] * {x}.ndim)", "{x}.roll(1, {d})"),
     *(
         "torch.cat({x}.chunk(2, {d})[::-1], {d})",
         "{x}.unsqueeze(1).expand(-1, 2, -1).flatten(0, 1)",
     ),
-    *("{x}.var({d}, correction=0)", "{x} - {x}.mean({d}, keepdim=True)", "{x}.logsumexp({d})"),
+    *("{x} - {x}.mean({d}, keepdim=True)", "{x}.logsumexp({d})"),
     *(
         "F.rms_norm({x}, {x}.shape[-1:], {y}, 0.5)",
         "F.layer_norm({x}, {x}.shape[-1:], {y}, {y}, 0.5)",

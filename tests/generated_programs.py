@@ -1,12 +1,14 @@
 """Generates programs and pipelines, and holds every stage of compilation to eager.
 
-python tests/generated_programs.py [--examples N] [--seed N] [--device cuda]
+python tests/generated_programs.py [--examples N] [--seed N] [--device cuda] [--shrink]
 """
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import gc
+import math
 import sys
 import traceback
 import warnings
@@ -27,6 +29,7 @@ from fulgurite.pipelines import parse_pipeline
 # Shapes in terms of two sizes that change between calls.
 SHAPES = ("a, b", "b, a", "b,", "a, 1", "a, 3, b", "2, b", "", "a, b")
 SIZES = ((3, 4), (5, 2), (2, 11), (12, 70), (1, 4), (4, 1), (0, 3), (130, 300))
+SIZES += ((64, 10), (37, 9), (3, 67))
 DTYPES = (torch.float32,) * 5 + (torch.float64,) * 2 + (torch.int64, torch.bool, torch.bfloat16)
 
 # In these, x and y are tensors, s is a scalar, and d and e are dimensions of x.
@@ -58,6 +61,9 @@ EXPRESSIONS = (
     ),
     *("{x}.float()", "{x}.double()", "{x}.bfloat16()", "{x} * {x}.shape[{d}]", "{x} * 1"),
     *("torch.zeros_like({x})", "checkpoint(cube, {x}, use_reentrant=False)", "Loud.apply({x})"),
+    *("{x}.sin().amax({d})", "{x}.var({d}, correction=0)", "{x}.repeat_interleave(2, {d})"),
+    *("F.linear({x}, {y})", "{x} @ {x}.mT", "convolve({x})", "undo_dropout({x})", "embed({x})"),
+    *("attend({x}, torch.ge)", "attend({x}, torch.le)", "head_loss({x})", "logits({x})"),
 )
 WRITES = (
     *("{x}.add_({y})", "{x}.mul_({s})", "{x}.sub_(1)", "{x}.copy_({y})", "{x}.zero_()"),
@@ -65,7 +71,12 @@ WRITES = (
 )
 SCALARS = ("k", "n", "2", "0.5", "-1.5", "(k * 0.5)", "(n - 1)")
 PASSES = ("canonicalize", "cse", "dce", "autodiff", "decompose", "rematerialize", "fuse", "lower")
-PASSES += ("schedule", "reuse", "rematerialize{budget=0.6}")
+PASSES += ("schedule", "reuse", "rematerialize{budget=0.6}", "recover-attention", "chunk-loss")
+# These two are for CUDA, unless they are told otherwise.
+ON_THE_CPU = "autodiff,block-softmax{device=cpu widest=512},pad-products{device=cpu smallest=2}"
+# Most of what Hypothesis draws is a near repeat of an earlier example, and is not run.
+DRAWS_AN_EXAMPLE = 8
+EXTREMES = (0.0, -0.0, math.inf, -math.inf, math.nan, 1e30, -1e30, 1e-30)
 
 
 class Loud(torch.autograd.Function):
@@ -83,7 +94,41 @@ def cube(x):
     return x * x * x
 
 
-SCOPE = {"torch": torch, "F": F, "checkpoint": checkpoint, "Loud": Loud, "cube": cube}
+def attend(x, allows):
+    rows, heads = torch.arange(len(x), device=x.device), x[None, None]
+    return F.scaled_dot_product_attention(heads, heads, heads, allows(rows[:, None], rows))[0, 0]
+
+
+def convolve(x):
+    return F.conv1d(x[None], x[None, :, :1].expand(2, -1, 3).cos(), padding=1)[0]
+
+
+def embed(x):
+    return F.embedding(torch.arange(5, device=x.device) * 3 % len(x), x)
+
+
+def scores(x):
+    classes = torch.arange(1024 * x.shape[1], device=x.device).view(1024, -1)
+    return F.linear(x, (classes % 7 - 3).to(x.dtype) / 8)
+
+
+def head_loss(x):
+    return F.cross_entropy(scores(x), torch.arange(len(x), device=x.device))
+
+
+def logits(x):
+    return scores(x).log_softmax(1)[:, :5]
+
+
+def undo_dropout(x):
+    """Twice `x` whatever is drawn, if each use of the mask sees the same one."""
+    mask = F.dropout(torch.ones_like(x), 0.5)
+    return x * mask + (x * (2 - mask)).clone()
+
+
+SCOPE = {"torch": torch, "F": F, "checkpoint": checkpoint}
+SCOPE |= {f.__name__: f for f in (Loud, cube, attend, convolve, embed, head_loss, logits)}
+SCOPE["undo_dropout"] = undo_dropout
 
 
 class Input(NamedTuple):
@@ -92,6 +137,8 @@ class Input(NamedTuple):
     # "plain", "leaf" or "computed"
     history: str
     transposed: bool
+    # "normal", "ties" or "extreme"
+    values: str
 
 
 class Call(NamedTuple):
@@ -115,7 +162,10 @@ def make_inputs(inputs, call, device):
     for each in inputs:
         shape = eval(f"({each.shape})", dict(zip("ab", call.sizes, strict=True)))
         x = torch.randn(shape[::-1] if each.transposed else shape, generator=generator)
-        x = x if each.dtype.is_floating_point else (x * 2).round()
+        x = x if each.dtype.is_floating_point and each.values != "ties" else (x * 2).round()
+        if each.values == "extreme" and each.dtype.is_floating_point:
+            chosen = x.view(-1)[::5][: len(EXTREMES)]
+            chosen.copy_(torch.tensor(EXTREMES)[: len(chosen)])
         x = x.to(device, each.dtype)
         x = x.permute(tuple(range(x.ndim))[::-1]).detach() if each.transposed else x
         if each.history != "plain" and each.dtype.is_floating_point:
@@ -127,18 +177,20 @@ def make_inputs(inputs, call, device):
 
 @st.composite
 def examples(draw, expressions=EXPRESSIONS, sizes=SIZES, dtypes=DTYPES):
-    random = draw(st.randoms(use_true_random=True))
+    random = draw(st.randoms(use_true_random=False))
     histories = ("plain", "leaf", "computed")
+    values = ("normal",) * 10 + ("ties", "extreme")
     inputs = [
-        Input(*map(random.choice, (SHAPES, dtypes, histories)), random.random() < 0.2)
+        Input(*map(random.choice, (SHAPES, dtypes, histories, (False,) * 4 + (True,), values)))
         for _ in range(random.randint(1, 3))
     ]
     first = Call(random.choice(sizes[:4] * 4 + sizes), 0.75, 2)
     second = Call(random.choice(sizes), random.choice((0.75, -2.5, 1.0)), random.choice((2, 3, 1)))
+    chance = lambda percent: random.randrange(100) >= 100 - percent
     names = [f"v{at}" for at in range(len(inputs))]
     head, lines = f"def program({', '.join(names)}, k, n):", []
     for _ in range(draw(st.integers(1, 14))):
-        writes = random.random() < 0.2
+        writes = chance(20)
         statement = random.choice(WRITES if writes else expressions).format(
             x=random.choice(names + names[-2:] * 2),
             y=random.choice(names),
@@ -147,9 +199,9 @@ def examples(draw, expressions=EXPRESSIONS, sizes=SIZES, dtypes=DTYPES):
             e=random.choice((0, -1)),
         )
         statement = statement if writes else f"v{len(names)} = {statement}"
-        statement = f"with torch.no_grad(): {statement}" if random.random() < 0.1 else statement
+        statement = f"with torch.no_grad(): {statement}" if chance(10) else statement
         # A few statements that eager refuses stay, since the error has to be the same too.
-        if runs(head, [*lines, statement], inputs, first) or random.random() < 0.01:
+        if runs(head, [*lines, statement], inputs, first) or chance(1):
             lines.append(statement)
             names += [] if writes else [f"v{len(names)}"]
     returned = dict.fromkeys(
@@ -158,9 +210,9 @@ def examples(draw, expressions=EXPRESSIONS, sizes=SIZES, dtypes=DTYPES):
     source = "\n    ".join([head, *lines, f"return {', '.join(returned)},"])
     shuffled = ",".join(random.choices(PASSES, k=random.randint(1, 9)))
     pipeline = random.choice(
-        ("default", "default", "default{budget=0.5}", shuffled, f"{shuffled},default")
+        ("default", "default{budget=0.5}", f"{ON_THE_CPU},default", shuffled, f"{shuffled},default")
     )
-    calls = [first, second] if random.random() < 0.4 else [first]
+    calls = [first, second] if chance(40) else [first]
     return Example(source, inputs, calls, pipeline, random.randint(1, 7))
 
 
@@ -289,7 +341,9 @@ def compare(program, example, call, device, want, stage):
         message = f"after {stage}: raises {got['error']}, eager raises {want['error']}: {error}"
         raise AssertionError(message) from error
     is_half = "bfloat16" in f"{example.source}{example.inputs}"
-    for name in want:
+    # A NaN of eager's that comes from a masked term may be a finite gradient here.
+    is_extreme = any(each.values == "extreme" for each in example.inputs)
+    for name in want.keys() - {"gradients"} if is_extreme else want:
         assert_same(got[name], want[name], 5e-2 if is_half else 2e-4, f"after {stage}: {name}")
 
 
@@ -298,21 +352,49 @@ def how_it_ran(program):
     return in_eager[0].split(": ")[1][:70] if in_eager else "compiled"
 
 
-def for_examples(count, seed, test, **choices):
+def search(count, seed, test, phases, **choices):
     settings = hypothesis.settings(
         max_examples=count,
         deadline=None,
         database=None,
-        phases=[hypothesis.Phase.generate],
+        phases=phases,
+        report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    drawn = []
     with warnings.catch_warnings(action="ignore"):
-        draw = hypothesis.given(examples(**choices))(lambda x: drawn.append(x))
-        hypothesis.seed(seed)(settings(draw))()
+        hypothesis.seed(seed)(settings(hypothesis.given(examples(**choices))(lambda x: test(x))))()
+
+
+def for_examples(count, seed, test, **choices):
+    drawn = []
+    search(DRAWS_AN_EXAMPLE * count, seed, drawn.append, [hypothesis.Phase.generate], **choices)
+    distinct = {tuple(example.source.split("\n")[:3]): example for example in drawn}
+    with warnings.catch_warnings(action="ignore"):
         # Outside of Hypothesis, since Dynamo reads the whole stack for each guard.
-        for example in drawn:
+        for example in list(distinct.values())[-count:]:
             test(example)
+
+
+def shrunk(wrong, count, seed, test):
+    """The simplest example that Hypothesis finds, from one of `for_examples` that fails `test`."""
+    failing = []
+
+    def from_then_on(example):
+        if failing or example == wrong:
+            try:
+                test(example)
+            except Exception:
+                failing.append(example)
+                raise
+
+    with contextlib.suppress(Exception):
+        search(
+            DRAWS_AN_EXAMPLE * count,
+            seed,
+            from_then_on,
+            [hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        )
+    return failing[-1]
 
 
 def main():
@@ -320,6 +402,7 @@ def main():
     parser.add_argument("--examples", type=int, default=20000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--shrink", action="store_true", help="simplify each wrong program")
     options, outcomes = parser.parse_args(), collections.Counter()
 
     def report(example):
@@ -329,6 +412,9 @@ def main():
             outcomes["WRONG"] += 1
             place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
             message = " ".join(str(error).split())[:300]
+            if options.shrink:
+                again = lambda each: check(each, options.device)
+                example = shrunk(example, options.examples, options.seed, again)
             print(f"WRONG in {place.name}: {message}\n{example!r}\n{example.source}\n", flush=True)
         if outcomes.total() % 100 == 0:
             print(f"{outcomes.total()} examples run, {outcomes['compiled']} compiled", flush=True)
