@@ -12,17 +12,24 @@ from xdsl.passes import ModulePass
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import STORED
 from fulgurite.dialects.prim.views import broadcast_to
+from fulgurite.dialects.torch.aten import flatten, full_name
 from fulgurite.dialects.torch.autograd import detach
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS, Declined
-from fulgurite.dialects.torch.decompositions.base import decline_if
-from fulgurite.ir import functions
+from fulgurite.dialects.torch.decompositions.base import decline_if, on_device, stays_within
+from fulgurite.dialects.torch.fakes import expression_of
+from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import Builder, Origin
 from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.types import ScalarType, TensorType, has_grad
-from fulgurite.ir.value import Value
+from fulgurite.ir.value import Value, is_tensor
 from fulgurite.lowering import targets
 
+# Beside a device's tensors, these take a CPU tensor with no dimensions as a scalar.
+_TAKES_HOST_SCALARS = {
+    full_name(f"{name}.Tensor")
+    for name in ("add", "sub", "rsub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge")
+}
 _warned: set[str] = set()
 
 
@@ -55,7 +62,9 @@ class Decompose(ModulePass):
     def _decompose(self, module: ModuleOp, op: Op) -> None:
         rule, exact_gradient, takes_empty = DECOMPOSITIONS[op.name]
         types, has_history = op.result_types, any(map(has_grad, op.result_types))
-        device = _device_of((*op.operand_types, *types), takes_empty, Facts(module))
+        from_host = _host_scalars(op)
+        given = [x.type for x in op.operands if Value(x) not in from_host]
+        device = _device_of((*given, *types), takes_empty, Facts(module))
         if device is None or (has_history and not exact_gradient):
             return
         target = None if self.target is None else targets.choose(self.target, device)
@@ -67,7 +76,10 @@ class Decompose(ModulePass):
         builder.origin = Origin.of(op)
         try:
             with builder:
-                made = rule(types[0] if len(types) == 1 else tuple(types), *op.arguments)
+                decline_if(not _integers_fit(op))
+                moved = {x: on_device(x, device) for x in from_host}
+                arguments = [moved.get(x, x) if is_tensor(x) else x for x in op.arguments]
+                made = rule(types[0] if len(types) == 1 else tuple(types), *arguments)
                 made = [made] if isinstance(made, Value) else made
                 values = [_as_result(*pair) for pair in zip(made, op.results, strict=True)]
             prims = [new for new in functions.ops_of(scratch) if prim.kind_of(new)]
@@ -82,6 +94,31 @@ class Decompose(ModulePass):
             new.detach()
             op.parent.insert_op_before(new, op)
         functions.replace_op(op, values)
+
+
+def _host_scalars(op: Op) -> list[Value]:
+    if op.name not in _TAKES_HOST_SCALARS or op.values[0].device.type != "cuda":
+        return []
+    tensors = filter(is_tensor, map(Value, op.operands))
+    return [x for x in tensors if x.ndim == 0 and x.device.type == "cpu" and x.dtype in STORED]
+
+
+def _integers_fit(op: Op) -> bool:
+    """Whether a kernel's 64 bits hold the op's Python ints."""
+    counts = [t.numel for t in (*op.operand_types, *op.result_types) if isinstance(t, TensorType)]
+
+    def fits(x: Any) -> bool:
+        is_scalar = isinstance(x, Value) and not x.is_tensor and x.dtype == torch.int64
+        if type(x) is not int and not is_scalar:
+            return True
+        size: Any = expression_of(x)
+        # A tensor's size, or a product of a tensor's sizes, needs no assumption.
+        is_count = sizes.is_symbolic(size) and sizes.provably_le(0, size)
+        if is_count and (size.is_Symbol or any(sizes.provably_le(size, n) for n in counts)):
+            return True
+        return stays_within(x, torch.int64)
+
+    return all(map(fits, flatten(op.arguments)))
 
 
 def _device_of(types: Sequence[Attribute], takes_empty: bool, facts: Facts) -> torch.device | None:

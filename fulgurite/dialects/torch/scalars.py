@@ -1,5 +1,6 @@
 """Python numbers as values, and constant tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from fulgurite.ir.op import Parameter
 from fulgurite.ir.operator import Operator, operator
 from fulgurite.ir.sizes import Shape, Size
 from fulgurite.ir.types import SCALAR_DTYPES, ScalarType, TensorType, scalar_type, tensor_type
-from fulgurite.ir.value import Number, Value
+from fulgurite.ir.value import Number, Value, is_tensor
 
 _PYTHON_TYPES = {dtype: kind for kind, dtype in SCALAR_DTYPES.items()}
 
@@ -57,6 +58,35 @@ def _arithmetic(name: str) -> Operator:
 
 # Python's own arithmetic on symbolic scalars: `torch.scalar.mul(%k, 0.5)`.
 ARITHMETIC = {name: _arithmetic(name) for name in sizes.FUNCTIONS}
+
+
+@operator("torch.item", torch.Tensor.item)
+def item(x: Value) -> ScalarType:
+    """The number in a CPU tensor with no dimensions. Reading it waits for no device."""
+    is_number = is_tensor(x) and x.ndim == 0 and x.device.type == "cpu" and not x.grad
+    require(is_number, f"needs a CPU tensor with no dimensions and no grad, got {x}")
+    require(not x.dtype.is_complex, f"needs a real number, got {x}")
+    kind = float if x.dtype.is_floating_point else bool if x.dtype == torch.bool else int
+    return scalar_type(SCALAR_DTYPES[kind], static=False)
+
+
+def overflows(value: float, dtype: torch.dtype) -> bool:
+    return math.isfinite(value) and abs(value) > torch.finfo(dtype).max
+
+
+def _in_range(value: float, dtype: torch.dtype) -> float:
+    if overflows(value, dtype):
+        raise RuntimeError(f"{value} cannot be converted to {dtype} without overflow")
+    return value
+
+
+@operator("torch.in_range", _in_range)
+def in_range(value: Value, dtype: torch.dtype) -> ScalarType:
+    """A symbolic float, unchanged. Like ATen's conversions, it raises if `dtype` overflows."""
+    type = scalar_type(torch.float64, static=False)
+    require(isinstance(value, Value) and value.ssa.type == type, f"needs a {type}, got {value}")
+    require(getattr(dtype, "is_floating_point", False), f"needs a float dtype, got {dtype}")
+    return type
 
 
 def _literal(

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
+import torch
+
 from fulgurite.lowering.c import expressions
 from fulgurite.lowering.c.accumulators import Accumulator
 from fulgurite.lowering.c.expressions import TYPES
@@ -163,6 +165,8 @@ class _NestPrinter:
             case "load":
                 buffer, offset = scalar.detail
                 value = f"{buffer.name}[{self._out.index(offset)}]"
+                if buffer.dtype == torch.bool:  # Any byte but zero is true, as in an image's mask.
+                    value = f"({value} != 0)"
                 value = f"{operands[0]} ? {value} : 0" if operands else value
             case "check":
                 checked, holds, *masks = operands

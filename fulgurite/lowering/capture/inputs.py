@@ -44,6 +44,8 @@ class Symbols:
             return
         expr, hint = internals.expression_of(number), internals.hint_of(number)
         if expr.is_Symbol and hint is not None and expr not in self._renamed:
+            if isinstance(hint, int) and not -(2**63) <= hint < 2**63:
+                raise Unsupported("an int that changes has more than 64 bits")
             prefix = "n" if prefix == "s" and hint < 2 else prefix
             name = f"{prefix}{self._counts[prefix]}"
             self._counts[prefix] += 1

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 
 from fulgurite.dialects import prim
+from fulgurite.dialects.prim.base import HALVES, converted
 from fulgurite.dialects.torch.decompositions.base import (
     as_tensor,
     common_dtype,
+    compute_dtype,
     decline_if,
     decomposition,
     fitting,
+    is_from_host,
     promote,
     widen,
 )
@@ -27,6 +30,40 @@ def _overloads(name: str) -> tuple[str, str]:
 def _pair(out: TensorType, a: Operand, b: Operand) -> tuple[Any, Any]:
     decline_if(not is_tensor(a) and not is_tensor(b))
     return promote(a, out.dtype), promote(b, out.dtype)
+
+
+def _unrounded(x: Any, dtype: torch.dtype) -> Any:
+    """An operand that goes straight to the dtype of the arithmetic, as a loss scale has to."""
+    return promote(x, compute_dtype(dtype))
+
+
+def _device_pair(out: TensorType, a: Operand, b: Operand) -> tuple[Any, Any]:
+    """A device's arithmetic rounds its own tensors to the common dtype, but not the host's."""
+    decline_if(not is_tensor(a) and not is_tensor(b))
+    x, y = (
+        (_unrounded if isinstance(x, Value) and is_from_host(x) else promote)(x, out.dtype)
+        for x in (a, b)
+    )
+    return x, y
+
+
+def _terms(out: TensorType, a: Operand, b: Operand) -> tuple[Any, Any]:
+    """The CPU's sum rounds even a Python number to the common dtype."""
+
+    def rounded(x: Any) -> Any:
+        if out.device.type != "cpu" or out.dtype not in HALVES or is_tensor(x):
+            return x
+        is_static = not isinstance(x, Value)
+        return converted(x, out.dtype) if is_static else prim.full(x, (), out.dtype, out.device)
+
+    return _device_pair(out, rounded(a), rounded(b))
+
+
+def _factors(out: TensorType, a: Operand, b: Operand) -> tuple[Any, Any]:
+    """The CPU's product and quotient do not round a second operand that has one element."""
+    if out.device.type == "cpu" and isinstance(b, Value) and b.is_tensor and b.numel == 1:
+        return promote(a, out.dtype), _unrounded(b, out.dtype)
+    return _device_pair(out, a, b)
 
 
 def _same_as(name: str, operator: prim.Pointwise) -> None:
@@ -113,7 +150,7 @@ def _times(out: TensorType, x: Any, factor: Operand) -> Any:
 
 @decomposition(*_overloads("add"), exact_gradient=True)
 def _(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
-    x, y = _pair(out, a, b)
+    x, y = _terms(out, a, b)
     if out.dtype == torch.bool:
         decline_if(alpha != 1)
         return prim.or_(x, y)
@@ -127,7 +164,7 @@ def _is_boolean(x: Any) -> bool:
 @decomposition(*_overloads("sub"), exact_gradient=True)
 def _subtract(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
     decline_if(_is_boolean(a) or _is_boolean(b))
-    x, y = _pair(out, a, b)
+    x, y = _terms(out, a, b)
     return prim.sub(x, _times(out, y, alpha))
 
 
@@ -138,12 +175,12 @@ def _(out: TensorType, a: Operand, b: Operand, alpha: Operand) -> Value:
 
 @decomposition(*_overloads("mul"), exact_gradient=True)
 def _(out: TensorType, a: Operand, b: Operand) -> Value:
-    return (prim.and_ if out.dtype == torch.bool else prim.mul)(*_pair(out, a, b))
+    return (prim.and_ if out.dtype == torch.bool else prim.mul)(*_factors(out, a, b))
 
 
 @decomposition(*_overloads("div"), exact_gradient=True)
 def _(out: TensorType, a: Operand, b: Operand) -> Value:
-    return prim.div(*_pair(out, a, b))
+    return prim.div(*_factors(out, a, b))
 
 
 @decomposition("reciprocal")
@@ -218,7 +255,8 @@ def _(out: TensorType, x: Value, exponent: Any) -> Value:
     if exponent in _WHOLE_POWERS:
         return _WHOLE_POWERS[exponent](x)
     decline_if(not out.dtype.is_floating_point)
-    if exponent in _FLOAT_POWERS:
+    is_general = (out.device.type, out.dtype) == ("cpu", torch.float16) and exponent in (0.5, -0.5)
+    if exponent in _FLOAT_POWERS and not is_general:
         return _FLOAT_POWERS[exponent](x)
     return prim.pow(x, as_tensor(fitting(exponent, out.dtype), out.dtype, out.device))
 
@@ -247,7 +285,8 @@ def _(out: TensorType, x: Value, a: Value, b: Value, value: Operand) -> Value:
 def _(out: TensorType, start: Value, end: Value, weight: Operand) -> Value:
     decline_if(not out.dtype.is_floating_point)
     start, end = _pair(out, start, end)
-    share, gap = as_tensor(weight, start.dtype, out.device), end - start
+    share = as_tensor(weight, out.dtype if is_tensor(weight) else start.dtype, out.device)
+    gap = end - start
     return prim.where(prim.abs(share) < 0.5, start + share * gap, end - gap * (1 - share))
 
 

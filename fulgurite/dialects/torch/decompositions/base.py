@@ -1,6 +1,5 @@
 """The table of decompositions, and the conversions that ATen implies."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,9 @@ from fulgurite.dialects.prim.base import HALVES
 from fulgurite.dialects.prim.views import reshape_to
 from fulgurite.dialects.torch import scalars
 from fulgurite.dialects.torch.aten import full_name
+from fulgurite.dialects.torch.fakes import expression_of
+from fulgurite.ir.builder import facts
+from fulgurite.ir.op import producer
 from fulgurite.ir.operator import Rule
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
@@ -87,17 +89,40 @@ def common_dtype(a: Operand, b: Operand) -> torch.dtype:
     return torch.result_type(example(a), example(b))
 
 
+def stays_within(integer: Any, dtype: torch.dtype) -> bool:
+    """Whether `dtype` holds a Python int in the example. The module assumes that it stays so."""
+    size, limits = expression_of(integer), torch.iinfo(dtype)
+    if size is None:  # It comes from forward, which has asked already.
+        return True
+    return facts().at_most(size, limits.max) and facts().at_most(limits.min, size)
+
+
+def on_device(x: Value, device: torch.device) -> Value:
+    """A CPU tensor with no dimensions, which reaches a device's kernel as a scalar."""
+    decline_if(x.grad)
+    return prim.full(scalars.item(x), (), x.dtype, device)
+
+
+def is_from_host(x: Value) -> bool:
+    filled = producer(x)
+    source = producer(filled.arguments[0]) if filled and filled.operator is prim.full else None
+    return source is not None and source.operator is scalars.item
+
+
 def fitting(value: Any, dtype: torch.dtype) -> Any:
     """A scalar to be stored as `dtype`. One that may not fit is left to ATen."""
     if is_tensor(value):
         return value
     if isinstance(value, Value):
         decline_if(dtype.itemsize < 4 or not torch.can_cast(value.dtype, dtype))
+        if (value.dtype, dtype) == (torch.float64, torch.float32):
+            return scalars.in_range(value, dtype)
+        decline_if(dtype == torch.int32 and not stays_within(value, dtype))
         return value
     if dtype == torch.bool:
         return bool(value)
     if dtype.is_floating_point:
-        decline_if(math.isfinite(value) and abs(value) > torch.finfo(dtype).max)
+        decline_if(scalars.overflows(value, dtype))
         return value
     decline_if(not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max)
     return int(value)

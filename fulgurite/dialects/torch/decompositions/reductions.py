@@ -87,7 +87,9 @@ def _variance_and_mean(out: TensorType, x: Value, dims: Dims, correction: Any) -
     correction = 1 if correction is None else correction
     if isinstance(correction, Value) or correction != int(correction):
         raise Declined
-    (x,), dims = floats(x), axes(x, dims)
+    # The CPU's kernel squares float32 in double precision, where nothing overflows or vanishes.
+    is_wide = (x.device.type, x.dtype) == ("cpu", torch.float32)
+    (x,), dims = floats(x.to(torch.float64) if is_wide else x), axes(x, dims)
     freedom = count(x, dims) - int(correction)
     decline_if(facts().at_most(freedom, 0))
     center, squares = mean_and_squares(x, dims)

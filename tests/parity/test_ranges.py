@@ -1,0 +1,92 @@
+"""Values near the ends of a dtype's range, and Python's numbers, which have other ends."""
+
+import math
+
+import pytest
+import torch
+from parity.harness import parity, raised
+
+import fulgurite
+
+
+@parity
+def test_a_wide_scale_beside_halves(compile, device):
+    def f(x, scale):
+        return x * scale, scale * x, (x * 1024) / scale, torch.lerp(x, x, scale)
+
+    x = torch.tensor([0.0, 0.01, 0.5], dtype=torch.half, device=device)
+    return compile(f)(x, torch.tensor(65536.0, device=device))
+
+
+@parity(devices=["cpu"])
+def test_the_cpu_rounds_a_number_that_it_adds_to_halves(compile, device):
+    f = compile(lambda x, n: (x + n, n - x, x**0.5))
+    x = torch.tensor([-100.0, 100.0, -math.inf], dtype=torch.half)
+    return [f(x, n) for n in (65536.0, 65537.0, 1.5)]
+
+
+@parity
+def test_a_scale_on_the_host(compile, device):
+    f = compile(lambda x, scale: (x.cos() * scale - 1, x / scale > scale))
+    x, seen = torch.tensor([1.5, 1.0], dtype=torch.half, device=device, requires_grad=True), []
+    for scale in (torch.tensor(65536.0), torch.tensor(0.5), torch.tensor(3)):
+        y, is_above = f(x, scale)
+        seen += [y, is_above, torch.autograd.grad(y, x, torch.full_like(y, 0.25))]
+    return seen
+
+
+@pytest.mark.cuda
+def test_a_scale_on_the_host_splits_no_fusion():
+    program = fulgurite.lower(lambda x, scale: (x.cos() * scale).sin()).run_passes("default")
+    program(torch.ones(4, device="cuda"), torch.tensor(2.0))
+    text = fulgurite.format_module(program.ir)
+    assert text.count("fusion.region") == 1 and "torch.aten" not in text
+
+
+@parity(devices=["cpu"])
+def test_deviations_whose_squares_leave_float32(compile, device):
+    f, seen = compile(lambda x: (x.std(), x.var())), []
+    for scale in (1e25, 2e18, 1e-25):
+        x = (torch.arange(12.0) * scale).requires_grad_()
+        deviation, variance = f(x)
+        seen += [deviation / scale, variance, torch.autograd.grad(deviation, x)]
+    return seen
+
+
+@parity
+def test_ints_beyond_int64(compile, device):
+    f = compile(lambda x: (x / 2**63, x / (2**64 - 1), x < 2**63))
+    return f(torch.tensor([2.0**62, -(2.0**61)], dtype=torch.double, device=device))
+
+
+@parity
+def test_changing_ints_do_not_wrap(compile, device):
+    x = torch.ones(2, device=device)
+    cubed = compile(lambda x, n: x / n**3)
+    by_size = compile(lambda x, y: x * y.shape[0] ** 3)
+    return (
+        [cubed(x, n) * float(n) ** 3 for n in (2, 3, 2_500_000, 4)],
+        [by_size(x, x[:1].expand(n)) for n in (2, 3, 2_500_000)],
+    )
+
+
+@parity(fallback=True)
+def test_a_changing_int_outgrows_int64(compile, device):
+    f = compile(lambda x, n: x * n)
+    return [f(torch.ones(2, device=device), n) for n in (2, 3, 2**63 + 5)]
+
+
+@parity(rejects=True)
+def test_a_changing_fill_value_is_checked(compile, device):
+    x, seen = torch.tensor([1.0, -1.0], device=device), []
+    for given, values in ((x, (1.5, 2.5, -1e300, -math.inf)), (x.int(), (5, 6, 2**32 + 7, 7))):
+        f = compile(lambda x, value: x.masked_fill(x > 0, value))
+        seen += [raised(lambda: f(given, value)) or f(given, value) for value in values]  # noqa: B023
+    return seen
+
+
+@parity
+def test_any_byte_but_zero_is_true(compile, device):
+    mask = torch.tensor([0, 255, 2], dtype=torch.uint8, device=device).view(torch.bool)
+    f = compile(lambda m, x: ((x * m).sum(), m.float().mean(), torch.where(~m, x, 5)))
+    return f(mask, torch.ones(3, device=device))
