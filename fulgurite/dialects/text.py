@@ -91,10 +91,10 @@ def _suggest_op(name: str) -> str:
 class _Parser(Parser):
     """Takes only the part of MLIR's syntax that modules are printed in."""
 
-    def __init__(self, text: str, name: str) -> None:
+    def __init__(self, text: str, name: str, first_line: int) -> None:
         super().__init__(TorchContext(), text, name)
         self._text, self._name = text, StringAttr(name)
-        self._line, self._counted = 1, 0
+        self._line, self._counted = first_line, 0
         # The locations that the text states. Until it verifies, ops point into the text instead.
         self.stated: dict[Operation, Any] = {}
 
@@ -110,6 +110,13 @@ class _Parser(Parser):
             self.stated[op] = op.location
         op.location = FileLineColLoc(self._name, IntAttr(line), IntAttr(column))
         return op
+
+    def parse_optional_str_literal(self) -> str | None:
+        """xDSL prints what is not ASCII as escaped UTF-8, and then takes that for bytes."""
+        if (text := super().parse_optional_str_literal()) is not None:
+            return text
+        data = self.parse_optional_bytes_literal()
+        return None if data is None else data.decode()
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         start = self._text.rfind(name, 0, self.pos)
@@ -137,15 +144,14 @@ class _Parser(Parser):
             self.raise_error("an alias can stand only for a torch type or a location", start)
 
 
-def _place(text: str, name: str, position: int) -> Place:
-    return Place(name, text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position))
+def _place(text: str, start: Place, position: int) -> Place:
+    line = start.line + text.count("\n", 0, position)
+    return Place(start.file, line, position - text.rfind("\n", 0, position))
 
 
-def _enforce_limits(text: str, name: str) -> None:
+def _enforce_limits(text: str, start: Place) -> None:
     if len(text) > MOST_CHARACTERS:
-        raise InvalidIR(
-            f"the text is over the limit of {MOST_CHARACTERS >> 20} MiB", Place(name, 1, 1)
-        )
+        raise InvalidIR(f"the text is over the limit of {MOST_CHARACTERS >> 20} MiB", start)
     depth = 0
     for match in _SCANNED.finditer(text):
         if match.lastgroup == "open":
@@ -155,32 +161,33 @@ def _enforce_limits(text: str, name: str) -> None:
         if depth > DEEPEST_NESTING or match.lastgroup in _REFUSED:
             too_deep = f"brackets nest deeper than the limit of {DEEPEST_NESTING}"
             message = _REFUSED.get(match.lastgroup or "", too_deep)
-            raise InvalidIR(message, _place(text, name, match.start()))
+            raise InvalidIR(message, _place(text, start, match.start()))
 
 
-def parse_module(text: str, name: str = "<text>") -> ModuleOp:
+def parse_module(text: str, name: str = "<text>", *, first_line: int = 1) -> ModuleOp:
     """Parse and verify, or raise `InvalidIR`. `name` is the file that errors point to.
 
+    `first_line` is the line of that file at which the text starts.
     Where stated types rest on a fact about sizes, the module gains it as an assumption.
     """
-    text = text.removeprefix("\ufeff")
-    _enforce_limits(text, name)
+    text, start = text.removeprefix("\ufeff"), Place(name, first_line, 1)
+    _enforce_limits(text, start)
     parser = None
     try:
-        parser = _Parser(text, name)
+        parser = _Parser(text, name, first_line)
         module = parser.parse_module()
     except ParseError as error:
         message = _CLEARER.get(error.msg, error.msg)
-        raise InvalidIR(message, _place(text, name, error.span.start)) from None
+        raise InvalidIR(message, _place(text, start, error.span.start)) from None
     except (InvalidIR, Unsupported, VerifyException, AssertionError, *MISFITS) as error:
         # xDSL and sympy also refuse text through plain exceptions.
         message = "the text nests too deeply" if isinstance(error, RecursionError) else str(error)
-        place = _place(text, name, parser.pos if parser else 0)
+        place = _place(text, start, parser.pos if parser else 0)
         raise InvalidIR(message or "this cannot be parsed", place) from error
     try:
         verify(module, thorough=True)
     except InvalidIR as error:
-        raise error.at(Place(name, 1, 1)) from error.__cause__
+        raise error.at(start) from error.__cause__
     for op, location in parser.stated.items():
         op.location = location
     return module

@@ -104,11 +104,11 @@ def _why(error: OSError) -> str:
     return error.strerror.lower() if error.strerror else str(error)
 
 
-def _split(text: str) -> Iterator[str]:
-    """Each part keeps its line numbers."""
-    line = 0
+def _split(text: str) -> Iterator[tuple[str, int]]:
+    """Each part, with the line at which it starts."""
+    line = 1
     for part in re.split(r"(?m)^[ \t]*// -----[ \t]*$", text):
-        yield "\n" * line + part
+        yield part, line
         line += part.count("\n")
 
 
@@ -117,14 +117,14 @@ def _process_file(options: Namespace, passes: Sequence[ModulePass]) -> str | Non
     name = "<stdin>" if options.file == "-" else options.file
     watcher, text = Watcher(options, passes), _read(options.file, name)
     outputs, failed = [], False
-    for part in _split(text) if options.split_input_file else [text]:
-        error = None
+    for part, line in _split(text) if options.split_input_file else [(text, 1)]:
+        error, start = None, Place(name, line, 1)
         try:
-            outputs.append(_process(part, name, Session(options, passes), watcher))
+            outputs.append(_process(part, start, Session(options, passes), watcher))
         except Diagnostic as caught:
             error = caught
         if options.verify_diagnostics:
-            problems = expectations.compare(part, name, error)
+            problems = expectations.compare(part, start, error)
         else:
             problems = [error] if error else []
         for problem in problems:
@@ -136,9 +136,9 @@ def _process_file(options: Namespace, passes: Sequence[ModulePass]) -> str | Non
     return None if failed else _SEPARATOR.join(outputs)
 
 
-def _process(text: str, name: str, session: Session, watcher: Watcher) -> str:
+def _process(text: str, start: Place, session: Session, watcher: Watcher) -> str:
     with watcher.timing("parse"):
-        module = parse_module(text, name)
+        module = parse_module(text, start.file, first_line=start.line)
     if session.options.reduce:
         module = reduce(module, session)
     else:

@@ -23,14 +23,14 @@ class _Expected(NamedTuple):
     pattern: re.Pattern[str]
 
 
-def compare(text: str, name: str, error: Diagnostic | None) -> list[Diagnostic]:
+def compare(text: str, start: Place, error: Diagnostic | None) -> list[Diagnostic]:
     """What is wrong with the comments in `text`, given the error that it caused."""
     problems: list[Diagnostic] = []
-    expected, matched = _read_comments(text.split("\n"), name), False
+    expected, matched = _read_comments(text.split("\n"), start), False
     for each in expected:
         place = error and error.place
         # An error that points nowhere in this file, but into the model, fits any line.
-        on_line = not place or place.file != name or place.line == each.line
+        on_line = not place or place.file != start.file or place.line == each.line
         if error and on_line and each.pattern.search(error.message):
             matched = True
         else:
@@ -41,12 +41,12 @@ def compare(text: str, name: str, error: Diagnostic | None) -> list[Diagnostic]:
     return problems
 
 
-def _read_comments(lines: list[str], name: str) -> list[_Expected]:
+def _read_comments(lines: list[str], start: Place) -> list[_Expected]:
     found = []
     for at, line in enumerate(lines):
         if not (mark := _MARK.search(line)):
             continue
-        place = Place(name, at + 1, mark.start() + 1)
+        place = Place(start.file, start.line + at, mark.start() + 1)
         if not (comment := _COMMENT.match(line, mark.start())):
             raise Diagnostic("write this as `// expected-error@+1 {{part of the message}}`", place)
         parts = re.split(r"\{\{(.*?)\}\}", comment["text"]) if comment["re"] else [comment["text"]]
@@ -56,7 +56,9 @@ def _read_comments(lines: list[str], name: str) -> list[_Expected]:
         except re.error as error:
             raise Diagnostic(f"this is not a regular expression: {error.msg}", place) from None
         found.append(
-            _Expected(place, _target(lines, at, comment["at"]) + 1, comment["text"], pattern)
+            _Expected(
+                place, start.line + _target(lines, at, comment["at"]), comment["text"], pattern
+            )
         )
     return found
 
