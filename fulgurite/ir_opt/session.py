@@ -97,4 +97,6 @@ def reproduce(failure: PipelineFailed, options: Namespace) -> str:
             flags += ["--seed", str(options.seed)]
     header = f"// RUN: ir-opt %s {shlex.join(flags)}".replace("\n", " ")
     path = save_reproducer(f"{header}\n{format_module(failure.before, locations=True)}", ".mlir")
+    if path is None:
+        return "  a reproducer could not be written to the temporary folder"
     return f"  reproduce with: {shlex.join(['ir-opt', str(path), *flags])}"

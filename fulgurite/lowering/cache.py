@@ -20,7 +20,9 @@ _stores = itertools.count()
 
 
 def cache_folder() -> Path:
-    folder = Path(os.environ.get("FULGURITE_CACHE_DIR") or platformdirs.user_cache_dir("fulgurite"))
+    named = os.environ.get("FULGURITE_CACHE_DIR") or platformdirs.user_cache_dir("fulgurite")
+    # No shell expands a `~` that comes from a Dockerfile or a `.env` file.
+    folder = Path(os.path.expanduser(named))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
@@ -75,8 +77,15 @@ def trim(folder: Path, limit: int) -> None:
             path.unlink(missing_ok=True)
 
 
-def save_reproducer(source: str, suffix: str) -> Path:
-    handle, path = tempfile.mkstemp(suffix, "fulgurite-reproducer-")
-    with os.fdopen(handle, "w", encoding="utf-8") as file:
-        file.write(source)
+def save_reproducer(source: str, suffix: str) -> Path | None:
+    """None if it cannot be written. A full disk may be the very failure that it is about."""
+    path = None
+    try:
+        handle, path = tempfile.mkstemp(suffix, "fulgurite-reproducer-")
+        with os.fdopen(handle, "w", encoding="utf-8") as file:
+            file.write(source)
+    except OSError:
+        if path is not None:
+            Path(path).unlink(missing_ok=True)
+        return None
     return Path(path)

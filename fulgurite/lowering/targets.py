@@ -25,7 +25,7 @@ FATAL_CUDA_ERRORS = re.compile(
 
 
 class KernelRefused(Exception):
-    """Building or launching a kernel failed in a compiler that is not ours."""
+    """Building or launching a kernel failed in a compiler that is not ours, or on a full disk."""
 
     def __init__(self, reason: str, reproducer: str, suffix: str) -> None:
         """`reproducer` is the source of a file that shows the failure, and `suffix` its ending."""

@@ -70,10 +70,11 @@ class Launcher:
             self.kernel = built
             return
         successor = targets.successor(str(self.target), self.region.values[0].device)
+        path = save_reproducer(built.reproducer, built.suffix)
         warnings.warn(
             f"{source_line(self.region)}: {self.target} refused a fusion, which runs through "
-            f"{successor.name if successor else 'ATen'} instead: {built}\n"
-            f"To reproduce it, see {save_reproducer(built.reproducer, built.suffix)}",
+            f"{successor.name if successor else 'ATen'} instead: {built}"
+            + (f"\nTo reproduce it, see {path}" if path else ""),
             stacklevel=2,
         )
         if successor is None:

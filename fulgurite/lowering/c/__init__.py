@@ -1,9 +1,9 @@
 """The CPU target: vectorized loop nests on PyTorch's OpenMP threads."""
 
+import ctypes
 import functools
-import os
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 
@@ -12,11 +12,13 @@ from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
 from fulgurite.lowering import pool
 from fulgurite.lowering.c import products
-from fulgurite.lowering.c.compiler import PRELUDE, Compiler, find_compiler
+from fulgurite.lowering.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
 from fulgurite.lowering.c.launch import launcher
-from fulgurite.lowering.c.printer import print_kernel
+from fulgurite.lowering.c.printer import Printed, print_kernel
 from fulgurite.lowering.loops import overwritable, to_loops
-from fulgurite.lowering.targets import Kernel, Target
+from fulgurite.lowering.loops.form import LoopKernel
+from fulgurite.lowering.targets import Kernel, KernelRefused, Target
+from fulgurite.lowering.workers import Workers
 
 
 class CTarget(Target):
@@ -35,15 +37,15 @@ class CTarget(Target):
         sources = [print_kernel(kernel, f"{kernel.name}_{at}").source for at, kernel in kernels]
         return "\n".join((PRELUDE, *sources))
 
-    def build(self, regions: Sequence[Op]) -> Sequence[Kernel]:
+    def build(self, regions: Sequence[Op]) -> Sequence[Kernel | KernelRefused]:
         compiler = _compiler()
-        with ThreadPoolExecutor(os.cpu_count()) as workers:
+        with Workers() as workers:
             # One kernel compiles while the next is being written.
             jobs = []
             for kernel in map(to_loops, regions):
                 printed = print_kernel(kernel, kernel.name)
                 jobs.append((kernel, printed, workers.submit(compiler.load, printed.source)))
-        return [launcher(k, printed, getattr(job.result(), k.name)) for k, printed, job in jobs]
+        return [_finished(*job) for job in jobs]
 
     def overwritable(self, region: Op) -> Sequence[Collection[int]]:
         return overwritable(to_loops(region))
@@ -57,6 +59,15 @@ class CTarget(Target):
             assert call.operator.meaning is not None
             return pool.with_room_made(call.operator.meaning, _result_bytes(call))
         return functools.partial(implementation, products.multiplier(_compiler()))
+
+
+def _finished(
+    kernel: LoopKernel, printed: Printed, job: Future[ctypes.CDLL]
+) -> Kernel | KernelRefused:
+    try:
+        return launcher(kernel, printed, getattr(job.result(), kernel.name))
+    except CompilerFailed as failure:
+        return KernelRefused(str(failure), f"{PRELUDE}\n{printed.source}", ".c")
 
 
 def _result_bytes(call: Op) -> int:

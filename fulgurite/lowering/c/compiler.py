@@ -31,7 +31,7 @@ _FLAGS = (
 
 
 class CompilerFailed(Exception):
-    pass
+    """The compiler failed, or its result could not be written or loaded, as on a full disk."""
 
 
 @attrs.frozen
@@ -41,7 +41,16 @@ class Compiler:
     identity: str
 
     def load(self, source: str, flags: tuple[str, ...] = ()) -> ctypes.CDLL:
-        source = f"{PRELUDE}\n{source}"
+        try:
+            library = self._build(f"{PRELUDE}\n{source}", flags)
+        except OSError as error:
+            raise CompilerFailed(f"cannot write or load a kernel: {error}") from None
+        # A process can map only so many files.
+        weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+        (ctypes.c_void_p * 3).in_dll(library, "fulgurite_openmp")[:] = internals.openmp_functions()
+        return library
+
+    def _build(self, source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
         key = cache.digest(repr((self, flags, source)))
         # A private copy is loaded, which no other process can change or remove meanwhile.
         with tempfile.TemporaryDirectory(prefix="fulgurite-") as scratch:
@@ -51,11 +60,7 @@ class Compiler:
                 cache.store(key, path.read_bytes())
             else:
                 path.write_bytes(built)
-            library = ctypes.CDLL(str(path))
-        # A process can map only so many files.
-        weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
-        (ctypes.c_void_p * 3).in_dll(library, "fulgurite_openmp")[:] = internals.openmp_functions()
-        return library
+            return ctypes.CDLL(str(path))
 
 
 def _run(command: tuple[str, ...], source: str) -> str:
@@ -74,7 +79,7 @@ def _find(name: str) -> Compiler | str:
     try:
         compiler = Compiler(command, _run((*command, "-dM", "-E", "-x", "c", "-"), ""))
         compiler.load("")
-    except (CompilerFailed, OSError) as error:
+    except CompilerFailed as error:
         return f"no working C compiler was found ({str(error).splitlines()[0]})"
     return compiler
 

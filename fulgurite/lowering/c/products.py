@@ -8,6 +8,7 @@ import ctypes
 import functools
 import math
 import struct
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from fulgurite.ir import layouts
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
 from fulgurite.lowering import pool
-from fulgurite.lowering.c.compiler import Compiler
+from fulgurite.lowering.c.compiler import Compiler, CompilerFailed
 
 SOURCE = Path(__file__).with_name("product.c").read_text(encoding="utf-8")
 _ARGUMENTS = struct.Struct("20q")
@@ -33,7 +34,10 @@ _FEWEST_MULTIPLICATIONS, _FEWEST_ROWS, _FEWEST_COLUMNS = 1 << 19, 12, 32
 def multiplier(compiler: Compiler) -> head_loss.Multiply:
     is_wide_amd = all(f"#define {name}" in compiler.identity for name in ("__AVX512F__", "__znver"))
     if is_wide_amd and torch.backends.mkl.is_available():
-        return load(compiler)
+        try:
+            return load(compiler)
+        except CompilerFailed as failure:
+            warnings.warn(f"matrix products run through ATen: {failure}", stacklevel=2)
     return head_loss.multiply
 
 

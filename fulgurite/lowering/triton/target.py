@@ -2,10 +2,9 @@
 
 import functools
 import importlib
-import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from fulgurite.lowering.targets import Kernel, KernelRefused, Target
 from fulgurite.lowering.triton.host import Host
 from fulgurite.lowering.triton.plan import plan
 from fulgurite.lowering.triton.script import script
+from fulgurite.lowering.workers import Workers
 
 _OLDEST = 3, 6
 
@@ -52,7 +52,7 @@ class Triton(Target):
         if not torch.cuda.is_available():
             return hosts
         # Triton calls `ast.parse`, which fails in Python 3.11.7 if a finalizer switches threads.
-        with without_collection(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        with without_collection(), Workers() as pool:
             jobs = [[pool.submit(kernel.prepare) for kernel in host.kernels] for host in hosts]
         return [_refusal_among(own) or host for host, own in zip(hosts, jobs, strict=True)]
 
