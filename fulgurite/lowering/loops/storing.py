@@ -21,6 +21,9 @@ _SIMPLE = (
 _COSTS = {**dict.fromkeys(_SIMPLE, 1), "cast": 0, "full": 0, "iota": 0, "div": 3, "gather": 2}
 # These bound the size of a loop body, and the depth of the recursion that builds it.
 _MOST_COPIES, _MOST_NESTED = 4, 64
+# A merge of dimensions divides an index, which then stands in both the quotient and the remainder.
+# So a chain of them, as of channel shuffles, doubles the size of an address with each link.
+_MOST_MERGES = 4
 
 
 def is_looped_reduction(op: Op) -> bool:
@@ -36,6 +39,16 @@ def _is_unrolled(op: Op) -> bool:
     return prim.kind_of(op) is prim.Kind.REDUCTION and not is_looped_reduction(op)
 
 
+def _merges(op: Op) -> bool:
+    if op.operator is not prim.reshape:
+        return False
+    old, new = (
+        {sizes.product(shape[:at]) for at in range(len(shape) + 1)}
+        for shape in (op.arguments[0].shape, op.values[0].shape)
+    )
+    return not old <= new
+
+
 def _cost(ops: Collection[Op]) -> int:
     computing = (op for op in ops if not op.operator.is_view)
     return sum(_COSTS.get(op.name.removeprefix("prim."), _EXPENSIVE) for op in computing)
@@ -49,8 +62,11 @@ def values_to_store(
     inlined: defaultdict[SSAValue, set[Op]] = defaultdict(set)
     stage: defaultdict[SSAValue, int] = defaultdict(int)
     nesting: defaultdict[SSAValue, int] = defaultdict(int)
+    merges: defaultdict[SSAValue, int] = defaultdict(int)
     for op in ops:
         (value,) = op.results
+        if (is_merge := _merges(op)) and merges[op.operands[0]] == _MOST_MERGES:
+            stored.add(op.operands[0])
         if op.operator in (prim.broadcast, prim.gather):
             source = op.operands[0]
             repeats = facts.hint(op.values[0].numel) > facts.hint(op.arguments[0].numel)
@@ -63,6 +79,7 @@ def values_to_store(
         computed = [x for x in op.operands if x not in stored]
         inlined[value] = {op}.union(*(inlined[x] for x in computed))
         nesting[value] = 1 + max((nesting[x] for x in computed), default=0)
+        merges[value] = is_merge + max((merges[x] for x in computed), default=0)
         stage[value] = max((stage[x] for x in op.operands), default=0)
         if is_looped_reduction(op):
             stage[value] += 1
