@@ -28,7 +28,9 @@ class EagerLayouts:
 
     def corrected(self, operator: Aten, arguments: Sequence[Any], returned: Any) -> Any:
         """What a call on fakes returned, in the layout of the real kernel's results."""
-        plain = operator.effect is Effect.NONE and not operator.written and not operator.is_view
+        # Batch norm writes to its statistics, but what it returns is new.
+        is_new = len(operator.fresh_results(returned)) == len(flatten(returned))
+        plain = operator.effect is Effect.NONE and is_new and not operator.is_view
         if not plain or is_costly(operator) or not any(map(self._is_unusual, flatten(arguments))):
             return returned
         described = map_arguments(self._describe, arguments)

@@ -99,6 +99,10 @@ class Recorder(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        # Dynamo spells an optimizer's `addcmul_` so. Outside of Inductor it means `a * b + c`.
+        if str(func) == "prims.fma.default":
+            product = self.__torch_dispatch__(aten("mul.Tensor").overload, types, args[:2])
+            func, args = aten("add.Tensor").overload, (product, args[2])
         run = functools.partial(func, *args, **(kwargs or {}))
         # What follows a custom op in the same call is its `setup_context`, which backward records.
         if self._muted or _only_asks(func) or (self._pending and self._is_target(self._pending)):

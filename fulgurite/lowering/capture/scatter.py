@@ -10,6 +10,7 @@ from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.value import Value
 
 _RESHAPES = ("view", "alias", "detach", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
+_SPLITS = ("split.Tensor", "split_with_sizes", "unsafe_split.Tensor", "unsafe_split_with_sizes")
 
 
 def _unpermute(base: Value, new: Value, dims: Sequence[int]) -> Value:
@@ -39,6 +40,12 @@ def scatter(base: Value, operator: Aten, arguments: Sequence[Any], item: int, ne
     name = operator.short_name
     if name in _INVERSES:
         return view(_INVERSES[name](base, new, *arguments), base.shape)
+    if name == "unbind.int":
+        return aten("select_scatter")(base, new, arguments[0], item)
+    if name in _SPLITS:
+        lengths, dim = arguments
+        start = sum(lengths[:item]) if isinstance(lengths, list | tuple) else lengths * item
+        return aten("slice_scatter")(base, new, dim, start, start + new.shape[dim])
     if name in _OVERLAPPING and not (name == "expand" and new.numel == base.numel):
         raise Unsupported(f"it writes to the result of {name}, whose elements may overlap")
     # Any other view tells where its elements are when it is applied to their numbers.

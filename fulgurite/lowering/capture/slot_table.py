@@ -14,7 +14,7 @@ from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
 from fulgurite.lowering.capture.functional import functional_twin
 from fulgurite.lowering.capture.slots import Memory, Slot, View
-from fulgurite.lowering.capture.spans import in_memory_order, same_or_apart
+from fulgurite.lowering.capture.spans import in_memory_order, may_overlap_itself, same_or_apart
 
 
 class SlotTable:
@@ -103,7 +103,8 @@ class SlotTable:
                 raise Unsupported(f"{name} resizes an input or a view")
             self.add_owner(target, value)
             return
-        if any(n != 1 and step == 0 for n, step in zip(slot.type.shape, slot.strides, strict=True)):
+        # A write to one row of an expanded input changes the other rows too.
+        if may_overlap_itself(slot) or may_overlap_itself(slot.root):
             raise Unsupported(f"{name} writes to a tensor whose elements share memory")
         if is_lazy(target) and tracked and (value.grad or target.requires_grad):
             raise Unsupported(f"{name} writes to a lazy conjugate or negation that has grad")

@@ -1,7 +1,10 @@
 """Where in its storage a tensor lies."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.ir import layouts
+from fulgurite.ir import layouts, sizes
 from fulgurite.ir.builder import current_builder, facts
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.layouts import Strides
@@ -35,11 +38,51 @@ def same_or_apart(a: tuple[Slot, Size], b: tuple[Slot, Size]) -> bool:
     (slot_a, offset_a), (slot_b, offset_b) = a, b
     if (slot_a.type, slot_a.strides, offset_a) == (slot_b.type, slot_b.strides, offset_b):
         return True
-    start_a, end_a = _byte_range(slot_a, offset_a)
-    start_b, end_b = _byte_range(slot_b, offset_b)
-    return facts().at_most(end_a, start_b) or facts().at_most(end_b, start_a)
+    return _apart(_Bytes.of(slot_a, offset_a), _Bytes.of(slot_b, offset_b))
 
 
-def _byte_range(slot: Slot, offset: Size) -> tuple[Size, Size]:
-    itemsize = slot.type.dtype.itemsize
-    return offset * itemsize, _end(slot.type.shape, slot.strides, offset) * itemsize
+def may_overlap_itself(slot: Slot) -> bool:
+    """Whether two of a tensor's elements may be the same memory, as after `expand` or `unfold`."""
+    shape, strides = slot.type.shape, slot.strides
+    if layouts.is_dense(shape, strides, facts()) or facts().hint(slot.type.numel) == 0:
+        return False
+    span = _Bytes.of(slot, 0)
+    while span.dims:
+        step, span = span.dims[0][1], span.first_row()
+        if not facts().at_most(span.end, step):
+            return True
+    return False
+
+
+class _Bytes(NamedTuple):
+    """The bytes of a tensor. `dims` has each extent and step, from the outermost in memory."""
+
+    start: Size
+    dims: Sequence[tuple[Size, Size]]
+    itemsize: int
+
+    @staticmethod
+    def of(slot: Slot, offset: Size) -> "_Bytes":
+        itemsize, pairs = slot.type.dtype.itemsize, zip(slot.type.shape, slot.strides, strict=True)
+        dims = [(size, sizes.normalize(step * itemsize)) for size, step in pairs if size != 1]
+        dims.sort(key=lambda dim: -facts().hint(dim[1]))
+        return _Bytes(offset * itemsize, dims, itemsize)
+
+    @property
+    def end(self) -> Size:
+        return self.start + self.itemsize + sum((size - 1) * step for size, step in self.dims)
+
+    def first_row(self) -> "_Bytes":
+        return self._replace(dims=self.dims[1:])
+
+
+def _apart(a: _Bytes, b: _Bytes) -> bool:
+    if facts().at_most(a.end, b.start) or facts().at_most(b.end, a.start):
+        return True
+    if not (a.dims and b.dims) or (step := a.dims[0][1]) != b.dims[0][1]:
+        return False
+    # Rows take turns, as those of chunks do. If the first of each lie within one step, no later
+    # row reaches back to them, and every pair of rows repeats the first pair.
+    a, b = a.first_row(), b.first_row()
+    within = all(facts().at_most(x.end, y.start + step) for x in (a, b) for y in (a, b))
+    return within and _apart(a, b)

@@ -78,7 +78,7 @@ def _(out: TensorType, x: Value, dim: int, index: Size) -> Value:
     return reshape_to(_window(x, dim, _from_start(index, x.shape[dim]), 1), out.shape)
 
 
-@decomposition("split.Tensor", "split_with_sizes")
+@decomposition("split.Tensor", "split_with_sizes", "unsafe_split.Tensor", "unsafe_split_with_sizes")
 def _(outs: Any, x: Value, lengths: Any, dim: int) -> list[Value]:
     parts = outs if isinstance(outs, tuple) else (outs,)
     dim = axis(x, dim)
