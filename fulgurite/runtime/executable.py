@@ -12,7 +12,7 @@ from xdsl.dialects.func import FuncOp
 from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch import autograd, boundary, collectives
-from fulgurite.dialects.torch.draws import devices_drawn_from
+from fulgurite.dialects.torch.draws import Site, devices_drawn_from, keeps_eagers_draws
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import has_grad
@@ -47,6 +47,7 @@ class Executable:
         self._grad_mode = any(has_grad(type) for op in computed for type in op.result_types)
         modes = [op.literals[0] for op in ops if op.operator is boundary.set_grad_enabled]
         self._final_grad_mode: bool | None = modes[-1] if modes else None
+        self._draws_at = Site.of(module) if keeps_eagers_draws(module) else None
         self.recorders: dict[FuncOp, Recorder] = {}
         self._main = write_function(main.body.block, "main", self._link, is_entry=True)
         weakref.finalize(self, POOL.release)
@@ -61,6 +62,8 @@ class Executable:
     def run(self, arguments: list[Any]) -> Sequence[Any]:
         """Run on arguments that are known to fit. Raises `FailedWithoutEffect` where it can."""
         symbols, grad_mode = self.signature.symbols(arguments), torch.is_grad_enabled()
+        if self._draws_at is not None:
+            self._draws_at.visit()
         internals.SET_GRAD_ENABLED(self._grad_mode)
         try:
             if internals.any_autocast_enabled():

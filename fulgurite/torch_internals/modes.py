@@ -53,10 +53,21 @@ def autograd_available() -> Iterator[None]:
         yield
 
 
+def _hides_no_hooks(saved: torch.Tensor) -> torch.Tensor:
+    return saved
+
+
+def caller_hooks_saved_tensors() -> bool:
+    """Also while Dynamo has switched those hooks off, and inside `apart_from_the_caller`."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # pyright: ignore
+    return hooks is not None and hooks[1] is not _hides_no_hooks
+
+
 @contextmanager
 def apart_from_the_caller() -> Iterator[None]:
     """Keep the caller's hooks on saved tensors, and anomaly detection, away from the compiler."""
-    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+    unpack = (lambda saved: saved) if caller_hooks_saved_tensors() else _hides_no_hooks
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack)
     allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()  # pyright: ignore
     with hooks if allowed else nullcontext(), torch.autograd.set_detect_anomaly(False):
         yield

@@ -15,6 +15,9 @@ from fulgurite.lowering import cache
 from fulgurite.lowering.c import compiler
 from fulgurite.passes import decompose
 
+# Dropout is fused only where it has a gradient.
+GAINS = torch.ones(256, 512, requires_grad=True)
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
@@ -132,7 +135,7 @@ def test_clang_builds_kernels_and_products(monkeypatch):
         (lambda x: x.softmax(1), torch.float32),
         (lambda x: F.layer_norm(x, x.shape[1:]), torch.float32),
         (lambda x: (x * x).sum(0), torch.float32),
-        (lambda x: F.dropout(x).clamp(0, 0), torch.float32),
+        (lambda x: F.dropout(x * GAINS).clamp(0, 0), torch.float32),
     ],
 )
 def test_hot_loops_are_vectorized(folder, tmp_path, function, dtype):

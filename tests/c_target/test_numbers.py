@@ -66,7 +66,8 @@ def test_any_number_of_threads_gives_the_same_result_each_time(threads):
 
 
 def test_draws_are_uniform_and_independent():
-    draws = run(lambda x: torch.rand_like(x), torch.empty(1 << 20)).double()
+    draws = run(lambda x: torch.rand_like(x) + x, torch.zeros(1 << 20, requires_grad=True))
+    draws = draws.detach().double()
     counts = draws.histc(256, 0, 1)
     assert ((counts - 4096).square() / 4096).sum() < 350  # The chi-square's 99.99% point.
     for lag in (1, 2, 16, 1024):

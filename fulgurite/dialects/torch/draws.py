@@ -1,16 +1,27 @@
 """The states of the random generators, and the ops by which backward repeats a draw."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Self
 
+import attrs
 import torch
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 
-from fulgurite.dialects.torch.aten import Aten
+from fulgurite import torch_internals as internals
+from fulgurite.dialects.torch.aten import Aten, aten
+from fulgurite.ir import functions
 from fulgurite.ir.errors import require
-from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.op import Effect, Op, source_line
 from fulgurite.ir.operator import operator
 from fulgurite.ir.types import TapeType, TensorType
 from fulgurite.ir.value import Value
+
+_EAGER_DRAWS = "torch.eager_draws"
+_FUSIBLE = tuple(map(aten, ("native_dropout", "rand", "rand_like")))
+# More than the pieces into which a batch is ever cut.
+_MOST_VISITS = 4096
 
 
 def devices_drawn_from(ops: Iterable[Op]) -> list[torch.device]:
@@ -20,14 +31,57 @@ def devices_drawn_from(ops: Iterable[Op]) -> list[torch.device]:
     return list(dict.fromkeys(type.device for type in types if type.device.type != "meta"))
 
 
+def keep_eagers_draws(module: ModuleOp) -> None:
+    module.attributes[_EAGER_DRAWS] = UnitAttr()
+
+
+def keeps_eagers_draws(module: ModuleOp) -> bool:
+    """Whether every random op has to stay the ATen call that it is."""
+    return _EAGER_DRAWS in module.attributes
+
+
+@attrs.frozen
+class Site:
+    """The first line of a module with a draw that could be fused, and so differ from eager's.
+
+    Gradient caching runs a model without grad, restores the generator, and runs it with grad. Only
+    the generator's state tells that second run from any other training step.
+    """
+
+    line: str
+    device: torch.device
+
+    @classmethod
+    def of(cls, module: ModuleOp) -> Self | None:
+        first = next((op for op in functions.bodies(module) if op.operator in _FUSIBLE), None)
+        if first is None or first.values[0].device.type == "meta":
+            return None
+        return cls(source_line(first), first.values[0].device)
+
+    def visit(self) -> None:
+        """Note that eager's numbers are about to be drawn here."""
+        _VISITS.setdefault(self, deque(maxlen=_MOST_VISITS)).append(self._state())
+
+    def is_revisited(self) -> bool:
+        return self in _VISITS and self._state() in _VISITS[self]
+
+    def _state(self) -> int:
+        with internals.without_dispatch_modes():
+            return hash(tuple(_state_of(self.device).view(torch.int32).tolist()))
+
+
+_VISITS: dict[Site, deque[int]] = {}
+
+
+def _state_of(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
 class GeneratorStates:
     def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._states = {
-            device: torch.get_rng_state()
-            if device.type == "cpu"
-            else torch.get_device_module(device).get_rng_state(device)
-            for device in devices
-        }
+        self._states = {device: _state_of(device) for device in devices}
 
     def restore(self) -> None:
         for device, state in self._states.items():

@@ -23,6 +23,7 @@ from fulgurite.lowering.capture.inputs import Input, describe_inputs, held_tenso
 from fulgurite.lowering.capture.interpreter import GraphRecorder
 from fulgurite.lowering.capture.outputs import emit_outputs
 from fulgurite.lowering.capture.recorder import Recorder
+from fulgurite.lowering.capture.replays import DrawWatcher, choose_draws
 from fulgurite.lowering.capture.screening import screen
 
 
@@ -47,7 +48,7 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
     module, block = ModuleOp([]), Block(arg_types=[each.type for each in inputs])
     builder = Builder(module, block)
     builder.facts.set_hints(symbols.hints)
-    recorder, grad_mode = Recorder(builder, tracks_grad=True), torch.is_grad_enabled()
+    recorder, grad_mode = DrawWatcher(builder, tracks_grad=True), torch.is_grad_enabled()
     graphs = GraphRecorder(recorder)
     with graphs.recording():
         fakes = [_bind(recorder, *each) for each in zip(inputs, block.args, strict=True)]
@@ -63,6 +64,7 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
     for each, arg in zip(inputs, block.args, strict=True):
         arg.name_hint = each.name
     _add_main(module, block, inputs)
+    choose_draws(module, has_own_gradient=_has_gradients(block) and not recorder.draws_without_grad)
     boxed = [at for at, each in enumerate(inputs) if each.is_boxed]
     return Captured(module, held, boxed, symbols.numbers)
 
