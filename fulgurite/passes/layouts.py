@@ -91,7 +91,7 @@ class _Planner:
             return self._predict(op, op.operator)
         if op.operator is boundary.result:
             return [op.argument("strides") or known[op.operands[0]]]
-        if op.operator is saving.pin:
+        if op.operator in (saving.pin, saving.snapshot):
             return [known[op.operands[0]]]
         if op.operator is autograd.call:
             callee = self._pass_to(op, [known.get(x.ssa) for x in op.argument("arguments")])

@@ -63,6 +63,10 @@ def write_stages(
     return writer.define(name)
 
 
+def _is_untracked_write(op: Op) -> bool:
+    return op.operator is boundary.write_back and not op.argument("tracked")
+
+
 class _Writer:
     def __init__(self, block: Block, link: Linker, order: Sequence[Op]) -> None:
         self._block, self._link = block, link
@@ -123,7 +127,7 @@ class _Writer:
         return not boundary.is_epilogue(op) and self._updates.isdisjoint(op.results)
 
     def _emit_all(self, ops: Sequence[Op]) -> None:
-        for is_batch, run in itertools.groupby(ops, boundary.is_plain_write):
+        for is_batch, run in itertools.groupby(ops, _is_untracked_write):
             for step in [list(run)] if is_batch else ([op] for op in run):
                 self._emit_writes(step) if is_batch else self._emit(step[0])
                 touched = ((x, op) for op in step for x in (*op.operands, *op.results))
@@ -205,11 +209,12 @@ class _Writer:
         """One call for all the arguments of a dtype, such as a network's running statistics."""
         alike: defaultdict[Any, list[Op]] = defaultdict(list)
         for op in ops:
-            alike[op.values[0].dtype, op.values[0].device].append(op)
-        for batch in alike.values():
+            alike[op.values[0].dtype, op.values[0].device, op.argument("hidden")].append(op)
+        for (*_, hidden), batch in alike.items():
             targets, values = ([self._names[op.operands[at]] for op in batch] for at in (0, 1))
             results = self._targets([op.results[0] for op in batch])
-            self._lines.append(f"{results} = {self._call(memory.overwrite, [targets, values])}")
+            call = self._call(memory.overwrite, [targets, values, hidden])
+            self._lines.append(f"{results} = {call}")
 
     def _offer_memory(self, op: Op) -> list[str]:
         """The `into` argument of a kernel, with the memory of the operands that it overwrites."""

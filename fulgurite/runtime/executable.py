@@ -108,19 +108,12 @@ class Executable:
             copied = ownership.unsafe_to_save(callee)
             return functools.partial(_call, self._write_callee(op, callee, copied))
         if op.operator is autograd.attach:
-            return Attach(op, self._write_backward(op, callee))
+            return Attach(op, self._write_backward(op, callee), self.module)
         return self._link_tape(op, callee)
 
     def _link_tape(self, op: Op, callee: FuncOp) -> Callable[..., Sequence[Tape]]:
-        @functools.cache
-        def reference() -> Function:
-            if any(map(collectives.communicates, functions.body(callee))):
-                raise RuntimeError(
-                    "create_graph=True and batched gradients run a compiled forward again, which "
-                    "would repeat its collectives; exclude those with torch.compiler.disable"
-                )
-            return self._write(callee, set())
-
+        communicates = any(map(collectives.communicates, functions.body(callee)))
+        reference = None if communicates else functools.cache(lambda: self._write(callee, set()))
         main_args = op.parent.args  # pyright: ignore[reportOptionalMemberAccess]
         written = {main_args[at] for at in self.writes}
         overwritten = {at for at, operand in enumerate(op.operands) if operand in written}

@@ -45,12 +45,12 @@ def as_result(
 
 
 def overwrite(
-    targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]
+    targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor], hidden: bool
 ) -> Sequence[torch.Tensor]:
     """The meaning of several untracked `torch.write_back` ops."""
     # A kernel may have written in place. Copying a tensor to itself only counts the write.
     pairs = zip(targets, values, strict=True)
     sources = [old if old.data_ptr() == new.data_ptr() else new for old, new in pairs]
     with torch.no_grad():
-        internals.copy_each(targets, sources)
+        internals.copy_each([x.data for x in targets] if hidden else targets, sources)
     return targets

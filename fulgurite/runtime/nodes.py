@@ -4,13 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
 from fulgurite import torch_internals as internals
-from fulgurite.ir import sizes
-from fulgurite.ir.op import Op
+from fulgurite.dialects.torch import autograd
+from fulgurite.dialects.torch.saving import is_snapshot
+from fulgurite.ir import functions, sizes
+from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType
 from fulgurite.runtime.codegen import Function
 from fulgurite.runtime.relay import Relay
+from fulgurite.runtime.snapshots import Snapshots
 
 # Without an input that requires grad, a node's outputs would not require it either.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -19,7 +24,7 @@ _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 class Attach:
     """Called with the operands of one `torch.attach` op."""
 
-    def __init__(self, op: Op, backward: Function | Relay) -> None:
+    def __init__(self, op: Op, backward: Function | Relay, module: ModuleOp) -> None:
         _, outputs, inputs, saved, tape, self.at = op.arguments
         self.backward, self.types = backward, [value.type for value in op.values]
         self.input_count, self._has_tape = len(inputs), tape is not None
@@ -29,6 +34,8 @@ class Attach:
         self._tensors = [at for at, x in enumerate(saved, self._first_saved) if x.is_tensor]
         self._scalars = [at for at, x in enumerate(saved) if not x.is_tensor]
         types = [value.type for value in saved if value.is_tensor]
+        tensors = (_in_forward(value.ssa, module) for value in saved if value.is_tensor)
+        self._snapshots = [at for at, x in enumerate(tensors) if is_snapshot(x)]
         self._saved_dtypes = [type.dtype for type in types]
         self._saved_devices = [type.device for type in types]
         # ATen may keep these on the host whatever their type says, as it does attention's seed.
@@ -46,7 +53,10 @@ class Attach:
         if self._scalars:
             ctx.scalars = [operands[self._first_saved + at] for at in self._scalars]
         if self._tensors:
-            ctx.save_for_backward(*map(operands.__getitem__, self._tensors))
+            tensors = [operands[at] for at in self._tensors]
+            if self._snapshots:
+                ctx.snapshots = Snapshots(tensors, self._snapshots)
+            ctx.save_for_backward(*tensors)
         if self._rank_zero:
             ctx.devices = [operands[self._tensors[at]].device for at in self._rank_zero]
 
@@ -63,12 +73,21 @@ class Attach:
             shapes, devices = self._saved_shapes(ctx.symbols), self._saved_devices.copy()
             for index, at in enumerate(self._rank_zero):
                 devices[at] = ctx.devices[index]
-            saved += map(_as_saved, ctx.saved_tensors, self._saved_dtypes, devices, shapes)
-            if not internals.backward_keeps_graph():
+            tensors, is_last_time = list(ctx.saved_tensors), not internals.backward_keeps_graph()
+            if self._snapshots:
+                ctx.snapshots.restore(tensors, is_last_time=is_last_time)
+            saved += map(_as_saved, tensors, self._saved_dtypes, devices, shapes)
+            if is_last_time:
                 ctx.tape = None
         for index, at in enumerate(self._scalars):
             saved.insert(at, ctx.scalars[index])
         return saved
+
+
+def _in_forward(value: SSAValue, module: ModuleOp) -> SSAValue:
+    if (call := producer(value)) is None or call.operator is not autograd.call:
+        return value
+    return functions.returned(autograd.callee(call, module))[call.results.index(value)]  # pyright: ignore
 
 
 def _as_saved(
@@ -109,7 +128,9 @@ class Compiled(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         grads[:] = [grad if grad is None else _resolved(grad) for grad in grads]
         is_plain = all(grad is None or internals.has_plain_storage(grad) for grad in grads)
-        if torch.is_grad_enabled() or not is_plain:
+        # A dispatch mode, such as a counter of flops, sees nothing of a kernel.
+        is_watched = internals.dispatch_modes_active() and tape is not None and tape.can_run()
+        if torch.is_grad_enabled() or not is_plain or is_watched:
             if tape is None:
                 raise RuntimeError(
                     "a compiled custom autograd.Function supports neither create_graph=True nor "

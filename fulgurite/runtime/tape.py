@@ -27,12 +27,13 @@ def _keep(argument: Any, is_overwritten: bool) -> Any:
 class Tape:
     def __init__(
         self,
-        reference: Callable[[], Function],
+        reference: Callable[[], Function] | None,
         overwritten: Collection[int],
         devices: Sequence[torch.device],
         symbols: Mapping[str, Any],
         *arguments: Any,
     ) -> None:
+        """There is no `reference` if it would repeat collectives."""
         self._reference, self._symbols = reference, symbols
         self._arguments = [_keep(x, at in overwritten) for at, x in enumerate(arguments)]
         self._versions = self._current_versions()
@@ -41,15 +42,28 @@ class Tape:
     def _current_versions(self) -> list[int]:
         return [internals.version_of(x) for x in self._arguments if isinstance(x, torch.Tensor)]
 
+    def can_run(self) -> bool:
+        return self._reference is not None and self._current_versions() == self._versions
+
     def gradients(self, at: int, grads: Sequence[Any], count: int) -> Sequence[Any]:
         """The gradients of the `count` inputs of the node whose values start at `at`."""
+        if self._reference is None:
+            raise RuntimeError(
+                "create_graph=True and batched gradients run a compiled forward again, which "
+                "would repeat its collectives; exclude those with torch.compiler.disable"
+            )
         if self._current_versions() != self._versions:
             raise RuntimeError(
                 "a compiled graph needs its inputs to compute a gradient with create_graph=True, "
                 "but one of them has been modified by an inplace operation"
             )
         create_graph = torch.is_grad_enabled()
-        with internals.autograd_available(), self._states.revisited():
+        # Eager's backward runs no forward, so a dispatch mode is not shown this one.
+        with (
+            internals.without_dispatch_modes(),
+            internals.autograd_available(),
+            self._states.revisited(),
+        ):
             values = self._reference()(self._symbols, list(self._arguments))[at:]
         pairs = [(y, grad) for y, grad in zip(values, grads, strict=False) if grad is not None]
         outputs, cotangents = zip(*pairs, strict=True)

@@ -139,11 +139,13 @@ def test_clang_builds_kernels_and_products(monkeypatch):
     ],
 )
 def test_hot_loops_are_vectorized(folder, tmp_path, function, dtype):
-    check(function, (256, 512), dtype)
-    (entry,) = folder.iterdir()
-    (library := tmp_path / "kernel.so").write_bytes(cache.load(entry.stem))
-    code = subprocess.run(
-        ["objdump", "-d", library], capture_output=True, text=True, check=True
-    ).stdout
-    packed, single = (len(re.findall(rf"\tv?(?:mul|sub|fmadd\d+){kind}s", code)) for kind in "ps")
-    assert packed >= max(single, 1)  # A row's statistics take a few single ones.
+    assert check(function, (256, 512), dtype).fusions
+    for entry in folder.iterdir():
+        (library := tmp_path / "kernel.so").write_bytes(cache.load(entry.stem))
+        code = subprocess.run(
+            ["objdump", "-d", library], capture_output=True, text=True, check=True
+        ).stdout
+        packed, single = (
+            len(re.findall(rf"\tv?(?:mul|sub|fmadd\d+){kind}s", code)) for kind in "ps"
+        )
+        assert packed >= max(single, 1)  # A row's statistics take a few single ones.

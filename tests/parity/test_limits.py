@@ -117,14 +117,6 @@ def test_double_backward_raises_after_any_input_is_overwritten():
         torch.autograd.grad(y, x, create_graph=True)
 
 
-def test_backward_raises_after_the_logits_are_overwritten():
-    logits = leaf(3, 4)
-    loss = compile(lambda logits, labels: F.cross_entropy(logits, labels))(logits, torch.arange(3))
-    logits.detach().div_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
 def test_backward_by_some_inputs_frees_the_graph_for_the_others():
     a, b, f = leaf(), leaf(), compile(lambda a, b: a.sin() + b.cos())
     y = f(a, b)

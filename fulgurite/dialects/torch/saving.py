@@ -1,6 +1,9 @@
 """Ops that change no value, and say how a tensor is kept."""
 
+from xdsl.ir import SSAValue
+
 from fulgurite.ir.errors import require
+from fulgurite.ir.op import producer
 from fulgurite.ir.operator import operator
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
@@ -15,3 +18,13 @@ def _same_type(x: Value) -> TensorType:
 def pin(x: Value) -> TensorType:
     """`x` in memory. No kernel and no backward computes it again, so all readers see equal bits."""
     return _same_type(x)
+
+
+@operator("torch.snapshot", lambda x: x, is_view=True)
+def snapshot(x: Value) -> TensorType:
+    """Saved for backward, it keeps its value whatever the caller writes to the memory of `x`."""
+    return _same_type(x)
+
+
+def is_snapshot(value: SSAValue) -> bool:
+    return (op := producer(value)) is not None and op.operator is snapshot

@@ -18,6 +18,7 @@ from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.types import TensorType, has_grad, without_grad
 from fulgurite.ir.value import Value
+from fulgurite.lowering.capture.data_assignments import drop_idle_assignments
 from fulgurite.lowering.capture.failures import keep_what_may_fail
 from fulgurite.lowering.capture.inputs import Input, describe_inputs, held_tensors
 from fulgurite.lowering.capture.interpreter import GraphRecorder
@@ -42,6 +43,7 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
     """Raises `Unsupported` if the module could not behave as the graph does."""
     if internals.in_transform():
         raise Unsupported("it runs under a torch.func transform or forward-mode differentiation")
+    drop_idle_assignments(graph)
     screen(graph)
     inputs, symbols = describe_inputs(graph, examples)
     held = held_tensors(graph)

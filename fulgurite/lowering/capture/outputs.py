@@ -1,5 +1,6 @@
 """The end of @main: results, writes to arguments, and the views that the caller gets."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +8,18 @@ from typing import Any
 import torch
 
 from fulgurite.dialects.torch import boundary, scalars
+from fulgurite.dialects.torch.aten import Aten, flatten
 from fulgurite.dialects.torch.autograd import detach
 from fulgurite.ir import layouts, sizes
 from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.op import producer
 from fulgurite.ir.value import Value
 from fulgurite.lowering.capture.recorder import Recorder
 from fulgurite.lowering.capture.slots import Slot
+
+_UNVERSIONED = re.compile(
+    r"_native_batch_norm_legit|_batch_norm_with_update|_fused_(adam|sgd|adagrad)"
+)
 
 
 def emit_outputs(recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Value]:
@@ -42,7 +49,8 @@ def emit_outputs(recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[An
         visible[slot] = slot.memory.argument
     for slot, new in written.items():
         tracked = slot.memory.has_tracked_write
-        hidden = not tracked and slot.memory.hidden_writes == slot.memory.writes
+        unseen = slot.memory.hidden_writes + _unversioned_writes(slot.read())
+        hidden = not tracked and unseen >= slot.memory.writes
         visible[slot] = boundary.write_back(visible[slot], new, tracked, hidden)
 
     for slot, tensor in tensors.items():
@@ -81,6 +89,22 @@ def _covers_its_memory(recorder: Recorder, slot: Slot) -> bool:
 def _new_contents(argument: Slot) -> Value:
     value = argument.read()
     return boundary.result(value if argument.memory.has_tracked_write else detach(value))
+
+
+def _unversioned_writes(value: Value) -> int:
+    """How many of the last writes that led to `value` came from kernels that bump no version."""
+    op = producer(detach(value))
+    if (
+        op is None
+        or not isinstance(op.operator, Aten)
+        or not _UNVERSIONED.match(op.operator.short_name)
+    ):
+        return 0
+    before = flatten([op.arguments[at] for at in op.operator.written])
+    after = op.values[len(op.results) - len(before) :]
+    return sum(
+        1 + _unversioned_writes(x) for x, y in zip(before, after, strict=True) if y == detach(value)
+    )
 
 
 def _replay(slot: Slot, visible: dict[Slot, Value], used: dict[Slot, Value]) -> Value:

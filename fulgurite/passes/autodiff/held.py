@@ -15,7 +15,8 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType
 from fulgurite.passes.split import Split
 
-_COPIES = ("torch.aten._to_copy.default", "torch.aten.clone.default")
+_CLONE = "torch.aten.clone.default"
+_COPIES = ("torch.aten._to_copy.default", _CLONE)
 
 
 def mark_what_eager_holds(split: Split, main: FuncOp) -> None:
@@ -23,10 +24,12 @@ def mark_what_eager_holds(split: Split, main: FuncOp) -> None:
     ops, returned = functions.body(forward), functions.returned(forward)
     held = {storage_root(value) for backward in split.nodes for value in split.saved_for(backward)}
     for op in ops:
-        if CHECKPOINT in op.attributes:
-            held |= {root for root in map(storage_root, op.operands) if _enters(root, op)}
-        elif _is_cross_entropy(op) and op.results[0] in held:
+        held |= {root for root in map(storage_root, op.operands) if enters_checkpoint(root, op)}
+        if CHECKPOINT not in op.attributes and _is_cross_entropy(op) and op.results[0] in held:
             held.add(_uncopied(op.operands[0]))
+    # Passes may turn a clone into an alias, but the one that eager holds is safe from writes.
+    clones = (op for op in ops if op.name == _CLONE and CHECKPOINT not in op.attributes)
+    held -= {storage_root(op.operands[0]) for op in clones if op.results[0] in held}
 
     writes = (op for op in functions.body(main) if op.operator is boundary.write_back)
     overwritten = {op.operands[0] for op in writes}
@@ -49,14 +52,14 @@ def mark_what_eager_holds(split: Split, main: FuncOp) -> None:
                 functions.replace_op(op, [boundary.result(x, strides, True, inference).ssa])
 
 
-def _enters(value: SSAValue, op: Op) -> bool:
-    """Whether a value comes from outside the checkpoint region of `op`."""
-    source = producer(value)
-    return source is None or source.attributes.get(CHECKPOINT) != op.attributes[CHECKPOINT]
+def enters_checkpoint(value: SSAValue, op: Op) -> bool:
+    """Whether `op` is in a checkpoint region, and the value comes from outside of it."""
+    source, region = producer(value), op.attributes.get(CHECKPOINT)
+    return region is not None and (source is None or source.attributes.get(CHECKPOINT) != region)
 
 
 def _is_cross_entropy(op: Op) -> bool:
-    """Eager holds a copy as large as the logits. Holding the logits instead halves the memory."""
+    """Eager holds a copy as large as the logits. A snapshot of the logits halves the memory."""
     return op.name == "torch.aten._log_softmax.default" and any(
         user.name == "torch.aten.nll_loss_forward.default"
         for user in functions.users(op.results[0])

@@ -6,6 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir import functions
 from fulgurite.ir.facts import Facts
 from fulgurite.passes.rematerialize.budget import meet_budget, parse_budget
@@ -14,6 +15,7 @@ from fulgurite.passes.rematerialize.cut import Network
 from fulgurite.passes.rematerialize.free import without_riders
 from fulgurite.passes.rematerialize.moving import Recomputer, offer_narrow_forms
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
+from fulgurite.passes.rematerialize.snapshots import take_snapshots
 from fulgurite.passes.split import Split, foreign_values
 
 
@@ -45,6 +47,7 @@ class Rematerialize(ModulePass):
         for block in (*blocks, split.forward.body.block):
             functions.erase_dead_ops(block)
         pin_compared_values([split.forward.body.block, *blocks])
+        in_eagers_forward = set(functions.body(split.forward))
         for block in blocks:
             offer_narrow_forms(block, split.forward.body.block)
             functions.erase_dead_ops(block)
@@ -56,7 +59,10 @@ class Rematerialize(ModulePass):
             saved = meet_budget(self.budget, needed, saved, costs)
         recomputer = Recomputer(saved)
         for block in blocks:
-            recomputer.complete(block)
+            repeated = [each for each in recomputer.complete(block) if each in in_eagers_forward]
+            # The gradient of a chunked loss computes the logits again by itself.
+            repeated += (x for x in functions.ops_of(block) if x.operator is linear_cross_entropy)
+            take_snapshots(block, repeated, set(saved), costs)
         # Backward has to notice a write to a tensor that eager holds, as eager's does.
         roots = {f: map(functions.storage_root, values) for f, values in given.items()}
         watched = costs.is_held if self.budget is None else costs.is_held_argument

@@ -52,8 +52,9 @@ class Recomputer:
         self._saved = set(saved)
         self._marks: dict[Op, Value] = {}
 
-    def complete(self, block: Block) -> None:
-        """Copy in the forward ops that a block needs, each just before its first use."""
+    def complete(self, block: Block) -> list[Op]:
+        """Copy in and list the forward ops that a block needs, each just before its first use."""
+        repeated: list[Op] = []
         missing = set(foreign_values(block)) - self._saved
         copies: dict[SSAValue, SSAValue] = {}
         for op in list(block.ops):
@@ -72,7 +73,9 @@ class Recomputer:
                     with Builder.before(op) as builder:
                         builder.origin = Origin(source.location)
                         self._repeat(source, copies, builder)
+                    repeated.append(source)
             op.operands = [copies.get(operand, operand) for operand in op.operands]
+        return repeated
 
     def _repeat(self, op: Op, copies: dict[SSAValue, SSAValue], builder: Builder) -> None:
         copy = op.clone({operand: copies.get(operand, operand) for operand in op.operands})

@@ -1,0 +1,37 @@
+"""Protects what backward recomputes from against writes that bump no version.
+
+Eager saves `tanh(x * w)` itself, so its gradient of `w` is right even after `w.data.clamp_()`.
+"""
+
+from collections.abc import Collection, Iterable
+
+from xdsl.ir import Block, SSAValue
+
+from fulgurite.dialects.torch import saving
+from fulgurite.ir import functions
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.op import Op, producer
+from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.held import enters_checkpoint
+from fulgurite.passes.rematerialize.costs import Costs
+
+
+def take_snapshots(
+    backward: Block, repeated: Iterable[Op], saved: Collection[SSAValue], costs: Costs
+) -> None:
+    """`repeated` are the ops that `backward` runs where eager reads a saved result."""
+    exposed: dict[SSAValue, None] = {}
+    for op in repeated:
+        for value in () if op.operator.is_view else op.operands:
+            while value not in saved and (view := producer(value)) and view.operator.is_view:
+                value = view.operands[0]
+            root = functions.storage_root(value)
+            if value in saved and costs.is_held(root) and not enters_checkpoint(root, op):
+                exposed[value] = None
+    for value in filter(lambda x: not saving.is_snapshot(x), exposed):
+        uses = [use for use in value.uses if use.operation.parent is backward]
+        with Builder.before(functions.terminator(costs.block)):  # pyright: ignore
+            snapshot = saving.snapshot(Value(value)).ssa
+        snapshot.name_hint = value.name_hint
+        for use in uses:
+            use.operation.operands[use.index] = snapshot

@@ -1,0 +1,173 @@
+"""Writes between forward and backward that bump no version, or that eager does not mind."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from parity.harness import leaf, parity, raised
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import fulgurite
+from fulgurite.torch_internals.copy_on_write import survives_resizing
+
+# The larger one is copied only when it is written to.
+SIZES = pytest.mark.parametrize("size", [8, 160])
+
+
+def writable(x):
+    """The simulator cannot follow memory that moves in the middle of an op."""
+    if x.is_cuda:
+        x.data_ptr()
+    return x
+
+
+@parity
+@SIZES
+def test_weight_is_changed_through_data_before_backward(compile, device, size):
+    f, x = compile(lambda x, w: (x * w).tanh().sum()), leaf(size, size, device=device)
+
+    def gradient(write, **options):
+        w = leaf(size, size, device=device)
+        loss = f(x, w)
+        if options:
+            torch.autograd.grad(loss, w, **options)
+        write(w)
+        return torch.autograd.grad(loss, w), w
+
+    def clip(w):
+        writable(w).data.clamp_(-0.01, 0.01)
+
+    def regather(w):
+        if size < 128 or survives_resizing():
+            w.untyped_storage().resize_(0).resize_(w.nbytes)
+        writable(w).data.zero_()
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        hooked = gradient(clip)
+    swapped = gradient(lambda w: setattr(w, "data", torch.zeros_like(w)))
+    noticed = raised(lambda: gradient(lambda w: w.detach().zero_()))
+    return (
+        gradient(clip),
+        gradient(clip, retain_graph=True),
+        gradient(regather),
+        hooked,
+        swapped,
+        noticed,
+    )
+
+
+@parity(devices=["cpu"])
+def test_input_is_changed_through_numpy_before_backward(compile, device):
+    pytest.importorskip("numpy")
+    x, w = leaf(160, 160, device=device), leaf(160, 160, device=device)
+    array = w.detach().numpy()
+    loss = compile(lambda x, w: (x * w).tanh().sum())(x, w)
+    array.fill(0)
+    return torch.autograd.grad(loss, w), w
+
+
+@parity
+@SIZES
+@pytest.mark.parametrize("returned", [False, True])
+def test_logits_are_overwritten_before_backward(compile, device, size, returned):
+    def f(x, labels):
+        logits = x * 2 if returned else x
+        return F.cross_entropy(logits, labels), logits
+
+    f, x, seen = compile(f), leaf(size, size, device=device), []
+    for reach in (lambda logits: logits, lambda logits: logits.data):
+        loss, logits = f(x * 1, torch.arange(size, device=device))
+        reach(writable(logits)).div_(0.1)
+        seen += (torch.autograd.grad(loss, x), logits)
+    return seen
+
+
+def test_large_tensor_that_nobody_writes_to_is_never_copied():
+    program = fulgurite.lower(lambda x, w: (x * w).tanh().sum()).run_passes("default")
+    x, w = leaf(160, 160, device="cpu"), leaf(160, 160, device="cpu")
+    addresses = x.data_ptr(), w.data_ptr()
+    with torch.profiler.profile() as profile:
+        torch.autograd.grad(program(x, w), (x, w))
+    assert "aten::_lazy_clone" in {event.name for event in profile.events()}
+    assert (x.data_ptr(), w.data_ptr()) == addresses
+
+
+def test_input_can_be_resized_after_a_forward_without_backward():
+    program = fulgurite.lower(lambda x, w: (x * w).tanh().sum()).run_passes("default")
+    program(x := torch.ones(160, 160), leaf(160, 160, device="cpu"))
+    assert not x.resize_(200, 200).zero_().any()
+
+
+@parity
+def test_clone_keeps_its_value_beside_a_tensor_that_backward_holds(compile, device):
+    a, b, w = (leaf(4, device=device) for _ in range(3))
+    loss = compile(lambda a, b, w: (a * w.clone() + b * w).sum())(a, b, w)
+    w.data.zero_()
+    return torch.autograd.grad(loss, a)
+
+
+@parity
+def test_chunked_loss_after_its_weight_is_clipped(compile, device):
+    x, w = leaf(64, 8, device=device), leaf(1024, 8, device=device)
+    f = compile(lambda x, w, labels: F.cross_entropy(F.linear(x, w), labels, reduction="none"))
+    losses = f(x, w, torch.arange(64, device=device))
+    w.data.clamp_(-0.01, 0.01)
+    return torch.autograd.grad(losses.sum(), w)
+
+
+@parity
+def test_training_pass_moves_the_statistics_before_an_earlier_backward(compile, device):
+    norm, x = nn.BatchNorm1d(4, device=device).eval(), torch.randn(32, 4, device=device)
+    f = compile(lambda x: norm(x).relu().sum() + norm(x * 2).sum())
+    loss = f(x)
+    norm.train()
+    f(x + 3)
+    return torch.autograd.grad(loss, norm.bias), [
+        each._version > 1 for each in (norm.running_mean, norm.running_var)
+    ]
+
+
+@parity(devices=["cpu"])
+def test_fused_optimizer_steps_before_backward(compile, device):
+    x, w = leaf(8, device=device), leaf(8, device=device)
+    options = dict.fromkeys(("weight_decay", "momentum", "dampening"), 0.0)
+    options |= dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
+    step = compile(lambda w, grad: torch._fused_sgd_([w], [grad], [], lr=1.0, **options))
+    loss = compile(lambda x, w: (x * w).tanh().sum())(x, w)
+    with torch.no_grad():
+        step(w, torch.ones(8, device=device))
+    return w, raised(lambda: loss.backward(inputs=[w])), w.grad
+
+
+def masked_layer_run_twice(compile, device, mask_weight):
+    layer, mask = nn.Linear(6, 6, device=device), torch.ones(6, 6, device=device).tril()
+    f, x = (
+        compile(lambda x: mask_weight(layer.weight, mask) or layer(x).tanh()),
+        leaf(3, 6, device=device),
+    )
+    return torch.autograd.grad(f(f(x)).sum(), (x, layer.weight)), layer.weight
+
+
+@parity
+def test_weight_is_masked_through_data_in_forward(compile, device):
+    def mask_weight(weight, mask):
+        weight.data *= mask
+
+    return masked_layer_run_twice(compile, device, mask_weight)
+
+
+@parity(fallback=True)
+def test_weight_is_given_masked_data_in_forward(compile, device):
+    def mask_weight(weight, mask):
+        weight.data = weight.data * mask
+
+    return masked_layer_run_twice(compile, device, mask_weight)
+
+
+@parity
+def test_dispatch_mode_sees_the_work_of_backward_alone(compile, device):
+    model = nn.Sequential(nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 128)).to(device)
+    loss = compile(model)(torch.randn(128, 128, device=device)).sum()
+    with FlopCounterMode(display=False) as counter:
+        loss.backward()
+    return counter.get_total_flops(), model[0].weight.grad
