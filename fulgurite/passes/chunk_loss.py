@@ -48,14 +48,17 @@ def _chunk(loss: Op) -> None:
     x, weight, bias = head
     rows, classes, width = map(facts().hint, (*scores.shape, x.shape[1]))
     # With few rows, the logits are small beside the weight, and beside its gradient.
-    if classes < _FEWEST_CLASSES or rows < max(32, width if weight.grad else width // 4):
+    # That of a half-precision weight is also summed in f32.
+    fewest = width // 4 if not weight.grad else width if x.dtype.itemsize > 2 else 4 * width
+    if classes < _FEWEST_CLASSES or rows < max(32, fewest):
         return
     if scores.dtype == torch.float64 and x.dtype != torch.float64:
         return
     # Gradients that forward computes take no second product, but know no scale for the loss.
     early = reduction != head_loss.NONE and x.dtype != torch.float16
     gradients = [early and each is not None and each.grad for each in head]
-    arguments = [x, weight, bias, target, reduction, ignored, gradients, None]
+    unrounded = gradients[1] and x.dtype.itemsize < 4
+    arguments = [x, weight, bias, target, reduction, ignored, gradients, None, unrounded]
     if loss.values[0].grad != any(each is not None and each.grad for each in head):
         return
     value = head_loss.linear_cross_entropy.emit(arguments).values[0]

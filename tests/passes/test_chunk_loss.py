@@ -1,7 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from parity.harness import REAL_DEVICES
 from passes.stepping import assert_close, compile, gradients, peak_bytes
+
+from fulgurite.dialects.torch import head_loss
 
 ROWS, WIDTH, CLASSES = 96, 16, 1031
 
@@ -61,6 +64,16 @@ def test_half_precision_is_as_near_to_float32_as_eager(dtype, autocast):
         ]
     assert is_chunked(program)
     assert all(ours < 2 * eagers for ours, eagers in zip(*errors, strict=True))
+
+
+@pytest.mark.parametrize("device", REAL_DEVICES)  # The simulator has no `mm` with `out_dtype`.
+def test_gradient_of_a_half_precision_weight_is_rounded_once(device, monkeypatch):
+    monkeypatch.setattr(head_loss, "_FEWEST_ROWS_ELSEWHERE", 128)
+    given, program = inputs(torch.bfloat16, 1024, device), compile(loss)
+    given[1].data *= 0.05  # Small logits, so that their own rounding hides nothing.
+    exact = gradients(loss, *(x.detach().float().requires_grad_() for x in given[:3]), given[3])[1]
+    ours, eagers = ((gradients(each, *given)[1] - exact).norm() for each in (program, loss))
+    assert is_chunked(program) and ours < 1.05 * eagers
 
 
 def test_sizes_may_change_and_gradients_may_be_differentiated():

@@ -41,17 +41,27 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def _rows_at_a_time(rows: int, dtype: torch.dtype, device: torch.device) -> int:
     fewest = _FEWEST_ROWS.get(device.type, _FEWEST_ROWS_ELSEWHERE)
-    # In half precision, the weight's gradient is rounded after each chunk, so there are just eight.
+    # In half precision, each chunk passes over a wide gradient of the weight, so there are eight.
     most = rows if dtype.itemsize < 4 else 4 * fewest
     eighth, half = math.ceil(rows / 8), math.ceil(rows / 2)
     return max(min(max(eighth, fewest), most, half), 1)
 
 
 def scratch_bytes(op: Op, facts: Facts) -> int:
-    """What a chunk's logits take, at the example sizes."""
+    """What a chunk's logits and a wide gradient of the weight take, at the example sizes."""
     x, weight = op.arguments[:2]
     rows = _rows_at_a_time(facts.hint(x.shape[0]), x.dtype, x.device)
-    return rows * facts.hint(weight.shape[0]) * sum(d.itemsize for d in {x.dtype, _wide(x.dtype)})
+    logits = rows * facts.hint(weight.shape[0]) * sum(d.itemsize for d in {x.dtype, _wide(x.dtype)})
+    is_widened = (
+        op.argument("gradients")[1] and x.dtype.itemsize < 4 and not op.argument("unrounded")
+    )
+    return logits + (facts.bytes_of(weight.type.replace(dtype=_wide(x.dtype))) if is_widened else 0)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """For half-precision factors on CUDA: their product, unrounded, a part at a time."""
+    for rows, part in zip(total.chunk(4), a.chunk(4), strict=True):
+        rows += torch.mm(part, b, out_dtype=total.dtype)
 
 
 def in_chunks(
@@ -64,6 +74,7 @@ def in_chunks(
     ignore_index: int,
     gradients: Sequence[bool],
     grad: Tensor | None,
+    unrounded: bool,
 ) -> list[Tensor]:
     rows, wide = x.shape[0], _wide(x.dtype)
     step = _rows_at_a_time(rows, x.dtype, x.device)
@@ -73,7 +84,8 @@ def in_chunks(
     scale = torch.where(counts, scale / counts.sum() if reduction == MEAN else scale, 0)[:, None]
     by_x, by_weight, by_bias = (
         x.new_empty(x.shape if gradients[0] else 0),
-        x.new_empty(weight.shape if gradients[1] else 0),
+        # Like eager's one product, the sum over the chunks is rounded only once.
+        x.new_empty(weight.shape if gradients[1] else 0, dtype=wide),
         x.new_zeros(weight.shape[0] if gradients[2] else 0, dtype=wide),
     )
     buffer = x.new_empty(step, weight.shape[0])
@@ -90,14 +102,17 @@ def in_chunks(
             slope = logits.copy_(scores)
             if gradients[0]:
                 multiply(by_x[part], slope, weight)
-            if gradients[1]:
-                multiply(by_weight, slope.t(), x[part], by_weight if start else None)
+            if gradients[1] and x.is_cuda and x.dtype != wide:
+                _add_product(by_weight if start else by_weight.zero_(), slope.t(), x[part])
+            elif gradients[1]:
+                multiply(by_weight, scores.t(), x[part].to(wide), by_weight if start else None)
             if gradients[2]:
                 by_bias += scores.sum(0)
         del scores
     loss = losses.where(counts, 0)
     if reduction != NONE:
         loss = loss.sum() / (counts.sum() if reduction == MEAN else 1)
+    by_weight = by_weight if unrounded else by_weight.to(x.dtype)
     found = zip((by_x, by_weight, by_bias.to(x.dtype)), gradients, strict=True)
     return [loss, *(each for each, wanted in found if wanted)]
 
@@ -122,11 +137,13 @@ def linear_cross_entropy(
     ignore_index: int,
     gradients: Sequence[bool] = (False, False, False),
     grad: Value | None = None,
+    unrounded: bool = False,
 ) -> Sequence[Attribute]:
     """The cross entropy of `linear(x, weight, bias)`, in at least f32, a few rows at a time.
 
     It also gives those gradients of `x`, `weight` and `bias` that `gradients` asks for, where the
-    loss has the gradient `grad`, or else 1.
+    loss has the gradient `grad`, or else 1. With `unrounded`, that of `weight` is in at least f32,
+    so that it can still be scaled.
     """
     given = [each for each in (x, weight, bias) if each is not None]
     require(all(map(is_tensor, (*given, target))), "needs tensors")
@@ -144,14 +161,16 @@ def linear_cross_entropy(
     require(asks and not any(gradients[len(given) :]), "needs a flag for x, weight and bias")
     loss = x.type.replace(shape=x.shape[:1] if reduction == NONE else (), dtype=_wide(x.dtype))
     require(grad is None or (is_tensor(grad) and grad.shape == loss.shape), "needs a fitting grad")
-    asked = (each.type for each, wanted in zip(given, gradients, strict=False) if wanted)
+    types = [each.type for each in given]
+    types[1] = types[1].replace(dtype=_wide(x.dtype) if unrounded else x.dtype)
+    asked = itertools.compress(types, gradients)
     has_grad = any(each.grad for each in given)
     return [loss.replace(grad=has_grad), *(type.replace(grad=False) for type in asked)]
 
 
 @gradient(linear_cross_entropy)
 def _(grad: Any, out: Any, x: Value, weight: Value, bias: Value | None, *rest: Any) -> Any:
-    *targets, at_hand, _ = rest
+    *targets, at_hand, _, _ = rest
     if any(at_hand):
         # Not even a NaN reaches what is ignored.
         counts = aten("ne.Scalar")(targets[0], targets[2])
