@@ -53,6 +53,14 @@ def test_deviations_whose_squares_leave_float32(compile, device):
     return seen
 
 
+@parity(devices=["cpu"])
+@pytest.mark.filterwarnings("error:.*degrees of freedom")
+def test_variances_of_other_dtypes_do_not_overflow(compile, device):
+    f = compile(lambda x, y: (x.std(), torch.var_mean(y, 1)))
+    rows = torch.tensor([[1e308] * 3, [1.0, 2.0, -6.0]], dtype=torch.double)
+    return f(torch.tensor([5e19, -2e19], dtype=torch.bfloat16), rows)
+
+
 @parity
 def test_ints_beyond_int64(compile, device):
     f = compile(lambda x: (x / 2**63, x / (2**64 - 1), x < 2**63))

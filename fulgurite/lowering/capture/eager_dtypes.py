@@ -40,6 +40,9 @@ def eager_outcome(operator: Aten, arguments: Sequence[Any], fakes: Fakes) -> Out
             return None
         return fakes.hint(leaf) if isinstance(leaf, SYMBOLIC) else leaf
 
+    # The variance of one element warns from C++, and only once the user's call returns.
+    if (at := operator.positions.get("correction")) is not None:
+        arguments = [*arguments[:at], 0, *arguments[at + 1 :]]
     leaves = flatten(arguments)
     dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, torch.Tensor)}
     mixes_a_draw = operator.effect is Effect.RANDOM and len(dtypes) > 1 and not is_costly(operator)

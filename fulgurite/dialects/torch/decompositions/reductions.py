@@ -87,12 +87,19 @@ def _variance_and_mean(out: TensorType, x: Value, dims: Dims, correction: Any) -
     correction = 1 if correction is None else correction
     if isinstance(correction, Value) or correction != int(correction):
         raise Declined
-    # The CPU's kernel squares float32 in double precision, where nothing overflows or vanishes.
-    is_wide = (x.device.type, x.dtype) == ("cpu", torch.float32)
-    (x,), dims = floats(x.to(torch.float64) if is_wide else x), axes(x, dims)
+    dtype, (x,), dims = x.dtype, floats(x), axes(x, dims)
     freedom = count(x, dims) - int(correction)
     decline_if(facts().at_most(freedom, 0))
-    center, squares = mean_and_squares(x, dims)
+    if x.device.type != "cpu":
+        center, squares = mean_and_squares(x, dims)
+    elif dtype != torch.float64:
+        # The CPU's kernel squares in double precision, where nothing overflows or vanishes.
+        center, squares = mean_and_squares(x.to(torch.float64), dims)
+    else:
+        # Its running mean never holds the sum, which may overflow though no deviation does.
+        peak = reduce(prim.amax, x, dims)
+        center, squares = mean_and_squares(x - peak, dims)
+        center += peak
     return [reshape_to(each, out.shape) for each in (squares / freedom, center)]
 
 
