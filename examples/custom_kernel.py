@@ -30,7 +30,7 @@ def _(grad: Value, out: Value, gate: Value, up: Value) -> tuple[Value, Value]:
     return grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid
 
 
-@fulgurite.rewrite(aten("mul.Tensor"))
+@fulgurite.rewrite(aten("mul.Tensor"), keeps_values=True)
 def use_swiglu(op: Op, a: Value, b: Value | float) -> Value | None:
     """Run `silu(gate) * up` as one kernel."""
     for activated, up in ((a, b), (b, a)):

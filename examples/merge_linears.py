@@ -14,7 +14,7 @@ import fulgurite
 from fulgurite import Op, Value, aten, producer
 
 
-@fulgurite.module_pass
+@fulgurite.module_pass(keeps_values=True)
 def merge_linears(module: ModuleOp, *, at_least: int = 2) -> None:
     """Turn linear layers with one input into one wider product, and split its result."""
     siblings = defaultdict(list)

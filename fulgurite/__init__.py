@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fulgurite.extending.kernels import kernel_op
     from fulgurite.extending.passes import module_pass, rewrite
     from fulgurite.extending.rules import decomposition, gradient
+    from fulgurite.fallbacks import FellBack
+    from fulgurite.integrations import register_with_accelerate, register_with_lightning
     from fulgurite.ir.builder import Builder
     from fulgurite.ir.errors import CheckFailed, Diagnostic, InvalidIR, PassFailed
     from fulgurite.ir.op import Op, producer
@@ -24,10 +26,11 @@ if TYPE_CHECKING:
     from fulgurite.runtime import Executable
 
 __all__ = [
-    "Builder", "CheckFailed", "Checker", "Diagnostic", "Executable", "Explanation", "InvalidIR",
-    "Op", "PassFailed", "Program", "TensorType", "Value", "aten", "decomposition", "format_module",
-    "gradient", "kernel_op", "lower", "module_pass", "ops", "parse_module", "passes", "prim",
-    "producer", "replace", "rewrite", "run_pipeline", "users",
+    "Builder", "CheckFailed", "Checker", "Diagnostic", "Executable", "Explanation", "FellBack",
+    "InvalidIR", "Op", "PassFailed", "Program", "TensorType", "Value", "aten", "decomposition",
+    "format_module", "gradient", "kernel_op", "lower", "module_pass", "ops", "parse_module",
+    "passes", "prim", "producer", "register_with_accelerate", "register_with_lightning", "replace",
+    "rewrite", "run_pipeline", "users",
 ]  # fmt: skip
 
 # Loaded on first use, so that `ir-opt --help` does not wait for torch.
@@ -41,6 +44,8 @@ _HOMES = {
     "extending.kernels": ("kernel_op",),
     "extending.passes": ("module_pass", "rewrite"),
     "extending.rules": ("decomposition", "gradient"),
+    "fallbacks": ("FellBack",),
+    "integrations": ("register_with_accelerate", "register_with_lightning"),
     "ir.builder": ("Builder",),
     "ir.errors": ("CheckFailed", "Diagnostic", "InvalidIR", "PassFailed"),
     "ir.op": ("Op", "producer"),

@@ -5,11 +5,20 @@ from typing import Any
 
 from torch import fx
 
-from fulgurite import torch_internals as internals
+from fulgurite.fallbacks import Fallbacks
 from fulgurite.graph import Graph
 from fulgurite.pipelines import parse_pipeline
+from fulgurite.supervisor import Supervisor
 from fulgurite.torch_internals import dynamo
-from fulgurite.training_libraries import keep_dynamo_out_of_lightnings_log
+
+# What each mode of `torch.compile` adds to the pipeline. There is nothing to tune.
+_MODES = {
+    "default": (),
+    "lite": (),
+    "max-autotune-no-cudagraphs": (),
+    "max-autotune": ("cuda-graphs",),
+    "reduce-overhead": ("cuda-graphs",),
+}
 
 
 def compile_graph(
@@ -17,19 +26,28 @@ def compile_graph(
     examples: Sequence[Any],
     *,
     options: Mapping[str, Any] | None = None,
-    mode: str | None = None,
+    mode: str = "default",
 ) -> Callable[..., Any]:
     """`options` may hold `pipeline` and `check`, as for `Program.run_passes`."""
     options = dict(options or {})
     pipeline, check = options.pop("pipeline", "default"), options.pop("check", False)
-    if options or mode not in (None, "default"):
-        given = f"the option {next(iter(options))!r}" if options else f"mode={mode!r}"
+    if options:
         raise ValueError(
-            f"the fulgurite backend takes the options 'pipeline' and 'check', got {given}"
+            "the fulgurite backend takes the options 'pipeline' and 'check', "
+            f"got the option {next(iter(options))!r}"
         )
-    return Graph(graph, examples, parse_pipeline(pipeline), check=check).__call__
-
-
-dynamo.tighten_guards()
-internals.keep_graphs_whole_under_ddp(compile_graph)
-keep_dynamo_out_of_lightnings_log()
+    if mode not in _MODES:
+        raise ValueError(f"there is no mode {mode!r}; choose from {', '.join(_MODES)}")
+    passes = parse_pipeline([pipeline, _MODES[mode]])
+    fallbacks = Fallbacks(passes)
+    callback = dynamo.running_callback()
+    if callback is None:
+        return Graph(graph, examples, passes, fallbacks, check=check).__call__
+    if not isinstance(callback, dynamo.Supervised):
+        supervisor = Supervisor("", None, fallbacks, fullgraph=dynamo.is_fullgraph(callback))
+        dynamo.start_over_supervised(callback, supervisor, supervisor.tracing())
+    compiled = Graph(graph, examples, passes, fallbacks, check=check)
+    if compiled.is_mistraced and callback.is_starting_over:
+        raise dynamo.SkipFrame(compiled.eager_reason)
+    callback.supervisor.graphs.append(compiled)
+    return compiled.__call__

@@ -1,13 +1,13 @@
 """One Dynamo graph: compiled, or run in eager for a reason that it keeps."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from fulgurite import eager, progress
@@ -17,19 +17,37 @@ from fulgurite.dialects.text import format_module
 from fulgurite.dialects.torch.collectives import communicates
 from fulgurite.dialects.torch.draws import GeneratorStates, devices_drawn_from
 from fulgurite.dialects.torch.library import is_custom
+from fulgurite.fallbacks import Fallbacks, Kind
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.errors import Mistraced, Unsupported
 from fulgurite.ir.facts import Facts
 from fulgurite.ir.verifier import verify
 from fulgurite.lowering.capture import capture
+from fulgurite.lowering.capture.places import place_of_graph
 from fulgurite.pipelines import run_pipeline
 from fulgurite.runtime import Executable
-from fulgurite.runtime.codegen import FailedWithoutEffect
+from fulgurite.runtime.codegen import FailedWithoutEffect, Function
 from fulgurite.torch_internals import dynamo
+
+_REPLAYED = "as it is under create_graph=True, a dispatch mode or batched gradients"
 
 
 class Restart(Exception):
-    """The graph failed, as it does in eager, and has changed nothing."""
+    """The call failed, as it does in eager, and has changed nothing. The message says how."""
+
+
+class _Watched(Executable):
+    """Says when a backward runs `@reference` in place of compiled code."""
+
+    def __init__(self, module: ModuleOp, on_replay: Callable[[], None]) -> None:
+        self._on_replay = on_replay
+        super().__init__(module)
+
+    def _write(self, func: FuncOp, copied: set[int]) -> Function:
+        function, on_replay = super()._write(func, copied), self._on_replay
+        if functions.REFERENCE not in func.attributes:
+            return function
+        return lambda *arguments: on_replay() or function(*arguments)
 
 
 class Graph:
@@ -40,26 +58,30 @@ class Graph:
         graph: fx.GraphModule,
         examples: Sequence[Any],
         passes: Sequence[ModulePass],
+        fallbacks: Fallbacks,
         *,
         check: bool = False,
     ) -> None:
-        self.passes = passes
+        self.passes, self._fallbacks = passes, fallbacks
         self.executable: Executable | None = None
         # Why the whole graph runs in eager, if it does.
         self.eager_reason: str | None = None
-        # The calls of a compiled graph that had to run in eager, by reason.
-        self.eager_calls = Counter[str]()
+        # The line that is the cause of that, or else the graph's first.
+        self.place = place_of_graph(graph)
         self.is_mistraced = False
         # Whether nothing ran before it, so that its caller can start over.
         self.may_restart = False
         self.graph_break = dynamo.graph_break(graph)
         dynamo.guard_signs_of_zeros()
+        dynamo.guard_choice_of_attention(graph)
         try:
             with internals.apart_from_the_caller():
                 self._compile(graph, examples, check)
         except Unsupported as reason:
-            self.eager_reason = str(reason)
+            self.eager_reason, self.place = str(reason), place_of_graph(graph, reason)
             self.is_mistraced = isinstance(reason, Mistraced) or eager.has_custom_function(graph)
+            if not self.is_mistraced or fallbacks.are_refused:
+                fallbacks.note(Kind.GRAPH, self.eager_reason, self.place)
         self._traced = eager.faithful_to_eager(graph)
 
     @functools.cached_property
@@ -84,7 +106,8 @@ class Graph:
         progress.enter_stage("running passes")
         run_pipeline(captured.module, self.passes, checker)
         progress.enter_stage("building kernels")
-        self.executable = Executable(captured.module)
+        note = functools.partial(self._fallbacks.note, Kind.BACKWARD, _REPLAYED, self.place)
+        self.executable = _Watched(captured.module, note)
         for condition in self.executable.signature.assumptions:
             # On Dynamo's own symbolic numbers, asking is what installs the guard.
             holds = bool(sizes.evaluate(condition, captured.symbols))
@@ -122,7 +145,7 @@ class Graph:
             return self._eager(*inputs)
         arguments = [*inputs, *self._held]
         if reason := _unsound(self.executable, arguments):
-            self.eager_calls[reason] += 1
+            self._fallbacks.note(Kind.CALL, reason, self.place)
             return self._eager(*inputs)
         for at in self._boxed:
             arguments[at] = arguments[at].item()
@@ -147,7 +170,7 @@ class Graph:
             if not self.may_restart or self.executable is None or self.executable.writes:
                 raise
             states.restore()
-            raise Restart(type(error).__name__) from None
+            raise Restart(f"an op raised {type(error).__name__}") from None
 
 
 def _unsound(executable: Executable, inputs: Sequence[Any]) -> str | None:

@@ -38,7 +38,7 @@ class Program:
     @property
     def graphs(self) -> Sequence[Graph]:
         """What has been captured: a graph for each stretch between breaks, and each recompile."""
-        return tuple(self._model_tracer.graphs)
+        return tuple(self._model_tracer.supervisor.graphs)
 
     @property
     def ir(self) -> ModuleOp:
@@ -53,7 +53,7 @@ class Program:
         return explain(self._model_tracer)
 
     def _nothing_yet(self) -> str:
-        if reason := self._model_tracer.deferred:
+        if reason := self._model_tracer.supervisor.deferred:
             return f"nothing is captured until the first call, because of this: {reason}"
         return "nothing is captured yet: call the program, or give example inputs to lower()"
 
@@ -94,6 +94,7 @@ def lower(
     *,
     dynamic: bool | None = None,
     fullgraph: bool = False,
+    fallback: bool = True,
 ) -> ModuleProgram: ...
 @overload
 def lower(
@@ -103,6 +104,7 @@ def lower(
     *,
     dynamic: bool | None = None,
     fullgraph: bool = False,
+    fallback: bool = True,
 ) -> Program: ...
 def lower(
     model: Callable[..., Any],
@@ -111,11 +113,13 @@ def lower(
     *,
     dynamic: bool | None = None,
     fullgraph: bool = False,
+    fallback: bool = True,
 ) -> Program:
     """A Program for a module or a function, with no passes yet.
 
     With example `args` or `kwargs` it is captured now, without running the model. Otherwise it is
     captured at its first call. `dynamic` and `fullgraph` mean what they do for `torch.compile`.
+    With `fallback=False`, whatever would run in eager raises `FellBack` instead.
     """
     if not callable(model):
         raise TypeError(f"lower() takes a module or a function, got {type(model).__name__}")
@@ -124,4 +128,4 @@ def lower(
     if isinstance(model, Program):
         model = model._model_tracer.function
     example = None if args is None and kwargs is None else (args or (), kwargs or {})
-    return _program(model, Recipe((), dynamic, fullgraph, example))
+    return _program(model, Recipe((), dynamic, fullgraph, example, fallback=fallback))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fulgurite import torch_internals as internals
-from fulgurite.tracing import Tracer
+from fulgurite.tracing import Tracer, apart
 
 
 class StandIn(nn.Module):
@@ -26,13 +26,14 @@ class StandIn(nn.Module):
     @property
     def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
         """For `isinstance`, by which training libraries decide how to run and save a model."""
-        return type(_model(self))
+        # Dynamo looks for `forward` there, and would go around the tracer.
+        return type(self) if self._model_tracer.is_hidden_from_trace() else type(_model(self))
 
     @property
     def forward(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         forward, tracer = _model(self).forward, self._model_tracer
         is_method = _is_method_of(forward, _model(self)) or _is_method_of(forward, self)
-        if is_method or torch.compiler.is_compiling():
+        if is_method or tracer.is_inlined():
             return _method(self, forward, Tracer.call_forward)
         # It is patched or scripted, and no method.
         return functools.wraps(forward)(lambda *a, **k: tracer.call_forward(forward, a, k))
@@ -80,6 +81,12 @@ class StandIn(nn.Module):
         _model(self)._apply(fn, recurse)
         return self
 
+    def _replicate_for_data_parallel(self) -> Self:
+        replica = object.__new__(type(self))
+        model = _model(self)._replicate_for_data_parallel()
+        replica._stand_in_for(self._model_tracer.for_replica(model))
+        return replica
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:  # pyright: ignore
         return _model(self).state_dict(*args, **kwargs)
 
@@ -105,16 +112,18 @@ def _become(stand_in: StandIn, kind: type) -> None:
 
 def _method(stand_in: StandIn, value: Any, run: Callable[..., Any]) -> Any:
     """`value`, or if it is a method of the model, the stand-in's version, which `run` performs."""
-    if torch.compiler.is_compiling() or not _is_method_of(value, _model(stand_in)):
+    if stand_in._model_tracer.is_inlined() or not _is_method_of(value, _model(stand_in)):
         return value
+    if torch.compiler.is_dynamo_compiling():
+        return apart(_method, stand_in, value, run)
     function = value.__func__
 
     @functools.wraps(function)
     def method(self: StandIn, /, *args: Any, **kwargs: Any) -> Any:
-        model = _model(self)
-        if torch.compiler.is_compiling():
+        model, tracer = _model(self), self._model_tracer
+        if tracer.is_inlined():
             return function(model, *args, **kwargs)
-        result = run(self._model_tracer, MethodType(function, model), args, kwargs)
+        result = apart(run, tracer, MethodType(function, model), args, kwargs)
         return self if result is model else result
 
     vars(method)["stands_for"] = function
@@ -141,7 +150,7 @@ def _run_method(tracer: Tracer, method: MethodType, args: Any, kwargs: Any) -> A
         result = method(*args, **kwargs)
     loss = result.get("loss") if isinstance(result, dict) else result
     if redirect.calls == calls and type(loss) is Tensor:
-        tracer.eager_calls[f"{method.__name__}() does not call the model as self(...)"] += 1
+        tracer.note_eager_call(f"{method.__name__}() does not call the model as self(...)")
     return result
 
 

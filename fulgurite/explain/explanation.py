@@ -1,8 +1,6 @@
 """The report of what a Program was compiled to."""
 
-import difflib
 import os
-import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,6 +25,7 @@ from fulgurite.explain.replays import Replayed
 from fulgurite.explain.roles import Role, name_of, role_of
 from fulgurite.explain.text import format_report
 from fulgurite.ir.op import source_line
+from fulgurite.torch_internals import dynamo
 from fulgurite.tracing import Tracer
 
 
@@ -40,6 +39,8 @@ class Explanation:
     graphs: tuple[GraphFindings, ...]
     # What runs outside of generated kernels and chosen library calls, and how often.
     fallbacks: Mapping[str, int]
+    # The fallbacks that are whole graphs, calls or backward passes.
+    in_eager: Mapping[str, int]
     library_calls: Mapping[str, int]
     graph_breaks: list[str]
     recompiles: tuple[Recompile, ...]
@@ -61,11 +62,6 @@ class Explanation:
     @property
     def unfused(self) -> tuple[Unfused, ...]:
         return merged(each for graph in self.graphs for each in graph.unfused)
-
-    @property
-    def in_eager(self) -> Mapping[str, int]:
-        """The fallbacks that are whole graphs or calls."""
-        return {what: count for what, count in self.fallbacks.items() if " in eager: " in what}
 
     @property
     def cuda_graphs(self) -> tuple[Replayed, ...]:
@@ -103,14 +99,14 @@ class Explanation:
 
 
 def explain(tracer: Tracer) -> Explanation:
-    graphs, library_calls = tuple(tracer.graphs), Counter[str]()
+    supervisor = tracer.supervisor
+    graphs, library_calls = tuple(supervisor.graphs), Counter[str]()
     compiled = tuple(map(look_at, graphs))
-    fallbacks = Counter({f"a call in eager: {why}": n for why, n in tracer.eager_calls.items()})
+    in_eager = {str(fallback): count for fallback, count in tracer.fallbacks.counts.items()}
+    fallbacks = Counter(in_eager)
     findings: list[GraphFindings] = []
     for graph, each in zip(graphs, compiled, strict=True):
-        fallbacks.update({f"a call in eager: {why}": n for why, n in graph.eager_calls.items()})
         if each is None:
-            fallbacks[f"a graph in eager: {graph.eager_reason}"] += 1
             findings.append(GraphFindings(graph.eager_reason))
             continue
         findings.append(findings_of(each))
@@ -121,22 +117,14 @@ def explain(tracer: Tracer) -> Explanation:
                 library_calls[name_of(op)] += 1
             else:
                 fallbacks[name_of(op)] += 1
-    breaks = [f"{at}: {_gist(why)}" for why, at in tracer.graph_breaks.items()]
+    breaks = [f"{at}: {dynamo.gist(why)}" for why, at in supervisor.graph_breaks.items()]
     return Explanation(
-        tracer.name.rpartition("<locals>.")[2],
+        supervisor.name.rpartition("<locals>.")[2],
         tuple(findings),
         dict(fallbacks),
+        in_eager,
         dict(library_calls),
         breaks,
-        describe_recompiles(tracer.function, tracer.recompiles),
+        describe_recompiles(tracer.function, supervisor.recompiles),
         compiled,
     )
-
-
-def _gist(message: str) -> str:
-    """The kind of a graph break, and the sentence in which Dynamo names the culprit."""
-    kind = message.strip().partition("\n")[0]
-    detail = re.search(r"Explanation: (.+?)(?:\. |\.?$)", message, re.MULTILINE)
-    if detail is None or difflib.get_close_matches(kind, [detail[1]], cutoff=0.8):
-        return kind
-    return f"{kind} ({detail[1]})"

@@ -26,6 +26,10 @@ from fulgurite.runtime.codegen import write_function
 _NAME = re.compile(r"(?!(torch|prim|fusion|func|builtin)\.)[A-Za-z]\w*(\.\w+)+", re.ASCII)
 
 
+class KernelOp(Operator):
+    """An op that only a pass can bring in."""
+
+
 def kernel_op(name: str, kernel: Rule, *, fresh: bool = False) -> Callable[[Rule], Operator]:
     """Define an op by its type rule, which takes the arguments and returns the result types.
 
@@ -47,14 +51,23 @@ def kernel_op(name: str, kernel: Rule, *, fresh: bool = False) -> Callable[[Rule
             return [type.replace(grad=grad) for type in types]
 
         def meaning(*arguments: Any) -> Any:
-            results = _Kernel(operator, kernel, fresh)(arguments)
-            return results[0] if len(results) == 1 else results
+            return run_with_gradient_rule(operator, _Kernel(operator, kernel, fresh).run, arguments)
 
-        operator = Operator(name, parameters_of(type_rule), infer, meaning)
+        operator = KernelOp(name, parameters_of(type_rule), infer, meaning)
         GRADIENTS[name] = _no_gradient
         return operator
 
     return define
+
+
+def run_with_gradient_rule(operator: Operator, run: Rule, arguments: Sequence[Any]) -> Any:
+    """The results of `run(arguments)`, which autograd differentiates by the operator's rule."""
+    tensors = _tensors_in(arguments)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        results: Any = _Differentiable.apply(operator, run, arguments, *tensors)
+    else:
+        results = run(arguments)
+    return results[0] if len(results) == 1 else results
 
 
 def _no_gradient(*_: Any) -> Any:
@@ -93,13 +106,6 @@ class _Kernel:
     function: Rule
     fresh: bool
 
-    def __call__(self, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
-        tensors = _tensors_in(arguments)
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            results: Any = _Differentiable.apply(self, arguments, *tensors)
-            return results
-        return self.run(arguments)
-
     def run(self, arguments: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         name, given = self.operator.name, _map_tensors(lambda x: x.detach().contiguous(), arguments)
         operands = _tensors_in(given)
@@ -129,9 +135,9 @@ class _Differentiable(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, kernel: _Kernel, arguments: Any, *tensors: torch.Tensor) -> Any:
-        results = kernel.run(arguments)
-        ctx.operator, ctx.typed = kernel.operator, _map_tensors(_type_of, arguments)
+    def forward(ctx: Any, operator: Operator, run: Rule, arguments: Any, *tensors: Any) -> Any:
+        results = run(arguments)
+        ctx.operator, ctx.typed = operator, _map_tensors(_type_of, arguments)
         ctx.save_for_backward(*results, *tensors)
         return results
 
@@ -146,7 +152,7 @@ class _Differentiable(torch.autograd.Function):
         except InvalidIR as error:
             raise InvalidIR(f"in the gradient of {ctx.operator.name}, {error}") from None
         with internals.without_autocast():
-            return None, None, *function([*grads, *saved])
+            return None, None, None, *function([*grads, *saved])
 
 
 @functools.lru_cache(maxsize=1 << 8)

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -23,19 +23,29 @@ from fulgurite.pipelines.registry import register
 MOST_ROUNDS = 100
 
 
-def module_pass(function: Callable[..., None]) -> type[ModulePass]:
+@overload
+def module_pass(function: Callable[..., None], /) -> type[ModulePass]: ...
+@overload
+def module_pass(*, keeps_values: bool) -> Callable[[Callable[..., None]], type[ModulePass]]: ...
+def module_pass(function: Any = None, /, *, keeps_values: bool = False) -> Any:
     """Make a pass of `function(module)`, which changes the module in place.
 
-    Its name is the function's, with dashes for underscores.
+    Its name is the function's, with dashes for underscores. `keeps_values` promises that it changes
+    nothing but rounding, so that eager may stand in where code cannot be compiled.
     """
-    return _define(function, function)
+    if function is None:
+        return lambda function: define_pass(function, function, keeps_values)
+    return define_pass(function, function, keeps_values)
 
 
-def rewrite(*operators: Operator | str) -> Callable[[Rule], type[ModulePass]]:
+def rewrite(
+    *operators: Operator | str, keeps_values: bool = False
+) -> Callable[[Rule], type[ModulePass]]:
     """Make a pass of `pattern(op, *arguments)`, which sees each op of `operators`.
 
     It returns a value for each result of the op, or None to leave it. What it emits goes before
-    the op and takes its source line. It is applied until nothing changes.
+    the op and takes its source line. It is applied until nothing changes. `keeps_values` is as
+    for `module_pass`.
     """
     wanted = set(operators_for("rewrite", operators))
 
@@ -44,12 +54,14 @@ def rewrite(*operators: Operator | str) -> Callable[[Rule], type[ModulePass]]:
             for func in functions.functions(module):
                 _Rewriter(pattern, wanted, options).settle(func.body.block)
 
-        return _define(pattern, apply)
+        return define_pass(pattern, apply, keeps_values)
 
     return define
 
 
-def _define(function: Callable[..., Any], run: Callable[..., None]) -> type[ModulePass]:
+def define_pass(
+    function: Callable[..., Any], run: Callable[..., None], keeps_values: bool
+) -> type[ModulePass]:
     hints = typing.get_type_hints(function)
     parameters = inspect.signature(function).parameters.values()
     fields = [_field(each, hints) for each in parameters if each.kind is each.KEYWORD_ONLY]
@@ -57,7 +69,8 @@ def _define(function: Callable[..., Any], run: Callable[..., None]) -> type[Modu
     def apply(self: ModulePass, ctx: Context, op: ModuleOp) -> None:
         run(op, **{name: getattr(self, name) for name, _, _ in fields})
 
-    namespace = {"name": function.__name__.strip("_").replace("_", "-"), "apply": apply}
+    name = function.__name__.strip("_").replace("_", "-")
+    namespace = {"name": name, "apply": apply, "keeps_values": keeps_values}
     kind = dataclasses.make_dataclass(
         function.__name__,
         fields,

@@ -1,12 +1,19 @@
 """Users' rules for `decompose` and `autodiff`. Unlike ours, what they return is checked."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from xdsl.dialects.builtin import ModuleOp
+
+from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.aten import Aten, flatten
 from fulgurite.dialects.torch.decompositions.base import DECOMPOSITIONS, Declined, Decomposition
 from fulgurite.extending.editing import operators_for
+from fulgurite.extending.gradients import UserRule, tie
+from fulgurite.extending.passes import define_pass
+from fulgurite.ir import functions
 from fulgurite.ir.builder import facts
 from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported, require
 from fulgurite.ir.operator import GRADIENTS, Operator, Rule
@@ -35,21 +42,42 @@ def decomposition(
     return register
 
 
-def gradient(*operators: Operator | str) -> Callable[[Rule], Rule]:
+def gradient(
+    *operators: Operator | str,
+    scope: Literal["process", "pipeline"] = "process",
+    keeps_values: bool = False,
+) -> Callable[[Rule], Any]:
     """Let `autodiff` use `rule(grad, out, *arguments)`, which returns the arguments' gradients.
 
     It returns one for each argument up to the last float tensor; None says that there is none.
     With several results, `grad` and `out` are tuples, in which a missing gradient is None.
     Broadcast dimensions are summed and dtypes restored afterwards.
+
+    With `scope="pipeline"` the result is a pass, and the rule holds for the ops that it finds.
+    `keeps_values` promises PyTorch's own gradient, so that eager may stand in.
     """
     wanted = operators_for("gradient", operators)
+    if scope not in ("process", "pipeline"):
+        raise ValueError(f"the scope of a rule is 'process' or 'pipeline', got {scope!r}")
 
-    def register(rule: Rule) -> Rule:
-        for operator in wanted:
-            GRADIENTS[operator.name] = functools.partial(_differentiate, rule, operator)
+    def register(rule: Rule) -> Any:
+        name = re.sub(r"\W", "", getattr(rule, "__name__", ""), flags=re.ASCII) or "_"
+        rules = [
+            UserRule(name, each, functools.partial(_differentiate, rule, each), keeps_values)
+            for each in wanted
+        ]
+        if scope == "pipeline":
+            return define_pass(rule, functools.partial(_apply, rules), keeps_values)
+        GRADIENTS.update({each.operator.name: each for each in rules})
         return rule
 
     return register
+
+
+def _apply(rules: Sequence[UserRule], module: ModuleOp) -> None:
+    if any(op.operator is autograd.call for op in functions.bodies(module)):
+        raise PassFailed("a gradient rule has to come before autodiff")
+    tie(module, rules)
 
 
 def _call(rule: Rule, what: str, *arguments: Any) -> Any:

@@ -8,6 +8,8 @@ from xdsl.passes import ModulePass
 
 from fulgurite import passes
 from fulgurite.dialects.text import TorchContext
+from fulgurite.extending import gradients
+from fulgurite.ir import functions
 from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported
 from fulgurite.ir.verifier import verify
 from fulgurite.pipelines.registry import BUILT_IN
@@ -38,6 +40,11 @@ def name_of(each: ModulePass) -> str:
     return getattr(each, "name", type(each).__name__)
 
 
+def keeps_values(each: ModulePass) -> bool:
+    """Whether the pass changes nothing but rounding. Ours do not, and another has to say so."""
+    return type(each) in BUILT_IN.values() or getattr(each, "keeps_values", False)
+
+
 def run_pipeline(
     module: ModuleOp,
     pipeline: Pipeline,
@@ -51,7 +58,10 @@ def run_pipeline(
     for each in parse_pipeline(pipeline):
         is_ours, doing = type(each) in BUILT_IN.values(), "in"
         try:
-            each.apply(context, module)
+            if is_ours:
+                _apply_ours(each, context, module)
+            else:
+                each.apply(context, module)
             doing = "after"
             verify(module, thorough=not is_ours)
         except Diagnostic as error:
@@ -64,3 +74,14 @@ def run_pipeline(
             raise PassFailed(f"{error}\n  in pass '{name_of(each)}'") from error
         if after_each is not None:
             after_each(each)
+
+
+def _apply_ours(each: ModulePass, context: TorchContext, module: ModuleOp) -> None:
+    """It must not fold or merge an op that has a user's rule, as if that were PyTorch's."""
+    if isinstance(each, passes.Autodiff):
+        kept = set()
+    else:
+        kept = {op for op in functions.bodies(module) if isinstance(op.operator, gradients.Tied)}
+    gradients.tie(module, gradients.rules_of_the_process())
+    each.apply(context, module)
+    gradients.untie(module, kept)

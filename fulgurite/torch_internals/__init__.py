@@ -10,7 +10,7 @@ from fulgurite.torch_internals.checkpoints import (
     is_selective,
 )
 from fulgurite.torch_internals.dispatcher import fast_call, schema
-from fulgurite.torch_internals.distributed import keep_graphs_whole_under_ddp, wait_for
+from fulgurite.torch_internals.distributed import wait_for
 from fulgurite.torch_internals.indexing import with_positions_selected
 from fulgurite.torch_internals.modes import (
     ENTER_AUTOCAST,
@@ -97,7 +97,6 @@ __all__ = [
     "in_transform",
     "is_profiling",
     "is_selective",
-    "keep_graphs_whole_under_ddp",
     "modes_restored",
     "new_symbol",
     "on_real_tensors",

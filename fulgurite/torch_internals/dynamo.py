@@ -1,37 +1,45 @@
 """The private parts of Dynamo through which a Program supervises it."""
 
 import contextlib
+import difflib
+import inspect
 import math
+import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NoReturn
 
 import torch
-from torch._dynamo.exc import BackendCompilerFailed, TorchRuntimeError
+from torch._dynamo.backends.distributed import DDPOptimizer
+from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert
+from torch._dynamo.exc import (
+    BackendCompilerFailed,
+    SkipFrame,
+    TensorifyScalarRestartAnalysis,
+    TorchRuntimeError,
+)
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._dynamo.utils import counters, run_node
-from torch._dynamo.variables import ConstantVariable
-from torch._dynamo.variables.misc import LoggingLoggerVariable
+from torch._dynamo.utils import counters
 from torch._guards import TracingContext
+from torch.nn.parallel import DistributedDataParallel
 
-from fulgurite.torch_internals.distributed import keep_graphs_whole_under_ddp
-from fulgurite.torch_internals.indexing import with_positions_selected
+from fulgurite.torch_internals.faithful import tracing_faithfully
+from fulgurite.torch_internals.faithful.patching import add_guard
+from fulgurite.torch_internals.modes import dispatch_modes_active
 
-__all__ = ["BackendCompilerFailed", "GraphBreak", "TorchRuntimeError"]
+__all__ = ["BackendCompilerFailed", "GraphBreak", "SkipFrame", "TorchRuntimeError"]
 
-_GUARD_SETTINGS = {
+_SETTINGS = {
     # Otherwise a hook added after the first call would be ignored,
     "skip_nnmodule_hook_guards": False,
     # and so would a parameter that is unfrozen, or given other data.
     "skip_tensor_guards_with_matching_dict_tags": False,
-}
-_SETTINGS = {
-    **_GUARD_SETTINGS,
     # Dynamo counts all Programs of one model class together. Each Program counts for itself.
     "recompile_limit": 1 << 30,
     "accumulated_recompile_limit": 1 << 30,
@@ -40,6 +48,60 @@ _SETTINGS = {
 # Called for each frame that has no compiled code yet, with a function that compiles it.
 # Returns what that gave, or `in_eager()`.
 Supervisor = Callable[[CodeType, Callable[[], Any]], Any]
+
+
+class Supervised(CatchErrorsWrapper):
+    """Dynamo's callback for one Program or one `torch.compile`. No other callback is changed."""
+
+    supervisor: Any
+    is_starting_over = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # DDP would cut graphs into buckets, for the sake of backends whose backward is one step.
+        under_ddp = DistributedDataParallel._get_active_ddp_module() is not None
+        with torch._dynamo.config.patch({"optimize_ddp": False} if under_ddp else {}):
+            converted = super().__call__(*args, **kwargs)
+        # Dynamo would go on skipping the function after the mode has ended.
+        is_declined = converted.guarded_code is None and dispatch_modes_active()
+        return in_eager() if is_declined else converted
+
+
+def _supervise(callback: Any, supervisor: Supervisor) -> None:
+    convert_frame = callback._torchdynamo_orig_backend
+    # Dynamo counts a function's compilations in these, for all backends together.
+    states: dict[CodeType, dict[str, Any]] = {}
+
+    # Runs under Dynamo's lock, so no other compilation sees the settings.
+    def supervised(frame: Any, entry: Any, hooks: Any, _: Any, **kwargs: Any) -> Any:
+        state = states.setdefault(frame.f_code, {})
+        with _our_settings():
+            converted = supervisor(
+                frame.f_code, lambda: convert_frame(frame, entry, hooks, state, **kwargs)
+            )
+        if converted.guarded_code is not None:
+            converted.guarded_code.guard_manager.id_matched_objs["<ours>"] = _foreign_object
+        return converted
+
+    supervised._torchdynamo_orig_backend = convert_frame  # pyright: ignore
+    callback.__class__, callback.supervisor = Supervised, supervisor
+    callback._torchdynamo_orig_backend = supervised
+
+
+def _foreign_object() -> object:
+    """Stands for a weak reference. Toward its limit, Dynamo counts no entry that has matched an
+    object which is alive and not in the frame. So only our own compilations count ours."""
+    is_ours = torch._dynamo.config.recompile_limit == _SETTINGS["recompile_limit"]
+    return None if is_ours else Supervised
+
+
+@contextlib.contextmanager
+def _our_settings() -> Iterator[None]:
+    config = torch._dynamo.config
+    # A module's int that changes, such as a position, becomes a symbol. Not so all of them at once.
+    is_automatic = config.automatic_dynamic_shapes and config.assume_static_by_default
+    ints_may_change = {"allow_unspec_int_on_nn_module": True} if is_automatic else {}
+    with config.patch(_SETTINGS | ints_may_change), tracing_faithfully():
+        yield
 
 
 def compile_supervised(
@@ -62,56 +124,80 @@ def compile_supervised(
     )
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
-    keep_graphs_whole_under_ddp(backend)
-    convert_frame = context.callback._torchdynamo_orig_backend
-
-    # A module's int that changes, such as a position, becomes a symbol. Not so all of them at once.
-    ints_may_change = {"allow_unspec_int_on_nn_module": True} if dynamic is None else {}
-
-    # Runs under Dynamo's lock, so no other thread sees the settings.
-    def supervised(frame: Any, *args: Any, **kwargs: Any) -> Any:
-        with (
-            torch._dynamo.config.patch(_SETTINGS | ints_may_change),
-            patch.object(torch.SymInt, "__round__", _round),
-            patch.object(LoggingLoggerVariable, "call_method", _log),
-            patch.object(torch._dynamo.utils, "run_node", _run_node),
-        ):
-            return supervisor(frame.f_code, lambda: convert_frame(frame, *args, **kwargs))
-
-    supervised._torchdynamo_orig_backend = convert_frame  # pyright: ignore
-    context.callback._torchdynamo_orig_backend = supervised
+    _supervise(context.callback, supervisor)
     return context(function)
 
 
-def tighten_guards() -> None:
-    """For every later compilation, since a plain backend is called too late to do it for one."""
-    for name, value in _GUARD_SETTINGS.items():
-        setattr(torch._dynamo.config, name, value)
+def _callers() -> Iterator[Any]:
+    """The objects whose methods are running, out to Dynamo's callback."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("torch._dynamo."):
+            yield (caller := frame.f_locals.get("self"))
+            if isinstance(caller, CatchErrorsWrapper):
+                return
 
 
-def _round(number: Any, ndigits: int | None = None) -> Any:
-    """Python's `round`, half to even. A SymInt's own ignores `ndigits`."""
-    if ndigits is None or ndigits >= 0:
-        return number
-    unit = 10**-ndigits
-    return (number + unit // 2 - 1 + number // unit % 2) // unit * unit
+def running_callback() -> Any:
+    """The callback that has called the backend, or None if something else has."""
+    return next((each for each in _callers() if isinstance(each, CatchErrorsWrapper)), None)
 
 
-def _run_node(tracer: Any, node: torch.fx.Node, args: Any, *rest: Any) -> Any:
-    with contextlib.suppress(IndexError):  # Dynamo raises it again, in its own way.
-        args = with_positions_selected(node.target, args)
-    return run_node(tracer, node, args, *rest)
+def is_tracing() -> bool:
+    """Whether this thread is inside Dynamo's compiler."""
+    return TracingContext.try_get() is not None and running_callback() is not None
 
 
-_trace_logging = LoggingLoggerVariable.call_method
+def is_fullgraph(callback: Any) -> bool:
+    return isinstance(callback._torchdynamo_orig_backend, ConvertFrameAssert)
 
 
-def _log(logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-    """A memoized method, such as `warning_once`, acts only once. So it acts now, with no break."""
-    method = getattr(logger.value, name, None)
-    if hasattr(method, "cache_info") and not kwargs and all(x.is_python_constant() for x in args):
-        return ConstantVariable.create(method(*(x.as_python_constant() for x in args)))  # pyright: ignore
-    return _trace_logging(logger, tx, name, args, kwargs)
+def start_over_supervised(
+    callback: Any, supervisor: Supervisor, meanwhile: contextlib.AbstractContextManager[Any]
+) -> NoReturn:
+    """Supervise a callback of `torch.compile`, whose backend is called only after the tracing.
+
+    The present frame is traced again, with our settings and under `meanwhile`.
+    """
+    _supervise(callback, supervisor)
+    handler, stack = torch._dynamo.callback_handler, contextlib.ExitStack()
+
+    def finish(_: object) -> None:
+        callback.is_starting_over = False
+        handler.remove_end_callback(finish)
+        stack.close()
+
+    callback.is_starting_over = True
+    handler.register_end_callback(finish)
+    stack.enter_context(_our_settings())
+    stack.enter_context(meanwhile)
+    for caller in _callers():
+        if isinstance(caller, DDPOptimizer):
+            caller.bucket_bytes_cap = caller.first_bucket_cap = sys.maxsize
+    InstructionTranslator.current_tx().speculation_log.clear()
+    # The one request to start over that Dynamo takes from a backend.
+    raise TensorifyScalarRestartAnalysis(restart_reason="Fulgurite has set its own settings")
+
+
+def is_error_of_the_model(error: Exception) -> bool:
+    """Whether tracing stopped at an error that eager would raise too."""
+    return isinstance(error, TorchRuntimeError) or (
+        isinstance(error, GraphBreak) and str(error).startswith("Observed exception")
+    )
+
+
+def stack_of(error: Exception) -> list[tuple[str, int]]:
+    """The files and lines that Dynamo was tracing."""
+    return [(each.filename, each.lineno) for each in getattr(error, "real_stack", None) or ()]
+
+
+def gist(message: str) -> str:
+    """The kind of a graph break, and the sentence in which Dynamo names the culprit."""
+    kind = message.strip().partition("\n")[0]
+    detail = re.search(r"Explanation: (.+?)(?:\. |\.?$)", message, re.MULTILINE)
+    if detail is None or difflib.get_close_matches(kind, [detail[1]], cutoff=0.8):
+        return kind
+    return f"{kind} ({detail[1]})"
 
 
 def in_eager() -> Any:
@@ -159,11 +245,39 @@ def _same_sign_of_zero(builder: Any, guard: Any) -> None:
     zero = builder.get(guard)
     if type(zero) is float and zero == 0:
         sign = math.copysign(1, zero)
-        add_guard = builder.get_guard_manager(guard).add_lambda_guard
-        # The last argument came amid the pre-releases of torch 2.11, so no version tells.
-        user_stack = (None,) if "arg2" in add_guard.__doc__ else ()
         add_guard(
+            builder.get_guard_manager(guard),
             lambda value: type(value) is float and math.copysign(1, value) == sign,
-            [f"{guard.name} is {zero}"],
-            *user_stack,
+            f"{guard.name} is {zero}",
         )
+
+
+def guard_choice_of_attention(graph: torch.fx.GraphModule) -> None:
+    """Capture records the kernel that `sdpa_kernel` allows, but Dynamo does not guard that."""
+    graphs = (
+        module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule)
+    )
+    names = (str(getattr(node.target, "__name__", "")) for each in graphs for node in each.nodes)
+    if not any("attention" in name or "transformer" in name for name in names):
+        return
+    chosen = _choice_of_attention()
+
+    def same_choice(builder: Any, _: Any) -> None:
+        text = "sdpa_kernel allows the same kernels"
+        add_guard(builder.guard_manager.root, lambda _: _choice_of_attention() == chosen, text)
+
+    TracingContext.get().guards_context.dynamo_guards.add(
+        GlobalStateSource().make_guard(same_choice)
+    )
+
+
+def _choice_of_attention() -> tuple[Any, ...]:
+    return (
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch._C._get_overrideable_sdp_enabled(),
+        torch._C._get_math_sdp_allow_fp16_bf16_reduction(),
+        torch._C._get_sdp_priority_order(),
+    )

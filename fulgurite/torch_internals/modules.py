@@ -25,7 +25,7 @@ class _Redirect:
         self.calls = self.users = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._thread.is_inside:
+        if torch.compiler.is_dynamo_compiling() or self._thread.is_inside:
             return self._module._call_impl(*args, **kwargs)
         self.calls += 1
         self._thread.is_inside = True

@@ -27,40 +27,6 @@ def differs_through_dynamo(observe):
     return observe(compile) == observe(dynamo_alone) != eager
 
 
-def test_custom_function_always_gets_materialized_gradients():
-    class Pair(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.set_materialize_grads(False)
-            return x * 2, x * 3
-
-        @staticmethod
-        def backward(ctx, first, second):
-            return first * 7 if second is None else first + second
-
-    def observe(wrap):
-        x = leaf()
-        return torch.autograd.grad(wrap(lambda x: Pair.apply(x))(x)[0], x)[0].item()
-
-    assert differs_through_dynamo(observe)
-
-
-def test_unused_subscript_is_dropped_with_its_error():
-    def observe(wrap):
-        return raised(lambda: wrap(lambda x, i: (x[i], x + 1)[1])(torch.ones(3), torch.tensor([3])))
-
-    assert differs_through_dynamo(observe)
-
-
-@mended_in_later_torch
-def test_returned_view_attribute_of_an_input_is_read_in_the_callers_grad_mode():
-    def transposed(x):
-        with torch.no_grad():
-            return x.mT
-
-    assert differs_through_dynamo(lambda wrap: wrap(transposed)(leaf(2, 3)).grad_fn is None)
-
-
 def test_handler_misses_the_error_of_a_graph_that_writes():
     def guarded(count, x, i):
         count += 1

@@ -133,7 +133,8 @@ def test_method_stays_compiled_when_another_threads_ends():
 def test_method_that_goes_around_the_call_is_explained():
     _, program = pair()
     program.perform(lambda self: self.forward(torch.ones(4)))
-    assert "perform() does not call the model as self(...)" in str(program.explain())
+    (entry,) = program.explain().in_eager
+    assert "perform() does not call the model as self(...)" in entry
 
 
 def test_it_may_be_compiled_and_exported():

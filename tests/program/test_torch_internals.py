@@ -1,5 +1,6 @@
 """What Fulgurite assumes of each private name of PyTorch. A new release fails here first."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -16,6 +17,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import fulgurite
 from fulgurite import torch_internals as internals
 from fulgurite.torch_internals import dispatcher, dynamo
 
@@ -235,9 +237,6 @@ def test_guards_and_their_failures():
     compiled = supervised(lambda x, zero: x * zero, backend, failures=failures)
     assert [compiled(torch.ones(()), zero).signbit() for zero in (0.0, -0.0)] == [False, True]
     assert "zero" in failures[0]
-    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=True):
-        dynamo.tighten_guards()
-        assert not torch._dynamo.config.skip_nnmodule_hook_guards
 
 
 def test_graph_breaks():
@@ -274,6 +273,35 @@ def test_errors_of_the_model_and_of_the_backend_differ():
         supervised(lambda x: x + 1, lambda graph, _: 1 / 0)(torch.ones(2))
 
 
+def test_error_of_the_model_is_told_from_a_graph_break():
+    for function, is_models in ((lambda x: x @ x, True), (lambda x: print(x), False)):
+        with (
+            pytest.raises((dynamo.TorchRuntimeError, dynamo.GraphBreak)) as error,
+            dynamo.refusing_graph_breaks(),
+        ):
+            supervised(function, as_traced)(torch.ones(2, 3))
+        assert dynamo.is_error_of_the_model(error.value) == is_models
+        assert dynamo.stack_of(error.value)[-1][0] == __file__
+    assert "print" in dynamo.gist(str(error.value))
+
+
+def test_backend_can_have_its_callback_supervised():
+    seen, meanwhile = [], contextlib.nullcontext()
+
+    def backend(graph, examples):
+        callback = dynamo.running_callback()
+        assert dynamo.is_tracing()
+        seen.append(torch._dynamo.config.skip_nnmodule_hook_guards)
+        if not isinstance(callback, dynamo.Supervised):
+            assert not dynamo.is_fullgraph(callback)
+            dynamo.start_over_supervised(callback, lambda _, convert: convert(), meanwhile)
+        dynamo.guard_choice_of_attention(graph)
+        raise dynamo.SkipFrame("it runs in eager")
+
+    assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(())) == 2
+    assert seen == [True, False] and not dynamo.is_tracing()
+
+
 def test_redirected_calls():
     layer, x = torch.nn.Identity(), torch.ones(())
     with internals.calls_redirected(layer, lambda args, kwargs: layer(*args) + 1):
@@ -298,10 +326,14 @@ def test_collectives_and_graphs_under_ddp(monkeypatch):
         x, group = torch.ones(2, 600), torch.distributed.group.WORLD.group_name
         assert internals.wait_for(torch.ops._c10d_functional.all_reduce(x, "sum", group)).equal(x)
         graphs, layers = [], torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(3)))
-        internals.keep_graphs_whole_under_ddp(backend := lambda g, _: graphs.append(g) or g)
-        compiled = torch.compile(layers, backend=backend)
-        torch.nn.parallel.DistributedDataParallel(compiled, bucket_cap_mb=1)(x)
-        assert len(graphs) == 1
+        count = fulgurite.module_pass(keeps_values=True)(lambda module: graphs.append(module))
+        options = {"pipeline": count}
+        for compiled in (
+            fulgurite.lower(layers).run_passes(count),
+            torch.compile(layers, backend="fulgurite", options=options),
+        ):
+            torch.nn.parallel.DistributedDataParallel(compiled, bucket_cap_mb=1)(x)
+        assert len(graphs) == 2
     finally:
         torch.distributed.destroy_process_group()
 

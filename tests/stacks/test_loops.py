@@ -103,6 +103,7 @@ def test_trainer(tmp_path, way):
     eager = new_trainer(llama(), tmp_path / "eager")
     eager.train()
     if way == "backend":
+        fulgurite.register_with_accelerate()
         trainer = new_trainer(llama(), tmp_path, torch_compile_backend="fulgurite")
     else:
         trainer = new_trainer(compiled(llama()), tmp_path)
@@ -151,6 +152,8 @@ def test_lightning(tmp_path, way):
 
     batches_of = lambda: torch.utils.data.DataLoader(batches(), batch_size=None)
     _, expected = fit(Task(gpt2()))
+    if way == "backend":
+        fulgurite.register_with_lightning()
     launched, actual = fit(
         {
             "backend": lambda: torch.compile(Task(gpt2()), backend="fulgurite"),

@@ -3,11 +3,8 @@
 import functools
 import math
 import operator
-import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,13 +15,11 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, IntegerAttr, StringAt
 from fulgurite import torch_internals as internals
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import sizes
-from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.errors import Place, Unsupported
 from fulgurite.lowering.capture.custom_function import record_custom_function
+from fulgurite.lowering.capture.places import blame, place_of_node
 from fulgurite.lowering.capture.recorder import Recorder
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
-_OUR_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 _FLOAT_ARITHMETIC = {
     getattr(operator, name): name for name in ("add", "sub", "mul", "truediv", "pow", "neg")
 }
@@ -79,8 +74,8 @@ class GraphRecorder:
             args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
             if node.op == "output":
                 return args[0]
-            if location := _location(node.meta.get("stack_trace")):
-                builder.origin = builder.origin._replace(location=location)
+            if place := place_of_node(node):
+                builder.origin = builder.origin._replace(location=_location(place))
             if node.op == "placeholder":
                 env[node] = next(arguments)
             elif node.op == "get_attr":
@@ -88,8 +83,12 @@ class GraphRecorder:
                 env[node] = self.held.get(id(held), held)
             else:
                 self.recorder.target = node.target
-                env[node] = self._call(node, list(args), dict(kwargs))
-                self.recorder.end_node()
+                try:
+                    env[node] = self._call(node, list(args), dict(kwargs))
+                    self.recorder.end_node()
+                except Unsupported as reason:
+                    blame(reason, node)
+                    raise
             if self.recorder.slots.in_inference_mode and torch.is_grad_enabled():
                 raise Unsupported("it enables grad inside inference mode")
 
@@ -167,12 +166,5 @@ def _drops_nothing(input: Any, p: Any = 0.5, training: bool = True, *_: Any, **n
 
 
 @functools.lru_cache(maxsize=4096)
-def _location(stack_trace: str | None) -> FileLineColLoc | None:
-    """The innermost frame that is not PyTorch's own."""
-    found = _FRAME.findall(stack_trace or "")
-    frames = [(file, line) for file, line in found if not file.startswith(_OUR_FOLDER)]
-    users = [(file, line) for file, line in frames if not file.startswith(_TORCH_FOLDER)]
-    if not frames:
-        return None
-    file, line = (users or frames)[-1]
-    return FileLineColLoc(StringAttr(file), IntAttr(int(line)), IntAttr(0))
+def _location(place: Place) -> FileLineColLoc:
+    return FileLineColLoc(StringAttr(place.file), IntAttr(place.line), IntAttr(0))

@@ -12,6 +12,7 @@ from torch import fx
 from fulgurite import torch_internals as internals
 from fulgurite.dialects.torch import collectives
 from fulgurite.ir.errors import Mistraced, Unsupported
+from fulgurite.lowering.capture.places import blame
 
 _HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint")
 _AUTOGRAD_CALLS = ("requires_grad_", "retain_grad", "register_hook", "backward", "grad")
@@ -36,16 +37,24 @@ def screen(graph: fx.GraphModule) -> None:
     if not all(map(internals.is_selective, contexts)):
         raise Mistraced("it gives checkpoint a context_fn other than a selective policy")
     calls = (node for each in graphs for node in each.graph.nodes if node.op.startswith("call_"))
-    if reasons := list(filter(None, map(_objection, calls))):
-        raise Unsupported(reasons[0])
+    reasons = [blame(reason, node) for node in calls if (reason := _reason(node))]
+    if reasons:
+        raise next((each for each in reasons if isinstance(each, Mistraced)), reasons[0])
+
+
+def _reason(node: fx.Node) -> Unsupported | None:
+    if "stream" in node.meta.get("custom", ()):
+        # Dynamo only notes the stream, so its graph would run everything on the current one.
+        return Mistraced("it does work on another stream")
+    if str(getattr(node.target, "__module__", "")).startswith(_TRANSFORM_MODULES):
+        # Under a transform, Dynamo drops the backward of a custom Function.
+        return Mistraced("it uses a torch.func transform or forward-mode differentiation")
+    return Unsupported(objection) if (objection := _objection(node)) else None
 
 
 def _objection(node: fx.Node) -> str | None:
     target: Any = node.target
     name = target if isinstance(target, str) else getattr(target, "__name__", str(target))
-    if "stream" in node.meta.get("custom", ()):
-        # Dynamo only notes the stream, so its graph would run everything on the current one.
-        raise Mistraced("it does work on another stream")
     if node.op == "call_module":
         return f"it calls the module {name}, which Dynamo did not trace"
     if isinstance(target, internals.HigherOrderOperator):
@@ -54,9 +63,6 @@ def _objection(node: fx.Node) -> str | None:
         # A wait is for all earlier work, which passes would move past it.
         is_left = str(target).startswith("streams.") or collectives.is_left_to_eager(target)
         return f"it calls {target}" if is_left else None
-    if str(getattr(target, "__module__", "")).startswith(_TRANSFORM_MODULES):
-        # Under a transform, Dynamo drops the backward of a custom Function.
-        raise Mistraced("it uses a torch.func transform or forward-mode differentiation")
     if name in _AUTOGRAD_CALLS or (target is getattr and node.args[1] == "grad"):
         return f"it calls {name}, which acts on autograd's graph"
     if _has_value(node.meta.get("example_value")) or target in _WITHOUT_VALUE:

@@ -1,0 +1,18 @@
+"""Corrects what Dynamo traces differently from eager, or makes it a graph break.
+
+The corrections hold only while Dynamo traces a frame of ours, during which it holds its lock.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from fulgurite.torch_internals.faithful import custom_functions, numpy_code, ops, python
+
+
+@contextlib.contextmanager
+def tracing_faithfully() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in (python, numpy_code, ops, custom_functions):
+            for correction in module.corrections():
+                stack.enter_context(correction)
+        yield

@@ -1,0 +1,124 @@
+"""The torch ops that Dynamo rewrites, or drops."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.utils import tensortype_to_dtype
+from torch._dynamo.variables import (
+    ConstantVariable,
+    TensorVariable,
+    TorchInGraphFunctionVariable,
+    UserDefinedClassVariable,
+)
+from torch._dynamo.variables.lists import SizeVariable
+from torch._prims_common import dtype_to_type, type_to_dtype
+
+from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
+from fulgurite.torch_internals.indexing import with_positions_selected
+
+_VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def corrections() -> Iterator[Correction]:
+    yield around(torch._dynamo.utils, "run_node", _run_node)
+    yield around(OutputGraph, "remove_node", _remove_node)
+    yield around(UserDefinedClassVariable, "call_function", _construct)
+    # Later releases have renamed it, and mended this.
+    if "var_getattr" in vars(TensorVariable):
+        yield around(TensorVariable, "var_getattr", _attribute)
+    # Later releases find a method's rewrite in this table, and not by its name.
+    table = getattr(TensorVariable, "tp_methods", {})
+    for name in ("add_", "addcmul_", "addcdiv_"):
+        yield around(TensorVariable, f"method_{name}", _scaled)
+        if name in table:
+            corrected = type(table[name])(getattr(TensorVariable, f"method_{name}"))
+            yield patch.dict(table, {name: corrected})
+    handlers: Any = TorchInGraphFunctionVariable._get_handlers()
+    ours = {torch.addcdiv: _scaled, torch._foreach_lerp_: _lerp_each, torch.full: _full}
+    yield patch.dict(handlers, {op: functools.partial(ours[op], handlers[op]) for op in ours})
+
+
+def _run_node(run: Any, tracer: Any, node: torch.fx.Node, args: Any, *rest: Any) -> Any:
+    with contextlib.suppress(IndexError):  # Dynamo raises it again, in its own way.
+        args = with_positions_selected(node.target, args)
+    return run(tracer, node, args, *rest)
+
+
+def _remove_node(remove: Any, output: Any, node: torch.fx.Node) -> None:
+    """An unused `x[index]` stays, since it raises at a bad index."""
+    tensors = list(filter(_is_tensor, node.all_input_nodes))
+    takes_tensor = len(tensors) > 1 or (tensors and node.args[1:] == node.args[:1])
+    if not (output.should_exit and node.target is operator.getitem and takes_tensor):
+        remove(output, node)
+
+
+def _is_tensor(node: torch.fx.Node) -> bool:
+    return isinstance(node.meta.get("example_value"), torch.Tensor)
+
+
+def _construct(call: Any, kind: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """In the graph a `torch.Size` is a tuple, which a legacy constructor takes for data."""
+    is_legacy = kind.value is torch.Tensor or kind.value in tensortype_to_dtype
+    if is_legacy and len(args) == 1 and isinstance(args[0], SizeVariable):
+        args = list(args[0].items)
+        if not args:
+            leave_to_eager("A legacy constructor", "Dynamo would take its empty size for data.")
+    return call(kind, tx, args, kwargs)
+
+
+def _attribute(read: Any, tensor: Any, tx: Any, name: str) -> Any:
+    """With a source, `x.T` would be read again after the graph, in the caller's grad mode."""
+    if name not in _VIEW_ATTRIBUTES:
+        return read(tensor, tx, name)
+    with patch.object(tensor, "source", None):
+        return read(tensor, tx, name)
+
+
+def _scaled(rewrite: Any, *args: Any, **kwargs: Any) -> Any:
+    """An op with a factor, which Dynamo splits into steps that each round and may overflow.
+
+    None leaves the op whole. That cannot be done for a factor in a tensor.
+    """
+    factor = kwargs.get("value", kwargs.get("alpha"))
+    if not isinstance(factor, TensorVariable):
+        return None
+    _require_single_precision(args)
+    return rewrite(*args, **kwargs)
+
+
+def _lerp_each(rewrite: Any, function: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 3 or not isinstance(args[2], TensorVariable):
+        return None
+    _require_single_precision(args[0].items)
+    return rewrite(function, tx, *args, **kwargs)
+
+
+def _require_single_precision(operands: Any) -> None:
+    if any(isinstance(x, TensorVariable) and x.dtype in _HALVES for x in operands):
+        leave_to_eager(
+            "A tensor as the factor of a half-precision op",
+            "Dynamo would split the op, and round after each step.",
+        )
+
+
+def _full(rewrite: Any, function: Any, tx: Any, size: Any, fill_value: Any, **kwargs: Any) -> Any:
+    """Dynamo fills an empty tensor, which has the default dtype and takes on a history."""
+    if isinstance(fill_value, TensorVariable):
+        if fill_value.requires_grad or fill_value.ndim:
+            leave_to_eager("torch.full with a tensor", "Only a plain scalar can be its value.")
+        is_given = (name in kwargs and not _is_none(kwargs[name]) for name in ("dtype", "out"))
+        if not any(is_given):
+            number = dtype_to_type(fill_value.dtype)
+            kwargs["dtype"] = ConstantVariable.create(type_to_dtype(number))
+    return rewrite(function, tx, size, fill_value, **kwargs)
+
+
+def _is_none(variable: Any) -> bool:
+    return variable.is_python_constant() and variable.as_python_constant() is None

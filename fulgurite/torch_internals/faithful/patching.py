@@ -1,0 +1,27 @@
+"""The means of a correction."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+from torch._dynamo.exc import unimplemented
+
+Correction = contextlib.AbstractContextManager[Any]
+
+
+def around(owner: Any, name: str, replacement: Callable[..., Any]) -> Correction:
+    """Meanwhile `owner.name(...)` is `replacement(original, ...)`."""
+    original = getattr(owner, name)
+    return patch.object(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+
+def leave_to_eager(construct: str, why: str) -> NoReturn:
+    """Break the graph at the instruction that is being traced."""
+    unimplemented(gb_type=construct, context="", explanation=why, hints=[])
+
+
+def add_guard(manager: Any, holds: Callable[[Any], bool], text: str) -> None:
+    # The last argument came amid the pre-releases of torch 2.11, so no version tells.
+    user_stack = (None,) if "arg2" in manager.add_lambda_guard.__doc__ else ()
+    manager.add_lambda_guard(holds, [text], *user_stack)

@@ -1,0 +1,52 @@
+"""Python's own constructs: `round`, logging, `random` and generators."""
+
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable, user_defined
+from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
+from torch._dynamo.variables.misc import LoggingLoggerVariable, RandomVariable
+
+from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
+
+
+def corrections() -> Iterator[Correction]:
+    yield patch.object(torch.SymInt, "__round__", _round)
+    yield around(LoggingLoggerVariable, "call_method", _log)
+    yield patch.object(RandomVariable, "is_supported_random_obj", staticmethod(lambda _: False))
+    yield patch.object(RandomVariable, "__init__", _draw)
+    yield patch.object(user_defined, "call_random_fn", _draw)
+    yield patch.object(InstructionTranslator, "replace_tos_if_return_is_generator", lambda _: None)
+    yield patch.object(LocalGeneratorObjectVariable, "reconstruct", _hand_out_generator)
+
+
+def _round(number: Any, ndigits: int | None = None) -> Any:
+    """Python's `round`, half to even. A SymInt's own ignores `ndigits`."""
+    if ndigits is None or ndigits >= 0:
+        return number
+    unit = 10**-ndigits
+    return (number + unit // 2 - 1 + number // unit % 2) // unit * unit
+
+
+def _log(trace: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """A memoized method, such as `warning_once`, acts only once. So it acts now, with no break."""
+    method = getattr(logger.value, name, None)
+    if hasattr(method, "cache_info") and not kwargs and all(x.is_python_constant() for x in args):
+        return ConstantVariable.create(method(*(x.as_python_constant() for x in args)))  # pyright: ignore
+    return trace(logger, tx, name, args, kwargs)
+
+
+def _draw(*_: Any, **__: Any) -> Any:
+    leave_to_eager(
+        "Python's random numbers",
+        "Dynamo would freeze a generator's state, and promote a draw as it does a tensor.",
+    )
+
+
+def _hand_out_generator(*_: Any) -> Any:
+    leave_to_eager(
+        "A generator outlives the graph", "Dynamo would compute all of its items at once."
+    )

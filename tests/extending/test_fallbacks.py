@@ -1,0 +1,170 @@
+"""A user's pass or gradient rule is applied, or the call raises."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import fulgurite
+from fulgurite import FellBack, aten
+
+
+def to_relu(**options):
+    def to_relu(op, x):
+        return aten("relu")(x)
+
+    return fulgurite.rewrite(aten("tanh"), **options)(to_relu)
+
+
+def straight_through(**options):
+    def straight_through(grad, out, x):
+        return grad
+
+    return fulgurite.gradient(aten("round"), **options)(straight_through)
+
+
+def two():
+    return torch.tensor([2.0], requires_grad=True)
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **kwargs or {})
+
+
+def under(context):
+    def route(program, x):
+        with context():
+            return program(x)
+
+    return route
+
+
+def hooked(program, x):
+    program[0].register_full_backward_hook(lambda *_: None)
+    return program(x)
+
+
+def inside(wrap, method="__call__"):
+    def route(program, x):
+        return wrap(lambda x: getattr(program, method)(x + 0) + 0)(x)
+
+    return route
+
+
+def dynamo_alone(function):
+    return torch.compile(function, backend="eager")
+
+
+EAGER_ROUTES = {
+    "export": lambda program, x: torch.export.export(program, (x,)).module()(x),
+    "vmap": lambda program, x: torch.vmap(program)(x[None]),
+    "dispatch mode": under(Passing),
+    "global hook": under(lambda: FlopCounterMode(display=False)),
+    "backward hook": hooked,
+    "stance": lambda program, x: under(lambda: torch.compiler.set_stance("force_eager"))(
+        program, x
+    ),
+}
+
+
+@pytest.mark.parametrize("route", EAGER_ROUTES)
+def test_pass_that_changes_values_is_never_dropped(route):
+    program = fulgurite.lower(nn.Sequential(nn.Tanh()))
+    with pytest.raises(FellBack, match=r"(?s)\.py:\d+: error: .* would drop the pass 'to-relu'"):
+        EAGER_ROUTES[route](program.run_passes([to_relu(), "default"]), two())
+    declared = program.run_passes([to_relu(keeps_values=True), "default"])
+    assert EAGER_ROUTES[route](declared, two()).item() == pytest.approx(0.964, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["__call__", "forward"])
+@pytest.mark.parametrize("outer", [dynamo_alone, lambda f: fulgurite.lower(f).run_passes("cse")])
+def test_pass_holds_inside_another_compiled_function(outer, method):
+    torch.compiler.reset()
+    program = fulgurite.lower(nn.Sequential(nn.Tanh())).run_passes([to_relu(), "default"])
+    assert inside(outer, method)(program, two()).item() == 2
+
+
+def test_program_compiles_once_a_dispatch_mode_has_ended():
+    program = fulgurite.lower(lambda x: x.sin()).run_passes("cse")
+    under(Passing)(program, two())
+    assert "TorchDispatchMode" in str(program.explain())
+    program(two())
+    assert program.explain().compilations == 1
+
+
+def test_error_of_the_model_reaches_the_caller_but_no_handler_goes_on_in_eager():
+    def guarded(x, i):
+        try:
+            return x.tanh()[i]
+        except IndexError:
+            return x.tanh()
+
+    passes, bad = [to_relu(), "default"], torch.tensor([5])
+    with pytest.raises(IndexError):
+        fulgurite.lower(lambda x, i: x.tanh()[i]).run_passes(passes)(two(), bad)
+    with pytest.raises(RuntimeError, match="invalid for input of size"):
+        fulgurite.lower(lambda x: x.tanh().view(5)).run_passes(passes)(two())
+    with pytest.raises(FellBack, match="an op raised IndexError"):
+        fulgurite.lower(guarded).run_passes(passes)(two(), bad)
+
+
+def test_backend_refuses_to_drop_a_pass():
+    def broken(x):
+        return x.tanh().nonzero().tanh()
+
+    options = {"pipeline": [to_relu(), "default"]}
+    assert torch.compile(lambda x: x.tanh(), backend="fulgurite", options=options)(two()) == 2
+    with pytest.raises(Exception, match=r"Dynamic shape|would drop"):
+        torch.compile(lambda x: broken(x + 1), backend="fulgurite", options=options)(two())
+
+
+def slopes(program):
+    x = torch.tensor([1.75], requires_grad=True)
+    (plain,) = torch.autograd.grad(program(x), x)
+    (slope,) = torch.autograd.grad(program(x), x, create_graph=True)
+    return plain.item(), slope.item(), torch.autograd.grad(slope, x)[0].item()
+
+
+def test_rule_of_a_pipeline_holds_there_alone_and_to_second_order():
+    program = fulgurite.lower(lambda x: x.round() * x, (two(),))
+    ruled = program.run_passes([straight_through(scope="pipeline"), "default"])
+    assert slopes(ruled) == (3.75, 3.75, 2)
+    assert slopes(program.run_passes("default")) == (2, 2, 0)
+    assert not ruled.explain().unfused
+    assert fulgurite.format_module(fulgurite.parse_module(str(ruled))) == str(ruled)
+
+
+def test_rule_of_a_pipeline_comes_before_autodiff():
+    program = fulgurite.lower(lambda x: x.round(), (two(),))
+    with pytest.raises(fulgurite.PassFailed, match="before autodiff"):
+        program.run_passes(["default", straight_through(scope="pipeline")])
+
+
+def test_rule_of_the_process_holds_or_raises():
+    program = fulgurite.lower(lambda x: x.round() * x).run_passes("default")
+    straight_through()
+    assert slopes(program) == (3.75, 3.75, 2)
+    with pytest.raises(FellBack, match=r"the gradient rule for torch\.aten\.round"):
+        torch.vmap(program)(two())
+
+
+def test_rule_is_not_lost_to_a_pass_that_merges_its_op():
+    rule = fulgurite.gradient(aten("linear"), scope="pipeline")(
+        lambda grad, out, x, w, b: [None] * 3
+    )
+    x, weight = torch.randn(32, 4), torch.randn(1024, 4, requires_grad=True)
+
+    def loss(weight):
+        logits = nn.functional.linear(x, weight)
+        return nn.functional.cross_entropy(logits, torch.arange(32)) + weight.sum()
+
+    y = fulgurite.lower(loss).run_passes([rule, "canonicalize,chunk-loss,autodiff"])(weight)
+    assert torch.autograd.grad(y, weight)[0].eq(1).all()
+
+
+def test_pass_after_autodiff_is_not_dropped_under_create_graph():
+    program = fulgurite.lower(lambda x: x.tanh()).run_passes(["autodiff", to_relu()])
+    with pytest.raises(FellBack, match="create_graph"):
+        torch.autograd.grad(program(x := two()), x, create_graph=True)

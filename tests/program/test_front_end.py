@@ -1,0 +1,157 @@
+"""What falls back and where, and that nothing outside a Program's own calls changes."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import fulgurite
+
+
+def compiled(model, **options):
+    return fulgurite.lower(model, **options).run_passes("default")
+
+
+def through_backend(model, **options):
+    return torch.compile(model, backend="fulgurite", **options)
+
+
+def unsupported(x):
+    x = x.sin()
+    return torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,))
+
+
+def broken(x):
+    x = x.sin()
+    print(end="")
+    return x.cos()
+
+
+def line(function, offset):
+    return f"{__file__}:{function.__code__.co_firstlineno + offset}"
+
+
+def test_eager_graph_is_named_with_its_line():
+    program = compiled(unsupported)
+    program(torch.ones(2))
+    (entry,) = program.explain().in_eager
+    assert entry.startswith(f"a graph at {line(unsupported, 2)} in eager: it uses")
+
+
+def test_backward_under_create_graph_is_named():
+    def function(x):
+        return x.sin()
+
+    program, x = compiled(function), torch.ones((), requires_grad=True)
+    program(x).backward()
+    assert not program.explain().in_eager
+    torch.autograd.grad(program(x), x, create_graph=True)
+    (entry,) = program.explain().in_eager
+    assert line(function, 1) in entry and "create_graph" in entry
+    strict = compiled(function, fallback=False)
+    strict(x).backward()
+    with pytest.raises(fulgurite.FellBack, match="create_graph"):
+        torch.autograd.grad(strict(x), x, create_graph=True)
+
+
+@pytest.mark.parametrize("function", [unsupported, broken])
+def test_any_fallback_can_be_an_error(function):
+    with pytest.raises(fulgurite.FellBack, match="fallback=False") as error:
+        compiled(function, fallback=False)(torch.ones(2))
+    assert str(error.value).startswith(line(function, 2))
+
+
+def test_refused_call_has_no_effect():
+    program, base = compiled(lambda x, y: x.add_(1) + y, fallback=False), torch.ones(4)
+    with pytest.raises(fulgurite.FellBack, match="overlaps"):
+        program(base[:3], base[1:])
+    assert base.tolist() == [1] * 4
+
+
+def test_programs_leave_dynamos_limit_to_other_backends():
+    def function(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    graphs, x = [], torch.ones(2)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for _ in range(3):
+            fulgurite.lower(function)(x)
+        torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert len(graphs) == 2
+
+
+def test_replicas_of_data_parallel_share_compiled_code():
+    program, x = compiled(nn.Sequential(nn.Linear(2, 2), nn.Tanh())), torch.ones(2)
+
+    def on_a_replica(scale):
+        """As `nn.parallel.replicate` makes it, which needs several devices."""
+        replica = program._replicate_for_data_parallel()
+        replica._modules["0"] = layer = program[0]._replicate_for_data_parallel()
+        layer.weight, layer.bias = program[0].weight * scale, program[0].bias * scale
+        return replica(x)
+
+    with ThreadPoolExecutor(2) as threads:
+        outputs = list(threads.map(on_a_replica, (1, 2, 3)))
+    expected = [(program[0](x) * scale).tanh() for scale in (1, 2, 3)]
+    torch.testing.assert_close(outputs, expected)
+    assert {y.grad_fn.name() for y in outputs} == {"CompiledBackward"}
+    assert program.explain().compilations <= 2
+
+
+def test_backend_guards_hooks_in_any_thread():
+    def scenario():
+        net, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.ones(2)
+        model = through_backend(lambda x: net(x))
+        before = model(x)
+        net[0].register_forward_hook(lambda module, args, y: y * 0)
+        return before.grad_fn.name(), model(x).tolist()
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(scenario).result() == ("CompiledBackward", [0, 0])
+
+
+def test_backend_traces_as_faithfully_as_a_program():
+    def function(x):
+        return x.sum() + round(x.shape[0], -1) + torch.Tensor(x.shape).fill_(1).sum()
+
+    model = through_backend(function, dynamic=True)
+    assert [model(torch.zeros(n)).item() for n in (14, 16)] == [24, 36]
+
+
+def test_backend_keeps_a_custom_backward_under_a_transform():
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.clone())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, grad: -grad)
+
+    slope = through_backend(lambda x: torch.func.grad(lambda x: Reverse.apply(x))(x))
+    assert [slope(torch.ones(())).item() for _ in range(2)] == [-1, -1]
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"])
+def test_backend_takes_a_mode(mode):
+    x = torch.ones(2, requires_grad=True)
+    assert through_backend(lambda x: x.sin(), mode=mode)(x).grad_fn.name() == "CompiledBackward"
+
+
+@pytest.mark.one_torch
+def test_torch_and_dynamo_are_left_as_they_were():
+    script = """if True:
+        import sys, torch
+        assert "fulgurite" not in sys.modules
+        from torch._dynamo import config, convert_frame, variables
+        state = lambda: (
+            config.get_config_copy(), convert_frame.CatchErrorsWrapper.__call__,
+            dict(vars(variables.TensorVariable)), torch.SymInt.__round__,
+        )
+        before = state()
+        torch.compile(lambda x: x + 1, backend="fulgurite", options={"pipeline": ""})(torch.ones(2))
+        assert state() == before
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
