@@ -70,3 +70,8 @@ def test_exact_arithmetic_and_tests_against_constants_are_still_recomputed():
         return (x * 3 + 1).amax(-1), x.sin().relu(), (x @ x.t()).softmax(-1)
 
     assert pins(f, leaf(4, 10, device="cpu")) == 0
+
+
+def test_gradient_of_a_norm_before_a_pooling_needs_no_pin():
+    stem = torch.nn.Sequential(torch.nn.BatchNorm2d(2), torch.nn.ReLU(), torch.nn.MaxPool2d(2))
+    assert pins(stem, leaf(2, 2, 4, 4, device="cpu")) == 0

@@ -60,6 +60,13 @@ def pin_compared_values(blocks: Sequence[Block]) -> None:
             use.operation.operands[use.index] = pinned
 
 
+def _may_choose(op: Op) -> bool:
+    """Whether its results may be some of its operand's elements, picked by their values."""
+    if prim.kind_of(op) is not None:
+        return op.operator in (prim.amax, prim.amin, prim.gather)
+    return not op.operator.is_view and "_backward" not in op.name
+
+
 class _Analysis:
     """Equal computations get one number: eager evaluates them alike, even in two functions."""
 
@@ -110,8 +117,9 @@ class _Analysis:
         for each in map(self._sources.__getitem__, self._operands(op)):
             every, pointwise = every | each.every, pointwise | each.functions
             chosen |= each.chosen
-        chooses = kind is prim.Kind.REDUCTION or (kind is None and not op.operator.is_view)
-        return _Sources(every, pointwise, pointwise if chooses else chosen)
+        if not result.dtype.is_floating_point:  # An index or a mask is no element of the source.
+            return _Sources(every, pointwise)
+        return _Sources(every, pointwise, pointwise if _may_choose(op) else chosen)
 
     def forks(self) -> Iterator[int]:
         """The last values that the two sides of a comparison have in common."""
