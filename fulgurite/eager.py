@@ -41,18 +41,24 @@ def writes_to_leaf(tensor: torch.Tensor) -> bool:
 
 def any_overlap(inputs: Sequence[Any], written: Collection[int]) -> bool:
     """Whether an input that is written to may share elements with another input."""
-    by_storage: dict[int, list[int]] = {}
-    for at, tensor in enumerate(inputs):
-        if isinstance(tensor, torch.Tensor):
-            by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(at)
-    for sharers in by_storage.values():
-        if len(sharers) > 1:
-            end = end_of_written = 0
-            for start, stop, at in sorted((*_span(inputs[at]), at) for at in sharers):
-                if start < stop and start < (end if at in written else end_of_written):
-                    return True
-                end = max(end, stop)
-                end_of_written = max(end_of_written, stop if at in written else 0)
+    # Two storages can wrap one NumPy array. Their ranges are quicker to get than a tensor's.
+    memory = sorted(
+        (storage.data_ptr(), storage.nbytes(), at)
+        for at, x in enumerate(inputs)
+        if isinstance(x, torch.Tensor) and (storage := x.untyped_storage()).data_ptr()
+    )
+    suspects, end, last = set(), 0, 0
+    for start, length, at in memory:
+        if start < end:
+            suspects.update((at, last))
+        if start + length > end:
+            end, last = start + length, at
+    end = end_of_written = 0
+    for start, stop, at in sorted((*_span(inputs[at]), at) for at in suspects):
+        if start < stop and start < (end if at in written else end_of_written):
+            return True
+        end = max(end, stop)
+        end_of_written = max(end_of_written, stop if at in written else 0)
     return False
 
 

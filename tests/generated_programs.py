@@ -76,6 +76,7 @@ PASSES += ("schedule", "reuse", "rematerialize{budget=0.6}", "recover-attention"
 ON_THE_CPU = "autodiff,block-softmax{device=cpu widest=512},pad-products{device=cpu smallest=2}"
 # Most of what Hypothesis draws is a near repeat of an earlier example, and is not run.
 DRAWS_AN_EXAMPLE = 8
+MOST_ROWS, MOST_ELEMENTS = 256, 1 << 20
 EXTREMES = (0.0, -0.0, math.inf, -math.inf, math.nan, 1e30, -1e30, 1e-30)
 
 
@@ -95,6 +96,7 @@ def cube(x):
 
 
 def attend(x, allows):
+    x = x[:MOST_ROWS]
     rows, heads = torch.arange(len(x), device=x.device), x[None, None]
     return F.scaled_dot_product_attention(heads, heads, heads, allows(rows[:, None], rows))[0, 0]
 
@@ -109,11 +111,11 @@ def embed(x):
 
 def scores(x):
     classes = torch.arange(1024 * x.shape[1], device=x.device).view(1024, -1)
-    return F.linear(x, (classes % 7 - 3).to(x.dtype) / 8)
+    return F.linear(x[:MOST_ROWS], (classes % 7 - 3).to(x.dtype) / 8)
 
 
 def head_loss(x):
-    return F.cross_entropy(scores(x), torch.arange(len(x), device=x.device))
+    return F.cross_entropy(scores(x), torch.arange(len(x[:MOST_ROWS]), device=x.device))
 
 
 def logits(x):
@@ -156,11 +158,15 @@ class Example(NamedTuple):
     used: int
 
 
+def shape_of(input, call):
+    return eval(f"({input.shape})", dict(zip("ab", call.sizes, strict=True)))
+
+
 def make_inputs(inputs, call, device):
     """The arguments, and the leaves that they come from."""
     generator, arguments, leaves = torch.Generator().manual_seed(0), [], []
     for each in inputs:
-        shape = eval(f"({each.shape})", dict(zip("ab", call.sizes, strict=True)))
+        shape = shape_of(each, call)
         x = torch.randn(shape[::-1] if each.transposed else shape, generator=generator)
         x = x if each.dtype.is_floating_point and each.values != "ties" else (x * 2).round()
         if each.values == "extreme" and each.dtype.is_floating_point:
@@ -201,7 +207,10 @@ def examples(draw, expressions=EXPRESSIONS, sizes=SIZES, dtypes=DTYPES):
         statement = statement if writes else f"v{len(names)} = {statement}"
         statement = f"with torch.no_grad(): {statement}" if chance(10) else statement
         # A few statements that eager refuses stay, since the error has to be the same too.
-        if runs(head, [*lines, statement], inputs, first) or chance(1):
+        longer = [*lines, statement]
+        if any(is_huge(head, longer, inputs, call) for call in (first, second)):
+            continue
+        if runs(head, longer, inputs, first) or chance(1):
             lines.append(statement)
             names += [] if writes else [f"v{len(names)}"]
     returned = dict.fromkeys(
@@ -220,6 +229,19 @@ def define(source):
     scope = dict(SCOPE)
     exec(source, scope)
     return scope["program"]
+
+
+def is_huge(head, lines, inputs, call):
+    """Whether broadcasts have multiplied the sizes. It computes nothing to find that out."""
+    if math.prod(call.sizes) < 1000:
+        return False
+    with contextlib.suppress(Exception):
+        arguments = [torch.empty(shape_of(x, call), dtype=x.dtype, device="meta") for x in inputs]
+        values = define("\n    ".join([head, *lines, "return locals()"]))(
+            *arguments, call.k, call.n
+        )
+        return any(x.numel() > MOST_ELEMENTS for x in values.values() if torch.is_tensor(x))
+    return False
 
 
 def runs(head, lines, inputs, call):

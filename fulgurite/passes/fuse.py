@@ -13,6 +13,7 @@ from fulgurite.ir import functions, layouts
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 from fulgurite.passes.partition import Group, Partition, is_free, sources
+from fulgurite.passes.rematerialize.pinning import pin_compared_values
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Fuse(ModulePass):
         for func in functions.functions(op):
             if any(map(prim.kind_of, func.body.block.ops)):
                 functions.erase_dead_ops(func.body.block)
+                # A kernel may evaluate an op twice, also in a pipeline without `rematerialize`.
+                pin_compared_values([func.body.block])
                 _Rebuild(func).run()
 
 

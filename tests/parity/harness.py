@@ -20,14 +20,18 @@ TOLERANCES = {
 }
 
 
+def torch_before(version):
+    """For code that versions of Dynamo trace differently."""
+    return torch.__version__ < version
+
+
 def parity(body=None, *, fallback=False, rejects=False, devices=DEVICES):
     """Make a test of `body(compile, device, ...)`, which returns nested observations.
 
     The body runs twice from one seed: with the identity as `compile`, then with Fulgurite. Every
     program must really be compiled, unless `fallback` says that some of the code is expected to
-    run in eager; then `explain()` must say why. With `fallback=None` either will do, for code that
-    versions of Dynamo trace differently. `rejects` is for a body that also makes invalid calls:
-    its valid calls must compile, and the others may be left to eager.
+    run in eager; then `explain()` must say why. `rejects` is for a body that also makes invalid
+    calls: its valid calls must compile, and the others may be left to eager.
     """
     if body is None:
         return lambda body: parity(body, fallback=fallback, rejects=rejects, devices=devices)
@@ -63,9 +67,7 @@ def check_explanations(programs, fallback=False, rejects=False):
         # After an error, the model itself runs, so that its own handlers see it.
         if " in eager: " in key and "an op raised" not in key
     ]
-    if fallback is None:
-        assert all(each.compilations or each.graph_breaks for each in explanations) or reasons
-    elif fallback:
+    if fallback:
         untraced = [each for each in explanations if each.compilations == 0]
         reasons += [reason for each in untraced for reason in each.graph_breaks]
         assert reasons and all(reasons), "explain() gives no reason for running in eager"

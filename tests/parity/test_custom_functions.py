@@ -4,6 +4,7 @@ import torch
 from parity.harness import (
     leaf,
     parity,
+    torch_before,
 )
 
 
@@ -116,7 +117,7 @@ leaky_round.register_autograd(
 )
 
 
-@parity(fallback=None)
+@parity(fallback=torch_before("2.13"))
 def test_mark_dirty_with_discarded_result(compile, device):
     """An in-place Function joins the graph even if its result is not used."""
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import assert_same, layout, leaf, parity, raised
+from parity.harness import assert_same, layout, leaf, parity, raised, torch_before
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -80,7 +80,7 @@ def test_compiling_swaps_no_rows_by_invalid_pivots(compile, device):
     return tuple(compile(torch.lu_unpack)(factors.to(device), pivots.to(device)))
 
 
-@parity(devices=CUDA, rejects=True, fallback=None)
+@parity(devices=CUDA, fallback=True)
 @pytest.mark.parametrize("op", [torch.mm, lambda x, _: x.softmax(0)], ids=["mm", "softmax"])
 def test_a_dtype_that_the_device_lacks_is_still_rejected(compile, device, op):
     x = torch.ones(2, 2, dtype=torch.int64, device=device)
@@ -94,7 +94,7 @@ def test_an_op_with_valid_indices_still_gets_eagers_strides(compile, device):
     return y, layout(y)
 
 
-@parity(devices=CUDA, fallback=None)
+@parity(devices=CUDA, fallback=not torch_before("2.13"))
 def test_a_wait_for_the_device_follows_the_copy_that_it_is_for(compile, device):
     virtual_gpu = pytest.importorskip("virtual_gpu", reason="only the simulator logs waits")
 

@@ -3,10 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import (
-    leaf,
-    parity,
-)
+from parity.harness import leaf, parity, raised
 from torch import nn
 
 
@@ -220,3 +217,12 @@ def test_float8_round_trip(compile, device):
 @parity
 def test_complex_python_scalar(compile, device):
     return compile(lambda x: (x * 2j).exp())(leaf(4, device=device))
+
+
+@parity(rejects=True)
+@pytest.mark.parametrize(
+    "norm", [lambda x, w: F.layer_norm(x, (4,), w, w), lambda x, w: F.group_norm(x, 2, w, w)]
+)
+def test_only_some_devices_take_wide_parameters_for_a_half_norm(compile, device, norm):
+    f, x, w = compile(norm), torch.randn(3, 4, device=device), torch.ones(4, device=device)
+    return f(x, w), raised(lambda: f(x.bfloat16(), w))

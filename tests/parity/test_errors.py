@@ -235,3 +235,10 @@ def test_functions_warning_is_given_on_the_first_call(compile, device):
 def test_dtype_that_eager_has_no_kernel_for_is_refused_even_if_unused(compile, device):
     f = compile(lambda mask: (mask @ mask, ~mask)[1])
     return raised(lambda: f(torch.ones(3, dtype=torch.bool)))
+
+
+@parity(rejects=True)
+@pytest.mark.parametrize("function", [lambda x: x & x, lambda x: x ^ 1, lambda x: ~x])
+def test_bitwise_op_on_floats_raises(compile, device, function):
+    f = compile(function)
+    return f(torch.arange(2, device=device)), raised(lambda: f(torch.ones(2, device=device)))

@@ -4,13 +4,14 @@ import torch
 from parity.harness import (
     leaf,
     parity,
+    torch_before,
 )
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 
-@parity(fallback=None)
+@parity(fallback=not torch_before("2.13"))
 def test_hook_on_intermediate(compile, device):
     """A hook registered inside the function changes the gradient."""
 
@@ -144,7 +145,7 @@ def test_hook_registered_inside_on_an_input_outlives_the_call(compile, device):
     return x.grad
 
 
-@parity(fallback=None)
+@parity(fallback=not torch_before("2.13"))
 def test_hook_registered_inside_on_an_output_sees_outside_uses(compile, device):
     def f(x):
         hidden = x.sin()

@@ -9,6 +9,7 @@ from parity.harness import (
     layout,
     leaf,
     parity,
+    torch_before,
 )
 from torch import nn
 
@@ -285,7 +286,7 @@ def test_lazy_module_is_initialized_at_the_first_call(compile, device):
     return compile(model)(torch.ones(2, 3, device=device)), model.weight
 
 
-@parity(fallback=None, devices=REAL_DEVICES)
+@parity(fallback=torch_before("2.16"), devices=REAL_DEVICES)
 def test_recurrent_layer(compile, device):
     model, x = nn.LSTM(2, 2).to(device), leaf(3, 1, 2, device=device)
     y = compile(lambda x: model(x)[0].sin())(x)

@@ -8,6 +8,7 @@ from parity.harness import (
     leaf,
     parity,
     raised,
+    torch_before,
 )
 
 
@@ -188,7 +189,7 @@ def test_dtype_view_is_read_before_update(compile, device):
     return compile(f)(x), x
 
 
-@parity(fallback=None)
+@parity(fallback=torch_before("2.16"))
 def test_shape_update_through_noop_alias(compile, device):
     """Reshaping in place what contiguous() returned reshapes the input itself."""
 
@@ -452,7 +453,7 @@ def test_output_equal_to_a_written_input_has_its_own_memory(compile, device):
     return f(state), f(state), state
 
 
-@parity(fallback=None)
+@parity(fallback=torch_before("2.13"))
 def test_gradients_are_clipped_in_place(compile, device):
     parameters = [leaf(n, device=device) for n in (2, 3)]
     for parameter in parameters:

@@ -3,19 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import DEVICES, parity
+from parity.harness import DEVICES, parity, torch_before
 
 import fulgurite
 
 
-@parity(fallback=None)  # Newer shape functions may be right.
+@parity(fallback=torch_before("2.16"), devices=["cpu"])
 def test_a_sample_has_the_dtype_of_its_mean(compile, device):
     mean = torch.arange(1.0, 9.0, dtype=torch.half, device=device)
     f = compile(lambda mean, std: torch.normal(mean, std) * 2)
     return f(mean, torch.zeros(8, device=device))
 
 
-@parity(fallback=None)
+@parity(fallback=True)
 def test_a_dtype_that_the_code_reads_is_the_kernels(compile, device):
     def f(x, target):
         loss = F.huber_loss(x, target, reduction="none")

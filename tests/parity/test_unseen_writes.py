@@ -14,13 +14,6 @@ from fulgurite.torch_internals.copy_on_write import survives_resizing
 SIZES = pytest.mark.parametrize("size", [8, 160])
 
 
-def writable(x):
-    """The simulator cannot follow memory that moves in the middle of an op."""
-    if x.is_cuda:
-        x.data_ptr()
-    return x
-
-
 @parity
 @SIZES
 def test_weight_is_changed_through_data_before_backward(compile, device, size):
@@ -35,12 +28,12 @@ def test_weight_is_changed_through_data_before_backward(compile, device, size):
         return torch.autograd.grad(loss, w), w
 
     def clip(w):
-        writable(w).data.clamp_(-0.01, 0.01)
+        w.data.clamp_(-0.01, 0.01)
 
     def regather(w):
         if size < 128 or survives_resizing():
             w.untyped_storage().resize_(0).resize_(w.nbytes)
-        writable(w).data.zero_()
+        w.data.zero_()
 
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
         hooked = gradient(clip)
@@ -77,7 +70,7 @@ def test_logits_are_overwritten_before_backward(compile, device, size, returned)
     f, x, seen = compile(f), leaf(size, size, device=device), []
     for reach in (lambda logits: logits, lambda logits: logits.data):
         loss, logits = f(x * 1, torch.arange(size, device=device))
-        reach(writable(logits)).div_(0.1)
+        reach(logits).div_(0.1)
         seen += (torch.autograd.grad(loss, x), logits)
     return seen
 

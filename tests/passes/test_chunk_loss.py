@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import REAL_DEVICES
+from parity.harness import DEVICES
 from passes.stepping import assert_close, compile, gradients, peak_bytes
 
 from fulgurite.dialects.torch import head_loss
@@ -66,7 +66,7 @@ def test_half_precision_is_as_near_to_float32_as_eager(dtype, autocast):
     assert all(ours < 2 * eagers for ours, eagers in zip(*errors, strict=True))
 
 
-@pytest.mark.parametrize("device", REAL_DEVICES)  # The simulator has no `mm` with `out_dtype`.
+@pytest.mark.parametrize("device", DEVICES)
 def test_gradient_of_a_half_precision_weight_is_rounded_once(device, monkeypatch):
     monkeypatch.setattr(head_loss, "_FEWEST_ROWS_ELSEWHERE", 128)
     given, program = inputs(torch.bfloat16, 1024, device), compile(loss)

@@ -21,7 +21,8 @@ from fulgurite.lowering.capture.places import blame, place_of_node
 from fulgurite.lowering.capture.recorder import Recorder
 
 _FLOAT_ARITHMETIC = {
-    getattr(operator, name): name for name in ("add", "sub", "mul", "truediv", "pow", "neg")
+    getattr(operator, name): name
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")
 }
 
 

@@ -39,8 +39,9 @@ def _register(op: torch._ops.OpOverload, function: Callable) -> None:
 
     # Dynamo must take it for a kernel, and not for a frame of the program.
     eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
-    name = _LIBRARY.define(str(op._schema).removeprefix("aten::"))
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.define(str(op._schema).removeprefix("aten::"))
+    # Not by the name that `define` returns, which on torch 2.10 lacks the overload.
+    _LIBRARY.impl(op.name().removeprefix("aten::"), kernel, "CompositeExplicitAutograd")
 
 
 @reference(aten.mm.dtype, aten.bmm.dtype)

@@ -70,6 +70,7 @@ def _same_as(name: str, operator: prim.Pointwise) -> None:
     @decomposition(name, exact_gradient=True)
     def _(out: TensorType, *operands: Value) -> Value:
         decline_if(out.dtype == torch.bool and name in ("abs", "neg", "sign", "sgn"))
+        decline_if(out.dtype.is_floating_point and name == "bitwise_not")
         return operator(*(promote(x, out.dtype) for x in operands))
 
 
@@ -87,7 +88,11 @@ def _comparison(name: str) -> None:
 
 
 def _logic(name: str, operator: prim.Pointwise) -> None:
-    decomposition(*_overloads(f"bitwise_{name}"))(lambda out, a, b: operator(*_pair(out, a, b)))
+    @decomposition(*_overloads(f"bitwise_{name}"))
+    def _(out: TensorType, a: Operand, b: Operand) -> Value:
+        decline_if(out.dtype.is_floating_point)
+        return operator(*_pair(out, a, b))
+
     decomposition(f"logical_{name}")(lambda out, a, b: operator(a.to(out.dtype), b.to(out.dtype)))
 
 

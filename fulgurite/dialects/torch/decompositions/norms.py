@@ -25,11 +25,12 @@ Types = Sequence[TensorType]
 Optional = Value | None
 
 
-def _check_dtypes(x: Value, *parameters: Optional) -> None:
+def _check_dtypes(x: Value, *parameters: Optional, mixes_on_cuda: bool = True) -> None:
     """ATen refuses some mixtures, so only those that it always takes are compiled."""
     dtypes = {parameter.dtype for parameter in parameters if parameter is not None}
     decline_if(not x.dtype.is_floating_point or len(dtypes) > 1)
-    decline_if(dtypes and dtypes not in ({x.dtype}, {widen(x).dtype}))
+    mixes = mixes_on_cuda or x.device.type == "cpu"
+    decline_if(dtypes and dtypes != {x.dtype} and not (mixes and dtypes == {widen(x).dtype}))
 
 
 def _affine(x: Value, weight: Optional, bias: Optional = None) -> Value:
@@ -61,7 +62,7 @@ def _trailing(x: Value, shape: Shape) -> tuple[range, range]:
 
 @decomposition("native_layer_norm")
 def _(outs: Types, x: Value, shape: Shape, weight: Optional, bias: Optional, eps: float) -> Any:
-    _check_dtypes(x, weight, bias)
+    _check_dtypes(x, weight, bias, mixes_on_cuda=False)
     x = widen(x)
     center, scale, _ = _statistics(x, _trailing(x, shape)[1], eps)
     return _shaped(outs, (_affine((x - center) * scale, weight, bias), center, scale))
@@ -110,7 +111,7 @@ def _per_group(parameter: Optional, shape: Shape) -> Optional:
 
 @decomposition("native_group_norm")
 def _(outs: Types, x: Value, weight: Optional, bias: Optional, *layout_and_eps: Any) -> Any:
-    _check_dtypes(x, weight, bias)
+    _check_dtypes(x, weight, bias, mixes_on_cuda=False)
     *layout, eps = layout_and_eps
     x = reshape_to(widen(x), _grouped(*layout))
     center, scale, _ = _statistics(x, (2, 3), eps)

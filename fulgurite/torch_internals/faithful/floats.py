@@ -1,0 +1,33 @@
+"""Arithmetic on a float that changes, which Dynamo does as if on real numbers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx.passes import runtime_assert
+
+from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
+
+
+def corrections() -> Iterator[Correction]:
+    for kind in (torch.SymInt, torch.SymFloat):
+        for name in ("__floordiv__", "__rfloordiv__", "__mod__", "__rmod__"):
+            yield around(kind, name, _of_integers)
+    yield around(runtime_assert, "_get_sym_val", _unless_rounded)
+
+
+def _of_integers(divide: Any, a: Any, b: Any) -> Any:
+    if any(isinstance(x, float | torch.SymFloat) for x in (a, b)):
+        leave_to_eager(
+            "// or % of a float that changes",
+            "Dynamo would take 1.0 // 0.1 for 10, and any remainder for an integer.",
+        )
+    return divide(a, b)
+
+
+def _unless_rounded(expression_of: Any, node: torch.fx.Node) -> Any:
+    """Dynamo merges nodes whose expressions simplify alike, such as `(t + 1e16) - 1e16` and `t`."""
+    expression = expression_of(node)
+    symbols = getattr(expression, "free_symbols", ())
+    is_rounded = node.op == "call_function" and not all(each.is_integer for each in symbols)
+    return None if is_rounded else expression
