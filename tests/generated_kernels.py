@@ -24,7 +24,7 @@ SIZES += ((130, 300), (4, 4096), (1031, 6), (2, 8191), (512, 64), (16, 1600), (6
 DTYPES = (torch.float32,) * 4 + (torch.bfloat16,) * 3
 DTYPES += (torch.float64, torch.int64, torch.int32, torch.bool)
 # Valid indices into the dimension that is put in, with the shape of y.
-_INDICES = "({y}.abs() * 7).long().clamp(0, 99) % {x}.shape[DIM]"
+_INDICES = "({y}.abs() * 7).nan_to_num().clamp(0, 99).long() % {x}.shape[DIM]"
 EXPRESSIONS = (
     *(each for each in programs.EXPRESSIONS if "torch.tensor" not in each),
     *("{x}.repeat(*[2] * {x}.ndim)", "{x}.roll(1, {d})"),

@@ -305,6 +305,7 @@ def assert_same(got, want, tolerance, where):
 @dataclasses.dataclass(frozen=True)
 class Snapshot(ModulePass):
     name = "snapshot"
+    keeps_values = True
 
     after: str
     stages: dict

@@ -104,8 +104,8 @@ def same_as_eager(run):
     return programs
 
 
-def ddp(model, **options):
-    return DistributedDataParallel(model, bucket_cap_mb=0.01, **options)
+def ddp(model, bucket_cap_mb=0.01, **options):
+    return DistributedDataParallel(model, bucket_cap_mb=bucket_cap_mb, **options)
 
 
 def shard(model, blocks):
@@ -115,12 +115,12 @@ def shard(model, blocks):
     return fully_shard(model, mesh=mesh)
 
 
-def ddp_inside(compile):
-    return ddp(compile(new_model()))
+def ddp_inside(compile, **options):
+    return ddp(compile(new_model()), **options)
 
 
-def ddp_outside(compile):
-    return compile(ddp(new_model()))
+def ddp_outside(compile, **options):
+    return compile(ddp(new_model(), **options))
 
 
 def ddp_with_bucket_views(compile):
@@ -163,7 +163,12 @@ def through_backend(model):
     return torch.compile(model, backend="fulgurite")
 
 
-@case(ddp_inside=(ddp_inside,), ddp_outside=(ddp_outside,), fsdp=(fsdp_outside,))
+# `torch.compile` refuses smaller buckets before it calls any backend.
+@case(
+    ddp_inside=(functools.partial(ddp_inside, bucket_cap_mb=1),),
+    ddp_outside=(functools.partial(ddp_outside, bucket_cap_mb=1),),
+    fsdp=(fsdp_outside,),
+)
 def training_through_the_backend(wrap):
     names = lambda state: {k.replace("_orig_mod.", ""): v for k, v in state.items()}
     with torch.profiler.profile() as profile:

@@ -282,8 +282,11 @@ def test_checkpoints_copies_and_casts(tmp_path):
     torch.testing.assert_close(again(**batch).logits, plain.double()(**batch).logits)
 
 
-def test_accelerate_knows_the_backend_without_an_import():
-    script = "from accelerate import Accelerator; Accelerator(cpu=True, dynamo_backend='fulgurite')"
+def test_accelerate_knows_the_backend_once_it_is_registered():
+    script = (
+        "import accelerate, fulgurite; fulgurite.register_with_accelerate();"
+        "accelerate.Accelerator(cpu=True, dynamo_backend='fulgurite')"
+    )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
     assert done.returncode == 0, done.stderr.decode()
 

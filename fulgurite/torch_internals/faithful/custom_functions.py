@@ -81,8 +81,15 @@ def _reads_outside(tx: Any, instruction: Any, stack: list[Any]) -> bool:
     if isinstance(owner, AutogradFunctionContextVariable):
         # A number or a tensor on ctx is fixed by forward, but the items of a container are not.
         return issubclass(_type_of(_loaded(tx)), list | dict | set)
-    module = owner.as_python_constant() if _type_of(owner) is types.ModuleType else None
-    return owner.source is not None and not (module and _is_library(module.__name__))
+    return owner.source is not None and not _is_library(_home_of(owner))
+
+
+def _home_of(variable: Any) -> str:
+    """The name of a module, or of a class's module, such as that of `distributed.group`."""
+    if _type_of(variable) is types.ModuleType:
+        return variable.as_python_constant().__name__
+    value = getattr(variable, "value", None)
+    return value.__module__ if isinstance(value, type) else ""
 
 
 def _loaded(tx: Any) -> Any:
