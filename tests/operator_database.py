@@ -11,8 +11,11 @@ import collections
 import multiprocessing
 import random
 import sys
+import threading
 import traceback
 import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple
 
 import torch
@@ -31,6 +34,7 @@ UNINITIALIZED += ("new_empty_strided", "resize_", "resize_as_")
 OWN_DRAWS = ("rand_like", "nn.functional.dropout", "nn.functional.multi_head_attention_forward")
 OWN_DRAWS += ("nn.functional.scaled_dot_product_attention",)
 OWN_DRAWS += ("nn.functional.fractional_max_pool2d", "nn.functional.fractional_max_pool3d")
+THREAD = threading.local()
 
 
 class Variant(NamedTuple):
@@ -191,17 +195,28 @@ def job(arguments):
     return arguments[0], check_operator(*arguments)
 
 
+def in_a_worker(arguments):
+    """Each thread keeps one process, so that a crash is charged to its operator."""
+    if not hasattr(THREAD, "worker"):
+        THREAD.worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    try:
+        return THREAD.worker.submit(job, arguments).result()
+    except BrokenProcessPool:
+        del THREAD.worker
+        return arguments[0], [f"WRONG {arguments[0]}: its process died"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(OPERATORS))
     parser.add_argument("--samples", type=int, default=4, help="for each operator in float32")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--jobs", type=int)
+    parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     options = parser.parse_args()
     totals, reasons = collections.Counter(), collections.defaultdict(set)
     jobs = [(name, options.samples, options.device) for name in options.names]
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for name, outcomes in pool.imap_unordered(job, jobs):
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for name, outcomes in pool.map(in_a_worker, jobs):
             for outcome in outcomes:
                 kind, _, reason = outcome.partition(": ")
                 if outcome.startswith("WRONG"):
