@@ -76,7 +76,7 @@ def test_one_launch(function, shapes):
     assert [(entry.kind, entry.launches) for entry in entries] == [("kernel", 1)]
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [1, 2])
 def test_generated_programs_agree_with_eager(seed):
     counts = generated_kernels.sweep("nvfuser", 20, seed)
     assert (counts["agree"], counts["refused"]) == (20, 0)
