@@ -122,3 +122,10 @@ def test_work_stays_on_its_stream(compile, device):
     stream = torch.cuda.Stream()
     STREAMS.clear()
     return compile(aside)(torch.randn(4, device=device)), [each == stream for each in STREAMS]
+
+
+@parity(devices=CUDA)
+def test_compiling_gives_the_device_no_convolution_of_unfit_shapes(compile, device, capfd):
+    model = torch.nn.Conv2d(2, 2, 3, padding=2).to(device, torch.bfloat16)
+    compile(model)(torch.ones(1, 2, 4, 4).to(model.weight)).sum().backward()
+    return model.weight.grad, "cannot simulate" in capfd.readouterr().err

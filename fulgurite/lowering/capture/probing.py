@@ -11,11 +11,14 @@ from fulgurite.dialects.torch.aten import Aten, flatten, map_arguments
 def run_on_examples(operator: Aten, arguments: Sequence[Any]) -> Any:
     """The op's results, or its error. Unless it is pointwise, its tensors must hold zeros.
 
-    Zeros are invalid as counts or pivots. The CPU's kernels raise then, but a device's would end
-    its context or write out of bounds, so the CPU goes first.
+    Zeros are invalid as counts or pivots, and made-up shapes may not fit a convolution. The CPU's
+    kernels raise then, but a device's could end its context or write out of bounds, so the CPU goes
+    first.
     """
     tensors = [x for x in flatten(arguments) if isinstance(x, torch.Tensor)]
-    if not operator.is_pointwise and any(map(_may_be_trusted, tensors)):
+    is_convolution = operator.short_name == "convolution_backward"
+    trusts_shapes = is_convolution and not all(x.is_cpu or x.is_meta for x in tensors)
+    if trusts_shapes or (not operator.is_pointwise and any(map(_may_be_trusted, tensors))):
         try:
             operator.dispatch(*map_arguments(_on_cpu, arguments))
         except NotImplementedError as error:
