@@ -265,3 +265,10 @@ def test_power_of_one_half_given_as_a_tensor_is_no_square_root(compile, device):
         torch.tensor([-math.inf, -0.0] * 32, device=device)
     )
     return y, y.signbit()
+
+
+@parity
+def test_compiling_gives_lapack_no_made_up_pivots(compile, device):
+    a = torch.randn(5, 5, device=device)
+    factors, pivots = torch.linalg.ldl_factor(a @ a.t() + torch.eye(5, device=device))
+    return compile(torch.linalg.ldl_solve)(factors, pivots, torch.randn(5, 2, device=device))

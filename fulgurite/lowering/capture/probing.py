@@ -11,10 +11,12 @@ from fulgurite.dialects.torch.aten import Aten, flatten, map_arguments
 def run_on_examples(operator: Aten, arguments: Sequence[Any]) -> Any:
     """The op's results, or its error. Unless it is pointwise, its tensors must hold zeros.
 
-    Zeros are invalid as counts or pivots, and made-up shapes may not fit a convolution. The CPU's
+    Zeros are invalid as counts, and made-up shapes may not fit a convolution. The CPU's
     kernels raise then, but a device's could end its context or write out of bounds, so the CPU goes
     first.
     """
+    if any(name.endswith("pivots") for name in operator.positions):
+        raise ValueError("pivots count from 1, and LAPACK writes out of bounds at a 0")
     tensors = [x for x in flatten(arguments) if isinstance(x, torch.Tensor)]
     is_convolution = operator.short_name == "convolution_backward"
     trusts_shapes = is_convolution and not all(x.is_cpu or x.is_meta for x in tensors)
