@@ -4,7 +4,8 @@ PYTHON ?= python3
 PYTHON_FOR_NVFUSER ?= python3.12
 # Two test workers would otherwise spin on each other's cores.
 PYTEST = OMP_WAIT_POLICY=passive $(DEVICE) $(<D)/bin/python -m pytest -q -n auto
-CORE_TESTS = tests/parity tests/program tests/passes tests/filecheck tests/runtime
+CORE_TESTS = tests/parity tests/torch_internals tests/runtime tests/passes tests/filecheck \
+	tests/frontend tests/test_program.py
 # Empty where the environment's torch finds a GPU.
 SIMULATOR = $(shell $(<D)/bin/python -c \
 	"import torch; torch.cuda.is_available() or print('tools/virtual-gpu')")
@@ -41,18 +42,18 @@ test-gpu-nvfuser: .venv-nvfuser/ready
 test-gpu-triton: .venv-newest/ready
 	$(<D)/bin/python -c "import triton"
 	$(SELFTEST)
-	$(PYTEST) $(CORE_TESTS) tests/cuda_graphs tests/triton_target \
+	$(PYTEST) $(CORE_TESTS) tests/lowering/triton \
 		-m "cuda and not (sweep or nvfuser or one_torch)"
 
 # The oldest torch, and what nvFuser does without a device.
 test-nvfuser: .venv-nvfuser/ready
 	$(<D)/bin/python -c "import nvfuser_direct"
-	$(PYTEST) $(CORE_TESTS) tests/nvfuser_target -m "not (sweep or cuda or one_torch)"
+	$(PYTEST) $(CORE_TESTS) tests/lowering/nvfuser -m "not (sweep or cuda or one_torch)"
 
 # The newest torch, and what its Triton does without a device.
 test-newest: .venv-newest/ready
 	$(<D)/bin/python -c "import triton"
-	$(PYTEST) $(CORE_TESTS) tests/triton_target -m "not (sweep or cuda or nvfuser or one_torch)"
+	$(PYTEST) $(CORE_TESTS) tests/lowering/triton -m "not (sweep or cuda or nvfuser or one_torch)"
 
 # Real models, PyTorch's operator database, and 20,000 generated programs: about two hours.
 sweep: .venv/ready
@@ -63,7 +64,7 @@ sweep: .venv/ready
 # The operator database and generated programs, through nvFuser and Triton: about an hour.
 sweep-gpu: DEVICE = $(SIMULATOR:%=%/run)
 sweep-gpu: .venv-nvfuser/ready
-	$(PYTEST) tests/nvfuser_target -m sweep
+	$(PYTEST) tests/lowering/nvfuser -m sweep
 	$(DEVICE) $(<D)/bin/python tests/generated_kernels.py --target nvfuser --examples 2000
 	$(DEVICE) $(<D)/bin/python tests/generated_kernels.py --target triton --examples 500
 	$(DEVICE) $(<D)/bin/python tests/operator_database.py --device cuda --samples 2

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parent.parent
 # How long an interrupted command may take to write its summary.
 GRACE_SECONDS = 3.0
 # Each holds memory on the device, and a container may show all the cores of its host.
-MOST_PROCESSES = 16
+MAX_PROCESSES = 16
 PASSED, FAILED, OUT_OF_TIME, NOT_STARTED = "passed", "failed", "out of time", "not started"
 # The standard workloads in groups, the models first.
 MODELS = ("bert", "gpt2", "nanogpt_block", "resnet")
@@ -49,7 +49,7 @@ class Stage(NamedTuple):
 
 
 def stages(device: str, out: Path, seed: int) -> list[Stage]:
-    cores, on_device = min(os.cpu_count() or 1, MOST_PROCESSES), ("--device", device)
+    cores, on_device = min(os.cpu_count() or 1, MAX_PROCESSES), ("--device", device)
     half = max(cores // 2, 1)
     thunder = ["thunder"] if importlib.util.find_spec("thunder") else []
     with_graphs = ["inductor-graphs", "fulgurite-graphs"]
@@ -79,10 +79,10 @@ def stages(device: str, out: Path, seed: int) -> list[Stage]:
         pytest(
             "kernels",
             65,
-            "tests/nvfuser_target",
-            "tests/triton_target",
-            "tests/cuda_graphs",
-            "tests/passes/test_pad_products.py",
+            "tests/lowering/nvfuser",
+            "tests/lowering/triton",
+            "tests/runtime/cuda_graphs",
+            "tests/passes/test_pad_matmuls.py",
         ),
         Stage("refusals", 55, refusals),
         compare("models", 145, MODELS, compilers),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.compilers import compile_with
 from benchmarks.workloads import WORKLOADS
-from fulgurite.lowering.pool import POOL
+from fulgurite.runtime.pool import POOL
 
 MIB = 2**20
 GENERATED_TOKENS = 32

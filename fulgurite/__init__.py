@@ -9,21 +9,21 @@ if TYPE_CHECKING:
     from fulgurite.dialects import prim
     from fulgurite.dialects.text import format_module, parse_module
     from fulgurite.dialects.torch.aten import aten
+    from fulgurite.dialects.torch.custom.kernels import kernel_op
     from fulgurite.explain import Explanation
-    from fulgurite.extending.editing import ops, replace, users
-    from fulgurite.extending.kernels import kernel_op
-    from fulgurite.extending.passes import module_pass, rewrite
-    from fulgurite.extending.rules import decomposition, gradient
-    from fulgurite.fallbacks import FellBack
+    from fulgurite.frontend.fallbacks import FellBack
     from fulgurite.integrations import register_with_accelerate, register_with_lightning
     from fulgurite.ir.builder import Builder
     from fulgurite.ir.errors import CheckFailed, Diagnostic, InvalidIR, PassFailed
     from fulgurite.ir.op import Op, producer
     from fulgurite.ir.types import TensorType
     from fulgurite.ir.value import Value
+    from fulgurite.passes.editing import ops, replace, users
     from fulgurite.pipelines import run_pipeline
+    from fulgurite.pipelines.decorators import module_pass, rewrite
+    from fulgurite.pipelines.executable import Executable
+    from fulgurite.pipelines.rules import decomposition, gradient
     from fulgurite.program import Program, lower
-    from fulgurite.runtime import Executable
 
 __all__ = [
     "Builder", "CheckFailed", "Checker", "Diagnostic", "Executable", "Explanation", "FellBack",
@@ -40,11 +40,11 @@ _HOMES = {
     "dialects.text": ("format_module", "parse_module"),
     "dialects.torch.aten": ("aten",),
     "explain": ("Explanation",),
-    "extending.editing": ("ops", "replace", "users"),
-    "extending.kernels": ("kernel_op",),
-    "extending.passes": ("module_pass", "rewrite"),
-    "extending.rules": ("decomposition", "gradient"),
-    "fallbacks": ("FellBack",),
+    "passes.editing": ("ops", "replace", "users"),
+    "dialects.torch.custom.kernels": ("kernel_op",),
+    "pipelines.decorators": ("module_pass", "rewrite"),
+    "pipelines.rules": ("decomposition", "gradient"),
+    "frontend.fallbacks": ("FellBack",),
     "integrations": ("register_with_accelerate", "register_with_lightning"),
     "ir.builder": ("Builder",),
     "ir.errors": ("CheckFailed", "Diagnostic", "InvalidIR", "PassFailed"),
@@ -53,7 +53,7 @@ _HOMES = {
     "ir.value": ("Value",),
     "pipelines": ("run_pipeline",),
     "program": ("Program", "lower"),
-    "runtime": ("Executable",),
+    "pipelines.executable": ("Executable",),
 }
 
 

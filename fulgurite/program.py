@@ -8,37 +8,37 @@ from torch import nn
 from xdsl.dialects.builtin import ModuleOp
 
 from fulgurite.explain import Explanation, explain
-from fulgurite.graph import Graph
+from fulgurite.frontend.dynamo import CompileOptions, Frontend
+from fulgurite.frontend.graph import Graph
+from fulgurite.frontend.module_proxy import ModuleProxy
 from fulgurite.pipelines import Pipeline, parse_pipeline
-from fulgurite.stand_in import StandIn
-from fulgurite.tracing import Recipe, Tracer
 
 
 class Program:
     """A callable and a pipeline. Calling it compiles what has not been compiled yet."""
 
-    def __init__(self, model: Callable[..., Any], recipe: Recipe) -> None:
-        self._adopt(Tracer(model, recipe))
+    def __init__(self, model: Callable[..., Any], options: CompileOptions) -> None:
+        self._adopt(Frontend(model, options))
 
-    def _adopt(self, tracer: Tracer) -> None:
-        self._model_tracer = tracer
+    def _adopt(self, frontend: Frontend) -> None:
+        self._model_frontend = frontend
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._model_tracer.call(args, kwargs)
+        return self._model_frontend.call(args, kwargs)
 
     def run_passes(self, pipeline: Pipeline, *, check: bool = False) -> Self:
         """A new Program that also runs `pipeline`: a string, a pass, or a list of those.
 
         With `check`, each graph runs after every pass, and a pass that changes its results raises.
         """
-        model, recipe = self._model_tracer.function, self._model_tracer.recipe
-        passes = (*recipe.passes, *parse_pipeline(pipeline))
-        return _program(model, attrs.evolve(recipe, passes=passes, check=check or recipe.check))
+        model, options = self._model_frontend.function, self._model_frontend.options
+        passes = (*options.passes, *parse_pipeline(pipeline))
+        return _program(model, attrs.evolve(options, passes=passes, check=check or options.check))
 
     @property
     def graphs(self) -> Sequence[Graph]:
         """What has been captured: a graph for each stretch between breaks, and each recompile."""
-        return tuple(self._model_tracer.supervisor.graphs)
+        return tuple(self._model_frontend.frame_hook.graphs)
 
     @property
     def ir(self) -> ModuleOp:
@@ -50,10 +50,10 @@ class Program:
         return self.graphs[0].ir
 
     def explain(self) -> Explanation:
-        return explain(self._model_tracer)
+        return explain(self._model_frontend)
 
     def _nothing_yet(self) -> str:
-        if reason := self._model_tracer.supervisor.deferred:
+        if reason := self._model_frontend.frame_hook.deferred:
             return f"nothing is captured until the first call, because of this: {reason}"
         return "nothing is captured yet: call the program, or give example inputs to lower()"
 
@@ -64,22 +64,24 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles for itself, at its first call. Its model may refer back to it."""
-        model, recipe = self._model_tracer.function, self._model_tracer.recipe
-        return _blank, (type(self),), (model, attrs.evolve(recipe, example=None))
+        model, options = self._model_frontend.function, self._model_frontend.options
+        return _blank, (type(self),), (model, attrs.evolve(options, example=None))
 
     def __setstate__(self, state: Any) -> None:
-        self._adopt(Tracer(*state))
+        self._adopt(Frontend(*state))
 
 
-class ModuleProgram(Program, StandIn):
+class ModuleProgram(Program, ModuleProxy):
     """A Program that is also its model: the same parameters, hooks, methods and `state_dict`."""
 
-    def _adopt(self, tracer: Tracer) -> None:
-        self._stand_in_for(tracer)
+    def _adopt(self, frontend: Frontend) -> None:
+        self._proxy_for(frontend)
 
 
-def _program(model: Callable[..., Any], recipe: Recipe) -> Any:
-    return ModuleProgram(model, recipe) if isinstance(model, nn.Module) else Program(model, recipe)
+def _program(model: Callable[..., Any], options: CompileOptions) -> Any:
+    return (
+        ModuleProgram(model, options) if isinstance(model, nn.Module) else Program(model, options)
+    )
 
 
 def _blank(kind: type[Program]) -> Program:
@@ -126,6 +128,6 @@ def lower(
     if args is not None and not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, such as (x,), got {type(args).__name__}")
     if isinstance(model, Program):
-        model = model._model_tracer.function
+        model = model._model_frontend.function
     example = None if args is None and kwargs is None else (args or (), kwargs or {})
-    return _program(model, Recipe((), dynamic, fullgraph, example, fallback=fallback))
+    return _program(model, CompileOptions((), dynamic, fullgraph, example, fallback=fallback))

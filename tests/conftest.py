@@ -1,7 +1,12 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
+
+from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
+from fulgurite.ir.operator import GRADIENTS
+from fulgurite.pipelines import registry
 
 
 def pytest_runtest_setup(item):
@@ -22,3 +27,13 @@ def _private_cache(tmp_path_factory):
 def _fresh_state():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _forget_extensions():
+    with (
+        mock.patch.dict(DECOMPOSITIONS),
+        mock.patch.dict(GRADIENTS),
+        mock.patch.dict(registry.ADDED),
+    ):
+        yield

@@ -23,8 +23,8 @@ from torch.utils.checkpoint import checkpoint
 from xdsl.passes import ModulePass
 
 import fulgurite
-from fulgurite.lowering import pool
 from fulgurite.pipelines import parse_pipeline
+from fulgurite.runtime import pool
 
 # Shapes in terms of two sizes that change between calls.
 SHAPES = ("a, b", "b, a", "b,", "a, 1", "a, 3, b", "2, b", "", "a, b")
@@ -76,7 +76,7 @@ PASSES += ("schedule", "reuse", "rematerialize{budget=0.6}", "recover-attention"
 ON_THE_CPU = "autodiff,block-softmax{device=cpu widest=512},pad-products{device=cpu smallest=2}"
 # Most of what Hypothesis draws is a near repeat of an earlier example, and is not run.
 DRAWS_AN_EXAMPLE = 8
-MOST_ROWS, MOST_ELEMENTS = 256, 1 << 20
+MAX_ROWS, MAX_ELEMENTS = 256, 1 << 20
 EXTREMES = (0.0, -0.0, math.inf, -math.inf, math.nan, 1e30, -1e30, 1e-30)
 
 
@@ -96,7 +96,7 @@ def cube(x):
 
 
 def attend(x, allows):
-    x = x[:MOST_ROWS]
+    x = x[:MAX_ROWS]
     rows, heads = torch.arange(len(x), device=x.device), x[None, None]
     return F.scaled_dot_product_attention(heads, heads, heads, allows(rows[:, None], rows))[0, 0]
 
@@ -111,11 +111,11 @@ def embed(x):
 
 def scores(x):
     classes = torch.arange(1024 * x.shape[1], device=x.device).view(1024, -1)
-    return F.linear(x[:MOST_ROWS], (classes % 7 - 3).to(x.dtype) / 8)
+    return F.linear(x[:MAX_ROWS], (classes % 7 - 3).to(x.dtype) / 8)
 
 
 def head_loss(x):
-    return F.cross_entropy(scores(x), torch.arange(len(x[:MOST_ROWS]), device=x.device))
+    return F.cross_entropy(scores(x), torch.arange(len(x[:MAX_ROWS]), device=x.device))
 
 
 def logits(x):
@@ -240,7 +240,7 @@ def is_huge(head, lines, inputs, call):
         values = define("\n    ".join([head, *lines, "return locals()"]))(
             *arguments, call.k, call.n
         )
-        return any(x.numel() > MOST_ELEMENTS for x in values.values() if torch.is_tensor(x))
+        return any(x.numel() > MAX_ELEMENTS for x in values.values() if torch.is_tensor(x))
     return False
 
 

@@ -10,13 +10,13 @@ from xdsl.passes import ModulePass
 from fulgurite import torch_internals as internals
 from fulgurite.checking import blame
 from fulgurite.checking.inputs import make_arguments
-from fulgurite.checking.running import Outcome, Runner, with_same_draws
+from fulgurite.checking.running import Outcome, Runner, with_same_samples
 from fulgurite.checking.tolerance import Tolerance, measure, worst_element
 from fulgurite.dialects import fusion
 from fulgurite.dialects.text import format_module
 from fulgurite.ir import functions
 from fulgurite.ir.errors import CheckFailed, Diagnostic
-from fulgurite.ir.op import Op, place_of, source_line
+from fulgurite.ir.op import Op, location_of, source_line
 from fulgurite.pipelines import name_of
 
 
@@ -29,7 +29,7 @@ class Checker:
     def __init__(self, module: ModuleOp, arguments: Sequence[Any] | None = None) -> None:
         self._module, self._previous, self._text = module, module.clone(), format_module(module)
         self._run = Runner(module, make_arguments(module) if arguments is None else arguments)
-        first = with_same_draws(module)
+        first = with_same_samples(module)
         # Rounding cannot be varied inside a kernel.
         for region in fusion.regions(first):
             region.attributes.pop(fusion.TARGET, None)
@@ -48,7 +48,7 @@ class Checker:
         if (text := format_module(self._module)) == self._text:
             return
         try:
-            outcome = self._run(with_same_draws(self._module))
+            outcome = self._run(with_same_samples(self._module))
             if outcome.backward_error and not self._expected.backward_error:
                 raise outcome.backward_error
         except Exception as error:  # Kernels, the user's among them, raise classes of every kind.
@@ -85,7 +85,7 @@ def run_or_explain(run: Runner, module: ModuleOp) -> Outcome:
     except Diagnostic:
         raise
     except Exception as error:  # PyTorch's kernels raise classes of every kind.
-        place = place_of(functions.lookup(module, "main"))
+        place = location_of(functions.lookup(module, "main"))
         raise Diagnostic(f"@main fails on these inputs: {_summary(error)}", place) from error
 
 
@@ -96,5 +96,5 @@ def _summary(error: Exception) -> str:
 
 def _failure(guilty: ModulePass, effect: str, suspects: Sequence[Op]) -> CheckFailed:
     lines = list(dict.fromkeys(f"\n  look at {op.name}, from {source_line(op)}" for op in suspects))
-    place = place_of(suspects[0]) if suspects else None
+    place = location_of(suspects[0]) if suspects else None
     return CheckFailed(f"pass '{name_of(guilty)}' {effect}{''.join(lines[:3])}", place)

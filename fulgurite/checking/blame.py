@@ -13,11 +13,11 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from fulgurite.checking.running import Runner, with_same_draws
+from fulgurite.checking.running import Runner, with_same_samples
 from fulgurite.checking.tolerance import tolerated
 from fulgurite.dialects.torch import boundary
 from fulgurite.ir import functions
-from fulgurite.ir.op import Effect, Op, Parameter, place_of, producer
+from fulgurite.ir.op import Effect, Op, Parameter, location_of, producer
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import OPERATORS, Value
@@ -32,11 +32,11 @@ def suspects(before: ModuleOp, after: ModuleOp, run: Runner) -> list[Op]:
     changed = changed_ops(before, after)
     old, new = _Samples(before, run), _Samples(after, run)
     found = _first_lost(old, new) or _last_lost_gradient(old, new)
-    lines = set(map(place_of, changed))
+    lines = set(map(location_of, changed))
     # A replacement may compute the right value on its way to a wrong one, which shows only later.
     feeding = [source for op in found for x in op.operands if (source := producer(x))]
     for candidates in (found, feeding):
-        if touched := [op for op in candidates if place_of(op) in lines]:
+        if touched := [op for op in candidates if location_of(op) in lines]:
             return touched
     return found or changed
 
@@ -50,7 +50,7 @@ def changed_ops(before: ModuleOp, after: ModuleOp) -> list[Op]:
 
     remaining = Counter(key for _, key in keyed(after))
     remaining.subtract(key for _, key in keyed(before))
-    return [op for op, key in keyed(before) if remaining[key] < 0 and place_of(op)]
+    return [op for op, key in keyed(before) if remaining[key] < 0 and location_of(op)]
 
 
 class _Samples:
@@ -60,7 +60,7 @@ class _Samples:
         self.gradients: dict[SSAValue, tuple[int, torch.Tensor]] = {}
         self._watched: list[SSAValue] = []
         self._tolerance = 1e-9
-        self.module = with_same_draws(module)
+        self.module = with_same_samples(module)
         watchers = self._add_watchers()
         run(self.module)
         for op in watchers:
@@ -91,8 +91,8 @@ class _Samples:
                     self._watched.append(value)
         return watchers
 
-    def _see(self, x: torch.Tensor, at: int) -> Sequence[Any]:
-        value = self._watched[at]
+    def _see(self, x: torch.Tensor, index: int) -> Sequence[Any]:
+        value = self._watched[index]
         self.values[value] = _sample(x)
         self._tolerance = max(self._tolerance, min(10 * tolerated(x.dtype), _COARSEST))
         if x.requires_grad:
@@ -127,7 +127,7 @@ def _first_lost(old: _Samples, new: _Samples) -> list[Op]:
             ends = any(user.next_op is None or boundary.is_epilogue(user) for user in users)
             if ends or any(user in chain for user in users):
                 chain[value.owner] = None
-    return [op for op in reversed(chain) if isinstance(op, Op) and place_of(op)][:1]
+    return [op for op in reversed(chain) if isinstance(op, Op) and location_of(op)][:1]
 
 
 def _last_lost_gradient(old: _Samples, new: _Samples) -> list[Op]:
@@ -138,4 +138,4 @@ def _last_lost_gradient(old: _Samples, new: _Samples) -> list[Op]:
             if not isinstance(source, Op) or any(x in chain for x in source.operands):
                 chain[value] = None
     last = list(chain)[-1:]
-    return [op for x in last for op in functions.users(x) if isinstance(op, Op) and place_of(op)]
+    return [op for x in last for op in functions.users(x) if isinstance(op, Op) and location_of(op)]

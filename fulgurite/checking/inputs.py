@@ -14,8 +14,8 @@ from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import is_costly
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Diagnostic
-from fulgurite.ir.facts import Facts
-from fulgurite.ir.op import Op, place_of
+from fulgurite.ir.op import Op, location_of
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import ScalarType, TensorType, can_have_grad
 from fulgurite.ir.value import Value
 from fulgurite.runtime.memory import copy_as
@@ -25,10 +25,10 @@ _NEED_FRACTION = {"binary_cross_entropy", "bernoulli", "asin", "acos", "atanh", 
 _SCALARS = {torch.bool: True, torch.int64: 2, torch.float64: 0.5, torch.complex128: 0.5j}
 
 
-def make_arguments(module: ModuleOp, seed: int = 0, most_bytes: float | None = None) -> list[Any]:
+def make_arguments(module: ModuleOp, seed: int = 0, max_bytes: float | None = None) -> list[Any]:
     """Symbols take their hints. `most_bytes` is the machine's memory unless given."""
-    main, facts = functions.lookup(module, "main"), Facts(module)
-    _require_memory(module, most_bytes)
+    main, shape_env = functions.lookup(module, "main"), ShapeEnv(module)
+    _require_memory(module, max_bytes)
     _require_devices(module)
     generator, flow = torch.Generator().manual_seed(seed), Flow(module)
     sources = functions.symbol_sources(main).items()
@@ -38,18 +38,18 @@ def make_arguments(module: ModuleOp, seed: int = 0, most_bytes: float | None = N
         type = arg.type
         if isinstance(type, ScalarType):
             symbol = symbols.get(arg.index)
-            arguments.append(facts[symbol] if symbol else _SCALARS[type.dtype])
+            arguments.append(shape_env[symbol] if symbol else _SCALARS[type.dtype])
         elif isinstance(type, TensorType):
-            shape, readers = [facts.hint(size) for size in type.shape], flow.readers(arg)
+            shape, readers = [shape_env.hint(size) for size in type.shape], flow.readers(arg)
             if can_have_grad(type.dtype):
                 data = _floats(shape, type.dtype, readers, generator)
             else:
-                data = _integers(shape, type.dtype, readers, generator, facts)
-            steps = [facts.hint(stride) for stride in strides or ()]
+                data = _integers(shape, type.dtype, readers, generator, shape_env)
+            steps = [shape_env.hint(stride) for stride in strides or ()]
             tensor = copy_as(data.to(type.device, type.dtype), steps)
             arguments.append(tensor.requires_grad_(type.grad))
         else:
-            raise Diagnostic(f"cannot make up a {type} for @main", place_of(main))
+            raise Diagnostic(f"cannot make up a {type} for @main", location_of(main))
     return arguments
 
 
@@ -60,26 +60,26 @@ def _tensor_results(module: ModuleOp) -> Iterator[tuple[Op, TensorType]]:
             yield from ((op, type) for type in op.result_types if isinstance(type, TensorType))
 
 
-def _require_memory(module: ModuleOp, most_bytes: float | None) -> None:
-    main, facts = functions.lookup(module, "main"), Facts(module)
-    if most_bytes is None:
-        most_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def _require_memory(module: ModuleOp, max_bytes: float | None) -> None:
+    main, shape_env = functions.lookup(module, "main"), ShapeEnv(module)
+    if max_bytes is None:
+        max_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     total, largest = 0, 0
     for arg, strides in zip(main.args, functions.argument_strides(main), strict=True):
         if isinstance(arg.type, TensorType):
             steps = zip(arg.type.shape, strides or (), strict=True)
-            span = 1 + sum(facts.hint(size - 1) * facts.hint(step) for size, step in steps)
-            total += max(span * arg.type.dtype.itemsize, facts.bytes_of(arg.type))
+            span = 1 + sum(shape_env.hint(size - 1) * shape_env.hint(step) for size, step in steps)
+            total += max(span * arg.type.dtype.itemsize, shape_env.bytes_of(arg.type))
     for op, type in _tensor_results(module):
-        largest = max(largest, facts.bytes_of(type))
+        largest = max(largest, shape_env.bytes_of(type))
         if not op.operator.is_view and isinstance(op.parent_op(), FuncOp):
-            total += facts.bytes_of(type)
-    if (needed := max(total, largest)) > most_bytes:
+            total += shape_env.bytes_of(type)
+    if (needed := max(total, largest)) > max_bytes:
         gibibytes = min(needed, 1 << 999) / 2**30  # More would overflow a float.
         raise Diagnostic(
             f"running @main could take {gibibytes:.3g} GiB, over the limit of "
-            f"{most_bytes / 2**30:.3g} GiB; lower the sizes in torch.hints, or raise --max-memory",
-            place_of(main),
+            f"{max_bytes / 2**30:.3g} GiB; lower the sizes in torch.hints, or raise --max-memory",
+            location_of(main),
         )
 
 
@@ -89,7 +89,7 @@ def _require_devices(module: ModuleOp) -> None:
     devices |= {type.device for _, type in _tensor_results(module)}
     for device in devices:
         if not _is_present(device):
-            raise Diagnostic(f"@main needs {device}, which this machine lacks", place_of(main))
+            raise Diagnostic(f"@main needs {device}, which this machine lacks", location_of(main))
 
 
 def _is_present(device: torch.device) -> bool:
@@ -101,17 +101,19 @@ def _is_present(device: torch.device) -> bool:
     return (device.index or 0) < torch.accelerator.device_count()
 
 
-def _index_bound(op: Op, parameter: str, index: Value, facts: Facts) -> int | None:
+def _index_bound(op: Op, parameter: str, index: Value, shape_env: ShapeEnv) -> int | None:
     """The size that an argument indexes, if it is an index."""
     given = dict(zip(op.operator.positions, op.arguments, strict=True))
     if parameter == "offsets":
         return 1
     if parameter == "indices" and ("weight" in given or "num_weights" in given):
-        return facts.hint(given["weight"].shape[0] if "weight" in given else given["num_weights"])
+        return shape_env.hint(
+            given["weight"].shape[0] if "weight" in given else given["num_weights"]
+        )
     source = given.get("self") or given.get("x")
     if not isinstance(source, Value) or not source.is_tensor:
         return None
-    shape = [facts.hint(size) for size in source.shape or (1,)]
+    shape = [shape_env.hint(size) for size in source.shape or (1,)]
     if parameter == "indices" and isinstance(given["indices"], tuple):
         return min(n for n, each in zip(shape, given["indices"], strict=False) if each == index)
     if parameter == "index":
@@ -126,13 +128,13 @@ def _integers(
     dtype: torch.dtype,
     readers: Iterable[Reader],
     generator: torch.Generator,
-    facts: Facts,
+    shape_env: ShapeEnv,
 ) -> torch.Tensor:
     if dtype == torch.bool:
         return torch.randint(2, shape, generator=generator, device="cpu")
     bounds = []
     for op, parameter, value, intact in readers:
-        if (bound := _index_bound(op, parameter, value, facts)) is not None:
+        if (bound := _index_bound(op, parameter, value, shape_env)) is not None:
             # What arithmetic makes of an index is unknown, so it had best be small.
             bounds.append(min(bound, torch.iinfo(dtype).max if intact else 2))
     # What is no index may be a divisor.

@@ -11,13 +11,13 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 
 from fulgurite import torch_internals as internals
 from fulgurite.dialects.text import TorchContext
-from fulgurite.dialects.torch.autograd import linked_alias
-from fulgurite.dialects.torch.draws import GeneratorStates
 from fulgurite.ir import functions
 from fulgurite.ir.op import Effect
 from fulgurite.ir.types import TensorType, has_grad
 from fulgurite.passes import Decompose
-from fulgurite.runtime import Executable
+from fulgurite.pipelines.executable import Executable
+from fulgurite.runtime.generators import GeneratorStates
+from fulgurite.runtime.links import linked_alias
 from fulgurite.runtime.memory import copy_as
 
 
@@ -32,7 +32,7 @@ class Outcome:
     backward_error: Exception | None = None
 
 
-def with_same_draws(module: ModuleOp) -> ModuleOp:
+def with_same_samples(module: ModuleOp) -> ModuleOp:
     """A copy whose random ops are decomposed: they draw other numbers than ATen's do."""
     copy = module.clone()
     funcs = functions.functions(copy)
@@ -56,7 +56,7 @@ class Runner:
             f"%{arg.name_hint}" if arg.name_hint else f"argument {arg.index}" for arg in main.args
         ]
         if len(set(self._names)) < len(self._names):
-            self._names = [f"argument {at} ({name})" for at, name in enumerate(self._names)]
+            self._names = [f"argument {index} ({name})" for index, name in enumerate(self._names)]
         types = (type for op in module.walk() for type in op.result_types)
         devices = {type.device for type in types if isinstance(type, TensorType)}
         self._draws = GeneratorStates(
@@ -77,9 +77,10 @@ class Runner:
             with mode or contextlib.nullcontext(), saved_tensors_hooks(_pack, _unpack):
                 with torch.enable_grad():
                     results = executable(*given)
-                seen = {f"result {at}": result for at, result in enumerate(results)}
+                seen = {f"result {index}": result for index, result in enumerate(results)}
                 seen |= {
-                    f"what is written to {self._names[at]}": given[at] for at in executable.writes
+                    f"what is written to {self._names[index]}": given[index]
+                    for index in executable.writes
                 }
                 outcome = _describe(seen)
                 self._backward(list(seen.values()), leaves, outcome)
@@ -92,7 +93,7 @@ class Runner:
 
     def _backward(self, seen: Sequence[Any], leaves: Sequence[Any], outcome: Outcome) -> None:
         outputs = [y for y in seen if isinstance(y, torch.Tensor) and y.grad_fn is not None]
-        wanted = [at for at, grad in enumerate(self._has_grad) if grad]
+        wanted = [index for index, grad in enumerate(self._has_grad) if grad]
         if not outputs or not wanted:
             return
         generator = torch.Generator().manual_seed(0)
@@ -102,13 +103,13 @@ class Runner:
         ]
         try:
             grads = torch.autograd.grad(
-                outputs, [leaves[at] for at in wanted], cotangents, materialize_grads=True
+                outputs, [leaves[index] for index in wanted], cotangents, materialize_grads=True
             )
         except RuntimeError as error:
             outcome.backward_error = error
             return
-        for at, grad in zip(wanted, grads, strict=True):
-            outcome.values[f"the gradient of {self._names[at]}"] = grad.detach().to_dense()
+        for index, grad in zip(wanted, grads, strict=True):
+            outcome.values[f"the gradient of {self._names[index]}"] = grad.detach().to_dense()
 
 
 def _pack(x: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -15,7 +15,7 @@ from fulgurite.dialects.torch.aten import map_arguments
 from fulgurite.ir.types import can_have_grad
 
 # A near tie flips in half of the probes, so all of them miss it once in 4,096 times.
-_MOST_PROBES, _MARGIN = 12, 3
+_MAX_PROBES, _MARGIN = 12, 3
 
 
 class _Precision(NamedTuple):
@@ -116,7 +116,7 @@ class Tolerance:
 
     def explains(self, name: str, error: Error) -> bool:
         while any(a > b for a, b in zip(error, self.allowed(name), strict=True)):
-            if self._probes == _MOST_PROBES:
+            if self._probes == _MAX_PROBES:
                 return False
             self._probes += 1
             for each, value in self._probe(CoarseRounding(self._probes)).items():

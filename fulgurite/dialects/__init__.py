@@ -5,9 +5,9 @@ from fulgurite.dialects.torch import (
     autograd,
     boundary,
     decompositions,
-    draws,
     gradients,
     head_loss,
+    random,
     saving,
     scalars,
 )
@@ -16,11 +16,11 @@ __all__ = [
     "autograd",
     "boundary",
     "decompositions",
-    "draws",
     "fusion",
     "gradients",
     "head_loss",
     "prim",
+    "random",
     "saving",
     "scalars",
 ]

@@ -8,10 +8,10 @@ from xdsl.ir import Attribute, Operation
 from fulgurite.dialects.prim import can_fail, kind_of
 from fulgurite.ir import functions
 from fulgurite.ir.errors import InvalidIR, require
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op, Parameter
 from fulgurite.ir.operator import Operator, operator
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import TensorType, has_grad
 from fulgurite.ir.value import Value
 from fulgurite.ir.verifier import format_types, verifier
@@ -77,13 +77,18 @@ def _(op: Op, module: ModuleOp) -> None:
     require(
         isinstance(reused, tuple)
         and len(reused) in (0, len(op.results))
-        and all(at is None or (type(at) is int and 0 <= at < len(op.operands)) for at in reused),
+        and all(
+            index is None or (type(index) is int and 0 <= index < len(op.operands))
+            for index in reused
+        ),
         f"{OVERWRITES} needs the position of an operand, or none, for each result",
     )
     held = dict.fromkeys(t for each in op.walk() for t in (*each.operand_types, *each.result_types))
     tensors = [type for type in held if isinstance(type, TensorType)]
     require(len({type.device for type in tensors}) == 1, "a fusion.region works on one device")
-    require(not any(map(Facts(module).is_empty, tensors)), "a fusion.region has no empty tensors")
+    require(
+        not any(map(ShapeEnv(module).is_empty, tensors)), "a fusion.region has no empty tensors"
+    )
     for inner in block.ops:
         if inner is not last and kind_of(inner) is None:
             allowed = inner.name in ("torch.constant", "torch.size")

@@ -18,7 +18,7 @@ from xdsl.utils.exceptions import ParseError, VerifyException
 
 from fulgurite.dialects.torch import boundary
 from fulgurite.dialects.torch.aten import Aten, find, full_name
-from fulgurite.ir.errors import InvalidIR, Place, Unsupported, suggest
+from fulgurite.ir.errors import InvalidIR, Location, Unsupported, suggest
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import ScalarType, TapeType, TensorType
@@ -26,7 +26,7 @@ from fulgurite.ir.value import OPERATORS
 from fulgurite.ir.verifier import MISFITS, verify
 from fulgurite.torch_internals import dispatcher
 
-MOST_CHARACTERS, DEEPEST_NESTING = 128 << 20, 64
+MAX_CHARACTERS, MAX_NESTING = 128 << 20, 64
 
 # PyTorch's own namespaces that do more than compute: they reach files, other processes or memory.
 # Functional collectives are open: they reach only a process group that the caller has set up.
@@ -144,22 +144,22 @@ class _Parser(Parser):
             self.raise_error("an alias can stand only for a torch type or a location", start)
 
 
-def _place(text: str, start: Place, position: int) -> Place:
+def _place(text: str, start: Location, position: int) -> Location:
     line = start.line + text.count("\n", 0, position)
-    return Place(start.file, line, position - text.rfind("\n", 0, position))
+    return Location(start.file, line, position - text.rfind("\n", 0, position))
 
 
-def _enforce_limits(text: str, start: Place) -> None:
-    if len(text) > MOST_CHARACTERS:
-        raise InvalidIR(f"the text is over the limit of {MOST_CHARACTERS >> 20} MiB", start)
+def _enforce_limits(text: str, start: Location) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InvalidIR(f"the text is over the limit of {MAX_CHARACTERS >> 20} MiB", start)
     depth = 0
     for match in _SCANNED.finditer(text):
         if match.lastgroup == "open":
             depth += 1
         elif match.lastgroup == "close":
             depth = max(depth - 1, 0)
-        if depth > DEEPEST_NESTING or match.lastgroup in _REFUSED:
-            too_deep = f"brackets nest deeper than the limit of {DEEPEST_NESTING}"
+        if depth > MAX_NESTING or match.lastgroup in _REFUSED:
+            too_deep = f"brackets nest deeper than the limit of {MAX_NESTING}"
             message = _REFUSED.get(match.lastgroup or "", too_deep)
             raise InvalidIR(message, _place(text, start, match.start()))
 
@@ -170,7 +170,7 @@ def parse_module(text: str, name: str = "<text>", *, first_line: int = 1) -> Mod
     `first_line` is the line of that file at which the text starts.
     Where stated types rest on a fact about sizes, the module gains it as an assumption.
     """
-    text, start = text.removeprefix("\ufeff"), Place(name, first_line, 1)
+    text, start = text.removeprefix("\ufeff"), Location(name, first_line, 1)
     _enforce_limits(text, start)
     parser = None
     try:

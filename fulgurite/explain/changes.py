@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from xdsl.dialects.func import FuncOp
 
 from fulgurite.dialects.text import format_module
-from fulgurite.explain.places import Place, places_of
+from fulgurite.explain.locations import locations_of
+from fulgurite.ir.errors import Location
 
 _STRING_OR_VALUE = re.compile(r'"(?:[^"\\]|\\.)*"|(%[\w$.-]+)')
 # The line that defines a value, and which of that line's values it is.
@@ -17,7 +18,7 @@ _Definition = tuple[int, int]
 
 class Line(NamedTuple):
     text: str
-    place: Place | None
+    place: Location | None
     # The text with no indentation and no names of values.
     shape: str
     operands: tuple[_Definition, ...]
@@ -32,21 +33,21 @@ def text_of(func: FuncOp) -> list[Line]:
     ops, lines = func.walk(), []
     # A region numbers its values on its own.
     scopes: list[dict[str, _Definition]] = [{}]
-    for at, text in enumerate(format_module(func).rstrip("\n").split("\n")):
+    for index, text in enumerate(format_module(func).rstrip("\n").split("\n")):
         bare = text.strip()
         is_op = not bare.startswith(("}", "^"))
-        place = next(iter(places_of([next(ops)])), None) if is_op else None
+        place = next(iter(locations_of([next(ops)])), None) if is_op else None
         if bare.startswith("}"):
             scopes.pop()
         # The part of the line that names new values. A function's or a block's head is all that.
-        if at == 0 or not is_op:
+        if index == 0 or not is_op:
             defining = bare
         else:
             defining = bare.partition(" = ")[0] if bare.startswith("%") else ""
         operands = tuple(scopes[-1][name] for name in _values_in(bare[len(defining) :]))
-        scopes[-1].update((name, (at, n)) for n, name in enumerate(_values_in(defining)))
+        scopes[-1].update((name, (index, n)) for n, name in enumerate(_values_in(defining)))
         if bare.endswith("{"):
-            scopes.append(dict(scopes[-1]) if at == 0 else {})
+            scopes.append(dict(scopes[-1]) if index == 0 else {})
         shape = _STRING_OR_VALUE.sub(lambda match: "%" if match[1] else match[0], bare)
         lines.append(Line(text, place, shape, operands))
     return lines
@@ -64,7 +65,7 @@ def changes(old: Sequence[Line], new: Sequence[Line]) -> list[Change]:
     def is_rewired(before: Line, after: Line) -> bool:
         # An operand that a new line defines is not news: that line shows the change.
         pairs = zip(before.operands, after.operands, strict=True)
-        return any(at in was and (was[at], n) != earlier for earlier, (at, n) in pairs)
+        return any(index in was and (was[index], n) != earlier for earlier, (index, n) in pairs)
 
     kept = [(i, j) for j, i in sorted(was.items()) if not is_rewired(old[i], new[j])]
     found: list[Change] = []

@@ -3,10 +3,10 @@
 from xdsl.dialects.builtin import ModuleOp
 
 from fulgurite.explain.flow import Node, flow_of, summarize_results
-from fulgurite.explain.places import format_places
+from fulgurite.explain.locations import format_locations
 from fulgurite.explain.roles import Role
 from fulgurite.ir import functions
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.shape_env import ShapeEnv
 
 _FILLS = {
     Role.KERNEL: "#d7f2df",
@@ -24,7 +24,9 @@ def to_dot(module: ModuleOp) -> str:
     """A cluster for each function, with a node for each op. A `fusion.region` is one node."""
     lines = ["digraph module {", '  node [shape=box, style="rounded,filled", fontname=Helvetica];']
     for number, func in enumerate(functions.functions(module)):
-        ids = {node: f"n{number}_{at}" for at, node in enumerate(flow_of(func, Facts(module)))}
+        ids = {
+            node: f"n{number}_{index}" for index, node in enumerate(flow_of(func, ShapeEnv(module)))
+        }
         lines.append(f"  subgraph cluster_{number} {{")
         lines.append(f"    label={_quoted(f'@{func.sym_name.data}')};")
         for node, name in ids.items():
@@ -35,7 +37,7 @@ def to_dot(module: ModuleOp) -> str:
 
 
 def _label(node: Node) -> str:
-    place = format_places(node.places, 2) if node.places else ""
+    place = format_locations(node.places, 2) if node.places else ""
     return _quoted(*filter(None, (node.title, summarize_results(node), place)))
 
 

@@ -24,9 +24,9 @@ from fulgurite.explain.recompiles import Recompile, describe_recompiles
 from fulgurite.explain.replays import Replayed
 from fulgurite.explain.roles import Role, name_of, role_of
 from fulgurite.explain.text import format_report
+from fulgurite.frontend.dynamo import Frontend
 from fulgurite.ir.op import source_line
 from fulgurite.torch_internals import dynamo
-from fulgurite.tracing import Tracer
 
 
 @attrs.frozen(repr=False)
@@ -98,11 +98,11 @@ class Explanation:
         return format_report(self)
 
 
-def explain(tracer: Tracer) -> Explanation:
-    supervisor = tracer.supervisor
-    graphs, library_calls = tuple(supervisor.graphs), Counter[str]()
+def explain(frontend: Frontend) -> Explanation:
+    frame_hook = frontend.frame_hook
+    graphs, library_calls = tuple(frame_hook.graphs), Counter[str]()
     compiled = tuple(map(look_at, graphs))
-    in_eager = {str(fallback): count for fallback, count in tracer.fallbacks.counts.items()}
+    in_eager = {str(fallback): count for fallback, count in frontend.fallbacks.counts.items()}
     fallbacks = Counter(in_eager)
     findings: list[GraphFindings] = []
     for graph, each in zip(graphs, compiled, strict=True):
@@ -117,14 +117,14 @@ def explain(tracer: Tracer) -> Explanation:
                 library_calls[name_of(op)] += 1
             else:
                 fallbacks[name_of(op)] += 1
-    breaks = [f"{at}: {dynamo.gist(why)}" for why, at in supervisor.graph_breaks.items()]
+    breaks = [f"{index}: {dynamo.gist(why)}" for why, index in frame_hook.graph_breaks.items()]
     return Explanation(
-        supervisor.name.rpartition("<locals>.")[2],
+        frame_hook.name.rpartition("<locals>.")[2],
         tuple(findings),
         dict(fallbacks),
         in_eager,
         dict(library_calls),
         breaks,
-        describe_recompiles(tracer.function, supervisor.recompiles),
+        describe_recompiles(frontend.function, frame_hook.recompiles),
         compiled,
     )

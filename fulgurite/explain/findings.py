@@ -9,16 +9,17 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import OpResult, SSAValue
 
 from fulgurite.dialects import fusion
-from fulgurite.explain.places import Place, format_type
+from fulgurite.explain.locations import format_type
 from fulgurite.explain.reasons import Reasons
 from fulgurite.explain.replays import Replayed, replays_of
 from fulgurite.explain.roles import Direction, Role, directions, lines_of, name_of, role_of, work_of
-from fulgurite.graph import Graph
+from fulgurite.frontend.graph import Graph
 from fulgurite.ir import functions
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op, producer
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.lowering import regions
-from fulgurite.passes import memory_use
+from fulgurite.passes.memory import usage
 
 
 @attrs.frozen
@@ -28,7 +29,7 @@ class Kernel:
     # `torch.profiler` shows it as `fulgurite::<name>`.
     name: str
     direction: Direction
-    places: tuple[Place, ...]
+    places: tuple[Location, ...]
     target: str
     # How many ops it computes, besides views and constants.
     ops: int
@@ -42,7 +43,7 @@ class Unfused:
 
     name: str
     direction: Direction
-    places: tuple[Place, ...]
+    places: tuple[Location, ...]
     reason: str
     is_library_call: bool = False
     count: int = 1
@@ -53,7 +54,7 @@ class Saved:
     """Storages that backward holds, alike in type and in the op and line that made them."""
 
     made_by: str
-    places: tuple[Place, ...]
+    places: tuple[Location, ...]
     type: str
     bytes_each: int
     count: int = 1
@@ -122,7 +123,7 @@ def look_at(graph: Graph) -> Compiled | None:
 
 
 def findings_of(compiled: Compiled) -> GraphFindings:
-    module, facts = compiled.module, Facts(compiled.module)
+    module, shape_env = compiled.module, ShapeEnv(compiled.module)
     kernels: dict[Hashable, list[Kernel]] = {}
     unfused: list[Unfused] = []
     for func, direction in directions(module).items():
@@ -133,13 +134,13 @@ def findings_of(compiled: Compiled) -> GraphFindings:
             elif role_of(op) is Role.KERNEL:
                 kernel = _kernel(op, direction, str(compiled.targets[op]))
                 kernels.setdefault(regions.signature(op), []).append(kernel)
-    held = (*memory_use.saved_values(module), *memory_use.copied_arguments(module))
-    saved = merged(_saved(value, facts) for value in held)
+    held = (*usage.saved_values(module), *usage.copied_arguments(module))
+    saved = merged(_saved(value, shape_env) for value in held)
     return GraphFindings(
         kernels=tuple(kernel for equal in kernels.values() for kernel in merged(equal)),
         unfused=merged(unfused),
         saved=largest_first(saved),
-        peak_bytes=memory_use.peak_bytes(module),
+        peak_bytes=usage.peak_bytes(module),
         cuda_graphs=compiled.cuda_graphs,
     )
 
@@ -155,8 +156,8 @@ def _kernel(region: Op, direction: Direction, target: str) -> Kernel:
     )
 
 
-def _saved(value: SSAValue, facts: Facts) -> Saved:
-    type, size = format_type(value.type), facts.bytes_of(value.type)
+def _saved(value: SSAValue, shape_env: ShapeEnv) -> Saved:
+    type, size = format_type(value.type), shape_env.bytes_of(value.type)
     if (op := _maker(value)) is None:
         return Saved(f"a copy of {value.name_hint or 'an argument'}", (), type, size)
     return Saved(name_of(op), lines_of(op), type, size)

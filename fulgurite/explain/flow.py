@@ -6,11 +6,12 @@ import attrs
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from fulgurite.explain.places import Place, format_type
+from fulgurite.explain.locations import format_type
 from fulgurite.explain.roles import Role, lines_of, name_of, role_of
 from fulgurite.ir import functions
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import is_static
 
 
@@ -20,13 +21,13 @@ class Node:
     title: str
     # Their types, the largest first.
     results: tuple[str, ...] = ()
-    places: tuple[Place, ...] = ()
+    places: tuple[Location, ...] = ()
     op: Op | None = None
     # Each node that it reads from, once.
     sources: tuple["Node", ...] = attrs.field(default=(), repr=False)
 
 
-def flow_of(func: FuncOp, facts: Facts, hidden: Collection[Role] = ()) -> Sequence[Node]:
+def flow_of(func: FuncOp, shape_env: ShapeEnv, hidden: Collection[Role] = ()) -> Sequence[Node]:
     """The nodes in the order in which they run. Edges pass through what is `hidden`."""
     nodes: list[Node] = []
     made_by: dict[SSAValue, tuple[Node, ...]] = {}
@@ -40,11 +41,14 @@ def flow_of(func: FuncOp, facts: Facts, hidden: Collection[Role] = ()) -> Sequen
     def sources(op: Operation) -> tuple[Node, ...]:
         return tuple(dict.fromkeys(node for x in op.operands for node in made_by.get(x, ())))
 
-    for at, arg in enumerate(func.args):
-        add(Node(Role.BOUNDARY, arg.name_hint or f"argument {at}", (format_type(arg.type),)), [arg])
+    for index, arg in enumerate(func.args):
+        add(
+            Node(Role.BOUNDARY, arg.name_hint or f"argument {index}", (format_type(arg.type),)),
+            [arg],
+        )
     for op in functions.body(func):
         if not any(map(is_static, op.result_types)):
-            types = sorted(op.result_types, key=facts.bytes_of, reverse=True)
+            types = sorted(op.result_types, key=shape_env.bytes_of, reverse=True)
             results = tuple(map(format_type, types))
             add(Node(role_of(op), name_of(op), results, lines_of(op), op, sources(op)), op.results)
     add(Node(Role.BOUNDARY, "return", sources=sources(functions.terminator(func.body.block))), [])

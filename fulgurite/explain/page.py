@@ -9,23 +9,25 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
 
+from fulgurite import targets
 from fulgurite.dialects import fusion
 from fulgurite.explain import picture
 from fulgurite.explain.findings import Compiled
 from fulgurite.explain.flow import Node, flow_of, summarize_results
-from fulgurite.explain.places import Place, counted, format_places, format_type
+from fulgurite.explain.locations import counted, format_locations, format_type
 from fulgurite.explain.roles import Role, directions, lines_of, name_of
 from fulgurite.explain.stages import Stage, stages_of
 from fulgurite.explain.tables import headline, tables
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op
-from fulgurite.lowering import regions, targets
+from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.lowering import regions
 
 if TYPE_CHECKING:
     from fulgurite.explain.explanation import Explanation
 
 # Longer functions are drawn in parts, which keeps the time linear and each picture readable.
-_MOST_NODES = 80
+_MAX_NODES = 80
 _HIDDEN = (Role.VIEW, Role.PLUMBING, Role.BOUNDARY)
 
 
@@ -42,7 +44,7 @@ class Source(NamedTuple):
     name: str
     target: str
     regions: Sequence[Op]
-    places: tuple[Place, ...]
+    places: tuple[Location, ...]
     text: str
 
 
@@ -61,7 +63,7 @@ def render_page(report: "Explanation", graphs: Sequence[Compiled | None]) -> str
         graphs=[each and _graph_page(each) for each in graphs],
         preludes=preludes,
         sources=sources,
-        source_of={region: at for at, each in enumerate(sources) for region in each.regions},
+        source_of={region: index for index, each in enumerate(sources) for region in each.regions},
     )
 
 
@@ -75,7 +77,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        counted=counted, places=format_places, type=format_type, results=summarize_results
+        counted=counted, places=format_locations, type=format_type, results=summarize_results
     )
     return environment.get_template("page.html", globals={"picture": picture})
 
@@ -83,10 +85,10 @@ def _template() -> jinja2.Template:
 def _graph_page(compiled: Compiled) -> GraphPage:
     drawings = []
     for func in directions(compiled.module):
-        if nodes := flow_of(func, Facts(compiled.module), _HIDDEN):
-            size = math.ceil(len(nodes) / math.ceil(len(nodes) / _MOST_NODES))
-            parts = [nodes[at : at + size] for at in range(0, len(nodes), size)]
-            numbers = {node: at for at, node in enumerate(nodes, 1)}
+        if nodes := flow_of(func, ShapeEnv(compiled.module), _HIDDEN):
+            size = math.ceil(len(nodes) / math.ceil(len(nodes) / _MAX_NODES))
+            parts = [nodes[index : index + size] for index in range(0, len(nodes), size)]
+            numbers = {node: index for index, node in enumerate(nodes, 1)}
             pictures = [(part, picture.lay_out(part)) for part in parts]
             drawings.append(Drawing(func.sym_name.data, numbers, pictures))
     return GraphPage(compiled, drawings, stages_of(compiled.graph.captured, compiled.graph.passes))

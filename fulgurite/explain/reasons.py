@@ -7,17 +7,17 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
+from fulgurite import targets
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import STORED
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.dialects.torch.library import is_custom, is_library_call
 from fulgurite.ir import functions
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Op, producer
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import ScalarType, TensorType, has_grad
-from fulgurite.lowering import targets
 from fulgurite.passes import Decompose, Fuse
-from fulgurite.passes.partition import is_free
+from fulgurite.passes.fusion.grouping import is_free
 from fulgurite.pipelines import run_pipeline
 
 BY_DESIGN = "it is a library call by design"
@@ -27,7 +27,7 @@ class Reasons:
     """Asks about the ops of one module, which `passes` made. It leaves the module as it is."""
 
     def __init__(self, module: ModuleOp, passes: Sequence[ModulePass]) -> None:
-        self._module, self._facts = module, Facts(module)
+        self._module, self._shape_env = module, ShapeEnv(module)
         self._decompose = next((p for p in reversed(passes) if isinstance(p, Decompose)), None)
         self._fuses = any(isinstance(each, Fuse) for each in passes)
         self._tried: dict[Hashable, str] = {}
@@ -106,8 +106,8 @@ class Reasons:
         return module, block
 
     def _is_empty(self, type: TensorType) -> bool:
-        # `Facts.is_empty` would add assumptions to the module.
-        return self._facts.hint(type.numel) == 0
+        # `ShapeEnv.is_empty` would add assumptions to the module.
+        return self._shape_env.hint(type.numel) == 0
 
 
 def _tensor_types(op: Op) -> list[TensorType]:

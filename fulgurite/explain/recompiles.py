@@ -10,7 +10,8 @@ from typing import Any
 import attrs
 import torch
 
-from fulgurite.explain.places import Place, is_ours
+from fulgurite.explain.locations import is_ours
+from fulgurite.ir.errors import Location
 
 _TORCH = PurePath(torch.__file__).parent
 _COMPILE_ID = re.compile(r"(\d+)/\d+\S*: ")
@@ -72,7 +73,7 @@ _ARGUMENT_COUNT = re.compile(
 class Recompile:
     function: str
     # The line that depends on what changed, or else the function's first.
-    place: Place | None
+    place: Location | None
     cause: str
 
     def __str__(self) -> str:
@@ -131,9 +132,9 @@ def _in_own_names(guard: str, model: Callable[..., Any], code: CodeType) -> str:
             return code.co_freevars[int(match["cell"])]
         if match["at"] is None:
             return "self" if isinstance(model, torch.nn.Module) else code.co_name
-        if (at := int(match["at"])) < len(named):
-            return named[at]
-        return f"{rest}[{at - len(named)}]" if rest else f"argument{at}"
+        if (index := int(match["at"])) < len(named):
+            return named[index]
+        return f"{rest}[{index - len(named)}]" if rest else f"argument{index}"
 
     return re.sub(
         r"(?<![\w.])(?:args\[(?P<at>\d+)\]|kwargs\['(?P<keyword>\w+)'\]"
@@ -156,11 +157,13 @@ def _sentence(guard: str) -> str:
     return "Dynamo gave no reason"
 
 
-def _place(code: CodeType, comment: str, text: str) -> Place | None:
-    places = [Place(code.co_filename, code.co_firstlineno)]
+def _place(code: CodeType, comment: str, text: str) -> Location | None:
+    places = [Location(code.co_filename, code.co_firstlineno)]
     commented = _COMMENTED_PLACE.findall(comment)
-    places += (Place(code.co_filename, int(n)) for f, n in commented if places[0].file.endswith(f))
-    places += (Place(file, int(line)) for file, line in _FRAME.findall(text))
+    places += (
+        Location(code.co_filename, int(n)) for f, n in commented if places[0].file.endswith(f)
+    )
+    places += (Location(file, int(line)) for file, line in _FRAME.findall(text))
     places = [place for place in places if not is_ours(place.file)]
     users = [place for place in places if not PurePath(place.file).is_relative_to(_TORCH)]
     return next(reversed(users or places), None)

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import StringAttr
 
 from fulgurite.explain.roles import Direction, directions
 from fulgurite.passes.cuda_graphs import NOT_RECORDED
-from fulgurite.runtime import Executable
+from fulgurite.pipelines.executable import Executable
 
 
 @attrs.frozen
@@ -28,9 +28,9 @@ def replays_of(executable: Executable) -> tuple[Replayed, ...]:
     found: list[Replayed] = []
     for func, direction in directions(executable.module).items():
         name, stated = func.sym_name.data, func.attributes.get(NOT_RECORDED)
-        if (recorder := executable.recorders.get(func)) is not None:
-            counts = recorder.captures, recorder.replays, dict(recorder.plain_calls)
-            found.append(Replayed(name, direction, recorder.refusal, *counts))
+        if (replayer := executable.replayers.get(func)) is not None:
+            counts = replayer.captures, replayer.replays, dict(replayer.plain_calls)
+            found.append(Replayed(name, direction, replayer.refusal, *counts))
         elif isinstance(stated, StringAttr):
             found.append(Replayed(name, direction, stated.data))
     return tuple(found)

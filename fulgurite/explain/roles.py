@@ -10,8 +10,9 @@ from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import is_library_call
-from fulgurite.explain.places import Place, places_of
+from fulgurite.explain.locations import locations_of
 from fulgurite.ir import functions
+from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import TensorType
 from fulgurite.lowering import regions
@@ -56,8 +57,8 @@ def work_of(op: Op) -> list[Op]:
     return [each for each in inner if role_of(each) is Role.UNFUSED] or [op]
 
 
-def lines_of(op: Op) -> tuple[Place, ...]:
-    return places_of(work_of(op))
+def lines_of(op: Op) -> tuple[Location, ...]:
+    return locations_of(work_of(op))
 
 
 def directions(module: ModuleOp) -> dict[FuncOp, Direction]:

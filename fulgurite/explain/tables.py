@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import attrs
 
 from fulgurite.explain.findings import GraphFindings, Kernel, Unfused, merged
-from fulgurite.explain.places import Place, counted, format_bytes
+from fulgurite.explain.locations import counted, format_bytes
 from fulgurite.explain.replays import Replayed
+from fulgurite.ir.errors import Location
 
 if TYPE_CHECKING:
     from fulgurite.explain.explanation import Explanation
 
-Cell = str | tuple[Place, ...]
+Cell = str | tuple[Location, ...]
 
 
 class Table(NamedTuple):
@@ -54,7 +55,10 @@ def tables(report: "Explanation") -> list[Table]:
         Table(
             "Graph breaks",
             "graph_breaks",
-            [(f"{at}.", *_graph_break(text)) for at, text in enumerate(report.graph_breaks, 1)],
+            [
+                (f"{index}.", *_graph_break(text))
+                for index, text in enumerate(report.graph_breaks, 1)
+            ],
         ),
         Table(
             "Recompiles",
@@ -64,7 +68,9 @@ def tables(report: "Explanation") -> list[Table]:
                 for r, n in recompiles
             ],
         ),
-        Table("Graphs", "graphs", [(f"{at}:", _graph(each)) for at, each in enumerate(graphs)]),
+        Table(
+            "Graphs", "graphs", [(f"{index}:", _graph(each)) for index, each in enumerate(graphs)]
+        ),
         Table("Not fused", "unfused", _fallbacks(e for e in unfused if not e.is_library_call)),
         Table("CUDA graphs", "cuda_graphs", _cuda_graphs(report.cuda_graphs)),
         *(
@@ -94,7 +100,7 @@ def _times(count: int) -> str:
 
 def _graph_break(text: str) -> tuple[Cell, str]:
     if placed := re.match(r"(.+?):(\d+): ", text):
-        return (Place(placed[1], int(placed[2])),), text[placed.end() :]
+        return (Location(placed[1], int(placed[2])),), text[placed.end() :]
     where, _, why = text.partition(": ")
     return where, why
 
@@ -127,16 +133,18 @@ def _kernels(kernels: Iterable[Kernel]) -> list[Sequence[Cell]]:
 
 def _fallbacks(unfused: Iterable[Unfused]) -> list[Sequence[Cell]]:
     groups = _alike(unfused).items()
-    return [(_times(n), name, way, at, reason) for (name, way, reason), (n, at) in groups]
+    return [(_times(n), name, way, index, reason) for (name, way, reason), (n, index) in groups]
 
 
 def _library_calls(unfused: Iterable[Unfused]) -> list[Sequence[Cell]]:
-    return [(_times(n), name, way, at) for (name, way, _), (n, at) in _alike(unfused).items()]
+    return [(_times(n), name, way, index) for (name, way, _), (n, index) in _alike(unfused).items()]
 
 
-def _alike(unfused: Iterable[Unfused]) -> dict[tuple[str, str, str], tuple[int, tuple[Place, ...]]]:
+def _alike(
+    unfused: Iterable[Unfused],
+) -> dict[tuple[str, str, str], tuple[int, tuple[Location, ...]]]:
     """The count and the lines for each op, direction and reason, the most frequent first."""
-    groups: dict[tuple[str, str, str], tuple[int, tuple[Place, ...]]] = {}
+    groups: dict[tuple[str, str, str], tuple[int, tuple[Location, ...]]] = {}
     for each in unfused:
         count, places = groups.get(key := (each.name, each.direction, each.reason), (0, ()))
         groups[key] = count + each.count, tuple(dict.fromkeys((*places, *each.places)))

@@ -4,13 +4,13 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from fulgurite.explain.places import format_places
+from fulgurite.explain.locations import format_locations
 from fulgurite.explain.tables import Cell, Table, headline, tables
 
 if TYPE_CHECKING:
     from fulgurite.explain.explanation import Explanation
 
-_MOST_ROWS = 6
+_MAX_ROWS = 6
 # A last column of prose wraps at this width, unless that would leave it too narrow.
 _WIDTH, _NARROWEST = 120, 60
 
@@ -24,7 +24,7 @@ def format_report(report: "Explanation") -> str:
 
 
 def _rows(table: Table) -> Iterator[str]:
-    rows = [list(map(_cell, row)) for row in table.rows[:_MOST_ROWS]]
+    rows = [list(map(_cell, row)) for row in table.rows[:_MAX_ROWS]]
     first_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     ends_in_prose = isinstance(table.rows[0][-1], str)
     for first, *others in rows:
@@ -39,6 +39,6 @@ def _rows(table: Table) -> Iterator[str]:
 
 
 def _cell(cell: Cell) -> str:
-    text = cell if isinstance(cell, str) else format_places(cell, 3)
+    text = cell if isinstance(cell, str) else format_locations(cell, 3)
     # A compiler's message may have several lines, and a file name may hold terminal escapes.
     return "".join(c if c.isprintable() else " " for c in text.strip().partition("\n")[0])

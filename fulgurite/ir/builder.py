@@ -8,8 +8,8 @@ from xdsl.dialects.builtin import LocationAttr, ModuleOp, UnitAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fulgurite.ir.errors import InvalidIR
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import module_of
+from fulgurite.ir.shape_env import ShapeEnv
 
 # Marks the ops of a `torch.utils.checkpoint` region, with the region's number.
 CHECKPOINT = "torch.checkpoint"
@@ -20,7 +20,7 @@ AnyOp = TypeVar("AnyOp", bound=Operation)
 _current: ContextVar["Builder"] = ContextVar("builder")
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """What an op hands down to the ops that replace it."""
 
     location: LocationAttr = UnknownLoc()
@@ -36,8 +36,8 @@ class Builder:
     """While entered, operators insert their ops at the end of a block or before an op."""
 
     def __init__(self, module: ModuleOp, place: Block | Operation) -> None:
-        self.module, self.place, self.facts = module, place, Facts(module)
-        self.origin = Origin() if isinstance(place, Block) else Origin.of(place)
+        self.module, self.place, self.facts = module, place, ShapeEnv(module)
+        self.provenance = Provenance() if isinstance(place, Block) else Provenance.of(place)
         self._tokens: list[Token[Builder]] = []
 
     @classmethod
@@ -52,10 +52,10 @@ class Builder:
         _current.reset(self._tokens.pop())
 
     def insert(self, op: AnyOp) -> AnyOp:
-        op.location = self.origin.location
-        if self.origin.checkpoint is not None:
-            op.attributes[CHECKPOINT] = self.origin.checkpoint
-            if self.origin.kept:
+        op.location = self.provenance.location
+        if self.provenance.checkpoint is not None:
+            op.attributes[CHECKPOINT] = self.provenance.checkpoint
+            if self.provenance.kept:
                 op.attributes[KEPT] = UnitAttr()
         if isinstance(self.place, Block):
             self.place.add_op(op)
@@ -79,5 +79,5 @@ def current_builder() -> Builder:
     return builder
 
 
-def facts() -> Facts:
+def shape_env() -> ShapeEnv:
     return current_builder().facts

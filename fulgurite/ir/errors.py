@@ -1,11 +1,13 @@
 """The ways in which compiling stops."""
 
 import difflib
+import linecache
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import NamedTuple, Self
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     file: str
     line: int
     # 0 where it is not known, as for a line of the model.
@@ -14,18 +16,27 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" + (f":{self.column}" if self.column else "")
 
+    @property
+    def short(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}"
+
+    @property
+    def code(self) -> str:
+        """The text of the line, or nothing if the file cannot be read."""
+        return linecache.getline(self.file, self.line).strip()
+
 
 class Diagnostic(Exception):
     """An error that always reaches the user, as `file:line:col: error: message`."""
 
-    def __init__(self, message: str, place: Place | None = None) -> None:
+    def __init__(self, message: str, place: Location | None = None) -> None:
         super().__init__(message)
         self.message, self.place = message, place
 
     def __str__(self) -> str:
         return f"{self.place}: error: {self.message}" if self.place else self.message
 
-    def at(self, place: Place | None) -> Self:
+    def at(self, place: Location | None) -> Self:
         """Give it a place, unless it has a closer one."""
         self.place = self.place or place
         return self
@@ -47,7 +58,7 @@ class Unsupported(Exception):
     """Compiled code could not match eager here, so the graph has to run in eager."""
 
 
-class Mistraced(Unsupported):
+class UnsoundTrace(Unsupported):
     """Even the graph that Dynamo made could differ from eager, so the code has to run untraced."""
 
 

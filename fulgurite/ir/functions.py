@@ -100,7 +100,7 @@ def set_argument_attributes(func: FuncOp, attributes: Sequence[Mapping[str, Attr
     func.arg_attrs = ArrayAttr(map(DictionaryAttr, attributes)) if any(attributes) else None
 
 
-def exposed_arguments(forward: FuncOp) -> set[SSAValue]:
+def unsaved_arguments(forward: FuncOp) -> set[SSAValue]:
     """The tensor arguments that eager's backward would not hold, so the caller may overwrite."""
     stated = zip(forward.args, argument_attributes(forward), strict=True)
     return {x for x, each in stated if isinstance(x.type, TensorType) and SAVED not in each}
@@ -127,15 +127,15 @@ class SymbolSource(NamedTuple):
 
 def symbol_sources(main: FuncOp) -> dict[str, SymbolSource]:
     sources: dict[str, SymbolSource] = {}
-    for at, attributes in enumerate(argument_attributes(main)):
+    for index, attributes in enumerate(argument_attributes(main)):
         if isinstance(name := attributes.get(SYMBOL), StringAttr):
-            sources.setdefault(name.data, SymbolSource(at, "value"))
-    for at, (arg, strides) in enumerate(zip(main.args, argument_strides(main), strict=True)):
+            sources.setdefault(name.data, SymbolSource(index, "value"))
+    for index, (arg, strides) in enumerate(zip(main.args, argument_strides(main), strict=True)):
         if isinstance(arg.type, TensorType):
             for read, extents in (("size", arg.type.shape), ("stride", strides or ())):
                 for dim, extent in enumerate(extents):
                     if sizes.is_symbolic(extent) and extent.is_Symbol:
-                        sources.setdefault(extent.name, SymbolSource(at, read, dim))
+                        sources.setdefault(extent.name, SymbolSource(index, read, dim))
     return sources
 
 

@@ -10,8 +10,8 @@ from typing import TypeAlias
 from xdsl.ir import Attribute, Operation
 
 from fulgurite.ir import sizes
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.literals import LiteralAttr
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Shape, Size
 
 Strides: TypeAlias = tuple[Size, ...]
@@ -31,9 +31,9 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
     return tuple(strides)
 
 
-def order_of(shape: Shape, strides: Strides, facts: Facts) -> Order:
+def order_of(shape: Shape, strides: Strides, shape_env: ShapeEnv) -> Order:
     """Sort dimensions by stride. Those whose stride says nothing keep their place."""
-    hints = [facts.hint(stride) for stride in strides]
+    hints = [shape_env.hint(stride) for stride in strides]
     telling = [dim for dim, size in enumerate(shape) if size != 1 and hints[dim] != 0]
     by_stride = iter(sorted(telling, key=lambda dim: -hints[dim]))
     return tuple(next(by_stride) if dim in telling else dim for dim in range(len(shape)))
@@ -43,8 +43,8 @@ def same_layout(shape: Shape, a: Strides, b: Strides) -> bool:
     return all(size == 1 or x == y for size, x, y in zip(shape, a, b, strict=True))
 
 
-def is_dense(shape: Shape, strides: Strides, facts: Facts) -> bool:
-    return same_layout(shape, strides, dense_strides(shape, order_of(shape, strides, facts)))
+def is_dense(shape: Shape, strides: Strides, shape_env: ShapeEnv) -> bool:
+    return same_layout(shape, strides, dense_strides(shape, order_of(shape, strides, shape_env)))
 
 
 def reshaped_strides(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None:

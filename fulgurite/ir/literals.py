@@ -205,8 +205,8 @@ def _bounded(parser: AttrParser, size: Size, steps: int) -> Size:
         parser.raise_error(f"a sum or a product has at most {_LONGEST_CHAIN} parts")
     if isinstance(size, complex):
         parser.raise_error(f"a size is a real number, got {size}")
-    if isinstance(size, int) and size.bit_length() > sizes.MOST_BITS:
-        parser.raise_error(f"a number has at most {sizes.MOST_BITS} bits")
+    if isinstance(size, int) and size.bit_length() > sizes.MAX_BITS:
+        parser.raise_error(f"a number has at most {sizes.MAX_BITS} bits")
     return size
 
 

@@ -14,7 +14,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
-from fulgurite.ir.errors import InvalidIR, Place, suggest
+from fulgurite.ir.errors import InvalidIR, Location, suggest
 from fulgurite.ir.literals import (
     OPERAND,
     LiteralAttr,
@@ -158,16 +158,16 @@ def module_of(op: Operation) -> ModuleOp:
     return module
 
 
-def place_of(op: Operation) -> Place | None:
+def location_of(op: Operation) -> Location | None:
     """Where in the user's code or text an op came from."""
     if isinstance(place := op.location, FileLineColLoc):
-        return Place(place.filename.data, place.line.data, place.column.data)
+        return Location(place.filename.data, place.line.data, place.column.data)
     return None
 
 
 def source_line(op: Operation) -> str:
     """`file:line` of the user's code or text that an op came from."""
-    return f"{place.file}:{place.line}" if (place := place_of(op)) else "<unknown>"
+    return f"{place.file}:{place.line}" if (place := location_of(op)) else "<unknown>"
 
 
 def _fill(literal: Any, operands: Iterator[Any]) -> Any:

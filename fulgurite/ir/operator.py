@@ -28,7 +28,7 @@ class Operator:
     # From the arguments to the result type or types. None if the op has to state them.
     infer: Rule | None
     # The same arguments as tensors and numbers, computed with PyTorch.
-    meaning: Rule | None = None
+    impl: Rule | None = None
     effect: Effect = Effect.NONE
     # The results may share the storage of the first operand.
     is_view: bool = False
@@ -45,7 +45,7 @@ class Operator:
 
     @cached_property
     def positions(self) -> dict[str, int]:
-        return {parameter.name: at for at, parameter in enumerate(self.parameters)}
+        return {parameter.name: index for index, parameter in enumerate(self.parameters)}
 
     @cached_property
     def op_class(self) -> type[Op]:
@@ -141,12 +141,12 @@ def parameters_of(rule: Rule, scalars: Sequence[str] = ()) -> tuple[Parameter, .
 
 
 def operator(
-    name: str, meaning: Rule | None = None, *, scalars: Sequence[str] = (), **options: Any
+    name: str, impl: Rule | None = None, *, scalars: Sequence[str] = (), **options: Any
 ) -> Callable[[Rule], Operator]:
     """Define an operator by its type rule, whose parameters become the operator's."""
 
     def define(infer: Rule) -> Operator:
-        return Operator(name, parameters_of(infer, scalars), infer, meaning, **options)
+        return Operator(name, parameters_of(infer, scalars), infer, impl, **options)
 
     return define
 

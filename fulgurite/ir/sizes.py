@@ -22,7 +22,7 @@ Shape: TypeAlias = tuple[Size, ...]
 
 SYMBOL_NAME = re.compile(r"[snk][0-9]{1,9}")
 # Limits on what a size can grow to, from a short text.
-MOST_FACTORS, MOST_BITS = 2000, 1024
+MAX_FACTORS, MAX_BITS = 2000, 1024
 _ASSUMPTIONS = {"s": {"integer": True, "positive": True}, "n": {"integer": True}, "k": {}}
 
 
@@ -33,14 +33,14 @@ def _math_function(name: str) -> Callable[[Any], Any]:
 
 def _pow(base: Any, exponent: Any) -> Any:
     whole = isinstance(base, int) and isinstance(exponent, int)
-    if whole and (abs(base).bit_length() - 1) * exponent > MOST_BITS:
-        raise OverflowError(f"the power has more than {MOST_BITS} bits")
+    if whole and (abs(base).bit_length() - 1) * exponent > MAX_BITS:
+        raise OverflowError(f"the power has more than {MAX_BITS} bits")
     return base**exponent
 
 
 def _round(number: Any, digits: Any = None) -> Any:
     # Rounding an integer computes a power of ten.
-    return round(number, max(digits, -MOST_BITS) if isinstance(digits, int) else digits)
+    return round(number, max(digits, -MAX_BITS) if isinstance(digits, int) else digits)
 
 
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -106,13 +106,13 @@ def _expanded_length(size: Any) -> tuple[int, int]:
 
 
 def _is_too_long(size: Any) -> bool:
-    return _expanded_length(size)[1] > MOST_FACTORS
+    return _expanded_length(size)[1] > MAX_FACTORS
 
 
 @lru_cache(maxsize=1 << 16, typed=True)
 def _expand(size: Any) -> Size:
     if _is_too_long(size):
-        raise Unsupported(f"a size expands to more than {MOST_FACTORS} factors, which is the limit")
+        raise Unsupported(f"a size expands to more than {MAX_FACTORS} factors, which is the limit")
     size = sympy.expand(size)
     if size.is_Integer:
         return int(size)

@@ -14,7 +14,7 @@ from fulgurite.ir import sizes
 from fulgurite.ir.literals import DTYPES, ENUM_NAMES, parse_device, parse_size
 from fulgurite.ir.sizes import Shape, Size
 
-MOST_DIMENSIONS = 64
+MAX_DIMENSIONS = 64
 
 
 def can_have_grad(dtype: torch.dtype) -> bool:
@@ -63,8 +63,8 @@ class TensorType(Data[TensorSpec], TypeAttribute):
             shape = parser.parse_comma_separated_list(
                 parser.Delimiter.SQUARE, lambda: _parse_extent(parser)
             )
-            if len(shape) > MOST_DIMENSIONS:
-                parser.raise_error(f"a tensor has at most {MOST_DIMENSIONS} dimensions")
+            if len(shape) > MAX_DIMENSIONS:
+                parser.raise_error(f"a tensor has at most {MAX_DIMENSIONS} dimensions")
             parser.parse_punctuation(",")
             start, dtype = parser.pos, _parse_dtype(parser, DTYPES)
             parser.parse_punctuation(",")

@@ -12,9 +12,9 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, Unsupported, require
-from fulgurite.ir.facts import Facts
-from fulgurite.ir.op import Op, place_of
+from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.operator import Operator
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import (
     ScalarType,
     TapeType,
@@ -29,7 +29,7 @@ Check = Callable[[Op, ModuleOp], None]
 _CHECKS: dict[str, Check] = {}
 _FUNCTION_NAME = re.compile(r"[\w.]+", re.ASCII)
 # Bounds the expression that a chain of `torch.scalar` ops stands for, and so its value.
-MOST_SCALAR_STEPS = 10_000
+MAX_SCALAR_STEPS = 10_000
 # What a rule raises on an argument of the wrong kind, such as a number in place of a list.
 MISFITS = (TypeError, AttributeError, LookupError, ValueError, ArithmeticError, RecursionError)
 
@@ -53,10 +53,10 @@ def format_types(types: Sequence[Attribute]) -> str:
 
 
 def type_mismatch(
-    actual: Sequence[Attribute], wanted: Sequence[Attribute], facts: Facts
+    actual: Sequence[Attribute], wanted: Sequence[Attribute], shape_env: ShapeEnv
 ) -> str | None:
     """How types differ, if in more than the spelling of equal sizes."""
-    if tuple(actual) == tuple(wanted) or _agree(actual, wanted, facts):
+    if tuple(actual) == tuple(wanted) or _agree(actual, wanted, shape_env):
         return None
     difference = f"{format_types(actual)}, not {format_types(wanted)}"
     if list(map(without_grad, actual)) != list(map(without_grad, wanted)):
@@ -64,19 +64,19 @@ def type_mismatch(
     return f"{difference}; `grad` follows from the operands, and only aten.detach drops it"
 
 
-def _agree(actual: Sequence[Attribute], wanted: Sequence[Attribute], facts: Facts) -> bool:
+def _agree(actual: Sequence[Attribute], wanted: Sequence[Attribute], shape_env: ShapeEnv) -> bool:
     def is_same(a: Attribute, b: Attribute) -> bool:
         if a == b or not (isinstance(a, TensorType) and isinstance(b, TensorType)):
             return a == b
         is_alike = len(a.shape) == len(b.shape) and a.replace(shape=b.shape) == b
-        return is_alike and all(map(facts.equal, a.shape, b.shape))
+        return is_alike and all(map(shape_env.equal, a.shape, b.shape))
 
     return len(actual) == len(wanted) and all(map(is_same, actual, wanted))
 
 
 class _Verifier:
     def __init__(self, module: ModuleOp, thorough: bool) -> None:
-        self._module, self._thorough, self._facts = module, thorough, Facts(module)
+        self._module, self._thorough, self._shape_env = module, thorough, ShapeEnv(module)
         # The op being verified, which an error points to.
         self._op: Operation = module
         self._seen_types: set[Attribute] = set()
@@ -84,7 +84,7 @@ class _Verifier:
 
     def run(self) -> None:
         with self._locating(), Builder(self._module, Block()):
-            self._verify_facts()
+            self._verify_shape_env()
             by_name = self._functions_by_name()
             for func in by_name.values():
                 self._verify_signature(func)
@@ -98,22 +98,22 @@ class _Verifier:
         try:
             yield
         except InvalidIR as error:
-            raise error.at(place_of(self._op)) from None
+            raise error.at(location_of(self._op)) from None
         except (Unsupported, *MISFITS) as error:
             if not self._thorough:
                 raise
             message = f"{self._op.name} cannot take what it is given: {error}"
-            raise InvalidIR(message, place_of(self._op)) from error
+            raise InvalidIR(message, location_of(self._op)) from error
 
-    def _verify_facts(self) -> None:
+    def _verify_shape_env(self) -> None:
         hints: Any = self._module.attributes.get("torch.hints", DictionaryAttr({}))
         require(isinstance(hints, DictionaryAttr), "torch.hints is written {s0 = 8, k0 = 0.5}")
         for name, hint in hints.data.items():
             kind = FloatAttr if sizes.symbol(name).name.startswith("k") else IntegerAttr
-            fits = isinstance(hint, kind) and (name[0] != "s" or self._facts[name] >= 2)
+            fits = isinstance(hint, kind) and (name[0] != "s" or self._shape_env[name] >= 2)
             wanted = {"s": "an integer of at least 2", "n": "an integer", "k": "a float"}[name[0]]
             require(fits, f"the hint for {name} must be {wanted}, got {hint}")
-        assumptions = self._facts.assumptions
+        assumptions = self._shape_env.assumptions
         require(
             isinstance(assumptions, tuple) and all(map(sizes.is_symbolic, assumptions)),
             "torch.assumptions is a list of conditions on symbols, such as [ge(s0, 8)]",
@@ -175,7 +175,7 @@ class _Verifier:
             self._verify_extent("size", size)
 
     def _verify_extent(self, what: str, size: Any) -> None:
-        if not is_extent(example := self._facts.hint(size)):
+        if not is_extent(example := self._shape_env.hint(size)):
             got = f"{sizes.format_size(size)} = " if sizes.is_symbolic(size) else ""
             raise InvalidIR(f"a {what} is a whole number of at least 0, got {got}{example!r}")
 
@@ -213,7 +213,7 @@ class _Verifier:
             )
         if operator.infer is not None and (self._thorough or not operator.infers_slowly):
             inferred = operator.result_types(op.arguments)
-            if difference := type_mismatch(inferred, types, self._facts):
+            if difference := type_mismatch(inferred, types, self._shape_env):
                 raise InvalidIR(f"{op.name} gives {difference}")
         if op.attributes:
             self._verify_layouts(op.operands, layouts.operand_strides(op))
@@ -232,8 +232,8 @@ class _Verifier:
             elif isinstance(result.type, ScalarType):
                 steps = 1 + sum(self._scalar_steps.get(x, 0) for x in op.operands)
                 self._scalar_steps[result] = steps
-                if steps > MOST_SCALAR_STEPS:
-                    raise InvalidIR(f"a scalar stands for at most {MOST_SCALAR_STEPS} steps")
+                if steps > MAX_SCALAR_STEPS:
+                    raise InvalidIR(f"a scalar stands for at most {MAX_SCALAR_STEPS} steps")
 
     def _verify_strides(self, value: SSAValue, strides: object) -> None:
         if strides is None:

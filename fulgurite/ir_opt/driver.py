@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 from xdsl.passes import ModulePass
 
-from fulgurite.dialects.text import MOST_CHARACTERS, parse_module
-from fulgurite.ir.errors import Diagnostic, Place
+from fulgurite.dialects.text import MAX_CHARACTERS, parse_module
+from fulgurite.ir.errors import Diagnostic, Location
 from fulgurite.ir_opt import expectations
 from fulgurite.ir_opt.emit import emit
 from fulgurite.ir_opt.reduce import reduce
@@ -75,16 +75,16 @@ def _list_passes() -> str:
 def _read(file: str, name: str) -> str:
     try:
         with open(file, "rb") if file != "-" else nullcontext(sys.stdin.buffer) as stream:
-            data = stream.read(MOST_CHARACTERS + 1)
+            data = stream.read(MAX_CHARACTERS + 1)
     except OSError as error:
         raise Diagnostic(f"cannot read {name}: {_why(error)}") from error
-    if len(data) > MOST_CHARACTERS:
-        limit = MOST_CHARACTERS >> 20
-        raise Diagnostic(f"the file is over the limit of {limit} MiB", Place(name, 1, 1))
+    if len(data) > MAX_CHARACTERS:
+        limit = MAX_CHARACTERS >> 20
+        raise Diagnostic(f"the file is over the limit of {limit} MiB", Location(name, 1, 1))
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        place = Place(name, data.count(b"\n", 0, error.start) + 1, 1)
+        place = Location(name, data.count(b"\n", 0, error.start) + 1, 1)
         raise Diagnostic(f"this is not UTF-8 text: {error.reason}", place) from None
 
 
@@ -118,7 +118,7 @@ def _process_file(options: Namespace, passes: Sequence[ModulePass]) -> str | Non
     watcher, text = Watcher(options, passes), _read(options.file, name)
     outputs, failed = [], False
     for part, line in _split(text) if options.split_input_file else [(text, 1)]:
-        error, start = None, Place(name, line, 1)
+        error, start = None, Location(name, line, 1)
         try:
             outputs.append(_process(part, start, Session(options, passes), watcher))
         except Diagnostic as caught:
@@ -136,7 +136,7 @@ def _process_file(options: Namespace, passes: Sequence[ModulePass]) -> str | Non
     return None if failed else _SEPARATOR.join(outputs)
 
 
-def _process(text: str, start: Place, session: Session, watcher: Watcher) -> str:
+def _process(text: str, start: Location, session: Session, watcher: Watcher) -> str:
     with watcher.timing("parse"):
         module = parse_module(text, start.file, first_line=start.line)
     if session.options.reduce:

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from fulgurite import targets
 from fulgurite.checking import run_or_explain
-from fulgurite.checking.running import Runner, with_same_draws
+from fulgurite.checking.running import Runner, with_same_samples
 from fulgurite.dialects import fusion
 from fulgurite.dialects.text import format_module
 from fulgurite.explain.dot import to_dot
 from fulgurite.ir.errors import Diagnostic
 from fulgurite.ir.types import tensor_type
 from fulgurite.ir_opt.session import Session
-from fulgurite.lowering import regions, targets
+from fulgurite.lowering import regions
 
 
 def emit(module: ModuleOp, session: Session) -> str:
@@ -22,13 +23,13 @@ def emit(module: ModuleOp, session: Session) -> str:
     if options.run:
         return _results(module, session.arguments(module))
     if options.emit == "source":
-        return _kernel_source(module)
+        return kernel_source(module)
     if options.emit == "dot":
         return to_dot(module)
     return format_module(module, locations=options.print_debuginfo)
 
 
-def _kernel_source(module: ModuleOp) -> str:
+def kernel_source(module: ModuleOp) -> str:
     by_target = defaultdict(list)
     for region in fusion.regions(module):
         if name := fusion.target_of(region):
@@ -43,7 +44,7 @@ def _kernel_source(module: ModuleOp) -> str:
 
 
 def _results(module: ModuleOp, arguments: list[Any]) -> str:
-    outcome = run_or_explain(Runner(module, arguments), with_same_draws(module))
+    outcome = run_or_explain(Runner(module, arguments), with_same_samples(module))
     if outcome.backward_error:
         raise Diagnostic(f"backward fails on these inputs: {outcome.backward_error}")
     described = outcome.traits | {name: _summary(x) for name, x in outcome.values.items()}

@@ -8,7 +8,7 @@
 import re
 from typing import NamedTuple
 
-from fulgurite.ir.errors import Diagnostic, Place
+from fulgurite.ir.errors import Diagnostic, Location
 
 _MARK = re.compile(r"//\s*expected-(error|warning|note|remark)")
 _COMMENT = re.compile(
@@ -17,13 +17,13 @@ _COMMENT = re.compile(
 
 
 class _Expected(NamedTuple):
-    comment: Place
+    comment: Location
     line: int
     text: str
     pattern: re.Pattern[str]
 
 
-def compare(text: str, start: Place, error: Diagnostic | None) -> list[Diagnostic]:
+def compare(text: str, start: Location, error: Diagnostic | None) -> list[Diagnostic]:
     """What is wrong with the comments in `text`, given the error that it caused."""
     problems: list[Diagnostic] = []
     expected, matched = _read_comments(text.split("\n"), start), False
@@ -41,12 +41,12 @@ def compare(text: str, start: Place, error: Diagnostic | None) -> list[Diagnosti
     return problems
 
 
-def _read_comments(lines: list[str], start: Place) -> list[_Expected]:
+def _read_comments(lines: list[str], start: Location) -> list[_Expected]:
     found = []
-    for at, line in enumerate(lines):
+    for index, line in enumerate(lines):
         if not (mark := _MARK.search(line)):
             continue
-        place = Place(start.file, start.line + at, mark.start() + 1)
+        place = Location(start.file, start.line + index, mark.start() + 1)
         if not (comment := _COMMENT.match(line, mark.start())):
             raise Diagnostic("write this as `// expected-error@+1 {{part of the message}}`", place)
         parts = re.split(r"\{\{(.*?)\}\}", comment["text"]) if comment["re"] else [comment["text"]]
@@ -57,14 +57,14 @@ def _read_comments(lines: list[str], start: Place) -> list[_Expected]:
             raise Diagnostic(f"this is not a regular expression: {error.msg}", place) from None
         found.append(
             _Expected(
-                place, start.line + _target(lines, at, comment["at"]), comment["text"], pattern
+                place, start.line + _target(lines, index, comment["at"]), comment["text"], pattern
             )
         )
     return found
 
 
-def _target(lines: list[str], at: int, offset: str | None) -> int:
+def _target(lines: list[str], index: int, offset: str | None) -> int:
     if offset not in ("above", "below"):
-        return at + int(offset or 0)
-    others = range(at + 1, len(lines)) if offset == "below" else range(at - 1, -1, -1)
-    return next((n for n in others if lines[n].partition("//")[0].strip()), at)
+        return index + int(offset or 0)
+    others = range(index + 1, len(lines)) if offset == "below" else range(index - 1, -1, -1)
+    return next((n for n in others if lines[n].partition("//")[0].strip()), index)

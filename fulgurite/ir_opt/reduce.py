@@ -22,8 +22,8 @@ from fulgurite.ir.types import TensorType, scalar_type
 from fulgurite.ir.verifier import verify
 from fulgurite.ir_opt.session import PipelineFailed, Session
 from fulgurite.ir_opt.watching import Watcher
+from fulgurite.passes.autodiff.partition import is_known_everywhere
 from fulgurite.passes.dce import erase_unused_functions
-from fulgurite.passes.split import is_known_everywhere
 
 
 def reduce(module: ModuleOp, session: Session) -> ModuleOp:

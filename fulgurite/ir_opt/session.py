@@ -18,8 +18,8 @@ from fulgurite.checking.inputs import make_arguments
 from fulgurite.dialects.text import format_module
 from fulgurite.ir.errors import CheckFailed, Diagnostic, Unsupported
 from fulgurite.ir_opt.watching import Watcher
-from fulgurite.lowering.cache import save_reproducer
 from fulgurite.pipelines import run_pipeline
+from fulgurite.runtime.cache import save_reproducer
 
 _NOT_THE_USERS = (
     "<",
@@ -62,10 +62,10 @@ class Session:
     def arguments(self, module: ModuleOp) -> list[Any]:
         """Made-up inputs. This also seeds the draws that follow."""
         gibibytes = self.options.max_memory
-        most_bytes = None if gibibytes is None else gibibytes * 2**30
+        max_bytes = None if gibibytes is None else gibibytes * 2**30
         torch.manual_seed(self.options.seed)
         try:
-            return make_arguments(module, self.options.seed, most_bytes)
+            return make_arguments(module, self.options.seed, max_bytes)
         except (RuntimeError, TypeError, Unsupported) as error:
             raise Diagnostic(f"cannot make up inputs for @main: {error}") from error
 

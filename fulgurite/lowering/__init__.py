@@ -1,1 +1,1 @@
-"""The ways in and out: capture from PyTorch, and one folder a target."""
+"""From fusion regions to kernels, one folder a target, and from functions to host code."""

@@ -13,7 +13,7 @@ _COMMON = {
     *("cast", "full", "iota", "add", "sub", "mul", "div", "neg"),
     *("where", "and", "ge", "lt", "ne"),
 }
-_MOST_IN_A_LABEL = 5
+_MAX_IN_A_LABEL = 5
 
 
 def signature(region: Op) -> Hashable:
@@ -37,5 +37,5 @@ def label(region: Op) -> str:
     ops = functions.ops_of(region.regions[0].block)
     names = [op.name.removeprefix("prim.") for op in ops if kind_of(op) not in (None, Kind.VIEW)]
     names = list(dict.fromkeys(names))
-    telling = sorted(names, key=lambda name: name in _COMMON)[:_MOST_IN_A_LABEL]
+    telling = sorted(names, key=lambda name: name in _COMMON)[:_MAX_IN_A_LABEL]
     return "_".join(("fused", *(name for name in names if name in telling)))

@@ -10,12 +10,12 @@ from fulgurite.passes.cuda_graphs import CudaGraphs
 from fulgurite.passes.dce import DCE
 from fulgurite.passes.decompose import Decompose
 from fulgurite.passes.default import Default
-from fulgurite.passes.fuse import Fuse
+from fulgurite.passes.fusion.fuse import Fuse
 from fulgurite.passes.lower import Lower, LowerToC, LowerToNvFuser, LowerToTriton
-from fulgurite.passes.pad_products import PadProducts
+from fulgurite.passes.memory.reuse import Reuse
+from fulgurite.passes.memory.schedule import Schedule
+from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
-from fulgurite.passes.reuse import Reuse
-from fulgurite.passes.schedule import Schedule
 
 __all__ = [
     "CSE",

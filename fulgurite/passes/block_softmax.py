@@ -5,6 +5,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from fulgurite import targets
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import FLOATS, HALVES
 from fulgurite.dialects.torch.aten import aten
@@ -13,7 +14,6 @@ from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
 from fulgurite.ir.value import Value
-from fulgurite.lowering import targets
 
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 512, 8192
 

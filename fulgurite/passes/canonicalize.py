@@ -141,10 +141,10 @@ def _cast_of_constant(op: Op, x: Value, dtype: torch.dtype) -> Value | None:
 def _constant_operand(op: Op, *operands: Any) -> Value | None:
     """A scalar does in place of a filled tensor, as long as one tensor gives the dtype."""
     first = 1 if op.operator is prim.where else 0
-    for at, operand in enumerate(operands[first:], first):
+    for index, operand in enumerate(operands[first:], first):
         inner = _made_by(operand, prim.full)
         if inner and sum(map(is_tensor, operands[first:])) > 1:
-            return op.operator(*operands[:at], inner[0], *operands[at + 1 :])
+            return op.operator(*operands[:index], inner[0], *operands[index + 1 :])
     return None
 
 

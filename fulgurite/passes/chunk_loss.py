@@ -9,11 +9,11 @@ from xdsl.passes import ModulePass
 from fulgurite.dialects.torch import head_loss
 from fulgurite.dialects.torch.aten import Aten, aten, view
 from fulgurite.ir import functions
-from fulgurite.ir.builder import Builder, facts
+from fulgurite.ir.builder import Builder, shape_env
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 
-_FEWEST_CLASSES = 1024
+_MIN_CLASSES = 1024
 # A layer's input with any leading dimensions, its weight and its bias.
 Head = tuple[Value, Value, Value | None]
 
@@ -46,11 +46,11 @@ def _chunk(loss: Op) -> None:
     if (head := _head(softmax.arguments[0])) is None:
         return
     x, weight, bias = head
-    rows, classes, width = map(facts().hint, (*scores.shape, x.shape[1]))
+    rows, classes, width = map(shape_env().hint, (*scores.shape, x.shape[1]))
     # With few rows, the logits are small beside the weight, and beside its gradient.
     # That of a half-precision weight is also summed in f32.
     fewest = width // 4 if not weight.grad else width if x.dtype.itemsize > 2 else 4 * width
-    if classes < _FEWEST_CLASSES or rows < max(32, fewest):
+    if classes < _MIN_CLASSES or rows < max(32, fewest):
         return
     if scores.dtype == torch.float64 and x.dtype != torch.float64:
         return

@@ -17,22 +17,13 @@ from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import TapeType, TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
-from fulgurite.passes.split import add_forward
-from fulgurite.torch_internals import OpOverload
+from fulgurite.passes.autodiff.partition import add_forward
+from fulgurite.runtime.cuda_graphs.warm_up import synchronizes
 
 # On a function that runs as CUDA graphs: how many of them it may keep.
 RECORDINGS = "torch.recordings"
 # On a function that cannot: the reason.
 NOT_RECORDED = "torch.not_recorded"
-
-_UNSAFE_TAGS = {
-    torch.Tag.cudagraph_unsafe,
-    torch.Tag.data_dependent_output,
-    torch.Tag.dynamic_output_shape,
-}
-# These read a value or a status on the host, and have no tag that says so.
-_SYNCHRONIZING = ("_assert_scalar", "multinomial", "histc", "kthvalue", "median", "nanmedian")
-_SYNCHRONIZING_FAMILIES = ("linalg_", "cholesky", "ctc_loss", "_fused_moving_avg")
 
 
 @dataclass(frozen=True)
@@ -139,12 +130,3 @@ def _obstacle_in(op: Op) -> str | None:
         uses_mask = any(x is not None and x.dtype in masks for x in op.argument("indices"))
         return f"{name} waits for the device, to count a mask" if uses_mask else None
     return f"{name} waits for the device" if synchronizes(op.operator.overload) else None
-
-
-def synchronizes(overload: OpOverload) -> bool:
-    """Whether an op is known to wait for the device, whatever its arguments are."""
-    name = overload.overloadpacket.__name__
-    if name in ("index", "linalg_vector_norm", "linalg_cross"):
-        return False
-    is_listed = name in _SYNCHRONIZING or any(part in name for part in _SYNCHRONIZING_FAMILIES)
-    return is_listed or not _UNSAFE_TAGS.isdisjoint(overload.tags)

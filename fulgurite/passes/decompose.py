@@ -9,21 +9,22 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Block, SSAValue
 from xdsl.passes import ModulePass
 
+from fulgurite import targets
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import STORED
 from fulgurite.dialects.prim.views import broadcast_to
-from fulgurite.dialects.torch.aten import flatten, full_name
+from fulgurite.dialects.torch.aten import full_name
 from fulgurite.dialects.torch.autograd import detach
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS, Declined
 from fulgurite.dialects.torch.decompositions.base import decline_if, on_device, stays_within
 from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.ir import functions, sizes
-from fulgurite.ir.builder import Builder, Origin
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import ScalarType, TensorType, has_grad
 from fulgurite.ir.value import Value, is_tensor
-from fulgurite.lowering import targets
+from fulgurite.runtime.functions import flatten
 
 # Beside a device's tensors, these take a CPU tensor with no dimensions as a scalar.
 _TAKES_HOST_SCALARS = {
@@ -64,7 +65,7 @@ class Decompose(ModulePass):
         types, has_history = op.result_types, any(map(has_grad, op.result_types))
         from_host = _host_scalars(op)
         given = [x.type for x in op.operands if Value(x) not in from_host]
-        device = _device_of((*given, *types), takes_empty, Facts(module))
+        device = _device_of((*given, *types), takes_empty, ShapeEnv(module))
         if device is None or (has_history and not exact_gradient):
             return
         target = None if self.target is None else targets.choose(self.target, device)
@@ -73,7 +74,7 @@ class Decompose(ModulePass):
             return
         scratch = Block()
         builder = Builder(module, scratch)
-        builder.origin = Origin.of(op)
+        builder.provenance = Provenance.of(op)
         try:
             with builder:
                 decline_if(not _integers_fit(op))
@@ -121,12 +122,14 @@ def _integers_fit(op: Op) -> bool:
     return all(map(fits, flatten(op.arguments)))
 
 
-def _device_of(types: Sequence[Attribute], takes_empty: bool, facts: Facts) -> torch.device | None:
+def _device_of(
+    types: Sequence[Attribute], takes_empty: bool, shape_env: ShapeEnv
+) -> torch.device | None:
     """The one device of an op's tensors, if `prim` ops can hold all of its values."""
     tensors = [type for type in types if isinstance(type, TensorType)]
     devices = {type.device for type in tensors}
     # What is empty only in the example still has a symbolic size, which no rule expects.
-    empty = (type for type in tensors if facts.is_empty(type))
+    empty = (type for type in tensors if shape_env.is_empty(type))
     fits = all(takes_empty and 0 in type.shape for type in empty)
     is_stored = all(type.dtype in STORED for type in tensors)
     is_real = not any(isinstance(type, ScalarType) and type.dtype.is_complex for type in types)

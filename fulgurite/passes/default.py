@@ -5,7 +5,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from fulgurite.lowering import targets
+from fulgurite import targets
 from fulgurite.passes.attention import RecoverAttention
 from fulgurite.passes.autodiff import Autodiff
 from fulgurite.passes.block_softmax import BlockSoftmax
@@ -13,12 +13,12 @@ from fulgurite.passes.canonicalize import Canonicalize
 from fulgurite.passes.chunk_loss import ChunkLoss
 from fulgurite.passes.cse import CSE
 from fulgurite.passes.decompose import Decompose
-from fulgurite.passes.fuse import Fuse
+from fulgurite.passes.fusion.fuse import Fuse
 from fulgurite.passes.lower import Lower
-from fulgurite.passes.pad_products import PadProducts
+from fulgurite.passes.memory.reuse import Reuse
+from fulgurite.passes.memory.schedule import Schedule
+from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
-from fulgurite.passes.reuse import Reuse
-from fulgurite.passes.schedule import Schedule
 
 
 @dataclass(frozen=True)

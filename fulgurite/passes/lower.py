@@ -6,12 +6,12 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
+from fulgurite import targets
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op
-from fulgurite.lowering import targets
-from fulgurite.passes.layouts import assign_layouts
+from fulgurite.passes.memory.layouts import assign_layouts
 
 
 def _lower(module: ModuleOp, wanted: str) -> None:

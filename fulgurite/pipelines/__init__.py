@@ -8,7 +8,7 @@ from xdsl.passes import ModulePass
 
 from fulgurite import passes
 from fulgurite.dialects.text import TorchContext
-from fulgurite.extending import gradients
+from fulgurite.dialects.torch.custom import gradients
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported
 from fulgurite.ir.verifier import verify

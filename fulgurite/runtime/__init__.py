@@ -1,5 +1,1 @@
-"""Running a module: generated Python, the autograd nodes and kernel loading."""
-
-from fulgurite.runtime.executable import Executable
-
-__all__ = ["Executable"]
+"""What compiled code calls while it runs. It knows nothing of the IR."""

@@ -1,93 +1,96 @@
-"""The meaning of `torch.attach`: a node in PyTorch's autograd graph."""
+"""What `torch.attach` does: a node in PyTorch's autograd graph."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import attrs
 import torch
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
 
 from fulgurite import torch_internals as internals
-from fulgurite.dialects.torch import autograd
-from fulgurite.dialects.torch.saving import is_snapshot
-from fulgurite.ir import functions, sizes
-from fulgurite.ir.op import Op, producer
-from fulgurite.ir.types import TensorType
-from fulgurite.runtime.codegen import Function
-from fulgurite.runtime.relay import Relay
+from fulgurite.runtime.functions import Function
 from fulgurite.runtime.snapshots import Snapshots
+from fulgurite.runtime.staged_backward import StagedBackward
 
 # Without an input that requires grad, a node's outputs would not require it either.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
-class Attach:
-    """Called with the operands of one `torch.attach` op."""
+class TensorSpec(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    # From the values of the symbols to the shape.
+    shape: Callable[[Mapping[str, Any]], Sequence[int]]
 
-    def __init__(self, op: Op, backward: Function | Relay, module: ModuleOp) -> None:
-        _, outputs, inputs, saved, tape, self.at = op.arguments
-        self.backward, self.types = backward, [value.type for value in op.values]
-        self.input_count, self._has_tape = len(inputs), tape is not None
-        self._without_data = [at for at, output in enumerate(outputs) if output is None]
-        self._first_input = len(outputs) - len(self._without_data)
-        self._first_saved = self._first_input + len(inputs)
-        self._tensors = [at for at, x in enumerate(saved, self._first_saved) if x.is_tensor]
-        self._scalars = [at for at, x in enumerate(saved) if not x.is_tensor]
-        types = [value.type for value in saved if value.is_tensor]
-        tensors = (_in_forward(value.ssa, module) for value in saved if value.is_tensor)
-        self._snapshots = [at for at, x in enumerate(tensors) if is_snapshot(x)]
-        self._saved_dtypes = [type.dtype for type in types]
-        self._saved_devices = [type.device for type in types]
-        # ATen may keep these on the host whatever their type says, as it does attention's seed.
-        self._rank_zero = [at for at, type in enumerate(types) if not type.shape]
-        self._saved_shapes = sizes.evaluator([type.shape for type in types])
+    def zeros(self, symbols: Mapping[str, Any]) -> torch.Tensor:
+        """Zeros that take the memory of one element."""
+        return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape(symbols))
+
+
+@attrs.frozen
+class Attach:
+    """Called with the operands of a `torch.attach`: outputs, inputs, saved values, and a tape."""
+
+    backward: Function | StagedBackward
+    results: Sequence[TensorSpec]
+    input_count: int
+    # Where its values start among the results of the tape's function. None without a tape.
+    tape_offset: int | None
+    # Positions among the results.
+    without_data: Sequence[int]
+    # Positions among the operands.
+    first_input: int
+    first_saved: int
+    tensors: Sequence[int]
+    # Positions among the saved values.
+    scalars: Sequence[int]
+    # Positions among the saved tensors.
+    snapshots: Sequence[int]
+    # ATen may keep these on the host whatever their type says, as it does attention's seed.
+    rank_zero: Sequence[int]
+    saved_dtypes: Sequence[torch.dtype]
+    saved_devices: list[torch.device]
+    saved_shapes: Callable[[Mapping[str, Any]], Sequence[Sequence[int]]]
 
     def __call__(self, symbols: Mapping[str, Any], *operands: Any) -> Sequence[torch.Tensor]:
-        inputs = operands[self._first_input : self._first_saved] or [_ANCHOR]
-        if isinstance(self.backward, Relay):
+        inputs = operands[self.first_input : self.first_saved] or [_ANCHOR]
+        if isinstance(self.backward, StagedBackward):
             inputs = self.backward.attach_later_stages(inputs)
         return _apply((self, symbols, operands), *inputs)
 
     def save(self, ctx: Any, operands: Sequence[Any]) -> None:
-        ctx.tape = operands[-1] if self._has_tape else None
-        if self._scalars:
-            ctx.scalars = [operands[self._first_saved + at] for at in self._scalars]
-        if self._tensors:
-            tensors = [operands[at] for at in self._tensors]
-            if self._snapshots:
-                ctx.snapshots = Snapshots(tensors, self._snapshots)
+        ctx.tape = operands[-1] if self.tape_offset is not None else None
+        if self.scalars:
+            ctx.scalars = [operands[self.first_saved + index] for index in self.scalars]
+        if self.tensors:
+            tensors = [operands[index] for index in self.tensors]
+            if self.snapshots:
+                ctx.snapshots = Snapshots(tensors, self.snapshots)
             ctx.save_for_backward(*tensors)
-        if self._rank_zero:
-            ctx.devices = [operands[self._tensors[at]].device for at in self._rank_zero]
+        if self.rank_zero:
+            ctx.devices = [operands[self.tensors[index]].device for index in self.rank_zero]
 
     def outputs(self, symbols: Mapping[str, Any], operands: Sequence[Any]) -> list[torch.Tensor]:
-        outputs = list(operands[: self._first_input])
-        for at in self._without_data:
-            outputs.insert(at, _zeros(self.types[at], symbols))
+        outputs = list(operands[: self.first_input])
+        for index in self.without_data:
+            outputs.insert(index, self.results[index].zeros(symbols))
         return outputs
 
     def restore(self, ctx: Any) -> list[Any]:
         """What `save` kept. Kernels trust its types, which a hook or `.data = ...` can change."""
         saved: list[Any] = []
-        if self._tensors:
-            shapes, devices = self._saved_shapes(ctx.symbols), self._saved_devices.copy()
-            for index, at in enumerate(self._rank_zero):
-                devices[at] = ctx.devices[index]
+        if self.tensors:
+            shapes, devices = self.saved_shapes(ctx.symbols), self.saved_devices.copy()
+            for index, position in enumerate(self.rank_zero):
+                devices[position] = ctx.devices[index]
             tensors, is_last_time = list(ctx.saved_tensors), not internals.backward_keeps_graph()
-            if self._snapshots:
+            if self.snapshots:
                 ctx.snapshots.restore(tensors, is_last_time=is_last_time)
-            saved += map(_as_saved, tensors, self._saved_dtypes, devices, shapes)
+            saved += map(_as_saved, tensors, self.saved_dtypes, devices, shapes)
             if is_last_time:
                 ctx.tape = None
-        for index, at in enumerate(self._scalars):
-            saved.insert(at, ctx.scalars[index])
+        for index, position in enumerate(self.scalars):
+            saved.insert(position, ctx.scalars[index])
         return saved
-
-
-def _in_forward(value: SSAValue, module: ModuleOp) -> SSAValue:
-    if (call := producer(value)) is None or call.operator is not autograd.call:
-        return value
-    return functions.returned(autograd.callee(call, module))[call.results.index(value)]  # pyright: ignore
 
 
 def _as_saved(
@@ -96,12 +99,6 @@ def _as_saved(
     if x.shape != shape:
         raise RuntimeError(f"a tensor saved with shape {list(shape)} now has {list(x.shape)}")
     return x if x.dtype is dtype and x.device == device else x.to(device, dtype)
-
-
-def _zeros(type: TensorType, symbols: Mapping[str, Any]) -> torch.Tensor:
-    """Zeros that take the memory of one element."""
-    shape = [sizes.evaluate(size, symbols) for size in type.shape]
-    return torch.zeros((), dtype=type.dtype, device=type.device).expand(shape)
 
 
 class Compiled(torch.autograd.Function):
@@ -136,12 +133,12 @@ class Compiled(torch.autograd.Function):
                     "a compiled custom autograd.Function supports neither create_graph=True nor "
                     "batched gradients; exclude it with torch.compiler.disable"
                 )
-            gradients = tape.gradients(node.at, grads, node.input_count)
-            if isinstance(node.backward, Relay):
+            gradients = tape.gradients(node.tape_offset, grads, node.input_count)
+            if isinstance(node.backward, StagedBackward):
                 gradients = node.backward.deal_out(gradients)
             return None, *gradients
-        pairs = zip(grads, node.types, strict=True)
-        arguments += [_zeros(type, ctx.symbols) if grad is None else grad for grad, type in pairs]
+        pairs = zip(grads, node.results, strict=True)
+        arguments += [spec.zeros(ctx.symbols) if grad is None else grad for grad, spec in pairs]
         del tape, pairs
         grads.clear()
         ctx.maybe_clear_saved_tensors()

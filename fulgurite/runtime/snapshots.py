@@ -17,7 +17,7 @@ from fulgurite.torch_internals.copy_on_write import lazy_clone, still_shared, su
 from fulgurite.torch_internals.modes import caller_hooks_saved_tensors
 
 # Below this, a copy costs less than the one that a later `data_ptr()` might set off.
-_LEAST_LAZY_BYTES = 1 << 16
+_MIN_LAZY_BYTES = 1 << 16
 
 
 class Snapshots:
@@ -27,28 +27,28 @@ class Snapshots:
         """Replaces those of `tensors`, which the node then saves."""
         self._clones: dict[int, tuple[Tensor, Tensor]] = {}
         batches: defaultdict[Any, list[int]] = defaultdict(list)
-        for at in positions:
-            x = tensors[at]
+        for index in positions:
+            x = tensors[index]
             if _is_worth_deferring(x) and (clone := lazy_clone(x)) is not None:
                 if caller_hooks_saved_tensors():  # They are there to let go of the memory.
-                    tensors[at] = clone
+                    tensors[index] = clone
                 else:
-                    tensors[at] = x.data  # With a version counter of its own.
-                    self._clones[at] = tensors[at], clone
+                    tensors[index] = x.data  # With a version counter of its own.
+                    self._clones[index] = tensors[index], clone
             elif 0 in x.stride():
-                tensors[at] = copy_as(x, x.stride())
+                tensors[index] = copy_as(x, x.stride())
             else:
-                batches[x.dtype, x.device].append(at)
+                batches[x.dtype, x.device].append(index)
         for batch in batches.values():
-            sources = [tensors[at] for at in batch]
-            for at in batch:
-                tensors[at] = torch.empty_like(tensors[at])
-            internals.copy_each([tensors[at] for at in batch], sources)
+            sources = [tensors[index] for index in batch]
+            for index in batch:
+                tensors[index] = torch.empty_like(tensors[index])
+            internals.copy_each([tensors[index] for index in batch], sources)
 
     def restore(self, tensors: list[Tensor], *, is_last_time: bool) -> None:
         """A kernel's `data_ptr()` would copy shared memory, so a needless clone goes first."""
-        for at, (original, clone) in self._clones.items():
-            tensors[at] = original if is_last_time and still_shared(original, clone) else clone
+        for index, (original, clone) in self._clones.items():
+            tensors[index] = original if is_last_time and still_shared(original, clone) else clone
         if is_last_time:
             self._clones.clear()
 
@@ -63,7 +63,7 @@ class Snapshots:
 
 def _is_worth_deferring(x: Tensor) -> bool:
     """A write copies the whole storage, however little of it `x` is."""
-    if not _LEAST_LAZY_BYTES <= x.untyped_storage().nbytes() <= 2 * x.nbytes:
+    if not _MIN_LAZY_BYTES <= x.untyped_storage().nbytes() <= 2 * x.nbytes:
         return False
     # Sharded training frees a weight by resizing its storage.
     is_weight = isinstance(x, nn.Parameter) or isinstance(internals.view_base(x), nn.Parameter)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from fulgurite import torch_internals as internals
-from fulgurite.dialects.torch.autograd import linked_alias
-from fulgurite.dialects.torch.draws import GeneratorStates
-from fulgurite.runtime.codegen import Function
+from fulgurite.runtime.functions import Function
+from fulgurite.runtime.generators import GeneratorStates
+from fulgurite.runtime.links import linked_alias
 
-_NO_DRAWS = GeneratorStates(())
+_NO_GENERATORS = GeneratorStates(())
 
 
 def _keep(argument: Any, is_overwritten: bool) -> Any:
@@ -35,9 +35,9 @@ class Tape:
     ) -> None:
         """There is no `reference` if it would repeat collectives."""
         self._reference, self._symbols = reference, symbols
-        self._arguments = [_keep(x, at in overwritten) for at, x in enumerate(arguments)]
+        self._arguments = [_keep(x, index in overwritten) for index, x in enumerate(arguments)]
         self._versions = self._current_versions()
-        self._states = GeneratorStates(devices) if devices else _NO_DRAWS
+        self._states = GeneratorStates(devices) if devices else _NO_GENERATORS
 
     def _current_versions(self) -> list[int]:
         return [internals.version_of(x) for x in self._arguments if isinstance(x, torch.Tensor)]
@@ -45,7 +45,7 @@ class Tape:
     def can_run(self) -> bool:
         return self._reference is not None and self._current_versions() == self._versions
 
-    def gradients(self, at: int, grads: Sequence[Any], count: int) -> Sequence[Any]:
+    def gradients(self, index: int, grads: Sequence[Any], count: int) -> Sequence[Any]:
         """The gradients of the `count` inputs of the node whose values start at `at`."""
         if self._reference is None:
             raise RuntimeError(
@@ -64,7 +64,7 @@ class Tape:
             internals.autograd_available(),
             self._states.revisited(),
         ):
-            values = self._reference()(self._symbols, list(self._arguments))[at:]
+            values = self._reference()(self._symbols, list(self._arguments))[index:]
         pairs = [(y, grad) for y, grad in zip(values, grads, strict=False) if grad is not None]
         outputs, cotangents = zip(*pairs, strict=True)
         inputs = values[len(grads) : len(grads) + count]

@@ -1,17 +1,10 @@
 """The private names that recording and replaying CUDA graphs takes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 _C: Any = torch._C
-
-
-def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """In one launch, where the dtypes and layouts allow it."""
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources))
 
 
 def has_saved_tensor_hooks() -> bool:

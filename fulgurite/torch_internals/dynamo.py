@@ -47,13 +47,13 @@ _SETTINGS = {
 
 # Called for each frame that has no compiled code yet, with a function that compiles it.
 # Returns what that gave, or `in_eager()`.
-Supervisor = Callable[[CodeType, Callable[[], Any]], Any]
+FrameHook = Callable[[CodeType, Callable[[], Any]], Any]
 
 
 class Supervised(CatchErrorsWrapper):
     """Dynamo's callback for one Program or one `torch.compile`. No other callback is changed."""
 
-    supervisor: Any
+    frame_hook: Any
     is_starting_over = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +66,7 @@ class Supervised(CatchErrorsWrapper):
         return in_eager() if is_declined else converted
 
 
-def _supervise(callback: Any, supervisor: Supervisor) -> None:
+def _supervise(callback: Any, frame_hook: FrameHook) -> None:
     convert_frame = callback._torchdynamo_orig_backend
     # Dynamo counts a function's compilations in these, for all backends together.
     states: dict[CodeType, dict[str, Any]] = {}
@@ -75,7 +75,7 @@ def _supervise(callback: Any, supervisor: Supervisor) -> None:
     def supervised(frame: Any, entry: Any, hooks: Any, _: Any, **kwargs: Any) -> Any:
         state = states.setdefault(frame.f_code, {})
         with _our_settings():
-            converted = supervisor(
+            converted = frame_hook(
                 frame.f_code, lambda: convert_frame(frame, entry, hooks, state, **kwargs)
             )
         if converted.guarded_code is not None:
@@ -83,7 +83,7 @@ def _supervise(callback: Any, supervisor: Supervisor) -> None:
         return converted
 
     supervised._torchdynamo_orig_backend = convert_frame  # pyright: ignore
-    callback.__class__, callback.supervisor = Supervised, supervisor
+    callback.__class__, callback.frame_hook = Supervised, frame_hook
     callback._torchdynamo_orig_backend = supervised
 
 
@@ -107,7 +107,7 @@ def _our_settings() -> Iterator[None]:
 def compile_supervised(
     function: Callable[..., Any],
     backend: Callable[..., Any],
-    supervisor: Supervisor,
+    frame_hook: FrameHook,
     on_failed_guard: Callable[[str], object],
     *,
     dynamic: bool | None,
@@ -124,7 +124,7 @@ def compile_supervised(
     )
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
-    _supervise(context.callback, supervisor)
+    _supervise(context.callback, frame_hook)
     return context(function)
 
 
@@ -153,13 +153,13 @@ def is_fullgraph(callback: Any) -> bool:
 
 
 def start_over_supervised(
-    callback: Any, supervisor: Supervisor, meanwhile: contextlib.AbstractContextManager[Any]
+    callback: Any, frame_hook: FrameHook, meanwhile: contextlib.AbstractContextManager[Any]
 ) -> NoReturn:
     """Supervise a callback of `torch.compile`, whose backend is called only after the tracing.
 
     The present frame is traced again, with our settings and under `meanwhile`.
     """
-    _supervise(callback, supervisor)
+    _supervise(callback, frame_hook)
     handler, stack = torch._dynamo.callback_handler, contextlib.ExitStack()
 
     def finish(_: object) -> None:

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fulgurite
 from fulgurite.dialects.text import format_module, parse_module
-from fulgurite.lowering import cache
+from fulgurite.runtime import cache
 
 CASES = {}
 WIDTH, LAYERS = 32, 4

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fulgurite
-from fulgurite.explain.places import Place
-from fulgurite.lowering import targets
+from fulgurite import targets
+from fulgurite.ir.errors import Location
 
 
 @torch.library.custom_op("explained::twice", mutates_args=())
@@ -52,7 +52,7 @@ def test_the_reason_is_given_with_the_line(model, x, pipeline, reason, dynamic):
     text = str(program)
     (found,) = program.explain().unfused
     assert reason in found.reason
-    assert found.places == (Place(__file__, model.__code__.co_firstlineno),)
+    assert found.places == (Location(__file__, model.__code__.co_firstlineno),)
     assert str(program) == text
 
 

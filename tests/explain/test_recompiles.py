@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fulgurite
-from fulgurite.explain.places import Place
+from fulgurite.ir.errors import Location
 
 X = torch.ones(3, 4)
 
@@ -48,7 +48,7 @@ def test_a_changed_constant_points_to_the_line_that_reads_it():
     program(X, mode="cos")
     (found,) = program.explain().recompiles
     assert found.cause == "mode is no longer 'sin'"
-    assert found.place == Place(__file__, model.__code__.co_firstlineno + 3)
+    assert found.place == Location(__file__, model.__code__.co_firstlineno + 3)
     assert "mode is no longer 'sin'" in str(program.explain())
 
 

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import fulgurite
-from fulgurite.explain.places import Place, format_bytes, format_places
-from fulgurite.lowering.targets import KernelRefused
-from fulgurite.passes import memory_use
+from fulgurite.explain.locations import format_bytes, format_locations
+from fulgurite.ir.errors import Location
+from fulgurite.passes.memory import usage
+from fulgurite.targets import KernelRefused
 
 
 class Block(nn.Module):
@@ -23,7 +24,9 @@ class Block(nn.Module):
         return y.tanh() * 3
 
 
-LINEAR, ACTIVATION = (Place(__file__, inspect.getsourcelines(Block.forward)[1] + n) for n in (1, 2))
+LINEAR, ACTIVATION = (
+    Location(__file__, inspect.getsourcelines(Block.forward)[1] + n) for n in (1, 2)
+)
 
 
 def compiled(model, *args):
@@ -67,8 +70,8 @@ def test_each_saved_storage_is_listed_once_and_the_largest_first():
     weights = (torch.randn(8, n, requires_grad=True) for n in (2, 64))
     report = compiled(model, torch.randn(4, 8), *weights).explain()
     assert [(each.type, each.bytes, each.places) for each in report.saved] == [
-        ("f32[4, 64]", 1024, (Place(__file__, first + 2),)),
-        ("f32[4, 2]", 32, (Place(__file__, first + 1),)),
+        ("f32[4, 64]", 1024, (Location(__file__, first + 2),)),
+        ("f32[4, 2]", 32, (Location(__file__, first + 1),)),
     ]
     assert report.saved_bytes == 1056 < report.peak_bytes
 
@@ -147,9 +150,9 @@ def test_a_program_that_was_never_called_has_an_empty_report(tmp_path):
 
 
 def test_lines_are_written_in_runs():
-    places = [Place("a/model.py", line) for line in (14, 12, 13, 20)] + [Place("norm.py", 7)]
-    assert format_places(places) == "model.py:12-14,20 norm.py:7"
-    assert format_places(places, 1) == "model.py:12-14 (+2 lines)"
+    places = [Location("a/model.py", line) for line in (14, 12, 13, 20)] + [Location("norm.py", 7)]
+    assert format_locations(places) == "model.py:12-14,20 norm.py:7"
+    assert format_locations(places, 1) == "model.py:12-14 (+2 lines)"
 
 
 def test_sizes_take_the_largest_unit_that_fits():
@@ -162,7 +165,7 @@ def test_a_copy_of_an_argument_counts_as_saved():
     program = fulgurite.lower(model, inputs).run_passes("default{target=nvfuser}")
     (saved,) = program.explain().saved
     assert saved.made_by.startswith("a copy of ") and saved.bytes == 256
-    assert program.explain().saved_bytes == memory_use.saved_bytes(program.ir)
+    assert program.explain().saved_bytes == usage.saved_bytes(program.ir)
 
 
 def test_the_chunked_loss_is_a_library_call():

@@ -112,7 +112,7 @@ def test_seed_out_of_range():
 
 
 def test_file_size_limit(monkeypatch):
-    monkeypatch.setattr(driver, "MOST_CHARACTERS", 1 << 20)
+    monkeypatch.setattr(driver, "MAX_CHARACTERS", 1 << 20)
     assert "over the limit of 1 MiB" in opt(GOOD + " " * (1 << 20)).err
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fulgurite
-from fulgurite.lowering.pool import POOL
+from fulgurite.runtime.pool import POOL
 
 
 class Block(nn.Module):

@@ -68,7 +68,7 @@ def test_half_precision_is_as_near_to_float32_as_eager(dtype, autocast):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_gradient_of_a_half_precision_weight_is_rounded_once(device, monkeypatch):
-    monkeypatch.setattr(head_loss, "_FEWEST_ROWS_ELSEWHERE", 128)
+    monkeypatch.setattr(head_loss, "_MIN_ROWS_ELSEWHERE", 128)
     given, program = inputs(torch.bfloat16, 1024, device), compile(loss)
     given[1].data *= 0.05  # Small logits, so that their own rounding hides nothing.
     exact = gradients(loss, *(x.detach().float().requires_grad_() for x in given[:3]), given[3])[1]

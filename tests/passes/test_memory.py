@@ -13,7 +13,7 @@ from passes.stepping import (
 )
 from torch import nn
 
-from fulgurite.lowering.pool import POOL
+from fulgurite.runtime.pool import POOL
 
 LARGE = (256, 512)
 

@@ -10,14 +10,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fulgurite
-from fulgurite.runtime import stages
+from fulgurite.lowering.host import stages
 
 EVENTS = []
 
 
 @pytest.fixture(autouse=True)
 def _small_stages(monkeypatch):
-    monkeypatch.setattr(stages, "LEAST_BYTES", 1)
+    monkeypatch.setattr(stages, "MIN_BYTES", 1)
     EVENTS.clear()
 
 

@@ -40,14 +40,14 @@ class Prim(Operator):
 
 
 def primitive(
-    name: str, kind: Kind, meaning: Rule, scalars: Sequence[str] = ()
+    name: str, kind: Kind, impl: Rule, scalars: Sequence[str] = ()
 ) -> Callable[[Rule], Prim]:
     """Define a `prim` op by its type rule."""
 
     def define(infer: Rule) -> Prim:
         parameters = parameters_of(infer, scalars)
         is_view = kind is Kind.VIEW
-        return Prim(f"prim.{name}", parameters, infer, meaning, is_view=is_view, kind=kind)
+        return Prim(f"prim.{name}", parameters, infer, impl, is_view=is_view, kind=kind)
 
     return define
 

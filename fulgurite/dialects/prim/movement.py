@@ -18,7 +18,7 @@ from fulgurite.dialects.prim.base import (
 from fulgurite.dialects.prim.creation import full_like
 from fulgurite.dialects.prim.views import slice, with_size
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.ir.builder import facts
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.operator import gradient
 from fulgurite.ir.sizes import Size
@@ -66,7 +66,9 @@ def pad(x: Value, dim: int, before: Size, after: Size, value: Operand) -> Tensor
     check_dim(x, dim)
     check_sizes((before, after))
     check_scalar(value, x.dtype)
-    require(facts().at_most(0, before) and facts().at_most(0, after), "cannot remove elements")
+    require(
+        shape_env().at_most(0, before) and shape_env().at_most(0, after), "cannot remove elements"
+    )
     return x.type.replace(shape=with_size(x.shape, dim, before + x.shape[dim] + after))
 
 

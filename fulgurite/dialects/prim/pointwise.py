@@ -59,7 +59,7 @@ def _common_type(operands: tuple[Any, ...], dtypes: Collection[torch.dtype]) -> 
 
 
 def _on_tensors(function: Rule) -> Rule:
-    def meaning(*operands: Any) -> torch.Tensor:
+    def impl(*operands: Any) -> torch.Tensor:
         like = next(x for x in operands if isinstance(x, torch.Tensor))
 
         def as_tensor(x: Any) -> torch.Tensor:
@@ -69,7 +69,7 @@ def _on_tensors(function: Rule) -> Rule:
 
         return function(*map(as_tensor, operands))
 
-    return meaning
+    return impl
 
 
 def _define(

@@ -16,7 +16,7 @@ from fulgurite.dialects.prim.base import (
 )
 from fulgurite.dialects.prim.pointwise import eq
 from fulgurite.dialects.prim.views import broadcast_to
-from fulgurite.ir.builder import facts
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.operator import gradient
 from fulgurite.ir.types import TensorType
@@ -32,7 +32,7 @@ def _reduction(name: str, dtypes: Collection[torch.dtype], *, of_nothing: bool) 
         check_sizes(dims)
         for dim in dims:
             check_dim(x, dim)
-            if not of_nothing and not facts().at_most(1, x.shape[dim]):
+            if not of_nothing and not shape_env().at_most(1, x.shape[dim]):
                 raise InvalidIR(f"has no value over the empty dimension {dim} of {x}")
         if not dims or list(dims) != sorted(set(dims)):
             raise InvalidIR(f"needs dimensions in rising order, got {list(dims)}")

@@ -7,7 +7,7 @@ import torch
 from fulgurite.dialects.prim.base import Kind, check_dim, check_sizes, check_tensor, primitive
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import sizes
-from fulgurite.ir.builder import facts
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.operator import gradient
 from fulgurite.ir.sizes import Shape, Size, format_shape
@@ -36,7 +36,7 @@ def reshape(x: Value, shape: Shape) -> TensorType:
     """The same elements in the same order. Copies where the strides allow no view."""
     check_tensor(x)
     check_sizes(shape)
-    if not facts().equal(x.numel, sizes.product(shape)):
+    if not shape_env().equal(x.numel, sizes.product(shape)):
         raise InvalidIR(f"cannot take {format_shape(x.shape)} to {format_shape(shape)}")
     return x.type.replace(shape=shape)
 
@@ -71,7 +71,7 @@ def slice(x: Value, dim: int, start: Size, stop: Size, step: int = 1) -> TensorT
     check_dim(x, dim)
     check_sizes((start, stop))
     bounds = (0, start, stop, x.shape[dim])
-    if type(step) is not int or step < 1 or not all(map(facts().at_most, bounds, bounds[1:])):
+    if type(step) is not int or step < 1 or not all(map(shape_env().at_most, bounds, bounds[1:])):
         raise InvalidIR(f"needs 0 <= start <= stop <= size and a step, got {bounds[1:]}, {step}")
     length = sizes.call("floordiv", stop - start + step - 1, step)
     return x.type.replace(shape=with_size(x.shape, dim, length))
@@ -93,7 +93,9 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
     if x.shape == shape:
         return x
     trailing = zip(x.shape, shape[len(shape) - x.ndim :], strict=True)
-    x = reshape_to(x, [new if old != 1 and facts().equal(old, new) else 1 for old, new in trailing])
+    x = reshape_to(
+        x, [new if old != 1 and shape_env().equal(old, new) else 1 for old, new in trailing]
+    )
     return x if x.shape == shape else broadcast(x, shape)
 
 
@@ -102,6 +104,6 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
     common: list[Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for dim, size in enumerate(shape, len(common) - len(shape)):
-            if size not in (1, common[dim]) and facts().equal(common[dim], 1):
+            if size not in (1, common[dim]) and shape_env().equal(common[dim], 1):
                 common[dim] = size
     return tuple(common)

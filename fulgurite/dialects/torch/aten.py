@@ -19,19 +19,20 @@ from fulgurite import torch_internals as internals
 from fulgurite.dialects.torch import scalars
 from fulgurite.dialects.torch.fakes import Fakes, expression_of, fakes_of
 from fulgurite.ir import sizes
-from fulgurite.ir.builder import current_builder, facts
+from fulgurite.ir.builder import current_builder, shape_env
 from fulgurite.ir.errors import InvalidIR, Unsupported
 from fulgurite.ir.literals import literal_key
 from fulgurite.ir.op import REQUIRED, Effect, Op, Parameter
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import OPERATORS, Value, is_tensor
+from fulgurite.runtime.functions import flatten
 from fulgurite.torch_internals import OpOverload
 
 _NAME = re.compile(r"torch\.(\w+)\.(\w+)\.(\w+)", re.ASCII)
 _RESAMPLING_GRADIENT = re.compile(r"torch\.aten\._?upsample_\w+_backward\.default")
 _ops: Any = torch.ops.aten
-_MOST_REMEMBERED = 1 << 15
+_MAX_REMEMBERED = 1 << 15
 
 
 def _as_strided(x: torch.Tensor, size: Any, stride: Any, offset: int | None) -> torch.Tensor:
@@ -45,7 +46,7 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
 
 
 # Views whose ATen kernels care about layout, or leave a flag that a generated kernel cannot see.
-_VALUE_MEANINGS: dict[OpOverload, Callable[..., Any]] = {
+_VALUE_IMPLS: dict[OpOverload, Callable[..., Any]] = {
     _ops.view.default: torch.reshape,
     _ops._unsafe_view.default: torch.reshape,
     _ops.as_strided.default: _as_strided,
@@ -90,8 +91,8 @@ class Aten(Operator):
 
     def effect_of(self, op: Op) -> Effect:
         # Attention is tagged as random whether or not it drops anything.
-        at = self.positions.get("dropout_p")
-        return Effect.NONE if at is not None and op.literals[at] == 0 else self.effect
+        index = self.positions.get("dropout_p")
+        return Effect.NONE if index is not None and op.literals[index] == 0 else self.effect
 
     def fresh_results(self, returned: Any) -> list[Any]:
         """The tensors that a call returned, but not those it wrote to. None if undefined."""
@@ -105,18 +106,18 @@ class Aten(Operator):
 
     def run(self, *arguments: Any) -> list[Any]:
         """The op's results, as a flat list."""
-        if self.overload in _VALUE_MEANINGS:
-            return [_VALUE_MEANINGS[self.overload](*arguments)]
+        if self.overload in _VALUE_IMPLS:
+            return [_VALUE_IMPLS[self.overload](*arguments)]
         if not self.written:
             return self.fresh_results(self.dispatch(*arguments))
         return self.dispatch_on_copies(*arguments)
 
     def dispatch_on_copies(self, *arguments: Any) -> list[Any]:
         copies = list(arguments)
-        for at in self.written:
-            copies[at] = map_arguments(lambda x: x if x is None else x.clone(), copies[at])
+        for index in self.written:
+            copies[index] = map_arguments(lambda x: x if x is None else x.clone(), copies[index])
         results = self.fresh_results(self.dispatch(*copies))
-        written = flatten([copies[at] for at in self.written])
+        written = flatten([copies[index] for index in self.written])
         return results + [tensor for tensor in written if tensor is not None]
 
     @functools.cached_property
@@ -126,7 +127,7 @@ class Aten(Operator):
     @functools.cached_property
     def is_plain_call(self) -> bool:
         """Whether calling the overload directly gives the op's only result."""
-        return self.gives_one_tensor and not self.written and self.overload not in _VALUE_MEANINGS
+        return self.gives_one_tensor and not self.written and self.overload not in _VALUE_IMPLS
 
 
 def _is_written(argument: Any) -> bool:
@@ -154,7 +155,9 @@ def _effect(overload: OpOverload, writes: bool) -> Effect:
 @functools.cache
 def operator_of(overload: OpOverload) -> Aten:
     schema = internals.schema(overload)
-    written = tuple(at for at, argument in enumerate(schema.arguments) if _is_written(argument))
+    written = tuple(
+        index for index, argument in enumerate(schema.arguments) if _is_written(argument)
+    )
     aliases = any(d.alias_info is not None and not _is_written(d) for d in schema.returns)
     operator: Aten = Aten(
         f"torch.{overload}",
@@ -213,12 +216,6 @@ def map_arguments(convert: Callable[[Any], Any], argument: Any) -> Any:
     return convert(argument)
 
 
-def flatten(arguments: Any) -> list[Any]:
-    if isinstance(arguments, tuple | list):
-        return [leaf for item in arguments for leaf in flatten(item)]
-    return [arguments]
-
-
 def signature_of(arguments: Sequence[Any]) -> Any:
     """All that the result types can depend on, as a hashable key."""
 
@@ -236,8 +233,8 @@ def _viewed(x: Any, shape: Any) -> TensorType | None:
         return None
     if not all(sizes.is_symbolic(n) or (type(n) is int and n >= 0) for n in shape):
         return None
-    known = all(facts().at_most(0, size) for size in shape)
-    fits = known and facts().equal(x.numel, sizes.product(shape))
+    known = all(shape_env().at_most(0, size) for size in shape)
+    fits = known and shape_env().equal(x.numel, sizes.product(shape))
     return x.type.replace(shape=shape) if fits else None
 
 
@@ -261,7 +258,7 @@ def _infer(operator: Aten, arguments: Sequence[Any]) -> Sequence[Attribute]:
     else:
         inferred = _static_inferences(torch.get_default_dtype())
     if (types := inferred.get(key)) is None:
-        if len(inferred) >= _MOST_REMEMBERED:
+        if len(inferred) >= _MAX_REMEMBERED:
             inferred.clear()
         types = inferred[key] = _run_on_fakes(operator, arguments, fakes_of(module))
     return types

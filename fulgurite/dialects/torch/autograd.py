@@ -1,6 +1,6 @@
 """Ops that say how gradients flow."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fulgurite.dialects.torch.aten import aten, view
 from fulgurite.ir import functions
-from fulgurite.ir.builder import facts
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Effect, Op, Parameter, producer
@@ -18,6 +18,7 @@ from fulgurite.ir.operator import Operator, gradient, operator
 from fulgurite.ir.types import TapeType, TensorType, has_grad, is_static, without_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.ir.verifier import format_types, verifier
+from fulgurite.runtime.links import linked_alias
 
 
 def detach(x: Value) -> Value:
@@ -27,21 +28,6 @@ def detach(x: Value) -> Value:
     if (source := producer(x)) is not None and source.operator is with_data:
         return detach(source.argument("new"))
     return aten("detach").emit([x], [x.type.replace(grad=False)]).values[0]
-
-
-class _Link(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return grads[0]
-
-
-# The memory of a tensor and its present history, in a tensor that is neither a leaf nor a view.
-linked_alias: Callable[[torch.Tensor], Any] = _Link.apply
 
 
 @operator("torch.history", linked_alias)
@@ -131,7 +117,10 @@ def fit_gradient(grad: Value, primal: TensorType) -> Value:
     """Sum what was broadcast and restore the dtype, as PyTorch's engine does after each formula."""
     added = grad.ndim - len(primal.shape)
     pairs = enumerate(zip(grad.shape[added:], primal.shape, strict=True), added)
-    dims = [*range(added), *(dim for dim, (a, b) in pairs if a != b and not facts().equal(a, b))]
+    dims = [
+        *range(added),
+        *(dim for dim, (a, b) in pairs if a != b and not shape_env().equal(a, b)),
+    ]
     if dims:
         shape = [1 if dim in dims else size for dim, size in enumerate(grad.shape)]
         arguments = [grad, dims, True, None]
@@ -168,8 +157,8 @@ def _match(
     name = f"@{func.sym_name.data}"
     if len(actual) != len(wanted):
         raise InvalidIR(f"{name} {verb} {len(actual)} values, not {len(wanted)}")
-    at = next(at for at, (a, b) in enumerate(zip(actual, wanted, strict=True)) if a != b)
-    raise InvalidIR(f"{name} {verb} {actual[at]} at position {at}, not {wanted[at]}")
+    index = next(index for index, (a, b) in enumerate(zip(actual, wanted, strict=True)) if a != b)
+    raise InvalidIR(f"{name} {verb} {actual[index]} at position {index}, not {wanted[index]}")
 
 
 def _require_in_main(op: Op) -> None:
@@ -198,7 +187,7 @@ def _(op: Op, module: ModuleOp) -> None:
 @verifier(attach)
 def _(op: Op, module: ModuleOp) -> None:
     backward = callee(op, module)
-    _, outputs, inputs, saved, recording, at = op.arguments
+    _, outputs, inputs, saved, recording, index = op.arguments
     results, inputs = list(op.result_types), _types(inputs, "the inputs of torch.attach")
     require(all(map(has_grad, (*results, *inputs))), "torch.attach joins only tensors with grad")
     require(len(outputs) == len(results), "torch.attach needs one output a result")
@@ -215,5 +204,5 @@ def _(op: Op, module: ModuleOp) -> None:
         if not isinstance(source, Op) or source.operator is not tape:
             raise InvalidIR(f"torch.attach needs a tape, got {format_types([recording.ssa.type])}")
         reference, wanted = callee(source, module), results + inputs
-        returned = reference.function_type.outputs.data[at:]
+        returned = reference.function_type.outputs.data[index:]
         _match(reference, "returns", returned[: len(wanted)], wanted)

@@ -19,9 +19,9 @@ from fulgurite import torch_internals as internals
 from fulgurite.dialects.torch import scalars
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.errors import Unsupported
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import producer
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType, tensor_type
 from fulgurite.ir.value import Value
@@ -85,10 +85,10 @@ class Fakes:
         self.inferred: dict[Any, Any] = {}
 
     @property
-    def facts(self) -> Facts:
+    def shape_env(self) -> ShapeEnv:
         module = self._module()
         assert module is not None
-        return Facts(module)
+        return ShapeEnv(module)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -98,7 +98,7 @@ class Fakes:
         except internals.NEEDS_REAL_DATA as error:
             raise Unsupported(f"{error.func} needs the data in a tensor") from None
         for guard in self._env.guards[self._guards_seen :]:
-            self.facts.assume(from_torch(guard.expr, self._symbols))
+            self.shape_env.assume(from_torch(guard.expr, self._symbols))
         self._guards_seen = len(self._env.guards)
 
     def __getitem__(self, name: str) -> Any:
@@ -106,14 +106,14 @@ class Fakes:
             raise KeyError(name)
         return self.number(sizes.symbol(name))
 
-    def _new_symbol(self, meaning: Size, hint: Any) -> Any:
-        is_size = meaning.is_Symbol and meaning.name.startswith("s")
+    def _new_symbol(self, expression: Size, hint: Any) -> Any:
+        is_size = expression.is_Symbol and expression.name.startswith("s")
         name = f"symbol{len(self._symbols)}"
         number = internals.new_symbol(self._env, name, hint, is_size=is_size)
         if isinstance(number, SYMBOLIC) and internals.expression_of(number).is_Symbol:
-            self._symbols[internals.expression_of(number)] = meaning
+            self._symbols[internals.expression_of(number)] = expression
         else:
-            self.facts.assume(sizes.call("eq", meaning, hint))
+            self.shape_env.assume(sizes.call("eq", expression, hint))
         return number
 
     def number(self, size: Size) -> Any:
@@ -121,7 +121,7 @@ class Fakes:
         if not sizes.is_symbolic(size):
             return size
         if size not in self._numbers:
-            hint = self.facts.hint(size)
+            hint = self.shape_env.hint(size)
             # PyTorch would simplify float arithmetic, so it sees only a symbol for the result.
             self._numbers[size] = (
                 self._new_symbol(size, hint)
@@ -141,7 +141,7 @@ class Fakes:
 
     def hint(self, number: Any) -> Any:
         """What one of PyTorch's symbolic numbers is in the example. Asking assumes nothing."""
-        return self.facts.hint(self.size(number))
+        return self.shape_env.hint(self.size(number))
 
     def tensor(self, type: TensorType, strides: Strides | None = None) -> torch.Tensor:
         """A leaf, contiguous unless `strides` says otherwise."""

@@ -11,18 +11,18 @@ from torch import Tensor
 from xdsl.ir import Attribute
 
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.ir.builder import facts
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import require
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Op
 from fulgurite.ir.operator import gradient, operator
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value, is_tensor
 
 # ATen's numbers for `reduction`.
 NONE, MEAN, SUM = range(3)
 # Fewer rows than these leave a device's matrix products inefficient.
-_FEWEST_ROWS = {"cpu": 128}
-_FEWEST_ROWS_ELSEWHERE = 1024
+_MIN_ROWS = {"cpu": 128}
+_MIN_ROWS_ELSEWHERE = 1024
 
 # `multiply(out, a, b, start)` sets `out` to `start + a @ b`. `start` is None, a row, or `out`.
 Multiply = Callable[..., None]
@@ -40,22 +40,26 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _rows_at_a_time(rows: int, dtype: torch.dtype, device: torch.device) -> int:
-    fewest = _FEWEST_ROWS.get(device.type, _FEWEST_ROWS_ELSEWHERE)
+    fewest = _MIN_ROWS.get(device.type, _MIN_ROWS_ELSEWHERE)
     # In half precision, each chunk passes over a wide gradient of the weight, so there are eight.
     most = rows if dtype.itemsize < 4 else 4 * fewest
     eighth, half = math.ceil(rows / 8), math.ceil(rows / 2)
     return max(min(max(eighth, fewest), most, half), 1)
 
 
-def scratch_bytes(op: Op, facts: Facts) -> int:
+def scratch_bytes(op: Op, shape_env: ShapeEnv) -> int:
     """What a chunk's logits and a wide gradient of the weight take, at the example sizes."""
     x, weight = op.arguments[:2]
-    rows = _rows_at_a_time(facts.hint(x.shape[0]), x.dtype, x.device)
-    logits = rows * facts.hint(weight.shape[0]) * sum(d.itemsize for d in {x.dtype, _wide(x.dtype)})
+    rows = _rows_at_a_time(shape_env.hint(x.shape[0]), x.dtype, x.device)
+    logits = (
+        rows * shape_env.hint(weight.shape[0]) * sum(d.itemsize for d in {x.dtype, _wide(x.dtype)})
+    )
     is_widened = (
         op.argument("gradients")[1] and x.dtype.itemsize < 4 and not op.argument("unrounded")
     )
-    return logits + (facts.bytes_of(weight.type.replace(dtype=_wide(x.dtype))) if is_widened else 0)
+    return logits + (
+        shape_env.bytes_of(weight.type.replace(dtype=_wide(x.dtype))) if is_widened else 0
+    )
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -117,7 +121,7 @@ def in_chunks(
     return [loss, *(each for each, wanted in found if wanted)]
 
 
-def _meaning(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Any:
+def _impl(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Any:
     with torch.no_grad():
         results = in_chunks(multiply, x, weight, bias, target, *rest)
     if torch.is_grad_enabled():  # PyTorch's autograd needs to see it whole.
@@ -127,7 +131,7 @@ def _meaning(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *re
     return results if len(results) > 1 else results[0]
 
 
-@operator("torch.linear_cross_entropy", _meaning)
+@operator("torch.linear_cross_entropy", _impl)
 def linear_cross_entropy(
     x: Value,
     weight: Value,
@@ -150,8 +154,8 @@ def linear_cross_entropy(
     require(reduction in (NONE, MEAN, SUM), f"needs a reduction of 0, 1 or 2, got {reduction}")
     require(
         (x.ndim, weight.ndim, target.ndim, target.dtype) == (2, 2, 1, torch.int64)
-        and facts().equal(x.shape[1], weight.shape[1])
-        and facts().equal(x.shape[0], target.shape[0])
+        and shape_env().equal(x.shape[1], weight.shape[1])
+        and shape_env().equal(x.shape[0], target.shape[0])
         and (bias is None or bias.shape == weight.shape[:1]),
         f"needs [rows, width], [classes, width] and [rows] of i64, got {x}, {weight} and {target}",
     )

@@ -4,14 +4,14 @@ import math
 
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
 
-_MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "linear")
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "linear")
 _OTHER_CALLS = ("embedding_dense_backward", "cumsum", "sort", "topk")
 _LAYOUT_FREE = (
-    *_MATRIX_PRODUCTS,
+    *_MATMULS,
     *("_to_copy", "clone", "copy_", "cat", "embedding", "sum", "mean", "amax", "amin"),
     *("slice_backward", "select_backward", "slice_scatter", "select_scatter", "constant_pad_nd"),
     *("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"),
@@ -30,19 +30,19 @@ def is_custom(op: Op) -> bool:
 def is_costly(operator: Aten) -> bool:
     """Whether the op does far more than read its operands once."""
     name = _packet(operator) or ""
-    return name in _MATRIX_PRODUCTS or "convolution" in name or "_attention" in name
+    return name in _MATMULS or "convolution" in name or "_attention" in name
 
 
-def operations_in(op: Op, facts: Facts) -> int:
+def operations_in(op: Op, shape_env: ShapeEnv) -> int:
     """The multiplications and additions of a costly op, at the example sizes. Otherwise 0."""
     if op.operator is linear_cross_entropy:
         x, weight = op.arguments[:2]
-        return 2 * len(op.results) * facts.hint(x.shape[0] * weight.numel)
+        return 2 * len(op.results) * shape_env.hint(x.shape[0] * weight.numel)
     if not isinstance(op.operator, Aten) or not is_costly(op.operator):
         return 0
     name = _packet(op.operator) or ""
-    out = facts.hint(next(y.numel for y in op.values if y.is_tensor))
-    shapes = [[facts.hint(n) for n in x.shape] for x in map(Value, op.operands) if x.is_tensor]
+    out = shape_env.hint(next(y.numel for y in op.values if y.is_tensor))
+    shapes = [[shape_env.hint(n) for n in x.shape] for x in map(Value, op.operands) if x.is_tensor]
     if "_attention" in name:
         return 4 * out * shapes[1][-2]
     if "convolution" in name:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fulgurite.ir import sizes
-from fulgurite.ir.builder import facts
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.op import Parameter
 from fulgurite.ir.operator import Operator, operator
@@ -28,7 +28,7 @@ def constant(value: Number) -> ScalarType:
 def size(size: Size) -> ScalarType:
     """The value of an expression of the module's integer symbols."""
     require(sizes.is_symbolic(size), f"needs a symbolic expression, got {size!r}")
-    return scalar_type(SCALAR_DTYPES[type(facts().hint(size))], static=False)
+    return scalar_type(SCALAR_DTYPES[type(shape_env().hint(size))], static=False)
 
 
 def example_of(scalar: Any) -> Any:
@@ -36,7 +36,7 @@ def example_of(scalar: Any) -> Any:
     if isinstance(scalar, Value):
         require(isinstance(scalar.ssa.type, ScalarType), f"needs scalars, got {scalar}")
         return _PYTHON_TYPES[scalar.dtype](1)
-    return facts().hint(scalar)
+    return shape_env().hint(scalar)
 
 
 def _arithmetic(name: str) -> Operator:

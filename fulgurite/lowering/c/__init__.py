@@ -10,15 +10,15 @@ import torch
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
-from fulgurite.lowering import pool
 from fulgurite.lowering.c import products
 from fulgurite.lowering.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
 from fulgurite.lowering.c.launch import launcher
 from fulgurite.lowering.c.printer import Printed, print_kernel
 from fulgurite.lowering.loops import overwritable, to_loops
 from fulgurite.lowering.loops.form import LoopKernel
-from fulgurite.lowering.targets import Kernel, KernelRefused, Target
 from fulgurite.lowering.workers import Workers
+from fulgurite.runtime import pool
+from fulgurite.targets import Kernel, KernelRefused, Target
 
 
 class CTarget(Target):
@@ -56,8 +56,8 @@ class CTarget(Target):
 
     def build_call(self, call: Op) -> Callable[..., Sequence[torch.Tensor]]:
         if (implementation := products.implementation(call)) is None:
-            assert call.operator.meaning is not None
-            return pool.with_room_made(call.operator.meaning, _result_bytes(call))
+            assert call.operator.impl is not None
+            return pool.with_room_made(call.operator.impl, _result_bytes(call))
         return functools.partial(implementation, products.multiplier(_compiler()))
 
 

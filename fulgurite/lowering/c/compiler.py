@@ -14,7 +14,7 @@ from pathlib import Path
 import attrs
 
 from fulgurite import torch_internals as internals
-from fulgurite.lowering import cache
+from fulgurite.runtime import cache
 
 PRELUDE = Path(__file__).with_name("prelude.h").read_text(encoding="utf-8")
 

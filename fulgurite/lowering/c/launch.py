@@ -7,10 +7,10 @@ import torch
 
 from fulgurite import torch_internals as internals
 from fulgurite.ir import sizes
-from fulgurite.lowering import pool
 from fulgurite.lowering.c.printer import Printed, Status
 from fulgurite.lowering.loops.form import Buffer, LoopKernel, Scope
-from fulgurite.lowering.targets import Kernel
+from fulgurite.runtime import pool
+from fulgurite.targets import Kernel
 
 
 def _number_type(is_float: bool) -> Any:

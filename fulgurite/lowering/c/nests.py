@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from fulgurite.analysis.indexing import Atom, Variable
 from fulgurite.lowering.c import expressions
 from fulgurite.lowering.c.accumulators import Accumulator
 from fulgurite.lowering.c.expressions import TYPES
@@ -22,7 +23,6 @@ from fulgurite.lowering.loops.form import (
     Total,
     Write,
 )
-from fulgurite.lowering.loops.indices import Atom, Variable
 
 # The targets of writes that are held in a local variable.
 _Accumulators = Mapping[Buffer | Total | Partials, Accumulator]

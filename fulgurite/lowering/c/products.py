@@ -21,13 +21,13 @@ from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import layouts
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
-from fulgurite.lowering import pool
 from fulgurite.lowering.c.compiler import Compiler, CompilerFailed
+from fulgurite.runtime import pool
 
 SOURCE = Path(__file__).with_name("product.c").read_text(encoding="utf-8")
 _ARGUMENTS = struct.Struct("20q")
 # Below these, a call is mostly overhead, or a tile mostly padding.
-_FEWEST_MULTIPLICATIONS, _FEWEST_ROWS, _FEWEST_COLUMNS = 1 << 19, 12, 32
+_MIN_MULTIPLICATIONS, _MIN_ROWS, _MIN_COLUMNS = 1 << 19, 12, 32
 
 
 @functools.cache
@@ -48,8 +48,8 @@ def load(compiler: Compiler) -> head_loss.Multiply:
 
     def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None) -> None:
         (*batch, height, width), length = out.shape, a.shape[-1]
-        is_narrow = height < _FEWEST_ROWS or width < _FEWEST_COLUMNS or out.dtype != torch.float32
-        if is_narrow or out.numel() * length < _FEWEST_MULTIPLICATIONS or not _is_exact():
+        is_narrow = height < _MIN_ROWS or width < _MIN_COLUMNS or out.dtype != torch.float32
+        if is_narrow or out.numel() * length < _MIN_MULTIPLICATIONS or not _is_exact():
             return head_loss.multiply(out, a, b, start)
         if start is not None and start is not out:
             start = start.contiguous()
@@ -120,7 +120,7 @@ def implementation(op: Op) -> Callable[..., Sequence[Tensor]] | None:
     is_plain = all(scale == 1 for scale in scales) and (not bias or bias.shape == out.shape[-1:])
     if not is_plain or min(a.ndim, b.ndim) < 2 or len({x.dtype for x in (a, b, bias) if x}) > 1:
         return None
-    facts = Builder.before(op).facts
-    is_large = facts.hint(out.numel * a.shape[-1]) >= _FEWEST_MULTIPLICATIONS
-    is_worthwhile = is_large and out.dtype.is_floating_point and not facts.is_empty(a.type)
+    shape_env = Builder.before(op).facts
+    is_large = shape_env.hint(out.numel * a.shape[-1]) >= _MIN_MULTIPLICATIONS
+    is_worthwhile = is_large and out.dtype.is_floating_point and not shape_env.is_empty(a.type)
     return found if is_worthwhile else None

@@ -1,8 +1,8 @@
 """Which loops to cut into pieces for the sake of the cache."""
 
+from fulgurite.analysis.indexing import Index, Remainder, Variable
 from fulgurite.ir import sizes
 from fulgurite.lowering.loops.form import Buffer, Nest, Scope, loads_in
-from fulgurite.lowering.loops.indices import Index, Remainder, Variable
 
 # In elements: the side of a square tile, and the length of a strip between prefetches.
 TILE, STRIP = 32, 256

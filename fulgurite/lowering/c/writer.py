@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fulgurite.analysis.indexing import Atom, Index, Quotient, Remainder
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
-from fulgurite.lowering.loops.indices import Atom, Index, Quotient, Remainder
 
 
 class Writer:

@@ -8,12 +8,13 @@ import attrs
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from fulgurite.analysis import indexing
+from fulgurite.analysis.indexing import ZERO, Index, Variable
 from fulgurite.ir import sizes
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Op, module_of
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering import regions
-from fulgurite.lowering.loops import indices
 from fulgurite.lowering.loops.elements import Elements
 from fulgurite.lowering.loops.form import (
     Buffer,
@@ -27,12 +28,11 @@ from fulgurite.lowering.loops.form import (
     Write,
     loads_in,
 )
-from fulgurite.lowering.loops.indices import ZERO, Index, Variable
 from fulgurite.lowering.loops.machine import CPU, Machine
 from fulgurite.lowering.loops.placement import Kind, PlannedNest, Task
 from fulgurite.lowering.loops.work import Work
 
-_MOST_LOOPS_IN_A_SWEEP = 12
+_MAX_LOOPS_IN_A_SWEEP = 12
 _BUILT: WeakKeyDictionary[ModuleOp, dict[Hashable, LoopKernel]] = WeakKeyDictionary()
 
 
@@ -40,7 +40,7 @@ def to_loops(region: Op, machine: Machine = CPU) -> LoopKernel:
     module = module_of(region)
     built, key = _BUILT.setdefault(module, {}), (machine, regions.signature(region))
     if key not in built:
-        built[key] = _Builder(region, Facts(module), machine).build()
+        built[key] = _Builder(region, ShapeEnv(module), machine).build()
     return built[key]
 
 
@@ -59,9 +59,9 @@ class _Span:
 
 
 class _Builder:
-    def __init__(self, region: Op, facts: Facts, machine: Machine) -> None:
-        self._region, self._facts, self._machine = region, facts, machine
-        self._work = Work(region, facts, machine)
+    def __init__(self, region: Op, shape_env: ShapeEnv, machine: Machine) -> None:
+        self._region, self._shape_env, self._machine = region, shape_env, machine
+        self._work = Work(region, shape_env, machine)
         self._stored = self._work.stored
         self._loaded: set[Buffer] = set()
         self._names = itertools.count()
@@ -69,8 +69,8 @@ class _Builder:
     def build(self) -> LoopKernel:
         operands, results = self._work.operands, self._work.results
         arranged = self._machine.placement.arranged
-        tasks = [arranged(t, self._facts) if t.reduction else t for t in self._work.tasks]
-        placement = self._machine.placement(tasks, self._stored, self._facts)
+        tasks = [arranged(t, self._shape_env) if t.reduction else t for t in self._work.tasks]
+        placement = self._machine.placement(tasks, self._stored, self._shape_env)
         for buffer, (_, at, _) in placement.homes.items():
             rows, private = placement.nests[at].rows, placement.readers.get(buffer) == {at}
             if buffer.scope is Scope.KERNEL and private and rows != 1:
@@ -93,17 +93,17 @@ class _Builder:
         return Nest(row, sweeps, partials, work, splits_row)
 
     def _sweep(self, tasks: Sequence[Task], row: Variable, partials: list[Partials]) -> Sweep:
-        targets = {t: self._target(t, indices.of(row)) for t in tasks if self._is_needed(t)}
+        targets = {t: self._target(t, indexing.of(row)) for t in tasks if self._is_needed(t)}
         partials += [target for target in targets.values() if isinstance(target, Partials)]
         at_hand = {task.buffer for task in tasks if task.kind is Kind.POINTWISE}
         stored = {value: each for value, each in self._stored.items() if each not in at_hand}
         column = self._variable(tasks[0].width(tasks[0].split))
-        waiting = [_Span((column,) if column.extent != 1 else (), indices.of(column))]
+        waiting = [_Span((column,) if column.extent != 1 else (), indexing.of(column))]
         loops: list[Loop] = []
         while waiting:
             span, elements = waiting.pop(0), Elements(stored)
-            writes = [_write(*pair, elements, indices.of(row), span) for pair in targets.items()]
-            may_cut = len(loops) + len(waiting) + 1 < _MOST_LOOPS_IN_A_SWEEP
+            writes = [_write(*pair, elements, indexing.of(row), span) for pair in targets.items()]
+            may_cut = len(loops) + len(waiting) + 1 < _MAX_LOOPS_IN_A_SWEEP
             refinements = self._refinements(span, elements, writes, may_cut)
             if self._machine.refines_loops and (finer := next(refinements, None)):
                 waiting[:0] = finer
@@ -135,9 +135,9 @@ class _Builder:
     ) -> Iterator[list[_Span]]:
         """Ways to rid the loop of a division by nesting, or of a test by cutting it in two."""
         found = [write.offset for write in writes] + [s.index for s in elements.scalars if s.index]
-        for variable, count, period in indices.periods(found, span.variables):
+        for variable, count, period in indexing.periods(found, span.variables):
             outer, inner = self._variable(count), self._variable(period)
-            nested = indices.of(outer) * period + indices.of(inner)
+            nested = indexing.of(outer) * period + indexing.of(inner)
             yield [span.replace(variable, (outer, inner), nested)]
         if not may_cut:
             return
@@ -148,8 +148,8 @@ class _Builder:
             if sizes.provably_le(1, cut) and sizes.provably_le(cut + 1, variable.extent):
                 low, high = self._variable(cut), self._variable(variable.extent - cut)
                 yield [
-                    span.replace(variable, (low,), indices.of(low)),
-                    span.replace(variable, (high,), indices.of(high) + cut),
+                    span.replace(variable, (low,), indexing.of(low)),
+                    span.replace(variable, (high,), indexing.of(high) + cut),
                 ]
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from xdsl.ir import SSAValue
 
+from fulgurite.analysis import indexing
+from fulgurite.analysis.indexing import ZERO, Computed, Index
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.movement import offsets
 from fulgurite.dialects.torch import scalars
@@ -17,9 +19,7 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import SCALAR_DTYPES
 from fulgurite.ir.value import Value
-from fulgurite.lowering.loops import indices
 from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, Scope
-from fulgurite.lowering.loops.indices import ZERO, Computed, Index
 
 Position = tuple[Index, ...]
 # Where it is false, an element is not wanted and its position may be out of bounds.
@@ -29,7 +29,7 @@ COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 def address(buffer: Buffer, position: Position) -> Index:
-    offset = indices.dot(position, buffer.strides)
+    offset = indexing.dot(position, buffer.strides)
     return offset.divide(buffer.length)[1] if buffer.scope is Scope.THREAD else offset
 
 
@@ -140,7 +140,7 @@ class Elements:
         return self._make("index", torch.int64, detail=position[0])
 
     def _uniform(self, op: Op, position: Position, mask: Mask) -> Scalar:
-        number = self._iota(op, (indices.flatten(position, op.values[0].shape),), mask)
+        number = self._iota(op, (indexing.flatten(position, op.values[0].shape),), mask)
         return self._make("uniform", torch.float32, self.read(op.operands[0], ()), number)
 
     def _gather(self, op: Op, position: Position, mask: Mask) -> Scalar:
@@ -151,7 +151,7 @@ class Elements:
             self._test("lt", chosen, self._number(extent)),
         )
         checked = self._check(chosen, self._both(*bounds), mask)
-        place = indices.of(Computed(f"x{checked.number}", checked, extent))
+        place = indexing.of(Computed(f"x{checked.number}", checked, extent))
         return self.read(x.ssa, _moved(position, dim, place), mask)
 
     def _cat(self, op: Op, position: Position, mask: Mask) -> Scalar:
@@ -234,4 +234,4 @@ def _viewed(op: Op, position: Position) -> Position:
         return tuple(ZERO if size == 1 else index for size, index in trailing)
     shape = op.values[0].shape
     kept = [ZERO if size == 1 else index for size, index in zip(shape, position, strict=True)]
-    return indices.reshaped(kept, shape, x.shape)
+    return indexing.reshaped(kept, shape, x.shape)

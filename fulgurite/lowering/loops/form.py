@@ -11,9 +11,9 @@ from typing import Any
 import attrs
 import torch
 
+from fulgurite.analysis.indexing import Computed, Index, Variable
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.sizes import Shape, Size
-from fulgurite.lowering.loops.indices import Computed, Index, Variable
 
 
 class Scope(enum.Enum):

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fulgurite.analysis import indexing
+from fulgurite.analysis.indexing import Index
 from fulgurite.ir import sizes
-from fulgurite.lowering.loops import indices
 from fulgurite.lowering.loops.form import Buffer, Loop, LoopKernel, Nest, ScalarOperand, loads_in
-from fulgurite.lowering.loops.indices import Index
 
 
 class _Access(NamedTuple):
@@ -52,5 +52,5 @@ def _comes_first(load: _Access, stores: Sequence[_Access], result: Buffer) -> bo
         return any(store.loop is load.loop and store.offset == load.offset for store in stores)
     if load.time > time or load.nest is not nest or nest.row.extent == 1:
         return load.time < time
-    length, row = sizes.quotient(result.length, nest.row.extent), indices.of(nest.row)
+    length, row = sizes.quotient(result.length, nest.row.extent), indexing.of(nest.row)
     return length is not None and all(x.offset.divide(length)[0] == row for x in (load, *stores))

@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 import attrs
 from xdsl.ir import SSAValue
 
+from fulgurite.analysis import indexing
+from fulgurite.analysis.indexing import ZERO, Index, Variable
 from fulgurite.ir import sizes
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Shape, Size
-from fulgurite.lowering.loops import indices
 from fulgurite.lowering.loops.elements import Elements, Position, address
 from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, loads_in
-from fulgurite.lowering.loops.indices import ZERO, Index, Variable
 
 # In elements: less work than this is not worth a second thread.
 PARALLEL_WORK = 32768
-_SHORTEST_ROW, _FEWEST_ROWS, _FEWEST_TOTALS = 64, 8, 4
+_SHORTEST_ROW, _MIN_ROWS, _MIN_TOTALS = 64, 8, 4
 
 
 class Kind(enum.Enum):
@@ -63,7 +63,7 @@ class Task:
         position = [ZERO] * len(self.shape)
         for flat, dims in ((row, self.order[: self.split]), (column, self.order[self.split :])):
             extents = tuple(self.shape[dim] for dim in dims)
-            for dim, index in zip(dims, indices.unflatten(flat, extents), strict=True):
+            for dim, index in zip(dims, indexing.unflatten(flat, extents), strict=True):
                 position[dim] = index
         return tuple(position)
 
@@ -89,9 +89,12 @@ class Placement:
     """
 
     def __init__(
-        self, tasks: Sequence[Task], stored: Mapping[SSAValue, Buffer | ScalarOperand], facts: Facts
+        self,
+        tasks: Sequence[Task],
+        stored: Mapping[SSAValue, Buffer | ScalarOperand],
+        shape_env: ShapeEnv,
     ) -> None:
-        self._stored, self._facts = stored, facts
+        self._stored, self._shape_env = stored, shape_env
         self._row_counts = [task.rows(task.split) for task in tasks if task.is_pinned]
         self.nests: list[PlannedNest] = []
         # The task that fills each buffer, with the numbers of its nest and sweep.
@@ -102,16 +105,16 @@ class Placement:
             self._place(task)
 
     @staticmethod
-    def arranged(reduction: Task, facts: Facts) -> Task:
+    def arranged(reduction: Task, shape_env: ShapeEnv) -> Task:
         """Turns a reduction across rows into one within rows, where that is quicker."""
-        count, work = map(facts.hint, (reduction.buffer.length, reduction.width(0)))
+        count, work = map(shape_env.hint, (reduction.buffer.length, reduction.width(0)))
         is_innermost = reduction.order[-1] in reduction.reduced
-        if is_innermost and (count >= _FEWEST_TOTALS or work < PARALLEL_WORK):
+        if is_innermost and (count >= _MIN_TOTALS or work < PARALLEL_WORK):
             return reduction.pinned(Kind.WITHIN_ROWS)
         return reduction
 
     def is_large(self, task: Task) -> bool:
-        return self._facts.hint(task.width(0)) >= PARALLEL_WORK
+        return self._shape_env.hint(task.width(0)) >= PARALLEL_WORK
 
     def _place(self, task: Task) -> None:
         preferred = self._split_of_reduction(task)
@@ -138,8 +141,8 @@ class Placement:
 
     def rows_suit(self, task: Task, split: int) -> bool:
         """Rows that are too few would leave threads idle, and too short ones vector lanes."""
-        rows, width = map(self._facts.hint, (task.rows(split), task.width(split)))
-        return not self.is_large(task) or (rows >= _FEWEST_ROWS and width >= _SHORTEST_ROW)
+        rows, width = map(self._shape_env.hint, (task.rows(split), task.width(split)))
+        return not self.is_large(task) or (rows >= _MIN_ROWS and width >= _SHORTEST_ROW)
 
     def _split_of_reduction(self, task: Task) -> int | None:
         """The rows of a reduction come first, so that it can join."""
@@ -151,11 +154,11 @@ class Placement:
         return None
 
     def preferred_split(self, task: Task) -> int:
-        hint = self._facts.hint
+        hint = self._shape_env.hint
         suitable = [
             split
             for split in task.splits
-            if hint(task.rows(split)) >= _FEWEST_ROWS and hint(task.width(split)) >= _SHORTEST_ROW
+            if hint(task.rows(split)) >= _MIN_ROWS and hint(task.width(split)) >= _SHORTEST_ROW
         ]
         # Rows that are not reduced need no partial results.
         unreduced = [s for s in suitable if not set(task.order[:s]) & set(task.reduced)]
@@ -167,7 +170,7 @@ class Placement:
 
     def _variables(self, task: Task) -> tuple[Index, Index]:
         row, column = Variable("row", task.rows(task.split)), Variable("i", task.width(task.split))
-        return indices.of(row), indices.of(column)
+        return indexing.of(row), indexing.of(column)
 
     def reads(self, task: Task) -> list[tuple[Buffer, Index]]:
         elements = Elements(self._stored)

@@ -7,11 +7,11 @@ from xdsl.ir import SSAValue
 
 from fulgurite.dialects import prim
 from fulgurite.ir import sizes
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Op
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.lowering.loops.machine import Machine
 
-_MOST_UNROLLED = 8
+_MAX_UNROLLED = 8
 # In simple instructions for each element.
 _EXPENSIVE = 10
 _SIMPLE = (
@@ -20,10 +20,10 @@ _SIMPLE = (
 )
 _COSTS = {**dict.fromkeys(_SIMPLE, 1), "cast": 0, "full": 0, "iota": 0, "div": 3, "gather": 2}
 # These bound the size of a loop body, and the depth of the recursion that builds it.
-_MOST_COPIES, _MOST_NESTED = 4, 64
+_MAX_COPIES, _MAX_NESTED = 4, 64
 # A merge of dimensions divides an index, which then stands in both the quotient and the remainder.
 # So a chain of them, as of channel shuffles, doubles the size of an address with each link.
-_MOST_MERGES = 4
+_MAX_MERGES = 4
 
 
 def is_looped_reduction(op: Op) -> bool:
@@ -32,7 +32,7 @@ def is_looped_reduction(op: Op) -> bool:
         return False
     x, dims = op.arguments
     count = sizes.product(x.shape[dim] for dim in dims)
-    return sizes.is_symbolic(count) or count > _MOST_UNROLLED
+    return sizes.is_symbolic(count) or count > _MAX_UNROLLED
 
 
 def _is_unrolled(op: Op) -> bool:
@@ -55,7 +55,7 @@ def _cost(ops: Collection[Op]) -> int:
 
 
 def values_to_store(
-    ops: Sequence[Op], results: Collection[SSAValue], facts: Facts, machine: Machine
+    ops: Sequence[Op], results: Collection[SSAValue], shape_env: ShapeEnv, machine: Machine
 ) -> set[SSAValue]:
     stored = {*results, *(op.results[0] for op in ops if is_looped_reduction(op))}
     # For each value: the ops that computing it takes, and how many reductions come before it.
@@ -65,11 +65,11 @@ def values_to_store(
     merges: defaultdict[SSAValue, int] = defaultdict(int)
     for op in ops:
         (value,) = op.results
-        if (is_merge := _merges(op)) and merges[op.operands[0]] == _MOST_MERGES:
+        if (is_merge := _merges(op)) and merges[op.operands[0]] == _MAX_MERGES:
             stored.add(op.operands[0])
         if op.operator in (prim.broadcast, prim.gather):
             source = op.operands[0]
-            repeats = facts.hint(op.values[0].numel) > facts.hint(op.arguments[0].numel)
+            repeats = shape_env.hint(op.values[0].numel) > shape_env.hint(op.arguments[0].numel)
             if repeats and _cost(inlined[source]) >= machine.stored_if_repeated:
                 stored.add(source)
         # Eager finds a bad index or divisor also in the elements that go unread.
@@ -83,7 +83,7 @@ def values_to_store(
         stage[value] = max((stage[x] for x in op.operands), default=0)
         if is_looped_reduction(op):
             stage[value] += 1
-        if nesting[value] > _MOST_NESTED:
+        if nesting[value] > _MAX_NESTED:
             stored.add(value)
 
     # Readers at one stage and one position share a loop, and so share the computation.
@@ -91,8 +91,8 @@ def values_to_store(
     for op in reversed(ops):
         (value,) = op.results
         copies, cost = len(readers[value]), _cost(inlined[value])
-        most_copies = 1 if cost >= machine.stored_if_shared else _MOST_COPIES
-        if cost and copies > most_copies and not op.operator.is_view:
+        max_copies = 1 if cost >= machine.stored_if_shared else _MAX_COPIES
+        if cost and copies > max_copies and not op.operator.is_view:
             stored.add(value)
         own: set[Hashable] = readers[value]
         if value in stored:

@@ -2,17 +2,17 @@
 
 from xdsl.ir import SSAValue
 
+from fulgurite.analysis.strides import strides_inside
 from fulgurite.dialects import prim
 from fulgurite.ir import functions, layouts
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import Op, producer
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope
 from fulgurite.lowering.loops.machine import Machine
 from fulgurite.lowering.loops.placement import Kind, Task
 from fulgurite.lowering.loops.storing import is_looped_reduction, values_to_store
-from fulgurite.lowering.strides import strides_inside
 
 
 def _buffer(name: str, value: SSAValue, strides: Strides | None, scope: Scope) -> Buffer:
@@ -22,8 +22,8 @@ def _buffer(name: str, value: SSAValue, strides: Strides | None, scope: Scope) -
 
 
 class Work:
-    def __init__(self, region: Op, facts: Facts, machine: Machine) -> None:
-        self._facts, self._strides = facts, strides_inside(region, facts)
+    def __init__(self, region: Op, shape_env: ShapeEnv, machine: Machine) -> None:
+        self._shape_env, self._strides = shape_env, strides_inside(region, shape_env)
         block = region.regions[0].block
         # Where each value is found that is loaded, and not computed by its reader.
         self.stored: dict[SSAValue, Buffer | ScalarOperand] = {
@@ -42,7 +42,7 @@ class Work:
         self.tasks: list[Task] = []
 
         ops = list(filter(prim.kind_of, functions.ops_of(block)))
-        wanted = values_to_store(ops, yielded, facts, machine)
+        wanted = values_to_store(ops, yielded, shape_env, machine)
         pairs = list(zip(yielded, self.results, strict=True))
         # A value that is yielded twice lives in the first of its results.
         homes = dict(reversed(pairs))
@@ -55,14 +55,14 @@ class Work:
     def temporary(self, value: SSAValue) -> Buffer:
         """A buffer for the next task."""
         shape = Value(value).shape
-        order = layouts.order_of(shape, self._strides[value], self._facts)
+        order = layouts.order_of(shape, self._strides[value], self._shape_env)
         strides = layouts.dense_strides(shape, order)
         return _buffer(f"tmp{len(self.tasks)}", value, strides, Scope.KERNEL)
 
     def order(self, value: SSAValue, strides: Strides | None = None) -> list[int]:
         """The dimensions other than those of size 1, by `strides` or else the value's own."""
         shape, strides = Value(value).shape, self._strides[value] if strides is None else strides
-        return [dim for dim in layouts.order_of(shape, strides, self._facts) if shape[dim] != 1]
+        return [dim for dim in layouts.order_of(shape, strides, self._shape_env) if shape[dim] != 1]
 
     def copy(self, value: SSAValue, buffer: Buffer) -> Task:
         return Task(buffer, value, buffer.shape, self.order(value, buffer.strides))

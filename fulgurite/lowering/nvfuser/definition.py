@@ -10,7 +10,7 @@ import torch
 from fulgurite.dialects.prim.base import converted
 from fulgurite.dialects.torch.decompositions.base import compute_dtype
 from fulgurite.ir import sizes
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.lowering.loops.form import Scalar
 from fulgurite.lowering.nvfuser import arithmetic
 from fulgurite.lowering.nvfuser.groups import Group, Output, elements_of, is_linear
@@ -21,7 +21,7 @@ from fulgurite.lowering.nvfuser.views import View
 from fulgurite.lowering.nvfuser.writer import Input, Operand, Tensor, Writer
 
 # nvFuser gives a sum of fewer elements than this to one block anyway.
-_FEWEST_SHARED = 256
+_MIN_SHARED = 256
 
 
 @attrs.frozen
@@ -44,20 +44,20 @@ def define(plan: Plan) -> list[Definition]:
     # Last to first, so that it is known by then which temporaries have to reach memory.
     for group in reversed(plan.groups):
         if outputs := [output for buffer, output in group.outputs.items() if buffer in wanted]:
-            definitions.insert(0, _Translation(group, plan.facts).run(outputs))
+            definitions.insert(0, _Translation(group, plan.shape_env).run(outputs))
             wanted |= group.read
     return definitions
 
 
 class _Translation:
-    def __init__(self, group: Group, facts: Facts) -> None:
-        self._group, self._facts, self._fd = group, facts, Writer(group.axes)
+    def __init__(self, group: Group, shape_env: ShapeEnv) -> None:
+        self._group, self._shape_env, self._fd = group, shape_env, Writer(group.axes)
         self._values = _Values(self)
-        self._loads = Loads(self._fd, self._values, facts)
+        self._loads = Loads(self._fd, self._values, shape_env)
 
     def run(self, outputs: Sequence[Output]) -> Definition:
         group, fd = self._group, self._fd
-        live = group.cone(*(output.value for output in outputs), through_outputs=True)
+        live = group.fan_in(*(output.value for output in outputs), through_outputs=True)
         scalars = [scalar for scalar in group.scalars if scalar in live]
         # Plain inputs come first, so that they can give each range its length.
         for scalar in scalars:
@@ -118,7 +118,7 @@ class _Translation:
         """
         fd, group = self._fd, self._group
         count, output = elements_of(group.axes), next(iter(group.outputs.values()))
-        is_short = not sizes.is_symbolic(count) and _FEWEST_SHARED <= count <= ROW_OF_A_BLOCK
+        is_short = not sizes.is_symbolic(count) and _MIN_SHARED <= count <= ROW_OF_A_BLOCK
         x = self._values.get(output.value)
         if is_short and not output.kept and isinstance(x, Tensor) and x.axes == group.axes:
             fd.output(
@@ -127,7 +127,7 @@ class _Translation:
 
     def _write(self, x: Tensor, output: Output) -> View:
         dims = [(axis.extent, output.offset.terms[axis]) for axis in output.kept]
-        view = View.of(output.member.task.buffer, dims, 0, self._facts)
+        view = View.of(output.member.task.buffer, dims, 0, self._shape_env)
         self._fd.output(x, view.order)
         return view
 

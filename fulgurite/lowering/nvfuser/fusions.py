@@ -11,7 +11,7 @@ from fulgurite.ir import layouts
 from fulgurite.lowering.nvfuser.definition import Definition
 from fulgurite.lowering.nvfuser.failures import NVFUSER_ERRORS, reason_for
 from fulgurite.lowering.nvfuser.script import DISABLED, IMPORTS, reproducer, script
-from fulgurite.lowering.targets import KernelRefused
+from fulgurite.targets import KernelRefused
 
 _BUILT: "WeakValueDictionary[tuple[tuple[str, ...], torch.device], Fusion]" = WeakValueDictionary()
 

@@ -12,12 +12,12 @@ from typing import TypeAlias
 import attrs
 from xdsl.ir import SSAValue
 
+from fulgurite.analysis import indexing
+from fulgurite.analysis.indexing import ZERO, Index, Variable
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
-from fulgurite.lowering.loops import indices
 from fulgurite.lowering.loops.elements import Elements, Position
 from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, loads_in
-from fulgurite.lowering.loops.indices import ZERO, Index, Variable
 from fulgurite.lowering.loops.placement import Task
 
 # Outermost first.
@@ -28,8 +28,8 @@ Stored: TypeAlias = Mapping[SSAValue, Buffer | ScalarOperand]
 SQUARES = "squares"
 
 # nvFuser takes eight dimensions, and a lookup may add one.
-_MOST_AXES = 7
-_MOST_PARTS = 8
+_MAX_AXES = 7
+_MAX_PARTS = 8
 _SMALL = 1 << 15
 
 
@@ -43,7 +43,7 @@ class Member:
     def position(self) -> Position:
         shape, order = self.task.shape, self.task.order
         extents, wanted = tuple(x.extent for x in self.axes), tuple(shape[dim] for dim in order)
-        found = indices.reshaped(list(map(indices.of, self.axes)), extents, wanted)
+        found = indexing.reshaped(list(map(indexing.of, self.axes)), extents, wanted)
         by_dim = dict(zip(order, found, strict=True))
         return tuple(by_dim.get(dim, ZERO) for dim in range(len(shape)))
 
@@ -124,7 +124,7 @@ class Group:
         """The output of this group that a load reads."""
         return self.outputs.get(scalar.detail[0]) if scalar.op == "load" else None
 
-    def cone(self, *values: Scalar, through_outputs: bool = False) -> set[Scalar]:
+    def fan_in(self, *values: Scalar, through_outputs: bool = False) -> set[Scalar]:
         """The scalars that `values` are computed from, themselves included."""
         found = set(values)
         for scalar in reversed(self.scalars):
@@ -145,7 +145,7 @@ class Group:
         return varying
 
     def refined(self) -> "Group":
-        if len(self.axes) >= _MOST_AXES or not (split := next(self._splits(), None)):
+        if len(self.axes) >= _MAX_AXES or not (split := next(self._splits(), None)):
             return self
         old, *extents = split
         new = [Variable(f"{old.key}_{at}", extent) for at, extent in enumerate(extents)]
@@ -158,10 +158,10 @@ class Group:
     def _splits(self) -> Iterator[tuple[Variable, Size, Size]]:
         """Ways to remove a division, or to give each part of a `cat` one index of an axis."""
         offsets = [output.offset for output in self.outputs.values()]
-        yield from indices.periods(offsets + [x.index for x in self.scalars if x.index], self.axes)
+        yield from indexing.periods(offsets + [x.index for x in self.scalars if x.index], self.axes)
         for index, bound in self._elements.open_tests:
             axis, cut = (index + -index.constant).sole_atom, sizes.normalize(bound - index.constant)
             if isinstance(axis, Variable) and isinstance(axis.extent, int) and isinstance(cut, int):
                 part = math.gcd(axis.extent, cut)
-                if 1 < part < axis.extent <= part * _MOST_PARTS:
+                if 1 < part < axis.extent <= part * _MAX_PARTS:
                     yield axis, axis.extent // part, part

@@ -15,7 +15,7 @@ from fulgurite.lowering.nvfuser.fusions import fusion_for
 from fulgurite.lowering.nvfuser.plan import Plan, plan
 from fulgurite.lowering.nvfuser.views import View
 from fulgurite.lowering.nvfuser.writer import Input
-from fulgurite.lowering.targets import Kernel
+from fulgurite.targets import Kernel
 
 
 def kernel_for(region: Op) -> Kernel:

@@ -6,19 +6,11 @@ from collections.abc import Mapping
 import attrs
 import torch
 
+from fulgurite.analysis.indexing import ZERO, Atom, Computed, Index, Quotient, Remainder, Variable
 from fulgurite.ir import sizes
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.form import Buffer, Scalar, Scope
-from fulgurite.lowering.loops.indices import (
-    ZERO,
-    Atom,
-    Computed,
-    Index,
-    Quotient,
-    Remainder,
-    Variable,
-)
 from fulgurite.lowering.nvfuser.groups import is_linear
 from fulgurite.lowering.nvfuser.views import View, span_of
 from fulgurite.lowering.nvfuser.writer import Operand, Tensor, Writer
@@ -27,8 +19,8 @@ from fulgurite.lowering.nvfuser.writer import Operand, Tensor, Writer
 class Loads:
     """`values` holds what has been written for the scalars that a load depends on."""
 
-    def __init__(self, fd: Writer, values: Mapping[Scalar, Operand], facts: Facts) -> None:
-        self._fd, self._values, self._facts = fd, values, facts
+    def __init__(self, fd: Writer, values: Mapping[Scalar, Operand], shape_env: ShapeEnv) -> None:
+        self._fd, self._values, self._shape_env = fd, values, shape_env
 
     def load(self, scalar: Scalar) -> Tensor:
         x = self._load(scalar)
@@ -80,7 +72,7 @@ class Loads:
     def _view(self, buffer: Buffer, offset: Index) -> Tensor:
         axes = tuple(axis for axis in self._fd.axes if offset.terms.get(axis, 0) != 0)
         dims = [(axis.extent, offset.terms[axis]) for axis in axes]
-        return self._fd.tensor_input(View.of(buffer, dims, offset.constant, self._facts), axes)
+        return self._fd.tensor_input(View.of(buffer, dims, offset.constant, self._shape_env), axes)
 
     def _look_up(self, buffer: Buffer, linear: Index, unit: Size, index: Tensor) -> Tensor:
         """The element at `linear + unit * index`. The two vary along different axes."""
@@ -95,7 +87,7 @@ class Loads:
         along = index.axes[0] if index.axes else Variable("table", 1)
         named = axes if index.axes else (along, *axes)
         dims[along] = length, unit
-        view = View.of(buffer, [dims.get(axis, (1, 0)) for axis in named], 0, self._facts)
+        view = View.of(buffer, [dims.get(axis, (1, 0)) for axis in named], 0, self._shape_env)
         table, dim = fd.tensor_input(attrs.evolve(view, is_table=True), named), named.index(along)
         # Not `index_select`, whose loops nvFuser fails to order if its index has other uses.
         spread, dtype = fd.broadcast(index, named), buffer.dtype

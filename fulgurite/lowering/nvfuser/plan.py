@@ -15,9 +15,9 @@ from xdsl.ir import SSAValue
 
 from fulgurite.dialects import prim
 from fulgurite.ir import functions, sizes
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Op, module_of, producer
 from fulgurite.ir.operator import Operator
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand
@@ -43,7 +43,7 @@ class Plan:
     groups: Sequence[Group]
     # Buffers of indices, each with the size that they must be below.
     checks: Sequence[tuple[Buffer, Size]]
-    facts: Facts
+    shape_env: ShapeEnv
 
 
 def longest_row(device: torch.device) -> int:
@@ -54,14 +54,14 @@ def longest_row(device: torch.device) -> int:
 
 
 def plan(region: Op) -> Plan:
-    facts = Facts(module_of(region))
-    work = Work(region, facts, _MACHINE)
+    shape_env = ShapeEnv(module_of(region))
+    work = Work(region, shape_env, _MACHINE)
     checks = _checks(region, work)
-    planner = _Planner(work, facts, longest_row(region.values[0].device))
+    planner = _Planner(work, shape_env, longest_row(region.values[0].device))
     tasks = [attrs.evolve(task, order=work.order(task.value)) for task in work.tasks]
     for task in _columns_last(tasks, work.stored):
         planner.place(task)
-    return Plan(work.operands, work.results, planner.groups, checks, facts)
+    return Plan(work.operands, work.results, planner.groups, checks, shape_env)
 
 
 def _checks(region: Op, work: Work) -> list[tuple[Buffer, Size]]:
@@ -115,8 +115,8 @@ def _deviating(task: Task) -> Value | None:
 
 
 class _Planner:
-    def __init__(self, work: Work, facts: Facts, longest_row: int) -> None:
-        self._work, self._facts, self._longest_row = work, facts, longest_row
+    def __init__(self, work: Work, shape_env: ShapeEnv, longest_row: int) -> None:
+        self._work, self._shape_env, self._longest_row = work, shape_env, longest_row
         self.groups: list[Group] = []
 
     def place(self, task: Task) -> None:
@@ -151,7 +151,7 @@ class _Planner:
 
     def _stays_on_chip(self, group: Group, reduced: Axes) -> bool:
         most = self._longest_row if group.axes[-1] in reduced else _LONGEST_COLUMN
-        return self._facts.hint(elements_of(reduced)) <= most
+        return self._shape_env.hint(elements_of(reduced)) <= most
 
     def _is_schedulable(self, group: Group) -> bool:
         whole = [each for each in group.outputs.values() if each.member.axes == group.axes]
@@ -164,7 +164,7 @@ class _Planner:
         if len(kinds) < 2:
             return all(self._stays_on_chip(group, reduced) for reduced in awaited)
         outer, inner = sorted(kinds, key=lambda reduced: group.axes[0] not in reduced)[:2]
-        fits = self._facts.hint(elements_of(inner)) <= ROW_OF_A_BLOCK
+        fits = self._shape_env.hint(elements_of(inner)) <= ROW_OF_A_BLOCK
         return len(kinds) == 2 and (*outer, *inner) == group.axes and awaited == {inner} and fits
 
 
@@ -177,8 +177,8 @@ def _places(group: Group, task: Task) -> Iterator[Axes]:
 
 
 def _sources(group: Group, *readers: Output) -> list[Output]:
-    cone = group.cone(*(reader.value for reader in readers))
-    return [source for scalar in cone if (source := group.source_of(scalar))]
+    fan_in = group.fan_in(*(reader.value for reader in readers))
+    return [source for scalar in fan_in if (source := group.source_of(scalar))]
 
 
 def _is_linked(group: Group) -> bool:
@@ -187,5 +187,5 @@ def _is_linked(group: Group) -> bool:
     axes = last.member.axes
     if any(source.kept == axes for source in _sources(group, last)):
         return True
-    shared = group.cone(last.value) & group.cone(*(other.value for other in others))
+    shared = group.fan_in(last.value) & group.fan_in(*(other.value for other in others))
     return axes == group.axes and any(group.varying[scalar] == set(axes) for scalar in shared)

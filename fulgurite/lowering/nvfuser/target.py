@@ -15,9 +15,9 @@ from fulgurite.lowering.nvfuser.plan import longest_row, plan
 from fulgurite.lowering.nvfuser.script import script
 from fulgurite.lowering.nvfuser.writer import DATA_TYPES
 from fulgurite.lowering.regions import label
-from fulgurite.lowering.targets import Kernel, KernelRefused, Target
+from fulgurite.targets import Kernel, KernelRefused, Target
 
-_MOST_DIMENSIONS = 8
+_MAX_DIMENSIONS = 8
 
 
 @functools.cache
@@ -41,8 +41,8 @@ class NvFuser(Target):
         for type in (*op.operand_types, *op.result_types):
             if isinstance(type, TensorType) and type.dtype not in DATA_TYPES:
                 return f"nvFuser has no {ENUM_NAMES[type.dtype]} tensors"
-            if isinstance(type, TensorType) and len(type.shape) > _MOST_DIMENSIONS:
-                return f"nvFuser takes at most {_MOST_DIMENSIONS} dimensions"
+            if isinstance(type, TensorType) and len(type.shape) > _MAX_DIMENSIONS:
+                return f"nvFuser takes at most {_MAX_DIMENSIONS} dimensions"
         return None
 
     def longest_row(self, device: torch.device) -> int:

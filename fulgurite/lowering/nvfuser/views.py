@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import attrs
 
 from fulgurite.ir import layouts, sizes
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.layouts import Order, Strides
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Shape, Size
 from fulgurite.lowering.loops.form import Buffer
 
@@ -23,10 +23,12 @@ class View:
     is_table: bool = False
 
     @staticmethod
-    def of(buffer: Buffer, dims: Sequence[tuple[Size, Size]], start: Size, facts: Facts) -> "View":
+    def of(
+        buffer: Buffer, dims: Sequence[tuple[Size, Size]], start: Size, shape_env: ShapeEnv
+    ) -> "View":
         """`dims` has each dimension's size and stride."""
         shape, strides = (tuple(dim[at] for dim in dims) for at in range(2))
-        return View(buffer, shape, strides, start, layouts.order_of(shape, strides, facts))
+        return View(buffer, shape, strides, start, layouts.order_of(shape, strides, shape_env))
 
     def contiguity(self) -> list[bool | None]:
         """In memory order, whether each dimension starts where the next ends. None for size 1."""

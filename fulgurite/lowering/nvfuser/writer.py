@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import attrs
 import torch
 
+from fulgurite.analysis.indexing import Variable
 from fulgurite.dialects.torch.decompositions.base import compute_dtype
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.form import ScalarOperand
-from fulgurite.lowering.loops.indices import Variable
 from fulgurite.lowering.nvfuser.groups import Axes
 from fulgurite.lowering.nvfuser.views import View
 

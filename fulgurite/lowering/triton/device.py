@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from fulgurite.lowering.targets import FATAL_CUDA_ERRORS, KernelRefused
 from fulgurite.lowering.triton.plan import Launch, Plan
 from fulgurite.lowering.triton.script import example_alignment, reproducer
+from fulgurite.targets import FATAL_CUDA_ERRORS, KernelRefused
 
 
 def capability(device: torch.device) -> int:

@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 
 import attrs
 
+from fulgurite.analysis import indexing
+from fulgurite.analysis.indexing import Variable
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Shape
-from fulgurite.lowering.loops import indices
 from fulgurite.lowering.loops.form import (
     Buffer,
     Loop,
@@ -20,7 +21,6 @@ from fulgurite.lowering.loops.form import (
     Write,
     loads_in,
 )
-from fulgurite.lowering.loops.indices import Variable
 from fulgurite.lowering.triton.tiling import Tiling, kept_axes, width_of
 
 
@@ -62,8 +62,8 @@ def finishing_nests(
 
 def _combining(parts: Mapping[Partials, Buffer], row: Variable) -> Nest:
     count, length = next(iter(parts.values())).shape
-    part, element = Variable("part", count), indices.of(row)
-    offset = indices.of(part) * length + element
+    part, element = Variable("part", count), indexing.of(row)
+    offset = indexing.of(part) * length + element
     totals = [Total(x.reduction, x.result.dtype, x.result, element) for x in parts]
     loads = [Scalar("load", x.dtype, (), (x, offset), at) for at, x in enumerate(parts.values())]
     writes = [Write(total, element, load) for total, load in zip(totals, loads, strict=True)]
@@ -77,7 +77,7 @@ def _goes_on_with(nest: Nest, finished: Collection[Partials]) -> bool:
     if others or sweep.totals or nest.partials or nest.row.extent != 1:
         return False
     (loop,), results = sweep.loops, {partials.result for partials in finished}
-    element = sum(map(indices.of, loop.variables), indices.ZERO)
+    element = sum(map(indexing.of, loop.variables), indexing.ZERO)
     loads = loads_in(loop.scalars)
     is_aligned = all(offset == element for buffer, offset in loads if buffer in results)
     return is_aligned and all(result.length == width_of(sweep) for result in results)

@@ -16,7 +16,7 @@ from fulgurite.lowering.triton.writer import NARROW_LIMIT, Parameter
 
 
 class Host:
-    """Runs one region. See `fulgurite.lowering.targets.Kernel`."""
+    """Runs one region. See `fulgurite.targets.Kernel`."""
 
     def __init__(self, region: Op, *, wide: bool = False) -> None:
         self._region = region

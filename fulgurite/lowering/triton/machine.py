@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import attrs
 
+from fulgurite.analysis.indexing import Index, Remainder, Variable
 from fulgurite.ir import sizes
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
-from fulgurite.lowering.loops.indices import Index, Remainder, Variable
 from fulgurite.lowering.loops.machine import Machine
 from fulgurite.lowering.loops.placement import Kind, Placement, Task
 
 # In elements: the widest row that a program holds in registers.
 WIDEST_ON_CHIP = 8192
 # Fewer programs than this leave a large GPU partly idle.
-FEWEST_PROGRAMS = 256
+MIN_PROGRAMS = 256
 _SHORTEST_ROW = 32
 
 
@@ -42,11 +42,11 @@ def is_transposed(offset: Index, row: str = "row") -> bool:
     return len(variables_in(offset)) == 2 and steps_with_row(offset)
 
 
-def _needs_dividing(rows: Size, width: Size, facts: Facts) -> bool:
+def _needs_dividing(rows: Size, width: Size, shape_env: ShapeEnv) -> bool:
     """Whether a program for each row would leave too much work to too few programs."""
     if rows == 1:
         return not fits_on_chip(width)
-    return facts.hint(rows) < FEWEST_PROGRAMS and facts.hint(width) > 4 * WIDEST_ON_CHIP
+    return shape_env.hint(rows) < MIN_PROGRAMS and shape_env.hint(width) > 4 * WIDEST_ON_CHIP
 
 
 def _keeps_columns(task: Task) -> bool:
@@ -56,12 +56,12 @@ def _keeps_columns(task: Task) -> bool:
 
 class TiledPlacement(Placement):
     @staticmethod
-    def arranged(reduction: Task, facts: Facts) -> Task:
+    def arranged(reduction: Task, shape_env: ShapeEnv) -> Task:
         if reduction.order[-1] not in reduction.reduced:
             return reduction.pinned(Kind.ACROSS_ROWS, reduced_first=True)
         within = reduction.pinned(Kind.WITHIN_ROWS)
         rows = within.rows(within.split)
-        if not _needs_dividing(rows, within.width(within.split), facts):
+        if not _needs_dividing(rows, within.width(within.split), shape_env):
             return within
         # A reduction to one number can take the rows of any nest.
         return reduction if rows == 1 else reduction.pinned(Kind.ACROSS_ROWS)
@@ -79,7 +79,7 @@ class TiledPlacement(Placement):
             split
             for split, found in offsets.items()
             if {"row"} in map(variables_in, found)
-            and self._facts.hint(task.width(split)) >= _SHORTEST_ROW
+            and self._shape_env.hint(task.width(split)) >= _SHORTEST_ROW
         ]
         return min(transposing, default=max(repeating, default=0))
 
@@ -90,7 +90,7 @@ class TiledPlacement(Placement):
         return all(
             fits_on_chip(task.width(task.split))
             if _keeps_columns(task)
-            else not _needs_dividing(rows, task.width(task.split), self._facts)
+            else not _needs_dividing(rows, task.width(task.split), self._shape_env)
             for task in tasks
         )
 

@@ -7,8 +7,8 @@ import attrs
 import torch
 
 from fulgurite.ir import sizes
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Op, module_of
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
 from fulgurite.lowering.loops import to_loops
@@ -47,12 +47,12 @@ class Plan:
 
 def plan(region: Op, name: str | None = None, *, wide: bool = False) -> Plan:
     """Indices have 64 bits if `wide`, or if the example needs them."""
-    loops, facts = to_loops(region, GPU), Facts(module_of(region))
+    loops, shape_env = to_loops(region, GPU), ShapeEnv(module_of(region))
     launches: list[Launch] = []
     lengths: dict[Buffer, Size] = {}
     wanted, extents = set(loops.results), _extents(region)
     # Last to first, so that it is known by then which temporaries have to reach memory.
-    for at, (nest, tiling, parts) in reversed(list(enumerate(_tiled_nests(loops, facts)))):
+    for at, (nest, tiling, parts) in reversed(list(enumerate(_tiled_nests(loops, shape_env)))):
         writer = Writer(torch.int64 if wide else torch.int32)
         printer = NestPrinter(writer, nest, tiling, parts)
         printer.print()
@@ -64,18 +64,18 @@ def plan(region: Op, name: str | None = None, *, wide: bool = False) -> Plan:
             lengths[buffer] = _length(buffer, nest)
         extents |= {*writer.sizes, *lengths.values()}
     bounds = [] if wide else _largest(extents)
-    if any(facts.hint(bound) >= NARROW_LIMIT for bound in bounds):
+    if any(shape_env.hint(bound) >= NARROW_LIMIT for bound in bounds):
         return plan(region, name, wide=True)
-    return Plan(loops, launches, lengths, list(filter(sizes.is_symbolic, bounds)), facts)
+    return Plan(loops, launches, lengths, list(filter(sizes.is_symbolic, bounds)), shape_env)
 
 
 def _tiled_nests(
-    loops: LoopKernel, facts: Facts
+    loops: LoopKernel, shape_env: ShapeEnv
 ) -> Iterator[tuple[Nest, Tiling, Mapping[Partials, Buffer]]]:
     waiting = [nest for nest in loops.nests if any(x.loops[0].writes for x in nest.sweeps)]
     while waiting:
         nest = waiting.pop(0)
-        tiling = tile(nest, facts)
+        tiling = tile(nest, shape_env)
         parts = parts_of(nest, tiling)
         if tiling.programs != 0:
             yield nest, tiling, parts

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from fulgurite.ir import sizes
-from fulgurite.lowering.cache import digest
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand
 from fulgurite.lowering.triton.plan import Launch, Plan
+from fulgurite.runtime.cache import digest
 
 _PRELUDE = Path(__file__).with_name("prelude.py.in").read_text(encoding="utf-8")
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from fulgurite.ir.op import Op
-from fulgurite.lowering.garbage import without_collection
 from fulgurite.lowering.regions import label
-from fulgurite.lowering.targets import Kernel, KernelRefused, Target
 from fulgurite.lowering.triton.host import Host
 from fulgurite.lowering.triton.plan import plan
 from fulgurite.lowering.triton.script import script
 from fulgurite.lowering.workers import Workers
+from fulgurite.runtime.garbage import without_collection
+from fulgurite.targets import Kernel, KernelRefused, Target
 
 _OLDEST = 3, 6
 

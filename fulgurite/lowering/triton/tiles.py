@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import attrs
 import torch
 
+from fulgurite.analysis.indexing import Atom, Computed, Index, Quotient, Remainder
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.form import Buffer, Scalar, Scope
-from fulgurite.lowering.loops.indices import Atom, Computed, Index, Quotient, Remainder
 from fulgurite.lowering.triton import table
 from fulgurite.lowering.triton.writer import Writer
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import attrs
 
 from fulgurite.ir import sizes
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.form import Nest, Partials, Sweep, loads_in
 from fulgurite.lowering.triton.machine import (
-    FEWEST_PROGRAMS,
+    MIN_PROGRAMS,
     fits_on_chip,
     is_transposed,
     variables_in,
@@ -22,11 +22,11 @@ _TILE, _LOOPED_TILE = 1024, 2048
 # The side of a tile that is enough for whole memory transactions.
 _SIDE = 64
 # Partial results are worth their traffic only if each stands for this many tiles,
-_FEWEST_STEPS = 4
+_MIN_STEPS = 4
 # and more warps than this cannot run at once.
-_MOST_WARPS = 4096
+_MAX_WARPS = 4096
 # A symbolic size may be far larger than in the example.
-_LEAST_SYMBOLIC = 128
+_MIN_SYMBOLIC = 128
 
 
 class Kept(enum.Enum):
@@ -79,9 +79,9 @@ def count_tiles(extent: Size, side: int) -> Size:
     return sizes.call("floordiv", extent + side - 1, side)
 
 
-def tile(nest: Nest, facts: Facts) -> Tiling:
+def tile(nest: Nest, shape_env: ShapeEnv) -> Tiling:
     def likely(size: Size) -> int:
-        return max(facts.hint(size), _LEAST_SYMBOLIC if sizes.is_symbolic(size) else 1)
+        return max(shape_env.hint(size), _MIN_SYMBOLIC if sizes.is_symbolic(size) else 1)
 
     kept, height = set(kept_axes(nest).values()), likely(nest.row.extent)
     widths = list(map(width_of, nest.sweeps))
@@ -93,10 +93,10 @@ def tile(nest: Nest, facts: Facts) -> Tiling:
         columns = {widths[0]: side}
     elif transposes and sum(width != 1 for width in widths) == 1 and not kept:
         # Eight elements of f32 are the least that memory moves at once.
-        rows = min(max(_power_above(height) // FEWEST_PROGRAMS, 8), 32, _power_above(height))
+        rows = min(max(_power_above(height) // MIN_PROGRAMS, 8), 32, _power_above(height))
         columns = {w: min(_power_above(likely(w)), 2 * _LOOPED_TILE // rows) for w in widths}
     else:
-        looped = _LOOPED_TILE * (1 if height >= 4 * FEWEST_PROGRAMS else 2)
+        looped = _LOOPED_TILE * (1 if height >= 4 * MIN_PROGRAMS else 2)
         columns = {width: _power_above(likely(width)) for width in widths}
         columns |= {w: min(side, looped) for w, side in columns.items() if not fits_on_chip(w)}
         rows = _rows_of_tile(height, max(columns.values()))
@@ -108,9 +108,9 @@ def tile(nest: Nest, facts: Facts) -> Tiling:
         column_programs = count_tiles(widths[0], columns[widths[0]])
     if Kept.COLUMNS in kept:
         beside = count_tiles(likely(widths[0]), columns[widths[0]]) if divides_rows else 1
-        row_programs = _fewer(row_programs, _MOST_WARPS // warps // beside)
+        row_programs = _fewer(row_programs, _MAX_WARPS // warps // beside)
     elif kept and divides_rows:
-        column_programs = _fewer(column_programs, _MOST_WARPS // warps // count_tiles(height, rows))
+        column_programs = _fewer(column_programs, _MAX_WARPS // warps // count_tiles(height, rows))
     return Tiling(rows, columns, row_programs, column_programs, warps)
 
 
@@ -120,14 +120,14 @@ def _power_above(size: int) -> int:
 
 def _rows_of_tile(height: int, columns: int) -> int:
     """Short rows share a program, as far as enough programs remain."""
-    for_a_warp, spare = _ELEMENTS_OF_A_WARP // columns, _power_above(height) // FEWEST_PROGRAMS
+    for_a_warp, spare = _ELEMENTS_OF_A_WARP // columns, _power_above(height) // MIN_PROGRAMS
     return max(min(_TILE // columns, max(for_a_warp, spare), _power_above(height)), 1)
 
 
 def _free_tile(height: int, width: int, kept: set[Kept], transposes: bool) -> tuple[int, int]:
     """The rows and columns of a tile, where the elements of a row do not depend on each other."""
     elements = _LOOPED_TILE if kept or transposes else _TILE
-    if not kept and height * width < elements * FEWEST_PROGRAMS // 2:
+    if not kept and height * width < elements * MIN_PROGRAMS // 2:
         elements //= 4
     columns = min(_power_above(width), elements)
     if transposes or Kept.COLUMNS in kept:
@@ -140,4 +140,4 @@ def _free_tile(height: int, width: int, kept: set[Kept], transposes: bool) -> tu
 
 def _fewer(tiles: Size, most: int) -> Size:
     """How many programs share `tiles` tiles, if each adds a partial result."""
-    return sizes.call("min", count_tiles(tiles, _FEWEST_STEPS), max(most, 1))
+    return sizes.call("min", count_tiles(tiles, _MIN_STEPS), max(most, 1))

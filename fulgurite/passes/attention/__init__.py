@@ -13,14 +13,14 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite import torch_internals as internals
+from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.text import format_module
 from fulgurite.dialects.torch.aten import Aten, aten, view
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.builder import Builder, current_builder
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.op import Effect, Op, producer
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
-from fulgurite.lowering.capture.recorder import Recorder
 from fulgurite.passes.attention.masks import Mask, classify
 from fulgurite.passes.attention.unfused import Attention, attention_around
 from fulgurite.passes.decompose import Decompose
@@ -35,7 +35,7 @@ _KERNELS = tuple(
     )
 )
 # A mask that takes more ops than this is not worth a proof.
-_MOST_OPS = 120
+_MAX_OPS = 120
 
 
 @dataclass(frozen=True)
@@ -123,8 +123,8 @@ def _spread(mask: Value, q: Value, k: Value) -> Value:
 
 def _classify(ctx: Context, mask: Value, known: dict[str, Mask]) -> Mask:
     """Decomposes a copy of the ops that make the mask, so that the proof needs only `prim`."""
-    facts, block, mapping = current_builder().facts, Block(), dict[SSAValue, SSAValue]()
-    allowed = itertools.repeat(True, _MOST_OPS)
+    shape_env, block, mapping = current_builder().facts, Block(), dict[SSAValue, SSAValue]()
+    allowed = itertools.repeat(True, _MAX_OPS)
 
     def copy(value: SSAValue) -> SSAValue:
         if value not in mapping:
@@ -138,14 +138,14 @@ def _classify(ctx: Context, mask: Value, known: dict[str, Mask]) -> Mask:
         return mapping[value]
 
     block.add_op(ReturnOp(copy(mask.ssa)))
-    scratch = ModuleOp([], facts.module.attributes)
+    scratch = ModuleOp([], shape_env.module.attributes)
     func = functions.add_function(scratch, "mask", block)
     if (text := format_module(func)) not in known:  # Every layer has the same mask.
         Decompose().apply(ctx, scratch)
         known[text] = classify(Value(functions.returned(func)[0]))
         if known[text] is not Mask.UNKNOWN:
-            for condition in Facts(scratch).assumptions:
-                facts.assume(condition)
+            for condition in ShapeEnv(scratch).assumptions:
+                shape_env.assume(condition)
     return known[text]
 
 
@@ -168,7 +168,7 @@ def _dispatch_again(
     """Replace `old` by what PyTorch makes of the simpler call, if that is one kernel again."""
     outer, block = current_builder(), Block()
     builder = Builder(outer.module, block)
-    builder.origin = outer.origin
+    builder.provenance = outer.provenance
     recorder = Recorder(builder, tracks_grad=True, sees_user_code=False)
     with internals.autograd_available(), recorder.recording():
         fakes: list[Any] = list(map(recorder.bind, operands, strides))

@@ -15,12 +15,12 @@ from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import producer
 from fulgurite.ir.types import TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.held import mark_what_eager_holds
+from fulgurite.passes.autodiff.escaping import Escaping
+from fulgurite.passes.autodiff.partition import Split, add_forward
 from fulgurite.passes.autodiff.reference import add_reference
-from fulgurite.passes.autodiff.sweep import Sweep
-from fulgurite.passes.autodiff.visible import Visible
+from fulgurite.passes.autodiff.saved_by_eager import mark_what_eager_saves
+from fulgurite.passes.autodiff.vjp import Sweep
 from fulgurite.passes.dce import erase_unused_functions
-from fulgurite.passes.split import Split, add_forward
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Autodiff(ModulePass):
 
 
 def _differentiate(module: ModuleOp, main: FuncOp) -> None:
-    visible = Visible(main)
+    visible = Escaping(main)
     outputs = _outputs(module, main)
     ops = boundary.computation(main)
     forward, in_forward = add_forward(module, main, ops, outputs)
@@ -57,7 +57,7 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
         call = autograd.call.emit(arguments, forward.function_type.outputs.data)
         data: dict[SSAValue, SSAValue] = dict(zip(outputs, call.results, strict=True))
         linked: dict[SSAValue, SSAValue] = {arg: visible.before_writes(arg) for arg in main.args}
-        attached, at = {}, 0
+        attached, index = {}, 0
         for node, backward in zip(nodes, backwards, strict=True):
             seeds = [sweep.seeds.get(value) for value in node.outputs]
             values = [None if seed is None else Value(data[seed]) for seed in seeds]
@@ -65,10 +65,10 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
                 Value(visible.tensor(x, sweep.seeds.get(x)) or linked[x]) for x in node.inputs
             ]
             types = [value.type for value in node.outputs]
-            op = autograd.attach.emit([_name(backward), values, inputs, [], tape, at], types)
+            op = autograd.attach.emit([_name(backward), values, inputs, [], tape, index], types)
             linked.update(zip(node.outputs, op.results, strict=True))
             data.update((s, r) for s, r in zip(seeds, op.results, strict=True) if s is not None)
-            attached[backward], at = op, at + len(node.outputs) + len(node.inputs)
+            attached[backward], index = op, index + len(node.outputs) + len(node.inputs)
     for output, value in data.items():
         output.replace_all_uses_with(value)
     for op in reversed(ops):
@@ -77,7 +77,7 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
 
     split = Split(module, call, attached)
     split.close()
-    mark_what_eager_holds(split, main)
+    mark_what_eager_saves(split, main)
     erase_unused_functions(module)
 
 
@@ -91,7 +91,7 @@ def _outputs(module: ModuleOp, main: FuncOp) -> list[SSAValue]:
     ending = [op for op in main.body.block.ops if op not in computed]
     results: dict[SSAValue, SSAValue] = {}
     for op in ending:
-        for at, operand in enumerate(op.operands):
+        for index, operand in enumerate(op.operands):
             source = producer(operand)
             if source is None or source not in computed or is_static(operand.type):
                 continue
@@ -100,5 +100,5 @@ def _outputs(module: ModuleOp, main: FuncOp) -> list[SSAValue]:
                 if isinstance(operand.type, TensorType) and source.operator is not boundary.result:
                     with Builder(module, ending[0]):
                         results[operand] = boundary.result(Value(operand)).ssa
-            op.operands[at] = results[operand]
+            op.operands[index] = results[operand]
     return list(results.values())

@@ -11,7 +11,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.sweep import Node
+from fulgurite.passes.autodiff.vjp import Node
 
 
 def add_reference(

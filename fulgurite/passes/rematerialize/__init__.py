@@ -8,15 +8,15 @@ from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir import functions
-from fulgurite.ir.facts import Facts
+from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.passes.autodiff.partition import Split, foreign_values
 from fulgurite.passes.rematerialize.budget import meet_budget, parse_budget
 from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.cut import Network
-from fulgurite.passes.rematerialize.free import without_riders
-from fulgurite.passes.rematerialize.moving import Recomputer, offer_narrow_forms
+from fulgurite.passes.rematerialize.free import without_cheap_recomputations
+from fulgurite.passes.rematerialize.moving import Recomputer, offer_compressed_residuals
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
 from fulgurite.passes.rematerialize.snapshots import take_snapshots
-from fulgurite.passes.split import Split, foreign_values
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ class Rematerialize(ModulePass):
         pin_compared_values([split.forward.body.block, *blocks])
         in_eagers_forward = set(functions.body(split.forward))
         for block in blocks:
-            offer_narrow_forms(block, split.forward.body.block)
+            offer_compressed_residuals(block, split.forward.body.block)
             functions.erase_dead_ops(block)
-        costs = Costs(split.forward, blocks, Facts(op))
+        costs = Costs(split.forward, blocks, ShapeEnv(op))
         needed = list(dict.fromkeys(x for block in blocks for x in foreign_values(block)))
         network = Network(needed, costs.fuses_or_must)
-        saved = without_riders(*network.walk(network.cut(costs.of_saving)), costs)
+        saved = without_cheap_recomputations(*network.walk(network.cut(costs.of_saving)), costs)
         if self.budget is not None:
             saved = meet_budget(self.budget, needed, saved, costs)
         recomputer = Recomputer(saved)

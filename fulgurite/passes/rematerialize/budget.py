@@ -58,8 +58,8 @@ def meet_budget(
         search = _Search(needed, costs)
         least = search.choice(search.smallest)
         # A scrap of a model, such as its loss after a graph break, may have nothing to give.
-        is_scrap = isinstance(wanted, float) and costs.facts.is_part_of_a_call
-        slack = _SLACK if is_scrap else 0
+        is_small_subgraph = isinstance(wanted, float) and costs.shape_env.is_part_of_a_call
+        slack = _SLACK if is_small_subgraph else 0
         if least.bytes > limit + slack:
             raise ValueError(_cannot_meet(budget, limit, least, by_default, costs))
         # Sizes that grow step by step should not compile again at each.
@@ -68,7 +68,7 @@ def meet_budget(
         saved = search.spend_the_rest(search.just_within(aim), aim).saved
     if isinstance(wanted, int):
         # Sizes that outgrow the budget get a choice of their own.
-        costs.facts.assume(sizes.call("le", _total(saved, costs), limit))
+        costs.shape_env.assume(sizes.call("le", _total(saved, costs), limit))
     return saved
 
 
@@ -92,8 +92,8 @@ class _Search:
         self._costs, self._network = costs, Network(needed, costs.can_repeat)
         # Equal layers differ a little, so that they give way one at a time and evenly spread.
         self._work = {
-            op: round(costs.of_repeating(op) * (100 + (at * _GOLDEN_RATIO) % 1))
-            for at, op in enumerate(functions.ops_of(costs.block))
+            op: round(costs.of_repeating(op) * (100 + (index * _GOLDEN_RATIO) % 1))
+            for index, op in enumerate(functions.ops_of(costs.block))
             if op in self._network.ops
         }
         self.smallest = self._cut(sum(self._work.values()) + 1, 1, None)

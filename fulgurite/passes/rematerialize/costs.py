@@ -11,12 +11,12 @@ from fulgurite.dialects.torch import boundary, saving
 from fulgurite.dialects.torch.library import operations_in
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT
-from fulgurite.ir.facts import Facts
 from fulgurite.ir.functions import storage_root
 from fulgurite.ir.op import Effect, Op, producer
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
-from fulgurite.passes.partition import Partition
-from fulgurite.passes.split import is_known_everywhere
+from fulgurite.passes.autodiff.partition import is_known_everywhere
+from fulgurite.passes.fusion.grouping import Partition
 
 # The cost of saving a value, as a multiple of its bytes.
 _HELD_ANYWAY, _IN_MEMORY, _EXTRA_WRITE, _EXTRA_COPY, _CHECKPOINTED = 0, 1, 2, 3, 1 << 20
@@ -25,8 +25,8 @@ _OPERATIONS_A_BYTE = 16
 
 
 class Costs:
-    def __init__(self, forward: FuncOp, backwards: Sequence[Block], facts: Facts) -> None:
-        self.facts, self.block = facts, forward.body.block
+    def __init__(self, forward: FuncOp, backwards: Sequence[Block], shape_env: ShapeEnv) -> None:
+        self.shape_env, self.block = shape_env, forward.body.block
         self._in_memory = Partition(self.block).escaping
         stated = zip(forward.args, functions.argument_attributes(forward), strict=True)
         # For each tensor that the caller sees, whether eager holds it for backward.
@@ -46,7 +46,7 @@ class Costs:
 
     def bytes_of(self, value: SSAValue) -> int:
         """What holding a value adds to the memory of the arguments."""
-        return 0 if self.is_held_argument(value) else self.facts.bytes_of(value.type)
+        return 0 if self.is_held_argument(value) else self.shape_env.bytes_of(value.type)
 
     def can_repeat(self, op: Op) -> bool:
         if op.effect is Effect.RANDOM:  # A seed is smaller than the state that would redraw it.
@@ -74,7 +74,7 @@ class Costs:
             fused = prim.kind_of(op) is not None and value not in self._in_memory
             # Writing a residual sum pays for itself: backward reads one tensor instead of two.
             factor = _EXTRA_WRITE if fused and not _is_sum_of_two(op) else _IN_MEMORY
-        return self._cost(value, factor * self.facts.bytes_of(value.type) + 1)
+        return self._cost(value, factor * self.shape_env.bytes_of(value.type) + 1)
 
     def of_holding(self, value: SSAValue) -> int | None:
         """In bytes alone. None if it is never saved."""
@@ -91,9 +91,9 @@ class Costs:
             return 0
         if prim.kind_of(op):
             # Inside a kernel, most values never leave the registers.
-            return max(self.facts.bytes_of(x.type) for x in (*op.operands, *op.results))
-        moved = sum(self.facts.bytes_of(x.type) for x in (*op.operands, *op.results))
-        return operations_in(op, self.facts) + _OPERATIONS_A_BYTE * moved
+            return max(self.shape_env.bytes_of(x.type) for x in (*op.operands, *op.results))
+        moved = sum(self.shape_env.bytes_of(x.type) for x in (*op.operands, *op.results))
+        return operations_in(op, self.shape_env) + _OPERATIONS_A_BYTE * moved
 
     def _is_dropped(self, value: SSAValue) -> bool:
         """Whether a value lives only inside a checkpoint region, whose policy does not keep it."""

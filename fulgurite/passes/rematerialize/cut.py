@@ -45,7 +45,7 @@ class Network:
         least = {*least, *self.needed}
         undecided = [each for each in everything if each in most and each not in least]
         nodes: dict[Any, int] = dict.fromkeys(least, _SINK)
-        nodes.update((each, at) for at, each in enumerate(undecided, 2))
+        nodes.update((each, index) for index, each in enumerate(undecided, 2))
         capacities: dict[tuple[int, int], int | None] = {}
 
         def connect(start: object, end: object, capacity: int | None) -> None:

@@ -15,12 +15,12 @@ from fulgurite.ir import functions
 from fulgurite.ir.op import Op, producer
 from fulgurite.passes.rematerialize.costs import Costs
 
-_MOST_OPS, _MOST_LARGE_INPUTS = 64, 2
+_MAX_OPS, _MAX_LARGE_INPUTS = 64, 2
 # An input is small if it has at most this share of the value's bytes.
 _SMALL = 1 / 8
 
 
-def without_riders(
+def without_cheap_recomputations(
     saved: Iterable[SSAValue], repeated: Iterable[Op], costs: Costs
 ) -> set[SSAValue]:
     kept = set(saved)
@@ -34,10 +34,10 @@ def without_riders(
         if (inputs := _inputs(value, kept, costs)) is None:
             continue
         small = _SMALL * costs.bytes_of(value)
-        large = [x for x in inputs if costs.facts.bytes_of(x.type) > small]
+        large = [x for x in inputs if costs.shape_env.bytes_of(x.type) > small]
         added = sum(costs.of_saving(x) or 0 for x in inputs - kept)
         is_read_anyway = all(x in kept and x in read for x in large)
-        if is_read_anyway and len(large) <= _MOST_LARGE_INPUTS and added <= small:
+        if is_read_anyway and len(large) <= _MAX_LARGE_INPUTS and added <= small:
             kept = (kept - {value}) | inputs
     return kept
 
@@ -53,7 +53,7 @@ def _inputs(value: SSAValue, kept: Set[SSAValue], costs: Costs) -> set[SSAValue]
             continue
         if op.operands and not op.operator.is_view:
             count += 1
-        if count > _MOST_OPS:
+        if count > _MAX_OPS:
             return None
         waiting += set(op.operands) - seen
         seen.update(op.operands)

@@ -6,15 +6,15 @@ import torch
 from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch import draws
+from fulgurite.dialects.torch import random
 from fulgurite.ir import functions
-from fulgurite.ir.builder import CHECKPOINT, KEPT, Builder, Origin
+from fulgurite.ir.builder import CHECKPOINT, KEPT, Builder, Provenance
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.value import Value
-from fulgurite.passes.split import foreign_values, is_known_everywhere
+from fulgurite.passes.autodiff.partition import foreign_values, is_known_everywhere
 
 
-def offer_narrow_forms(backward: Block, forward: Block) -> None:
+def offer_compressed_residuals(backward: Block, forward: Block) -> None:
     """Move to forward each test or narrowing of one of its tensors, which is less to save."""
     for op in functions.ops_of(backward):
         if prim.kind_of(op) is not prim.Kind.POINTWISE:
@@ -38,7 +38,7 @@ def _insert_after(source: Op, chain: Sequence[Op]) -> None:
     copies: dict[SSAValue, SSAValue] = {}
     with Builder.before(source.next_op) as builder:
         for op in chain:
-            builder.origin = Origin.of(source)._replace(location=op.location)
+            builder.provenance = Provenance.of(source)._replace(location=op.location)
             for operand in filter(is_known_everywhere, op.operands):
                 assert isinstance(operand.owner, Op)
                 builder.insert(operand.owner.clone(copies))
@@ -71,7 +71,7 @@ class Recomputer:
                     waiting += unmade
                 else:
                     with Builder.before(op) as builder:
-                        builder.origin = Origin(source.location)
+                        builder.provenance = Provenance(source.location)
                         self._repeat(source, copies, builder)
                     repeated.append(source)
             op.operands = [copies.get(operand, operand) for operand in op.operands]
@@ -82,9 +82,9 @@ class Recomputer:
         copy.attributes.pop(CHECKPOINT, None)
         copy.attributes.pop(KEPT, None)
         if op.effect is Effect.RANDOM:
-            present = draws.set_generator(self._mark(op))
+            present = random.set_generator(self._mark(op))
             builder.insert(copy)
-            draws.set_generator(present)
+            random.set_generator(present)
         else:
             builder.insert(copy)
         pairs = zip(op.results, copy.results, strict=True)
@@ -93,5 +93,5 @@ class Recomputer:
     def _mark(self, op: Op) -> Value:
         if op not in self._marks:
             with Builder.before(op):
-                self._marks[op] = draws.get_generator(op.values[0].device)
+                self._marks[op] = random.get_generator(op.values[0].device)
         return self._marks[op]

@@ -15,7 +15,7 @@ from fulgurite.dialects.torch import saving
 from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.dialects.torch.library import is_costly, is_custom
 from fulgurite.ir import functions
-from fulgurite.ir.builder import Builder, Origin
+from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.value import Value
 
@@ -54,7 +54,7 @@ def pin_compared_values(blocks: Sequence[Block]) -> None:
         assert source is not None and source.next_op is not None
         uses = [use for each in (value, *twins) for use in each.uses]
         with Builder.before(source.next_op) as builder:
-            builder.origin = Origin.of(source)
+            builder.provenance = Provenance.of(source)
             pinned = saving.pin(Value(value)).ssa
         for use in uses:
             use.operation.operands[use.index] = pinned

@@ -12,7 +12,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.held import enters_checkpoint
+from fulgurite.passes.autodiff.saved_by_eager import enters_checkpoint
 from fulgurite.passes.rematerialize.costs import Costs
 
 

@@ -1,5 +1,5 @@
 """Runs the functions that `cuda-graphs` has marked by replaying their launches."""
 
-from fulgurite.runtime.cuda_graphs.recorder import Recorder
+from fulgurite.runtime.cuda_graphs.replayer import Replayer
 
-__all__ = ["Recorder"]
+__all__ = ["Replayer"]

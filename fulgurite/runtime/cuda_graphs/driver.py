@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from fulgurite.lowering.garbage import without_collection
+from fulgurite.runtime.garbage import without_collection
 from fulgurite.torch_internals import cuda_graphs as internals
 
 Result = TypeVar("Result")

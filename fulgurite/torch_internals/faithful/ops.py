@@ -45,10 +45,10 @@ def corrections() -> Iterator[Correction]:
     yield patch.dict(handlers, {op: functools.partial(ours[op], handlers[op]) for op in ours})
 
 
-def _run_node(run: Any, tracer: Any, node: torch.fx.Node, args: Any, *rest: Any) -> Any:
+def _run_node(run: Any, frontend: Any, node: torch.fx.Node, args: Any, *rest: Any) -> Any:
     with contextlib.suppress(IndexError):  # Dynamo raises it again, in its own way.
         args = with_positions_selected(node.target, args)
-    return run(tracer, node, args, *rest)
+    return run(frontend, node, args, *rest)
 
 
 def _remove_node(remove: Any, output: Any, node: torch.fx.Node) -> None:

@@ -11,7 +11,7 @@ from fulgurite.dialects.prim.views import reshape_to
 from fulgurite.dialects.torch import scalars
 from fulgurite.dialects.torch.aten import full_name
 from fulgurite.dialects.torch.fakes import expression_of
-from fulgurite.ir.builder import facts
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.op import producer
 from fulgurite.ir.operator import Rule
 from fulgurite.ir.sizes import Size
@@ -94,7 +94,7 @@ def stays_within(integer: Any, dtype: torch.dtype) -> bool:
     size, limits = expression_of(integer), torch.iinfo(dtype)
     if size is None:  # It comes from forward, which has asked already.
         return True
-    return facts().at_most(size, limits.max) and facts().at_most(limits.min, size)
+    return shape_env().at_most(size, limits.max) and shape_env().at_most(limits.min, size)
 
 
 def on_device(x: Value, device: torch.device) -> Value:

@@ -13,7 +13,7 @@ from fulgurite.dialects.torch.decompositions.base import (
     fitting,
     floats,
 )
-from fulgurite.dialects.torch.draws import keeps_eagers_draws
+from fulgurite.dialects.torch.random import keeps_eager_rng
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.types import TensorType, tensor_type
 from fulgurite.ir.value import Operand, Value, is_tensor
@@ -50,7 +50,7 @@ decomposition("arange.start_step")(lambda out, start, end, step, *_: _arange(out
 
 def _uniform(like: TensorType) -> Value:
     """Draws from one seed, which comes from the device's generator as a tensor."""
-    decline_if(keeps_eagers_draws(current_builder().module))
+    decline_if(keeps_eager_rng(current_builder().module))
     draw = aten("randint.low")
     arguments = draw.bind((-(2**63), 2**63 - 1, ()), {"device": like.device})
     (seed,) = draw.emit(arguments, [tensor_type((), torch.int64, like.device)]).values

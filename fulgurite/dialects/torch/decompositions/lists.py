@@ -35,8 +35,8 @@ def _repeat(single: str, names: Sequence[str]) -> None:
     @decomposition(*(f"_foreach_{name}" for name in names))
     def _(outs: Any, *arguments: Any) -> list[Any]:
         operator, results = aten(single), []
-        for at, out in enumerate([outs] if isinstance(outs, TensorType) else outs):
-            own = [each[at] if isinstance(each, tuple) else each for each in arguments]
+        for index, out in enumerate([outs] if isinstance(outs, TensorType) else outs):
+            own = [each[index] if isinstance(each, tuple) else each for each in arguments]
             own = own[:2] if single == "linalg_vector_norm" else own  # `out` has the dtype.
             results.append(DECOMPOSITIONS[operator.name].rule(out, *operator.bind(own, {})))
         return results

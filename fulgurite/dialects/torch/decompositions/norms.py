@@ -16,7 +16,7 @@ from fulgurite.dialects.torch.decompositions.base import (
 )
 from fulgurite.dialects.torch.decompositions.reductions import count, mean, mean_and_squares, total
 from fulgurite.ir import sizes
-from fulgurite.ir.builder import facts
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.sizes import Shape
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
@@ -161,7 +161,7 @@ def _(outs: Types, x: Value, weight: Any, bias: Any, *rest: Any) -> Any:
     running_mean, running_var, training, momentum, eps = rest
     _check_dtypes(x, weight, bias, running_mean, running_var)
     freedom = count(x, _all_but_channels(x)) - 1
-    decline_if(not training or facts().at_most(freedom, 0))
+    decline_if(not training or shape_env().at_most(freedom, 0))
     y, center, scale, squares = _train(outs, x, weight, bias, eps)
     moved = (
         momentum * new + (1 - momentum) * old.to(new.dtype)

@@ -18,7 +18,7 @@ from fulgurite.dialects.torch.decompositions.base import (
     widen,
 )
 from fulgurite.ir import sizes
-from fulgurite.ir.builder import facts
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
@@ -89,7 +89,7 @@ def _variance_and_mean(out: TensorType, x: Value, dims: Dims, correction: Any) -
         raise Declined
     dtype, (x,), dims = x.dtype, floats(x), axes(x, dims)
     freedom = count(x, dims) - int(correction)
-    decline_if(facts().at_most(freedom, 0))
+    decline_if(shape_env().at_most(freedom, 0))
     if x.device.type != "cpu":
         center, squares = mean_and_squares(x, dims)
     elif dtype != torch.float64:

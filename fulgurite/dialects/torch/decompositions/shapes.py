@@ -14,13 +14,13 @@ from fulgurite.dialects.torch.decompositions.base import (
     positions,
     widen,
 )
-from fulgurite.ir.builder import facts
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Operand, Value
 
 # Above this, a kernel that chooses among the parts for each element loses to ATen's copies.
-_MOST_PARTS = 8
+_MAX_PARTS = 8
 
 
 @decomposition(
@@ -48,17 +48,17 @@ def _(out: TensorType, x: Value, first: int = 0, second: int = -1) -> Value:
 
 
 def _from_start(index: Size, size: Size) -> Size:
-    return index if facts().at_most(0, index) else index + size
+    return index if shape_env().at_most(0, index) else index + size
 
 
 def _start_of(start: Size | None, size: Size) -> Size:
     """The first index of a slice that is not empty."""
     start = 0 if start is None else _from_start(start, size)
-    return start if facts().at_most(0, start) else 0
+    return start if shape_env().at_most(0, start) else 0
 
 
 def _window(x: Value, dim: int, start: Size, length: Size, step: int = 1) -> Value:
-    decline_if(not facts().at_most(1, length))
+    decline_if(not shape_env().at_most(1, length))
     if step == 1 and start == 0 and length == x.shape[dim]:
         return x
     window = prim.slice(x, dim, start, start + (length - 1) * step + 1, step)
@@ -83,17 +83,19 @@ def _(outs: Any, x: Value, lengths: Any, dim: int) -> list[Value]:
     parts = outs if isinstance(outs, tuple) else (outs,)
     dim = axis(x, dim)
     starts = offsets(parts, dim)
-    return [_window(x, dim, starts[at], part.shape[dim]) for at, part in enumerate(parts)]
+    return [_window(x, dim, starts[index], part.shape[dim]) for index, part in enumerate(parts)]
 
 
 @decomposition("unbind.int")
 def _(outs: Any, x: Value, dim: int) -> list[Value]:
     parts = outs if isinstance(outs, tuple) else (outs,)
-    return [reshape_to(_window(x, axis(x, dim), at, 1), p.shape) for at, p in enumerate(parts)]
+    return [
+        reshape_to(_window(x, axis(x, dim), index, 1), p.shape) for index, p in enumerate(parts)
+    ]
 
 
 def _join(out: TensorType, parts: Sequence[Value], dim: int, lengths: Sequence[Size]) -> Value:
-    decline_if(len(parts) > _MOST_PARTS)
+    decline_if(len(parts) > _MAX_PARTS)
     parts = [
         reshape_to(part.to(out.dtype), with_size(out.shape, dim, length))
         for part, length in zip(parts, lengths, strict=True)
@@ -122,7 +124,7 @@ def _(out: TensorType, x: Value, repeats: Sequence[Size]) -> Value:
 
 
 def _pad(x: Value, dim: int, before: Size, after: Size, value: Operand) -> Value:
-    decline_if(not (facts().at_most(0, before) and facts().at_most(0, after)))
+    decline_if(not (shape_env().at_most(0, before) and shape_env().at_most(0, after)))
     return x if before == 0 and after == 0 else prim.pad(x, dim, before, after, value)
 
 

@@ -1,0 +1,1 @@
+"""Turns writes and views into ops on values."""

@@ -1,0 +1,171 @@
+"""Runs a Dynamo graph on fake tensors under a recorder."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, IntegerAttr, StringAttr, i64
+
+from fulgurite import torch_internals as internals
+from fulgurite.capture.custom_function import record_custom_function
+from fulgurite.capture.locations import blame, location_of_node
+from fulgurite.capture.recorder import Recorder
+from fulgurite.dialects.torch.aten import aten
+from fulgurite.ir import sizes
+from fulgurite.ir.errors import Location, Unsupported
+
+_FLOAT_ARITHMETIC = {
+    getattr(operator, name): name
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")
+}
+
+
+class GraphRecorder:
+    """The modes that a graph switches, which last across its subgraphs."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        # The fake for each tensor that the graph holds as an attribute, by its id.
+        self.held: dict[int, torch.Tensor] = {}
+        self._autocasts: list[Any] = []
+        self._checkpoints = 0
+        self._saved: list[tuple[torch.Tensor, tuple[int, int]]] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record, and leave PyTorch's modes as they were, whatever the graph does."""
+        self.recorder.slots.in_inference_mode = torch.is_inference_mode_enabled()
+        grad_mode = torch.is_grad_enabled()
+        try:
+            # Inference mode would skip autograd, which expands composite ops for the recorder.
+            with (
+                torch.inference_mode(False),
+                torch.set_grad_enabled(grad_mode),
+                internals.watching_saved_tensors(self.note_saved),
+                self.recorder.recording(),
+            ):
+                yield
+            if self._autocasts:
+                raise Unsupported("it leaves an autocast region open")
+            if any(self._version(tensor) != version for tensor, version in self._saved):
+                raise Unsupported("it overwrites a tensor that backward needs")
+        finally:
+            while self._autocasts:
+                internals.EXIT_AUTOCAST(self._autocasts.pop())
+            # Autocast would otherwise keep its casts of fake weights.
+            torch.clear_autocast_cache()
+
+    def note_saved(self, tensor: torch.Tensor) -> None:
+        self._saved.append((tensor, self._version(tensor)))
+
+    def _version(self, tensor: torch.Tensor) -> tuple[int, int]:
+        memory = self.recorder.memory(tensor)
+        return internals.version_of(tensor), memory.hidden_writes if memory else 0
+
+    def run(self, graph: fx.GraphModule, *inputs: Any) -> Any:
+        arguments, env = iter(inputs), {}
+        builder = self.recorder.builder
+        for node in graph.graph.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
+            if node.op == "output":
+                return args[0]
+            if place := location_of_node(node):
+                builder.provenance = builder.provenance._replace(location=_location(place))
+            if node.op == "placeholder":
+                env[node] = next(arguments)
+            elif node.op == "get_attr":
+                held = operator.attrgetter(node.target)(graph)
+                env[node] = self.held.get(id(held), held)
+            else:
+                self.recorder.target = node.target
+                try:
+                    env[node] = self._call(node, list(args), dict(kwargs))
+                    self.recorder.end_node()
+                except Unsupported as reason:
+                    blame(reason, node)
+                    raise
+            if self.recorder.slots.in_inference_mode and torch.is_grad_enabled():
+                raise Unsupported("it enables grad inside inference mode")
+
+    def _call(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        target: Any = node.target
+        if node.op == "call_method":
+            if target == "item" and not isinstance(args[0], torch.Tensor):
+                return args[0]  # Dynamo passes a changing float as a tensor.
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        if isinstance(target, internals.HigherOrderOperator):
+            if target.name() == "autograd_function_apply":
+                return record_custom_function(self, args[0], args[1], args[2:], kwargs)
+            return self._checkpoint(args[0], args[1:])
+        if target is F.linear:
+            return self._linear(*args, **kwargs)
+        if target is F.one_hot:  # Traced, it may check no index.
+            return self.recorder.record_whole(aten("one_hot"), *_one_hot_arguments(*args, **kwargs))
+        if target in (F.dropout, torch.dropout) and _drops_nothing(*args, **kwargs):
+            return args[0] if args else kwargs["input"]  # PyTorch's tracing rule makes a copy.
+        if target is internals.ENTER_AUTOCAST:
+            self._autocasts.append(target(*args, **kwargs))
+            return self._autocasts[-1]
+        if target is internals.EXIT_AUTOCAST:
+            self._autocasts.remove(args[0])
+        if target is internals.ENTER_INFERENCE_MODE:
+            return self._switch_inference(args[0], not args[0])
+        if target is internals.EXIT_INFERENCE_MODE:
+            return self._switch_inference(*args[0])
+        result = target(*internals.with_positions_selected(target, args), **kwargs)
+        if target is internals.GET_DATA and (view := self.recorder.slot(result).view):
+            view.hides_writes = True
+        if isinstance(result, torch.SymFloat) and target in _FLOAT_ARITHMETIC:
+            return self._exactly(_FLOAT_ARITHMETIC[target], args)
+        return result
+
+    def _switch_inference(self, enabled: bool, grad_mode: bool) -> tuple[bool, bool]:
+        before = self.recorder.slots.in_inference_mode, torch.is_grad_enabled()
+        self.recorder.slots.in_inference_mode = enabled
+        torch.set_grad_enabled(grad_mode)
+        return before
+
+    def _exactly(self, name: str, operands: list[Any]) -> Any:
+        """Float arithmetic as it was written, which sympy would have reordered."""
+        if any(isinstance(x, float) and x == 0 and math.copysign(1, x) < 0 for x in operands):
+            raise Unsupported("it combines a changing float with -0.0")
+        fakes = self.recorder.fakes
+        return fakes.number(sizes.call(name, *map(fakes.size, operands)))
+
+    def _linear(self, input: Any, weight: Any, bias: Any = None) -> Any:
+        """One op, not its transposes and reshapes. Autocast and checkpoint policies see those."""
+        if internals.any_autocast_enabled() or weight.ndim != 2 or self.recorder.keeps is not None:
+            return F.linear(input, weight, bias)
+        return self.recorder.record_whole(aten("linear"), input, weight, bias)
+
+    def _checkpoint(self, body: fx.GraphModule, args: list[Any]) -> Any:
+        builder = self.recorder.builder
+        outer = builder.provenance
+        if outer.checkpoint is None:
+            builder.provenance = outer._replace(checkpoint=IntegerAttr(self._checkpoints, i64))
+            self._checkpoints += 1
+            self.recorder.keeps = internals.checkpoint_policy(body)
+        outputs = self.run(body, *args)
+        builder.provenance = outer
+        if outer.checkpoint is None:
+            self.recorder.keeps = None
+        return outputs
+
+
+def _one_hot_arguments(input: Any, num_classes: Any = -1) -> tuple[Any, Any]:
+    return input, num_classes
+
+
+def _drops_nothing(input: Any, p: Any = 0.5, training: bool = True, *_: Any, **named: Any) -> bool:
+    return 0 <= p <= 1 and (p == 0 or not named.get("train", training))
+
+
+@functools.lru_cache(maxsize=4096)
+def _location(place: Location) -> FileLineColLoc:
+    return FileLineColLoc(StringAttr(place.file), IntAttr(place.line), IntAttr(0))

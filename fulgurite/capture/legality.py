@@ -1,0 +1,76 @@
+"""Refuses the graphs that do something which the recorder would not see.
+
+This runs first, since some of those calls would leave PyTorch changed even on fake tensors.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fulgurite import torch_internals as internals
+from fulgurite.capture.locations import blame
+from fulgurite.dialects.torch import collectives
+from fulgurite.ir.errors import UnsoundTrace, Unsupported
+
+_HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint")
+_AUTOGRAD_CALLS = ("requires_grad_", "retain_grad", "register_hook", "backward", "grad")
+_TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
+# Calls without a tensor or number as a result, whose effects are recorded or have no meaning.
+_WITHOUT_VALUE = (
+    operator.setitem,
+    operator.getitem,
+    torch.broadcast_shapes,
+    internals.SET_GRAD_ENABLED,
+    internals.ENTER_AUTOCAST,
+    internals.EXIT_AUTOCAST,
+    internals.ENTER_INFERENCE_MODE,
+    internals.EXIT_INFERENCE_MODE,
+)
+_WITHOUT_VALUE_PREFIXES = ("_foreach_", "_fused_", "_assert_async", "_log_api_usage_once")
+
+
+def check_legality(graph: fx.GraphModule) -> None:
+    graphs = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
+    contexts = filter(None, map(internals.checkpoint_contexts, graphs))
+    if not all(map(internals.is_selective, contexts)):
+        raise UnsoundTrace("it gives checkpoint a context_fn other than a selective policy")
+    calls = (node for each in graphs for node in each.graph.nodes if node.op.startswith("call_"))
+    reasons = [blame(reason, node) for node in calls if (reason := _reason(node))]
+    if reasons:
+        raise next((each for each in reasons if isinstance(each, UnsoundTrace)), reasons[0])
+
+
+def _reason(node: fx.Node) -> Unsupported | None:
+    if "stream" in node.meta.get("custom", ()):
+        # Dynamo only notes the stream, so its graph would run everything on the current one.
+        return UnsoundTrace("it does work on another stream")
+    if str(getattr(node.target, "__module__", "")).startswith(_TRANSFORM_MODULES):
+        # Under a transform, Dynamo drops the backward of a custom Function.
+        return UnsoundTrace("it uses a torch.func transform or forward-mode differentiation")
+    return Unsupported(objection) if (objection := _objection(node)) else None
+
+
+def _objection(node: fx.Node) -> str | None:
+    target: Any = node.target
+    name = target if isinstance(target, str) else getattr(target, "__name__", str(target))
+    if node.op == "call_module":
+        return f"it calls the module {name}, which Dynamo did not trace"
+    if isinstance(target, internals.HigherOrderOperator):
+        return None if name in _HIGHER_ORDER else f"it uses the higher-order operator {name}"
+    if isinstance(target, internals.OpOverload | internals.OpOverloadPacket):
+        # A wait is for all earlier work, which passes would move past it.
+        is_left = str(target).startswith("streams.") or collectives.is_left_to_eager(target)
+        return f"it calls {target}" if is_left else None
+    if name in _AUTOGRAD_CALLS or (target is getattr and node.args[1] == "grad"):
+        return f"it calls {name}, which acts on autograd's graph"
+    if _has_value(node.meta.get("example_value")) or target in _WITHOUT_VALUE:
+        return None
+    on_tensor = node.op == "call_method" and name.endswith("_")
+    return None if on_tensor or name.startswith(_WITHOUT_VALUE_PREFIXES) else f"it calls {name}"
+
+
+def _has_value(example: Any) -> bool:
+    kinds = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool | int | float
+    return isinstance(example, kinds | tuple | list)

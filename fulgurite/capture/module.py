@@ -1,0 +1,104 @@
+"""Builds the module for one Dynamo graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import fx
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Attribute, Block
+
+from fulgurite import torch_internals as internals
+from fulgurite.capture.data_assignments import drop_idle_assignments
+from fulgurite.capture.failures import keep_what_may_fail
+from fulgurite.capture.inputs import Input, describe_inputs, held_tensors
+from fulgurite.capture.interpreter import GraphRecorder
+from fulgurite.capture.legality import check_legality
+from fulgurite.capture.outputs import emit_outputs
+from fulgurite.capture.recorder import Recorder
+from fulgurite.capture.replays import RandomOpWatcher, choose_rng
+from fulgurite.dialects.torch import autograd, boundary
+from fulgurite.ir import functions, layouts, sizes
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.literals import LiteralAttr
+from fulgurite.ir.types import TensorType, has_grad, without_grad
+from fulgurite.ir.value import Value
+
+
+@attrs.frozen
+class Captured:
+    module: ModuleOp
+    # The last arguments of @main, which are the same tensors at every call.
+    held: Sequence[torch.Tensor]
+    # The inputs that arrive as a tensor, and that @main takes as a float.
+    boxed: Sequence[int]
+    # Dynamo's symbolic number for each of the module's symbols.
+    symbols: Mapping[str, Any]
+
+
+def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
+    """Raises `Unsupported` if the module could not behave as the graph does."""
+    if internals.in_transform():
+        raise Unsupported("it runs under a torch.func transform or forward-mode differentiation")
+    drop_idle_assignments(graph)
+    check_legality(graph)
+    inputs, symbols = describe_inputs(graph, examples)
+    held = held_tensors(graph)
+    module, block = ModuleOp([]), Block(arg_types=[each.type for each in inputs])
+    builder = Builder(module, block)
+    builder.facts.set_hints(symbols.hints)
+    recorder, grad_mode = RandomOpWatcher(builder, tracks_grad=True), torch.is_grad_enabled()
+    graphs = GraphRecorder(recorder)
+    with graphs.recording():
+        fakes = [_bind(recorder, *each) for each in zip(inputs, block.args, strict=True)]
+        graphs.held = dict(zip(map(id, held), fakes[len(examples) :], strict=True))
+        returned = emit_outputs(recorder, fakes, graphs.run(graph, *fakes))
+        if torch.is_grad_enabled() != grad_mode:
+            boundary.set_grad_enabled(not grad_mode)
+    block.add_op(ReturnOp(*(value.ssa for value in returned)))
+    keep_what_may_fail(module, block)
+    functions.erase_dead_ops(block)
+    if not _has_gradients(block):
+        block = _without_gradients(block)
+    for each, arg in zip(inputs, block.args, strict=True):
+        arg.name_hint = each.name
+    _add_main(module, block, inputs)
+    choose_rng(module, has_own_gradient=_has_gradients(block) and not recorder.samples_without_grad)
+    boxed = [index for index, each in enumerate(inputs) if each.is_boxed]
+    return Captured(module, held, boxed, symbols.numbers)
+
+
+def _bind(recorder: Recorder, described: Input, arg: Any) -> Any:
+    if isinstance(described.type, TensorType):
+        return recorder.bind(Value(arg), described.strides, is_leaf=described.is_leaf)
+    return recorder.bind_scalar(Value(arg), described.expression)
+
+
+def _has_gradients(block: Block) -> bool:
+    ops = (op for op in functions.ops_of(block) if op.operator is not boundary.write_back)
+    return any(has_grad(type) for op in ops for type in op.result_types)
+
+
+def _without_gradients(block: Block) -> Block:
+    plain = Block(arg_types=map(without_grad, block.arg_types))
+    autograd.copy_without_gradients(
+        block.ops, plain, dict(zip(block.args, plain.args, strict=True))
+    )
+    return plain
+
+
+def _add_main(module: ModuleOp, block: Block, inputs: Sequence[Input]) -> None:
+    main: FuncOp = functions.add_function(module, "main", block)
+    functions.set_argument_attributes(main, [_attributes(each) for each in inputs])
+    functions.move_to_front(main)
+
+
+def _attributes(described: Input) -> dict[str, Attribute]:
+    if isinstance(described.type, TensorType):
+        contiguous = described.strides == layouts.dense_strides(described.type.shape)
+        return {} if contiguous else {layouts.STRIDES: LiteralAttr.of(described.strides)}
+    is_symbol = sizes.is_symbolic(described.expression) and described.expression.is_Symbol
+    return {functions.SYMBOL: StringAttr(described.expression.name)} if is_symbol else {}

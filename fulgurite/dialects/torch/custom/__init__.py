@@ -1,0 +1,1 @@
+"""Ops that run a user's kernel, or follow a user's gradient rule."""

@@ -1,0 +1,123 @@
+"""Ties a user's gradient rule to the ops that it is for.
+
+A tied op is one of `rule.*`. It computes what the original does, but no pass takes it for that,
+and PyTorch's autograd differentiates it by the rule. So the rule also holds in `@reference`.
+"""
+
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from fulgurite.dialects.torch.aten import Aten
+from fulgurite.dialects.torch.custom.kernels import KernelOp, run_with_gradient_rule
+from fulgurite.ir import functions
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.op import Op, argument_for, source_line
+from fulgurite.ir.operator import GRADIENTS, Operator, Rule
+from fulgurite.ir.types import has_grad, is_static, without_grad
+from fulgurite.ir.value import OPERATORS, Value
+from fulgurite.runtime.functions import flatten
+
+
+@attrs.frozen(eq=False)
+class UserRule:
+    name: str
+    operator: Operator
+    rule: Rule
+    keeps_values: bool
+    tied: "Tied" = attrs.field(
+        init=False, default=attrs.Factory(lambda self: self._define_tied(), takes_self=True)
+    )
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.rule(*arguments)
+
+    def _define_tied(self) -> "Tied":
+        original = self.operator
+        stem = f"rule.{self.name}.{original.name.removeprefix('torch.')}"
+        names = itertools.chain([stem], (f"{stem}_{count}" for count in itertools.count(2)))
+
+        def run(arguments: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+            assert original.impl is not None
+            return tuple(result.detach() for result in flatten(original.impl(*arguments)))
+
+        tied = Tied(
+            next(name for name in names if name not in OPERATORS),
+            original.parameters,
+            original.infer,
+            lambda *arguments: run_with_gradient_rule(tied, run, arguments),
+            effect=original.effect,
+            infers_slowly=original.infers_slowly,
+            original=original,
+        )
+        GRADIENTS[tied.name] = self.rule
+        return tied
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class Tied(Operator):
+    original: Operator = attrs.field(kw_only=True)
+
+    def effect_of(self, op: Op) -> Any:
+        return self.original.effect_of(op)
+
+
+def rules_of_the_process() -> list[UserRule]:
+    """Those that eager does not know. A kernel's op has its rule wherever it runs."""
+    rules = (rule for rule in GRADIENTS.values() if isinstance(rule, UserRule))
+    return [rule for rule in rules if not isinstance(rule.operator, KernelOp)]
+
+
+def tie(module: ModuleOp, rules: Iterable[UserRule]) -> None:
+    by_operator = {rule.operator: rule for rule in rules}
+    for op in functions.bodies(module):
+        rule = by_operator.get(op.operator)
+        if rule and any(map(has_grad, op.result_types)) and not _declines(rule, op, module):
+            _swap(op, rule.tied)
+
+
+def untie(module: ModuleOp, kept: Collection[Op] = ()) -> None:
+    """Leaves `kept`, and what `autodiff` has copied into `@reference`."""
+    for op in functions.bodies(module):
+        if isinstance(op.operator, Tied) and op not in kept:
+            _swap(op, op.operator.original)
+
+
+def _declines(rule: UserRule, op: Op, module: ModuleOp) -> bool:
+    """Whether the rule leaves this op to PyTorch's formula."""
+    if not isinstance(op.operator, Aten):
+        return False
+    block = Block()
+
+    def stand_in(value: Any) -> Any:
+        if is_static(value.type):
+            return argument_for(value)
+        return Value(block.insert_arg(without_grad(value.type), len(block.args)))
+
+    outs = tuple(map(stand_in, op.results))
+    grads = tuple(stand_in(y) if has_grad(y.type) else None for y in op.results)
+    leading = (grads[0], outs[0]) if len(outs) == 1 else (grads, outs)
+    try:
+        with Builder(module, block):
+            return rule(*leading, *op.substitute(stand_in)) is NotImplemented
+    except InvalidIR as error:
+        raise InvalidIR(f"{source_line(op)}: in the gradient of {op.name}, {error}") from None
+
+
+def _swap(op: Op, operator: Operator) -> None:
+    twin = operator.op_class.create(
+        operands=op.operands,
+        result_types=op.result_types,
+        properties=dict(op.properties),
+        attributes=dict(op.attributes),
+    )
+    twin.location = op.location
+    assert op.parent is not None
+    op.parent.insert_op_before(twin, op)
+    functions.replace_op(op, twin.results)

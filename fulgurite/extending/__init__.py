@@ -1,1 +1,0 @@
-"""What users build passes, rules and ops from. The names are public as `fulgurite.<name>`."""

@@ -1,0 +1,1 @@
+"""Calls Dynamo, and decides for each graph whether it runs compiled or in eager."""

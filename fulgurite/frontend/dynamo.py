@@ -1,0 +1,190 @@
+"""Runs a callable under Dynamo, apart from every other Program."""
+
+import copy
+import functools
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+import torch
+from torch import fx, nn
+from torch.compiler import is_dynamo_compiling
+from xdsl.passes import ModulePass
+
+from fulgurite import torch_internals as internals
+from fulgurite.frontend.fallbacks import Fallbacks, Kind
+from fulgurite.frontend.frame_hook import Captured, FrameHook, first_line, is_at_work
+from fulgurite.frontend.graph import Graph, Restart
+from fulgurite.ir.errors import Location
+from fulgurite.torch_internals import dynamo
+
+_serial = itertools.count()
+
+
+@attrs.frozen
+class CompileOptions:
+    passes: tuple[ModulePass, ...]
+    dynamic: bool | None
+    fullgraph: bool
+    example: tuple[Sequence[Any], Mapping[str, Any]] | None
+    check: bool = False
+    fallback: bool = True
+
+
+class Frontend:
+    def __init__(self, function: Callable[..., Any], options: CompileOptions) -> None:
+        self.function, self.options = function, options
+        self.fallbacks = Fallbacks(options.passes, allowed=options.fallback)
+        name = getattr(function, "__qualname__", type(function).__name__)
+        self.frame_hook = FrameHook(
+            name, _definition(function), self.fallbacks, fullgraph=options.fullgraph
+        )
+        # Dynamo keeps a backend and what it returns for good, so neither may keep a Program.
+        backend = weakref.WeakMethod(self._backend)
+        self._weak_backend = lambda graph, examples: backend()(graph, examples)  # pyright: ignore[reportOptionalCall]
+        untraced = functools.partial(_note_untraced, self.fallbacks, self.frame_hook.place)
+
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling():
+                untraced()
+            return function(*args, **kwargs)
+
+        def open_entry(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling():
+                untraced()
+            return callee(*args, **kwargs)
+
+        self._entry, self._open_entry = self._supervised(entry), self._supervised(open_entry)
+        # A replica's tracer is a copy, which has to keep the backend alive.
+        self._original: Frontend | None = None
+        if options.example is not None:
+            self._capture(*options.example)
+
+    def _supervised(self, entry: Callable[..., Any]) -> Callable[..., Any]:
+        # Dynamo keeps its cache and its history of shapes by code object and name.
+        entry.__code__ = entry.__code__.replace(co_name=f"program_{next(_serial)}")
+        self.frame_hook.entries.add(entry.__code__)
+        return dynamo.compile_supervised(
+            entry,
+            self._weak_backend,
+            self.frame_hook,
+            self.frame_hook.failed_guards.append,
+            dynamic=self.options.dynamic,
+            fullgraph=self.options.fullgraph,
+        )
+
+    def for_replica(self, replica: Callable[..., Any]) -> Self:
+        """A tracer that calls a copy of the model through the same compiled code."""
+        twin = copy.copy(self)
+        twin.function, twin._entry = replica, functools.partial(self._open_entry, replica)
+        twin._original = self
+        return twin
+
+    def is_inlined(self) -> bool:
+        """Whether the caller is being traced, and that trace may take in the model as it is."""
+        if not self.fallbacks.are_refused:
+            return torch.compiler.is_compiling()
+        return is_dynamo_compiling() and is_at_work(self.frame_hook.identity)
+
+    def is_hidden_from_trace(self) -> bool:
+        """The opposite, for code that another's Dynamo runs instead of tracing it."""
+        is_refused = self.fallbacks.are_refused
+        return is_refused and dynamo.is_tracing() and not is_at_work(self.frame_hook.identity)
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not is_dynamo_compiling():
+            return self._enter(self._entry, self.function, args, kwargs)
+        if self.is_inlined():
+            return self.function(*args, **kwargs)
+        return apart(self.call, args, kwargs)
+
+    def call_forward(self, forward: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call a module's `forward`, which unlike the module runs no hooks."""
+        if self.is_inlined():
+            return forward(*args, **kwargs)
+        if is_dynamo_compiling():
+            return apart(self.call_forward, forward, args, kwargs)
+        return self._enter(functools.partial(self._open_entry, forward), forward, args, kwargs)
+
+    def note_eager_call(self, reason: str) -> None:
+        self.fallbacks.note(Kind.CALL, reason, self.frame_hook.place)
+
+    def _enter(
+        self, compiled: Any, plain: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if internals.has_global_module_hooks() and not self.frame_hook.thread.only_capturing:
+            self.note_eager_call("a global module hook is registered, which Dynamo does not guard")
+            return plain(*args, **kwargs)
+        try:
+            return compiled(*args, **kwargs)
+        except dynamo.BackendCompilerFailed as failure:
+            # The error of a pass or of the verifier says more than Dynamo's wrapper around it.
+            raise failure.inner_exception from failure.inner_exception.__cause__
+        except Restart as failure:
+            reason = str(failure)
+        # Only the model's own code can catch the error, or show where it is.
+        if not self.fallbacks.are_refused:
+            self.note_eager_call(reason)
+            return plain(*args, **kwargs)
+        plain(*args, **kwargs)
+        return self.note_eager_call(f"{reason}, and the model went on")
+
+    def _capture(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Compile for these inputs, but run nothing."""
+        self.frame_hook.thread.only_capturing = True
+        try:
+            # Past a graph break, Dynamo would have to run the code before it.
+            with torch.set_grad_enabled(torch.is_grad_enabled()), dynamo.refusing_graph_breaks():
+                self.call(args, kwargs)
+        except Captured:
+            pass
+        except dynamo.GraphBreak as error:
+            if self.options.fullgraph:
+                raise
+            self.frame_hook.deferred = f"a graph break: {first_line(error)}"
+        finally:
+            self.frame_hook.thread.only_capturing = False
+
+    def _backend(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        options = self.options
+        compiled = Graph(graph, examples, options.passes, self.fallbacks, check=options.check)
+        self.frame_hook.graphs.append(compiled)
+
+        thread, weak = self.frame_hook.thread, weakref.ref(compiled)
+
+        def run(*inputs: Any) -> Any:
+            if thread.only_capturing:
+                raise Captured
+            return Graph.__call__(weak(), *inputs)  # pyright: ignore[reportArgumentType]
+
+        return run
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+apart: Any = torch.compiler.disable(
+    _call, reason="this Program has to run its own passes, so no other graph can include it"
+)
+
+
+@torch.compiler.disable
+def _note_untraced(fallbacks: Fallbacks, place: Location | None) -> None:
+    """Dynamo declines some calls without asking the supervisor."""
+    if torch.compiler.is_exporting():
+        fallbacks.note(Kind.CALL, "torch.export traces the model itself", place)
+    elif internals.dispatch_modes_active():
+        fallbacks.note(Kind.CALL, "Dynamo traces nothing under a TorchDispatchMode", place)
+    elif fallbacks.are_refused:
+        fallbacks.note(Kind.CALL, "Dynamo is switched off, or another tracer is at work", place)
+
+
+def _definition(function: Any) -> Location | None:
+    if isinstance(function, nn.Module):
+        function = inspect.getattr_static(type(function), "forward")
+    code = getattr(function, "__code__", None)
+    return None if code is None else Location(code.co_filename, code.co_firstlineno)

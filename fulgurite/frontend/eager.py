@@ -1,0 +1,69 @@
+"""Running a Dynamo graph as eager would have run the code that it came from."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from fulgurite import torch_internals as internals
+
+
+def _checkpoint(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    contexts = internals.checkpoint_contexts(body) or noop_context_fn
+    return checkpoint(body, *args, use_reentrant=False, context_fn=contexts)
+
+
+def faithful_to_eager(graph: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo's own checkpoint operator would draw a new dropout mask in backward."""
+    for module in graph.modules():
+        if isinstance(module, fx.GraphModule):
+            for node in module.graph.nodes:
+                higher_order = isinstance(node.target, internals.HigherOrderOperator)
+                if higher_order and node.target.name() == "tag_activation_checkpoint":
+                    node.target = _checkpoint
+                    module.recompile()
+    return graph
+
+
+def has_custom_function(graph: fx.GraphModule) -> bool:
+    """Dynamo's stand-in for one checks no versions, and has wrong second derivatives."""
+    graphs = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
+    targets = (node.target for each in graphs for node in each.nodes)
+    return any(getattr(target, "__name__", "") == "autograd_function_apply" for target in targets)
+
+
+def writes_to_leaf(tensor: torch.Tensor) -> bool:
+    base = internals.view_base(tensor)
+    return tensor.requires_grad and (tensor if base is None else base).is_leaf
+
+
+def any_overlap(inputs: Sequence[Any], written: Collection[int]) -> bool:
+    """Whether an input that is written to may share elements with another input."""
+    # Two storages can wrap one NumPy array. Their ranges are quicker to get than a tensor's.
+    memory = sorted(
+        (storage.data_ptr(), storage.nbytes(), index)
+        for index, x in enumerate(inputs)
+        if isinstance(x, torch.Tensor) and (storage := x.untyped_storage()).data_ptr()
+    )
+    suspects, end, last = set(), 0, 0
+    for start, length, index in memory:
+        if start < end:
+            suspects.update((index, last))
+        if start + length > end:
+            end, last = start + length, index
+    end = end_of_written = 0
+    for start, stop, index in sorted((*_span(inputs[index]), index) for index in suspects):
+        if start < stop and start < (end if index in written else end_of_written):
+            return True
+        end = max(end, stop)
+        end_of_written = max(end_of_written, stop if index in written else 0)
+    return False
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(
+        tensor.numel()
+    )

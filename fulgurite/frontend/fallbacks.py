@@ -1,0 +1,73 @@
+"""What ran in eager in place of compiled code, and whether that is allowed."""
+
+import enum
+from collections import Counter
+from collections.abc import Sequence
+
+import attrs
+from xdsl.passes import ModulePass
+
+from fulgurite.dialects.torch.custom.gradients import rules_of_the_process
+from fulgurite.ir.errors import Diagnostic, Location
+from fulgurite.passes import Autodiff
+from fulgurite.pipelines import keeps_values, name_of
+
+
+class FellBack(Diagnostic):
+    """Code would have to run in eager, and the Program does not allow that."""
+
+
+class Kind(enum.Enum):
+    CALL = "a call"
+    GRAPH = "a graph"
+    # Autograd differentiates the graph as it was before `autodiff`.
+    BACKWARD = "the backward of the graph"
+
+
+@attrs.frozen
+class Fallback:
+    kind: Kind
+    reason: str
+    place: Location | None
+
+    def __str__(self) -> str:
+        what = f"{self.kind.value} at {self.place}" if self.place else self.kind.value
+        return f"{what} in eager{',' if self.kind is Kind.BACKWARD else ':'} {self.reason}"
+
+
+class Fallbacks:
+    """Eager runs no pass, so it can stand in only for a pipeline that keeps values."""
+
+    def __init__(self, passes: Sequence[ModulePass], *, allowed: bool = True) -> None:
+        self._passes, self._allowed = passes, allowed
+        self.counts = Counter[Fallback]()
+        self.review()
+
+    def review(self) -> None:
+        """A gradient rule may have been defined meanwhile."""
+        self.are_refused = self._objection(Kind.CALL) is not None
+
+    def note(self, kind: Kind, reason: str, place: Location | None) -> None:
+        """Call before eager runs. Raises `FellBack` if it must not."""
+        if objection := self._objection(kind):
+            raise FellBack(f"{Fallback(kind, reason, None)}\n  {objection}", place)
+        self.counts[Fallback(kind, reason, place)] += 1
+
+    def _objection(self, kind: Kind) -> str | None:
+        if not self._allowed:
+            return "that is an error with fallback=False"
+        passes = list(self._passes)
+        autodiff = next(
+            (index for index, each in enumerate(passes) if isinstance(each, Autodiff)), None
+        )
+        rules = [] if autodiff is None else rules_of_the_process()
+        if kind is Kind.BACKWARD:
+            passes, rules = passes[autodiff:], []
+        dropped = [f"the pass '{name_of(each)}'" for each in passes if not keeps_values(each)]
+        dropped += [f"the gradient rule for {r.operator}" for r in rules if not r.keeps_values]
+        if not dropped:
+            return None
+        return (
+            f"eager would drop {dropped[0]}; if it changes nothing but rounding, "
+            "declare it with keeps_values=True"
+        )

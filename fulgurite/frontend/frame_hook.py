@@ -1,0 +1,154 @@
+"""Decides, for each frame that Dynamo meets, whether it is compiled, and keeps what came of it."""
+
+import contextlib
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+
+from fulgurite.capture.locations import innermost
+from fulgurite.frontend import progress
+from fulgurite.frontend.fallbacks import Fallbacks, Kind
+from fulgurite.frontend.graph import Graph, Restart
+from fulgurite.ir.errors import Location
+from fulgurite.torch_internals import dynamo
+
+# How often one Program compiles one function, before further kinds of call run in eager.
+RECOMPILE_LIMIT = 32
+
+
+class Captured(BaseException):
+    """Ends a call once its first graph is compiled. No `except Exception` of the model sees it."""
+
+
+class _Thread(threading.local):
+    only_capturing = False
+    # The id of the supervisor whose frame Dynamo is tracing.
+    at_work: int | None = None
+
+
+_any = _Thread()
+
+
+@torch.compiler.assume_constant_result
+def is_at_work(identity: int) -> bool:
+    """Whether the supervisor with this id is the one that traces the caller."""
+    return _any.at_work == identity
+
+
+class FrameHook:
+    def __init__(
+        self, name: str, place: Location | None, fallbacks: Fallbacks, *, fullgraph: bool
+    ) -> None:
+        self.name, self.place, self.fallbacks, self._fullgraph = name, place, fallbacks, fullgraph
+        self.identity = id(self)
+        self.graphs: list[Graph] = []
+        # Dynamo's message for each graph break, to its place.
+        self.graph_breaks: dict[str, str] = {}
+        # Why capture had to be left to the first real call.
+        self.deferred: str | None = None
+        # For each function that was compiled again, Dynamo's account of the guard that failed.
+        self.recompiles: list[tuple[CodeType, str]] = []
+        self.failed_guards: list[str] = []
+        # The frames with which a call starts, so that their caller can start over.
+        self.entries: set[CodeType] = set()
+        self.thread = _Thread()
+        self._attempts = Counter[CodeType]()
+        self._given_up: dict[CodeType, tuple[str, Location | None]] = {}
+
+    def __call__(self, code: CodeType, convert: Callable[[], Any]) -> Any:
+        name, place = self.name, self.place
+        if code not in self.entries:
+            name, place = code.co_qualname, Location(code.co_filename, code.co_firstlineno)
+        if code not in self._given_up and self._attempts[code] >= RECOMPILE_LIMIT:
+            self._reach_limit(code, name, place)
+        if code in self._given_up:
+            return self._in_eager(*self._given_up[code])
+        self._attempts[code] += 1
+        known = len(self.graphs)
+        self.failed_guards.clear()
+        self.fallbacks.review()
+        try:
+            converted, breaks = self._convert(name, convert)
+        except dynamo.BackendCompilerFailed:
+            raise
+        except Exception as error:  # noqa: BLE001
+            del self.graphs[known:]
+            return self._after_failure(
+                code, name, innermost(dynamo.stack_of(error)) or place, error
+            )
+        if self._attempts[code] > 1 and self.failed_guards:
+            self.recompiles.append((code, self.failed_guards[0]))
+        for graph in self.graphs[known:]:
+            graph.may_restart = code in self.entries
+        endings = (graph.graph_break for graph in self.graphs[known:])
+        where, reason = next(filter(None, endings), (f"in {name}", None))
+        for message in breaks or filter(None, [reason]):
+            if self.graph_breaks.get(message, "in ").startswith("in "):
+                self.graph_breaks[message] = where
+        if any(graph.is_unsound for graph in self.graphs[known:]):
+            graph = self.graphs.pop()
+            self._given_up[code] = str(graph.eager_reason), graph.place
+            return self._in_eager(*self._given_up[code])
+        return converted
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """At a graph break an op, a layer or a whole loop may run in eager, and nothing says so."""
+        refuses = self.fallbacks.are_refused
+        return dynamo.refusing_graph_breaks() if refuses else contextlib.nullcontext()
+
+    def _convert(self, name: str, convert: Callable[[], Any]) -> tuple[Any, list[str]]:
+        outer, _any.at_work = _any.at_work, self.identity
+        try:
+            with (
+                self.tracing(),
+                dynamo.collecting_graph_breaks() as breaks,
+                progress.shown(name.rpartition(">.")[2]),
+            ):
+                return convert(), breaks
+        finally:
+            _any.at_work = outer
+
+    def _reach_limit(self, code: CodeType, name: str, place: Location | None) -> None:
+        reason = f"{name} has been compiled {RECOMPILE_LIMIT} times, which is the limit"
+        if self._fullgraph:
+            raise RuntimeError(f"{reason}; with fullgraph=True it cannot run in eager")
+        self._given_up[code] = reason, place
+        if not self.fallbacks.are_refused:
+            warnings.warn(
+                f"{reason}: calls that need another compilation run in eager", stacklevel=2
+            )
+
+    def _after_failure(
+        self, code: CodeType, name: str, place: Location | None, error: Exception
+    ) -> Any:
+        # Dynamo has classes of its own for the model's errors. Eager will raise the real one.
+        is_models = dynamo.is_error_of_the_model(error)
+        reason = f"Dynamo could not trace {name}: {first_line(error)}"
+        if is_models and not self.thread.only_capturing:
+            if self.fallbacks.are_refused and code in self.entries:
+                raise Restart(reason) from None
+            return self._in_eager(reason, place)
+        if isinstance(error, dynamo.GraphBreak):
+            if self.fallbacks.are_refused and not is_models:
+                self.fallbacks.note(Kind.CALL, f"a graph break: {dynamo.gist(str(error))}", place)
+            raise error  # It was asked to be an error.
+        if self.thread.only_capturing or self._fullgraph:
+            raise error
+        self._given_up[code] = reason, place
+        return self._in_eager(reason, place)
+
+    def _in_eager(self, reason: str, place: Location | None) -> Any:
+        if self.thread.only_capturing:
+            self.deferred = reason
+            raise Captured
+        self.fallbacks.note(Kind.CALL, reason, place)
+        return dynamo.in_eager()
+
+
+def first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,189 @@
+"""One Dynamo graph: compiled, or run in eager for a reason that it keeps."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.passes import ModulePass
+
+from fulgurite import torch_internals as internals
+from fulgurite.capture import capture
+from fulgurite.capture.locations import location_of_graph
+from fulgurite.checking import Checker
+from fulgurite.dialects.text import format_module
+from fulgurite.dialects.torch.collectives import communicates
+from fulgurite.dialects.torch.library import is_custom
+from fulgurite.dialects.torch.random import generator_devices
+from fulgurite.frontend import eager, progress
+from fulgurite.frontend.fallbacks import Fallbacks, Kind
+from fulgurite.ir import functions, sizes
+from fulgurite.ir.errors import UnsoundTrace, Unsupported
+from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.ir.verifier import verify
+from fulgurite.pipelines import run_pipeline
+from fulgurite.pipelines.executable import Executable
+from fulgurite.runtime.functions import FailedWithoutEffect, Function
+from fulgurite.runtime.generators import GeneratorStates
+from fulgurite.torch_internals import dynamo
+
+_REPLAYED = "as it is under create_graph=True, a dispatch mode or batched gradients"
+
+
+class Restart(Exception):
+    """The call failed, as it does in eager, and has changed nothing. The message says how."""
+
+
+class _Watched(Executable):
+    """Says when a backward runs `@reference` in place of compiled code."""
+
+    def __init__(self, module: ModuleOp, on_replay: Callable[[], None]) -> None:
+        self._on_replay = on_replay
+        super().__init__(module)
+
+    def _write(self, func: FuncOp, copied: set[int]) -> Function:
+        function, on_replay = super()._write(func, copied), self._on_replay
+        if functions.REFERENCE not in func.attributes:
+            return function
+        return lambda *arguments: on_replay() or function(*arguments)
+
+
+class Graph:
+    """Has to be made inside Dynamo's call of the backend, where guards can still be added."""
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        examples: Sequence[Any],
+        passes: Sequence[ModulePass],
+        fallbacks: Fallbacks,
+        *,
+        check: bool = False,
+    ) -> None:
+        self.passes, self._fallbacks = passes, fallbacks
+        self.executable: Executable | None = None
+        # Why the whole graph runs in eager, if it does.
+        self.eager_reason: str | None = None
+        # The line that is the cause of that, or else the graph's first.
+        self.place = location_of_graph(graph)
+        self.is_unsound = False
+        # Whether nothing ran before it, so that its caller can start over.
+        self.may_restart = False
+        self.graph_break = dynamo.graph_break(graph)
+        dynamo.guard_signs_of_zeros()
+        dynamo.guard_choice_of_attention(graph)
+        try:
+            with internals.apart_from_the_caller():
+                self._compile(graph, examples, check)
+        except Unsupported as reason:
+            self.eager_reason, self.place = str(reason), location_of_graph(graph, reason)
+            self.is_unsound = isinstance(reason, UnsoundTrace) or eager.has_custom_function(graph)
+            if not self.is_unsound or fallbacks.are_refused:
+                fallbacks.note(Kind.GRAPH, self.eager_reason, self.place)
+        self._traced = eager.faithful_to_eager(graph)
+
+    @functools.cached_property
+    def _eager(self) -> Callable[..., Any]:
+        return internals.written_forward(self._traced)
+
+    def _compile(self, graph: fx.GraphModule, examples: Sequence[Any], check: bool) -> None:
+        progress.enter_stage("capturing")
+        captured = capture(graph, examples)
+        if self.graph_break or dynamo.follows_a_break():
+            ShapeEnv(captured.module).mark_as_part_of_a_call()
+        verify(captured.module)
+        ops = functions.bodies(captured.module)
+        self._held, self._boxed = captured.held, captured.boxed
+        self._devices = generator_devices(ops)
+        # After a custom op has run, running the graph again would repeat its effects.
+        self._can_replay = not any(map(is_custom, ops))
+        self._captured = captured.module.clone()
+        if check and any(map(communicates, ops)):
+            raise ValueError("check=True runs a graph many times, so it cannot have collectives")
+        checker = Checker(captured.module, self._example_arguments(examples)) if check else None
+        progress.enter_stage("running passes")
+        run_pipeline(captured.module, self.passes, checker)
+        progress.enter_stage("building kernels")
+        note = functools.partial(self._fallbacks.note, Kind.BACKWARD, _REPLAYED, self.place)
+        self.executable = _Watched(captured.module, note)
+        for condition in self.executable.signature.assumptions:
+            # On Dynamo's own symbolic numbers, asking is what installs the guard.
+            holds = bool(sizes.evaluate(condition, captured.symbols))
+            assert holds, f"the example breaks the assumption {condition}"
+
+    def _example_arguments(self, examples: Sequence[Any]) -> list[Any]:
+        arguments = [internals.hint_of(x) if isinstance(x, torch.SymInt) else x for x in examples]
+        return [
+            x.item() if index in self._boxed else x
+            for index, x in enumerate([*arguments, *self._held])
+        ]
+
+    @property
+    def captured(self) -> ModuleOp:
+        """A copy of the module as it was before any pass."""
+        self._require_module()
+        return self._captured.clone()
+
+    @property
+    def ir(self) -> ModuleOp:
+        """A snapshot of the module."""
+        return self._require_module().clone()
+
+    def _require_module(self) -> ModuleOp:
+        if self.executable is None:
+            raise ValueError(f"this graph has no IR, since it runs in eager: {self.eager_reason}")
+        return self.executable.module
+
+    def __str__(self) -> str:
+        if self.executable is None:
+            return f"// Runs in eager: {self.eager_reason}\n"
+        return format_module(self.executable.module)
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if self.executable is None:
+            return self._eager(*inputs)
+        arguments = [*inputs, *self._held]
+        if reason := _unsound(self.executable, arguments):
+            self._fallbacks.note(Kind.CALL, reason, self.place)
+            return self._eager(*inputs)
+        for index in self._boxed:
+            arguments[index] = arguments[index].item()
+        states = GeneratorStates(self._devices) if self._devices else None
+        try:
+            return self.executable.run(arguments)
+        except FailedWithoutEffect as failure:
+            error = failure.__cause__
+        assert error is not None
+        if self._can_replay and not isinstance(error, torch.OutOfMemoryError):
+            self._replay(inputs, states or GeneratorStates(()))
+            error.add_note("Eager PyTorch ran the same graph without an error: a bug in Fulgurite.")
+        raise error
+
+    def _replay(self, inputs: Sequence[Any], states: GeneratorStates) -> None:
+        """Raise eager's own exception, after the writes that come before it in eager."""
+        states.restore()
+        try:
+            with internals.modes_restored():
+                self._eager(*inputs)
+        except Exception as error:
+            if not self.may_restart or self.executable is None or self.executable.writes:
+                raise
+            states.restore()
+            raise Restart(f"an op raised {type(error).__name__}") from None
+
+
+def _unsound(executable: Executable, inputs: Sequence[Any]) -> str | None:
+    """What Dynamo's guards let through, and the module cannot handle."""
+    if internals.in_transform():
+        return "it was called under a torch.func transform or forward-mode differentiation"
+    if writes := executable.writes:
+        if any(
+            tracked and eager.writes_to_leaf(inputs[index]) for index, tracked in writes.items()
+        ):
+            return "it writes to a leaf that requires grad"
+        if eager.any_overlap(inputs, writes):
+            return "it writes to an input that overlaps another"
+    return None

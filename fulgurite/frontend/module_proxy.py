@@ -1,0 +1,171 @@
+"""A module that has a model's state, class and methods, but calls it through a tracer."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fulgurite import torch_internals as internals
+from fulgurite.frontend.dynamo import Frontend, apart
+
+
+class ModuleProxy(nn.Module):
+    """Its `__dict__` is the model's, so attributes, children and hooks exist only once."""
+
+    __slots__ = ("_model_frontend",)
+    _model_frontend: Frontend
+
+    def _proxy_for(self, frontend: Frontend) -> None:
+        object.__setattr__(self, "_model_frontend", frontend)
+        object.__setattr__(self, "__dict__", vars(frontend.function))
+
+    @property
+    def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """For `isinstance`, by which training libraries decide how to run and save a model."""
+        # Dynamo looks for `forward` there, and would go around the tracer.
+        return type(self) if self._model_frontend.is_hidden_from_trace() else type(_model(self))
+
+    @property
+    def forward(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        forward, frontend = _model(self).forward, self._model_frontend
+        is_method = _is_method_of(forward, _model(self)) or _is_method_of(forward, self)
+        if is_method or frontend.is_inlined():
+            return _method(self, forward, Frontend.call_forward)
+        # It is patched or scripted, and no method.
+        return functools.wraps(forward)(lambda *a, **k: frontend.call_forward(forward, a, k))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_model_frontend", "__deepcopy__"):
+            raise AttributeError(name)
+        return _method(self, getattr(_model(self), name), _run_method)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":
+            _become(self, value)
+        else:
+            setattr(_model(self), name, _as_the_models_own(value, self))
+
+    def __delattr__(self, name: str) -> None:
+        delattr(_model(self), name)
+
+    def __bool__(self) -> bool:
+        return bool(_model(self))
+
+    def __len__(self) -> int:
+        return len(_model(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(_model(self))
+
+    def __contains__(self, key: Any) -> bool:
+        return key in _model(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _model(self)[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _model(self)[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del _model(self)[key]
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        _model(self).apply(fn)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        _model(self)._apply(fn, recurse)
+        return self
+
+    def _replicate_for_data_parallel(self) -> Self:
+        replica = object.__new__(type(self))
+        model = _model(self)._replicate_for_data_parallel()
+        replica._proxy_for(self._model_frontend.for_replica(model))
+        return replica
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:  # pyright: ignore
+        return _model(self).state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return _model(self).load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        _model(self)._load_from_state_dict(*args, **kwargs)
+
+
+def _model(stand_in: ModuleProxy) -> Any:
+    return stand_in._model_frontend.function
+
+
+def _become(stand_in: ModuleProxy, kind: type) -> None:
+    """FSDP mixes its methods into a module's class, and keeps their state by that module."""
+    if mixins := [base for base in kind.__bases__ if not isinstance(_model(stand_in), base)]:
+        mixed = type(kind.__name__, (*mixins, type(stand_in)), dict(vars(kind)))
+        vars(object)["__class__"].__set__(stand_in, mixed)
+    else:
+        _model(stand_in).__class__ = kind
+
+
+def _method(stand_in: ModuleProxy, value: Any, run: Callable[..., Any]) -> Any:
+    """`value`, or if it is a method of the model, the stand-in's version, which `run` performs."""
+    if stand_in._model_frontend.is_inlined() or not _is_method_of(value, _model(stand_in)):
+        return value
+    if torch.compiler.is_dynamo_compiling():
+        return apart(_method, stand_in, value, run)
+    function = value.__func__
+
+    @functools.wraps(function)
+    def method(self: ModuleProxy, /, *args: Any, **kwargs: Any) -> Any:
+        model, frontend = _model(self), self._model_frontend
+        if frontend.is_inlined():
+            return function(model, *args, **kwargs)
+        result = apart(run, frontend, MethodType(function, model), args, kwargs)
+        return self if result is model else result
+
+    vars(method)["stands_for"] = function
+    return MethodType(method, stand_in)
+
+
+def _as_the_models_own(value: Any, stand_in: ModuleProxy) -> Any:
+    """Libraries put methods aside and back. That must not tie the model to its stand-in."""
+    function = getattr(value, "stands_for", None) if _is_method_of(value, stand_in) else None
+    # Someone else's wrapper may have copied the attribute, but wraps something else.
+    if function is not None and function is value.__wrapped__:
+        return MethodType(function, _model(stand_in))
+    return value
+
+
+def _is_method_of(value: object, owner: object) -> bool:
+    return isinstance(value, MethodType) and value.__self__ is owner
+
+
+def _run_method(frontend: Frontend, method: MethodType, args: Any, kwargs: Any) -> Any:
+    """It runs on the model itself, in eager, but there `self(...)` goes through the tracer."""
+    with internals.calls_redirected(method.__self__, frontend.call) as redirect:
+        calls = redirect.calls
+        result = method(*args, **kwargs)
+    loss = result.get("loss") if isinstance(result, dict) else result
+    if redirect.calls == calls and type(loss) is Tensor:
+        frontend.note_eager_call(f"{method.__name__}() does not call the model as self(...)")
+    return result
+
+
+class _UnlessOverridden:
+    """A method of `nn.Module`, such as `to`, which gives way to the model's own version."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._inherited = name, getattr(nn.Module, name)
+
+    def __get__(self, stand_in: ModuleProxy | None, owner: type) -> Any:
+        if stand_in is None or getattr(type(_model(stand_in)), self._name) is self._inherited:
+            return self._inherited.__get__(stand_in, owner)
+        return stand_in.__getattr__(self._name)
+
+
+for _name, _ in inspect.getmembers(nn.Module, inspect.isfunction):
+    if not _name.startswith("_") and _name not in vars(ModuleProxy):
+        setattr(ModuleProxy, _name, _UnlessOverridden(_name))

@@ -1,0 +1,98 @@
+"""What a module knows about its symbols: example values, and the assumptions made on them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from xdsl.dialects.builtin import (
+    DictionaryAttr,
+    FloatAttr,
+    IntegerAttr,
+    ModuleOp,
+    UnitAttr,
+    f64,
+    i64,
+)
+
+from fulgurite.ir import sizes
+from fulgurite.ir.literals import LiteralAttr
+from fulgurite.ir.sizes import Size
+from fulgurite.ir.types import TensorType
+
+_HINTS, _ASSUMPTIONS, _PART = "torch.hints", "torch.assumptions", "torch.part"
+_DEFAULT_HINT = 16
+
+
+@attrs.frozen
+class ShapeEnv:
+    """A view of the attributes `torch.hints` and `torch.assumptions` of a module."""
+
+    module: ModuleOp
+
+    def __getitem__(self, name: str) -> int | float:
+        """The example value of a symbol."""
+        if not sizes.SYMBOL_NAME.fullmatch(name):
+            raise KeyError(name)
+        hints = self.module.attributes.get(_HINTS)
+        hint: Any = hints.data.get(name) if isinstance(hints, DictionaryAttr) else None
+        if hint is not None:
+            return hint.value.data
+        return float(_DEFAULT_HINT) if name.startswith("k") else _DEFAULT_HINT
+
+    def set_hints(self, hints: Mapping[str, int | float]) -> None:
+        if hints:
+            self.module.attributes[_HINTS] = DictionaryAttr(
+                {
+                    name: FloatAttr(hint, f64)
+                    if isinstance(hint, float)
+                    else IntegerAttr(hint, i64)
+                    for name, hint in hints.items()
+                }
+            )
+
+    @property
+    def is_part_of_a_call(self) -> bool:
+        """Whether a graph break comes before or after the module."""
+        return _PART in self.module.attributes
+
+    def mark_as_part_of_a_call(self) -> None:
+        self.module.attributes[_PART] = UnitAttr()
+
+    def hint(self, size: Size) -> Any:
+        return sizes.evaluate(size, self)  # pyright: ignore[reportArgumentType]
+
+    def bytes_of(self, type: object) -> int:
+        return self.hint(type.numel) * type.dtype.itemsize if isinstance(type, TensorType) else 0
+
+    @property
+    def assumptions(self) -> tuple[Size, ...]:
+        """Conditions on the symbols that must hold whenever the module runs."""
+        stated = self.module.attributes.get(_ASSUMPTIONS)
+        return stated.data.value if isinstance(stated, LiteralAttr) else ()
+
+    def assume(self, condition: Size) -> None:
+        if sizes.is_symbolic(condition) and condition not in self.assumptions:
+            self.module.attributes[_ASSUMPTIONS] = LiteralAttr.of((*self.assumptions, condition))
+
+    def equal(self, a: Size, b: Size) -> bool:
+        """Whether `a == b` in the example. The module then assumes that it stays so."""
+        if a == b or sizes.normalize(a - b) == 0:
+            return True
+        if sizes.provably_le(a + 1, b) or sizes.provably_le(b + 1, a):
+            return False
+        return self._decide("eq", "ne", a, b)
+
+    def at_most(self, a: Size, b: Size) -> bool:
+        """Whether `a <= b` in the example. The module then assumes that it stays so."""
+        if sizes.provably_le(a, b):
+            return True
+        return not sizes.provably_le(b + 1, a) and self._decide("le", "gt", a, b)
+
+    def is_empty(self, type: TensorType) -> bool:
+        """Whether a tensor has no elements in the example. The module assumes that it stays so."""
+        return not all(self.at_most(1, size) for size in type.shape)
+
+    def _decide(self, relation: str, opposite: str, a: Size, b: Size) -> bool:
+        holds = bool(self.hint(sizes.call(relation, a, b)))
+        self.assume(sizes.call(relation if holds else opposite, a, b))
+        return holds

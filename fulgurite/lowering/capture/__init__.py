@@ -1,5 +1,0 @@
-"""From a Dynamo graph to functional `torch` ops."""
-
-from fulgurite.lowering.capture.module import capture
-
-__all__ = ["capture"]

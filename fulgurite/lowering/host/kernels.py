@@ -1,0 +1,159 @@
+"""Finds a way to run each fusion region: its target's kernel, or else its ops one by one."""
+
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block
+
+from fulgurite import targets
+from fulgurite import torch_internals as internals
+from fulgurite.dialects import fusion
+from fulgurite.ir import sizes
+from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.op import Op, source_line
+from fulgurite.ir.value import Value
+from fulgurite.lowering import regions
+from fulgurite.lowering.host import ownership
+from fulgurite.lowering.host.codegen import write_function
+from fulgurite.runtime.cache import save_reproducer
+from fulgurite.runtime.functions import Function
+from fulgurite.targets import Kernel, KernelRefused
+
+
+class Launcher:
+    """Runs one kind of region. What a target refuses goes to the next target, and last to ATen."""
+
+    def __init__(self, region: Op) -> None:
+        self.region, self.target = region, fusion.target_of(region)
+        self.kernel: Kernel = self._interpret
+        # Why the region runs through ATen, if it does.
+        self.refusal: str | None = _obstacle(region)
+        # The dtype and shape that it checks before each launch, by the operand's position.
+        self._checked: dict[int, tuple[torch.dtype, Callable[..., Any]]] = {}
+        self.serve(region)
+
+    def serve(self, region: Op) -> None:
+        """Check the operands whose types, in this region, are only someone else's word."""
+        for index, operand in enumerate(map(Value, region.operands)):
+            if operand.is_tensor and index not in self._checked and not _is_vouched_for(operand):
+                self._checked[index] = operand.dtype, sizes.evaluator(operand.shape)
+
+    def __call__(
+        self, symbols: Mapping[str, Any], *operands: Any, **into: Any
+    ) -> Sequence[torch.Tensor]:
+        for index, (dtype, shape) in self._checked.items():
+            if operands[index].dtype is not dtype or operands[index].shape != shape(symbols):
+                raise RuntimeError(
+                    f"{source_line(self.region)}: a kernel was compiled for a tensor of {dtype} "
+                    f"and shape {list(shape(symbols))}, but got {operands[index].dtype} and "
+                    f"{list(operands[index].shape)}. Either the fake implementation of the op that "
+                    "made it is wrong, or it was replaced between forward and backward."
+                )
+        try:
+            if internals.is_profiling():
+                with internals.profiled_as(self._profiled_name):
+                    results = self.kernel(symbols, *operands, **into)
+            else:
+                results = self.kernel(symbols, *operands, **into)
+        except KernelRefused as refusal:
+            self.take(refusal)
+            return self(symbols, *operands)
+        return self._interpret(symbols, *operands) if results is None else results
+
+    def take(self, built: Kernel | KernelRefused) -> None:
+        """What its target has made of the region."""
+        if not isinstance(built, KernelRefused):
+            self.kernel = built
+            return
+        successor = targets.successor(str(self.target), self.region.values[0].device)
+        path = save_reproducer(built.reproducer, built.suffix)
+        warnings.warn(
+            f"{source_line(self.region)}: {self.target} refused a fusion, which runs through "
+            f"{successor.name if successor else 'ATen'} instead: {built}"
+            + (f"\nTo reproduce it, see {path}" if path else ""),
+            stacklevel=2,
+        )
+        if successor is None:
+            self.kernel, self.refusal = self._interpret, str(built)
+        else:
+            self.target = successor.name
+            self.take(*successor.build([self.region]))
+
+    @functools.cached_property
+    def _profiled_name(self) -> str:
+        return f"fulgurite::{regions.label(self.region)}"
+
+    @functools.cached_property
+    def _ops(self) -> Function:
+        block = self.region.regions[0].block
+        return write_function(
+            block, "region", lambda op: None, copied=ownership.shared_returns(block)
+        )
+
+    def _interpret(
+        self, symbols: Mapping[str, Any], *operands: Any, **_: Any
+    ) -> Sequence[torch.Tensor]:
+        return self._ops(symbols, list(operands))
+
+
+def _is_vouched_for(x: Value) -> bool:
+    """Whether our own kernel made it, or a guard has seen it. A shape function may be wrong."""
+    owner = x.ssa.owner
+    if isinstance(owner, Block):
+        func = owner.parent_op()
+        return isinstance(func, FuncOp) and func.sym_name.data in ("main", "forward")
+    return isinstance(owner, Op) and owner.operator is fusion.region
+
+
+def _obstacle(region: Op) -> str | None:
+    name, device = fusion.target_of(region), region.values[0].device
+    if name is None:
+        stated = region.attributes.get(fusion.REFUSAL)
+        return stated.data if isinstance(stated, StringAttr) else "no pass gave it a target"
+    target = targets.target(name)
+    fits = device.type == target.device_type
+    return target.missing() if fits else f"{name} cannot run on {device}"
+
+
+def _check_overwrites(region: Op) -> None:
+    name, stated = fusion.target_of(region), fusion.overwrites(region)
+    if name is not None and stated:
+        for index, allowed in zip(stated, targets.target(name).overwritable(region), strict=True):
+            if index is not None and (index not in allowed or stated.count(index) > 1):
+                raise InvalidIR(
+                    f"{source_line(region)}: the kernel cannot overwrite operand {index}"
+                )
+
+
+def load_call(op: Op) -> Callable[..., Sequence[torch.Tensor]] | None:
+    """The way in which a library call's target makes it, if it has one that can run here."""
+    if fusion.target_of(op) is None or op.values[0].grad or _obstacle(op) is not None:
+        return None
+    target = targets.target(str(fusion.target_of(op)))
+    return target.build_call(op) if target.improves(op) else None
+
+
+def load_kernels(module: ModuleOp) -> dict[Op, Launcher]:
+    """A launcher for each region. Equal regions share one."""
+    shared: dict[Hashable, Launcher] = {}
+    launchers: dict[Op, Launcher] = {}
+    for region in fusion.regions(module):
+        key = fusion.target_of(region), regions.signature(region)
+        launchers[region] = shared[key] = shared.get(key) or Launcher(region)
+        shared[key].serve(region)
+        _check_overwrites(region)
+    by_target: defaultdict[Any, list[Launcher]] = defaultdict(list)
+    for launcher in shared.values():
+        if launcher.refusal is None:
+            by_target[fusion.target_of(launcher.region)].append(launcher)
+    for name, waiting in by_target.items():
+        built = targets.target(name).build([launcher.region for launcher in waiting])
+        for launcher, kernel in zip(waiting, built, strict=True):
+            launcher.take(kernel)
+    return launchers

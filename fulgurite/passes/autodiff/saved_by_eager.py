@@ -1,0 +1,72 @@
+"""Which of the caller's tensors eager's backward would hold.
+
+The caller may overwrite any other argument or result, so backward must not share its memory.
+"""
+
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from fulgurite.dialects.torch import boundary
+from fulgurite.ir import functions
+from fulgurite.ir.builder import CHECKPOINT, Builder
+from fulgurite.ir.functions import storage_root
+from fulgurite.ir.op import Op, producer
+from fulgurite.ir.types import TensorType
+from fulgurite.passes.autodiff.partition import Split
+
+_CLONE = "torch.aten.clone.default"
+_COPIES = ("torch.aten._to_copy.default", _CLONE)
+
+
+def mark_what_eager_saves(split: Split, main: FuncOp) -> None:
+    forward = split.forward
+    ops, returned = functions.body(forward), functions.returned(forward)
+    held = {storage_root(value) for backward in split.nodes for value in split.saved_for(backward)}
+    for op in ops:
+        held |= {root for root in map(storage_root, op.operands) if enters_checkpoint(root, op)}
+        if CHECKPOINT not in op.attributes and _is_cross_entropy(op) and op.results[0] in held:
+            held.add(_uncopied(op.operands[0]))
+    # Passes may turn a clone into an alias, but the one that eager holds is safe from writes.
+    clones = (op for op in ops if op.name == _CLONE and CHECKPOINT not in op.attributes)
+    held -= {storage_root(op.operands[0]) for op in clones if op.results[0] in held}
+
+    writes = (op for op in functions.body(main) if op.operator is boundary.write_back)
+    overwritten = {op.operands[0] for op in writes}
+    attributes = functions.argument_attributes(forward)
+    for outer, arg, stated in zip(main.args, forward.args, attributes, strict=True):
+        if arg in held and outer not in overwritten and isinstance(arg.type, TensorType):
+            stated[functions.SAVED] = UnitAttr()
+    functions.set_argument_attributes(forward, attributes)
+    # What is only copied into an argument never reaches the caller.
+    seen = {
+        inner
+        for inner, outer in zip(returned, split.call.results, strict=True)
+        if any(user.name != boundary.write_back.name for user in functions.users(outer))
+    }
+    for op in ops:
+        is_seen = op.operator is boundary.result and op.results[0] in seen
+        if is_seen and storage_root(op.operands[0]) in held:
+            x, strides, _, inference = op.arguments
+            with Builder(split.module, op):
+                functions.replace_op(op, [boundary.result(x, strides, True, inference).ssa])
+
+
+def enters_checkpoint(value: SSAValue, op: Op) -> bool:
+    """Whether `op` is in a checkpoint region, and the value comes from outside of it."""
+    source, region = producer(value), op.attributes.get(CHECKPOINT)
+    return region is not None and (source is None or source.attributes.get(CHECKPOINT) != region)
+
+
+def _is_cross_entropy(op: Op) -> bool:
+    """Eager holds a copy as large as the logits. A snapshot of the logits halves the memory."""
+    return op.name == "torch.aten._log_softmax.default" and any(
+        user.name == "torch.aten.nll_loss_forward.default"
+        for user in functions.users(op.results[0])
+    )
+
+
+def _uncopied(value: SSAValue) -> SSAValue:
+    root = storage_root(value)
+    source = producer(root)
+    return _uncopied(source.operands[0]) if source and source.name in _COPIES else root

@@ -1,0 +1,1 @@
+"""Groups `prim` ops into the regions that become kernels."""

@@ -1,0 +1,133 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.passes import ModulePass
+
+from fulgurite.dialects import fusion, prim
+from fulgurite.dialects.torch import boundary
+from fulgurite.ir import functions, layouts
+from fulgurite.ir.op import Op, producer
+from fulgurite.ir.value import Value
+from fulgurite.passes.fusion.grouping import Group, Partition, is_free, sources
+from fulgurite.passes.rematerialize.pinning import pin_compared_values
+
+
+@dataclass(frozen=True)
+class Fuse(ModulePass):
+    """Group `prim` ops without `grad` into `fusion.region` ops.
+
+    Views at the edge of a region stay outside, where they cost nothing.
+    """
+
+    name = "fuse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for func in functions.functions(op):
+            if any(map(prim.kind_of, func.body.block.ops)):
+                functions.erase_dead_ops(func.body.block)
+                # A kernel may evaluate an op twice, also in a pipeline without `rematerialize`.
+                pin_compared_values([func.body.block])
+                _Rebuild(func).run()
+
+
+class _Rebuild:
+    """Writes a function again, one group after another."""
+
+    def __init__(self, func: FuncOp) -> None:
+        self._func, old = func, func.body.block
+        self._partition = Partition(old)
+        self._block = Block(arg_types=old.arg_types)
+        self._outside: dict[SSAValue, SSAValue] = dict(zip(old.args, self._block.args, strict=True))
+        self._epilogue: Operation | None = None
+        for arg, new in self._outside.items():
+            new.name_hint = arg.name_hint
+
+    def run(self) -> None:
+        for group in self._partition.in_order():
+            if group.fusible:
+                self._add_region(group)
+            else:
+                (op,) = group.ops
+                for operand in op.operands:
+                    self._read(operand)
+                self._block.add_op(copy := op.clone(self._outside))
+                if self._epilogue is None and boundary.is_epilogue(copy):
+                    self._epilogue = copy
+        self._func.body.erase_block(0, safe_erase=False)
+        self._func.body.add_block(self._block)
+
+    def _read(self, value: SSAValue) -> SSAValue:
+        if value not in self._outside:
+            op = producer(value)
+            assert op is not None
+            for operand in op.operands:
+                self._read(operand)
+            self._add(op.clone(self._outside))
+        return self._outside[value]
+
+    def _add(self, op: Op) -> None:
+        if self._epilogue is None:
+            self._block.add_op(op)
+        else:
+            self._block.insert_op_before(op, self._epilogue)
+
+    def _add_region(self, group: Group) -> None:
+        body, operands = Block(), []
+        inside: dict[SSAValue, SSAValue] = {}
+
+        def bring_in(value: SSAValue) -> None:
+            if value in inside:
+                return
+            if (op := producer(value)) and self._belongs_inside(op, group):
+                for operand in op.operands:
+                    bring_in(operand)
+                body.add_op(op.clone(inside))
+            else:
+                operands.append(Value(self._read(value)))
+                inside[value] = body.insert_arg(value.type, len(body.args))
+
+        results = [r for op in group.ops for r in op.results if r in self._partition.escaping]
+        if not results:
+            return
+        for op in _needed_for(results, group):
+            bring_in(op.results[0])
+        body.add_op(fusion.yield_.create([[Value(inside[r]) for r in results]], ()))
+        region = fusion.region.create([operands], [result.type for result in results])
+        region.add_region(Region(body))
+        region.location = group.ops[0].location
+        self._block.add_op(region)
+        self._outside.update(zip(results, region.results, strict=True))
+
+    def _belongs_inside(self, op: Op, group: Group) -> bool:
+        if not is_free(op):
+            return self._partition.group_of[op] is group or op in self._partition.repeatable
+        if not op.operator.is_view or op.operator is prim.broadcast:
+            return True
+        source = producer(op.operands[0])
+        if source is None:
+            return False
+        # Outside, merging the dimensions of a rearranged tensor could take a copy.
+        may_copy = source.operator in (prim.permute, prim.slice) and merges_dimensions(op)
+        return may_copy or self._belongs_inside(source, group)
+
+
+def _needed_for(results: Sequence[SSAValue], group: Group) -> list[Operation]:
+    """Other kernels may repeat some ops of the group, and so leave them unused."""
+    wanted = {result.owner for result in results}
+    for op in reversed(group.ops):
+        if op in wanted:
+            wanted.update(source.owner for x in op.operands for source in sources(x))
+    return [op for op in group.ops if op in wanted]
+
+
+def merges_dimensions(op: Op) -> bool:
+    """Whether an op is a reshape that is a view only of some layouts."""
+    if op.operator is not prim.reshape:
+        return False
+    old, new = op.arguments[0].shape, op.values[0].shape
+    backwards = layouts.dense_strides(old, range(len(old))[::-1])
+    return layouts.reshaped_strides(old, backwards, new) is None

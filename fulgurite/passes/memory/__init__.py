@@ -1,0 +1,1 @@
+"""The passes that choose layouts, order and buffers."""

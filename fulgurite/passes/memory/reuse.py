@@ -1,0 +1,83 @@
+from collections.abc import Set
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from fulgurite import targets
+from fulgurite.dialects import fusion
+from fulgurite.dialects.torch import boundary
+from fulgurite.ir import functions
+from fulgurite.ir.literals import LiteralAttr
+from fulgurite.ir.op import Op, producer
+from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.memory.usage import memory_of
+from fulgurite.runtime import pool
+
+
+@dataclass(frozen=True)
+class Reuse(ModulePass):
+    """Let each kernel write its results over operands that nothing reads afterwards.
+
+    The runtime does so only if no one else holds that memory, such as a retained graph.
+    An argument that is updated, as by an optimizer, is written in place.
+    """
+
+    name = "reuse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        saved: set[SSAValue] = set()
+        if split := Split.of(op):
+            for backward in split.nodes:
+                pairs = zip(backward.args, split.saved_for(backward), strict=False)
+                saved |= {arg for arg, value in pairs if producer(memory_of(value))}
+        for func in functions.functions(op):
+            _offer_dying_operands(func, saved, ShapeEnv(op))
+
+
+def _offer_dying_operands(func: FuncOp, saved: Set[SSAValue], shape_env: ShapeEnv) -> None:
+    last_use = {memory_of(x): op for op in func.body.block.ops for x in op.operands}
+    for op in functions.body(func):
+        if op.operator is not fusion.region or (name := fusion.target_of(op)) is None:
+            continue
+        roots = list(map(memory_of, op.operands))
+        dying = [
+            index
+            for index, root in enumerate(roots)
+            if (producer(root) or root in saved)
+            and last_use[root] is op
+            and roots.count(root) == 1
+            and shape_env.bytes_of(root.type) == shape_env.bytes_of(op.operands[index].type)
+            and _is_large(root, shape_env)
+        ]
+        op.attributes.pop(fusion.OVERWRITES, None)
+        replaced = [_replaced_operand(op, result, shape_env) for result in op.results]
+        if dying or any(index is not None for index in replaced):
+            _assign(op, targets.target(name), dying, replaced)
+
+
+def _replaced_operand(region: Op, result: SSAValue, shape_env: ShapeEnv) -> int | None:
+    """The position of the large argument that `result` is written back to."""
+    argument = boundary.destination_of(result)
+    if argument is None or argument not in region.operands or not _is_large(argument, shape_env):
+        return None
+    return region.operands.index(argument)
+
+
+def _is_large(value: SSAValue, shape_env: ShapeEnv) -> bool:
+    return shape_env.bytes_of(value.type) >= pool.SMALLEST_BYTES
+
+
+def _assign(
+    region: Op, target: targets.Target, dying: list[int], replaced: list[int | None]
+) -> None:
+    chosen: list[int | None] = []
+    for allowed, own in zip(target.overwritable(region), replaced, strict=True):
+        free = (index for index in (own, *dying) if index in allowed and index not in chosen)
+        chosen.append(next(free, None))
+    if any(index is not None for index in chosen):
+        region.attributes[fusion.OVERWRITES] = LiteralAttr.of(tuple(chosen))

@@ -1,0 +1,130 @@
+"""A module, ready to be called."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from fulgurite import torch_internals as internals
+from fulgurite.dialects import fusion
+from fulgurite.dialects.torch import autograd, boundary, collectives
+from fulgurite.dialects.torch.random import Site, generator_devices, keeps_eager_rng
+from fulgurite.ir import functions
+from fulgurite.ir.op import Op
+from fulgurite.ir.types import has_grad
+from fulgurite.lowering.host import ownership
+from fulgurite.lowering.host.arguments import Signature
+from fulgurite.lowering.host.codegen import write_function, write_stages
+from fulgurite.lowering.host.cuda_graphs import link_replayer
+from fulgurite.lowering.host.kernels import Launcher, load_call, load_kernels
+from fulgurite.lowering.host.nodes import link_attach
+from fulgurite.lowering.host.stages import stages_of
+from fulgurite.passes.cuda_graphs import RECORDINGS
+from fulgurite.runtime.cuda_graphs import Replayer
+from fulgurite.runtime.functions import FailedWithoutEffect, Function
+from fulgurite.runtime.pool import POOL
+from fulgurite.runtime.staged_backward import StagedBackward
+from fulgurite.runtime.tape import Tape
+
+
+class Executable:
+    """Calls @main of a verified module, at any stage of compilation."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        self.module, self.launchers = module, load_kernels(module)
+        main = functions.lookup(module, "main")
+        ops = functions.body(main)
+        self.signature = Signature(module)
+        # The positions of the arguments that it writes to, and whether autograd sees the write.
+        self.writes: dict[int, bool] = {
+            main.args.index(op.operands[0]): op.argument("tracked")  # pyright: ignore
+            for op in ops
+            if op.operator is boundary.write_back
+        }
+        computed = boundary.computation(main)
+        self._grad_mode = any(has_grad(type) for op in computed for type in op.result_types)
+        modes = [op.literals[0] for op in ops if op.operator is boundary.set_grad_enabled]
+        self._final_grad_mode: bool | None = modes[-1] if modes else None
+        self._random_site = Site.of(module) if keeps_eager_rng(module) else None
+        self.replayers: dict[FuncOp, Replayer] = {}
+        self._main = write_function(main.body.block, "main", self._link, is_entry=True)
+        weakref.finalize(self, POOL.release)
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        """Check the arguments against the types and assumptions of the module, and run it."""
+        try:
+            return self.run(self.signature.checked(arguments))
+        except FailedWithoutEffect as failure:
+            raise failure.__cause__ or failure from None
+
+    def run(self, arguments: list[Any]) -> Sequence[Any]:
+        """Run on arguments that are known to fit. Raises `FailedWithoutEffect` where it can."""
+        symbols, grad_mode = self.signature.symbols(arguments), torch.is_grad_enabled()
+        if self._random_site is not None:
+            self._random_site.visit()
+        internals.SET_GRAD_ENABLED(self._grad_mode)
+        try:
+            if internals.any_autocast_enabled():
+                with internals.without_autocast():  # The casts are ops of the module.
+                    results = self._main(symbols, arguments)
+            else:
+                results = self._main(symbols, arguments)
+        finally:
+            internals.SET_GRAD_ENABLED(grad_mode)
+        if self._final_grad_mode is not None:
+            internals.SET_GRAD_ENABLED(self._final_grad_mode)
+        return results
+
+    def _write(self, func: FuncOp, copied: set[int]) -> Function:
+        return write_function(func.body.block, func.sym_name.data, self._link, copied=copied)
+
+    def _write_callee(self, op: Op, func: FuncOp, copied: set[int]) -> Function:
+        function, limit = self._write(func, copied), func.attributes.get(RECORDINGS)
+        if not isinstance(limit, IntegerAttr):
+            return function
+        self.replayers[func] = link_replayer(function, op, self.module, limit.value.data)
+        return self.replayers[func]
+
+    def _write_backward(self, op: Op, func: FuncOp) -> Function | StagedBackward:
+        block = func.body.block
+        copied = ownership.shared_returns(block, len(op.results))
+        if RECORDINGS in func.attributes or len(stages := stages_of(op, self.module)) == 1:
+            return self._write_callee(op, func, copied)
+        function = write_stages(block, func.sym_name.data, self._link, stages, copied)
+        return StagedBackward(function, stages, op.values[0].device)
+
+    def _link(self, op: Op) -> Callable[..., Sequence[Any]] | None:
+        if op.operator is fusion.region:
+            # A reference function is never lowered, but may have been fused before `autodiff`.
+            return self.launchers.get(op) or Launcher(op)
+        if collectives.has_to_block(op):
+            return functools.partial(collectives.run_blocking, op.operator)  # pyright: ignore
+        if op.operator not in (autograd.call, autograd.attach, autograd.tape):
+            return load_call(op)
+        callee = autograd.callee(op, self.module)
+        if op.operator is autograd.call:
+            copied = ownership.unsafe_to_save(callee)
+            return functools.partial(_call, self._write_callee(op, callee, copied))
+        if op.operator is autograd.attach:
+            return link_attach(op, self._write_backward(op, callee), self.module)
+        return self._link_tape(op, callee)
+
+    def _link_tape(self, op: Op, callee: FuncOp) -> Callable[..., Sequence[Tape]]:
+        communicates = any(map(collectives.communicates, functions.body(callee)))
+        reference = None if communicates else functools.cache(lambda: self._write(callee, set()))
+        main_args = op.parent.args  # pyright: ignore[reportOptionalMemberAccess]
+        written = {main_args[index] for index in self.writes}
+        overwritten = {index for index, operand in enumerate(op.operands) if operand in written}
+        devices = generator_devices(functions.body(callee))
+        return lambda *operands: [Tape(reference, overwritten, devices, *operands)]
+
+
+def _call(function: Function, symbols: Mapping[str, Any], *arguments: Any) -> Sequence[Any]:
+    internals.SET_GRAD_ENABLED(False)
+    results = function(symbols, list(arguments))
+    internals.SET_GRAD_ENABLED(True)
+    return results

@@ -1,0 +1,156 @@
+"""Keeps large CPU buffers for reuse: faulting in fresh pages often costs more than a kernel.
+
+A buffer is an ordinary storage, and is free again once the pool alone refers to it.
+"""
+
+import bisect
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fulgurite import torch_internals as internals
+
+# The C library recycles smaller blocks well enough.
+SMALLEST_BYTES = 1 << 16
+MAX_BYTES = 1 << 31
+# Bounds each search, when a caller keeps every result.
+_MAX_OF_A_SIZE = 256
+
+
+class _Buffer(NamedTuple):
+    storage: torch.UntypedStorage
+    address: int
+
+    def is_free(self) -> bool:
+        return internals.holders(self) == (0, 0)
+
+    def is_unchanged(self, size: int) -> bool:
+        """Its last user may have resized it, or moved it to memory that is shared."""
+        storage = self.storage
+        is_in_place = storage.data_ptr() == self.address and storage.nbytes() == size
+        return is_in_place and storage.resizable()
+
+
+class Pool:
+    """Holds no more bytes, free or not, than were once in use together, and at most `limit`."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Also for the child of a fork, in which the thread that held the lock is gone."""
+        self._lock = threading.Lock()
+        self._empty()
+
+    def _empty(self) -> None:
+        self._most_in_use = self.held_bytes = 0
+        self._is_released = False
+        self._by_size: dict[int, list[_Buffer]] = {}
+
+    def take(
+        self,
+        size: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+        spare: torch.UntypedStorage | None = None,
+    ) -> torch.Tensor:
+        """An uninitialized dense tensor of `size` bytes; on `spare`, if that has the size."""
+        if spare is not None and spare.nbytes() == size:
+            return internals.tensor_on(spare, shape, strides, dtype)
+        if size < SMALLEST_BYTES:
+            return internals.empty_on_cpu(shape, strides, dtype)
+        with self._lock:
+            if self._is_released:
+                self._empty()
+            for buffer in self._by_size.get(size, ()):
+                if buffer.is_free() and buffer.is_unchanged(size):
+                    return internals.tensor_on(buffer.storage, shape, strides, dtype)
+        self.make_room(size)
+        tensor = internals.empty_on_cpu(shape, strides, dtype)
+        self.adopt(tensor)
+        return tensor
+
+    def make_room(self, wanted: int) -> None:
+        """Before an allocation, free as much as it would add to the most that was ever in use."""
+        with self._lock:
+            excess = self.held_bytes + wanted - self._most_in_use
+            if excess > 0:
+                # The smallest buffer that is enough, or else the largest ones.
+                ordered = sorted(self._by_size)
+                enough = bisect.bisect_left(ordered, excess)
+                self._evict(excess, ordered[enough:] + ordered[:enough][::-1])
+
+    def _evict(self, excess: int, sizes: Sequence[int]) -> None:
+        for size in sizes:
+            buffers = self._by_size[size]
+            for index in reversed(range(len(buffers))):
+                if buffers[index].is_free():
+                    del buffers[index]
+                    if not buffers:
+                        del self._by_size[size]
+                    self.held_bytes -= size
+                    if (excess := excess - size) <= 0:
+                        return
+
+    def adopt(self, tensor: torch.Tensor) -> int:
+        """Keep the memory of a new tensor if there is room. Returns its size; 0 if small."""
+        if (size := tensor.nbytes) < SMALLEST_BYTES:
+            return 0
+        buffer = _Buffer(tensor.untyped_storage(), tensor.data_ptr())
+        with self._lock:
+            fits = buffer.storage.nbytes() == size <= self._limit - self.held_bytes
+            if fits and internals.holders(buffer)[1] == 0:
+                alike = self._by_size.setdefault(size, [])
+                alike.append(buffer)
+                if len(alike) > _MAX_OF_A_SIZE:
+                    del alike[0]
+                else:
+                    self.held_bytes += size
+                self._most_in_use = max(self._most_in_use, self.held_bytes)
+        return size
+
+    def reclaim(self, tensor: torch.Tensor) -> torch.UntypedStorage | None:
+        """The storage of `tensor`, if nothing else can see it. No one else may have `tensor`."""
+        box = (tensor.untyped_storage(),)
+        is_own = any(each.storage is box[0] for each in self._by_size.get(box[0].nbytes(), ()))
+        # Memory that cannot be resized belongs to someone else, such as a NumPy array.
+        is_private = box[0].resizable() and not box[0].is_shared()
+        return box[0] if is_private and internals.holders(box) == (1, is_own) else None
+
+    def release(self) -> None:
+        """Let go of every buffer. Those in use stay with their tensors."""
+        self._is_released = True
+        # The garbage collector may call this in the middle of another method.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._empty()
+            finally:
+                self._lock.release()
+
+
+POOL = Pool(MAX_BYTES)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.start_afresh)
+
+
+def with_room_made(
+    call: Callable[..., Sequence[Any]], last_size: int
+) -> Callable[..., Sequence[Any]]:
+    """For a library call that allocates its own results: idle buffers then add nothing.
+
+    `last_size` is the bytes of those results, which each call takes to be like the last.
+    """
+
+    def run(*arguments: Any) -> Sequence[Any]:
+        nonlocal last_size
+        POOL.make_room(last_size)
+        results = call(*arguments)
+        last_size = sum(POOL.adopt(result) for result in results if result is not None)
+        return results
+
+    return run

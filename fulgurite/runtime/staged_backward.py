@@ -1,0 +1,106 @@
+"""Runs a backward function in stages, as a chain of autograd nodes.
+
+An empty tensor, the token, links each node to the next. Its gradient carries the rest of the run.
+So two backward passes share nothing, and a run that autograd does not finish is freed.
+"""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from fulgurite import torch_internals as internals
+from fulgurite.runtime.functions import StagedFunction
+
+# A saved tensor, and its version when backward began.
+_Watched = tuple[weakref.ref[torch.Tensor], int]
+
+
+class Stage(Protocol):
+    @property
+    def gradients(self) -> Sequence[int]:
+        """The positions of the gradients that it hands over, among the function's results."""
+        ...
+
+    @property
+    def saved(self) -> Sequence[int]:
+        """The positions of the saved tensors that it reads, among the function's arguments."""
+        ...
+
+
+class StagedBackward:
+    """Stands in for a backward function, in the node that takes its first stage."""
+
+    def __init__(
+        self, function: StagedFunction, stages: Sequence[Stage], device: torch.device
+    ) -> None:
+        self._function, self._stages, self._device = function, stages, device
+
+    def attach_later_stages(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the inputs of the first stage's node."""
+        token: list[torch.Tensor] = []
+        for stage in self._stages[:0:-1]:
+            token = [_apply(self._device, *[inputs[index] for index in stage.gradients], *token)]
+        return [inputs[index] for index in self._stages[0].gradients] + token
+
+    def __call__(self, symbols: Mapping[str, Any], arguments: list[Any]) -> list[Any]:
+        watched = [
+            [
+                (weakref.ref(arguments[index]), internals.version_of(arguments[index]))
+                for index in each.saved
+            ]
+            for each in self._stages[1:]
+        ]
+        return _Run(self._function(symbols, arguments), [[], *watched], self._device).step()
+
+    def deal_out(self, gradients: Sequence[Any]) -> list[Any]:
+        """Pass gradients that are all known already down the same chain."""
+        shares = [[gradients[index] for index in stage.gradients] for stage in self._stages]
+        return _Run(iter(shares), [[] for _ in shares], self._device).step()
+
+
+class _Run:
+    def __init__(
+        self, steps: Iterator[list[Any]], watched: list[list[_Watched]], device: torch.device
+    ) -> None:
+        self._steps, self._watched, self._device = steps, watched, device
+
+    def step(self) -> list[Any]:
+        """The gradients of the next stage, and that of its token."""
+        _require_unchanged(self._watched.pop(0))
+        handed = next(self._steps)
+        gradients = handed.copy()
+        handed.clear()
+        if self._watched:
+            gradients.append(token := torch.empty(0, dtype=torch.float32, device=self._device))
+            vars(token)["run"] = self
+        return gradients
+
+
+def _require_unchanged(watched: Sequence[_Watched]) -> None:
+    """Hooks run between the stages."""
+    for reference, version in watched:
+        if (x := reference()) is not None and internals.version_of(x) != version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation during backward: a tensor of shape {list(x.shape)}"
+            )
+
+
+class CompiledStage(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, device: torch.device, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, dtype=torch.float32, device=device)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, token: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        if token is None:
+            return (None,) * len(ctx.needs_input_grad)
+        with internals.without_autocast():
+            return None, *vars(token).pop("run").step()
+
+
+_apply = internals.plain_apply(CompiledStage)

@@ -1,0 +1,151 @@
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fulgurite
+from fulgurite.lowering.c import compiler
+from fulgurite.passes import decompose
+from fulgurite.runtime import cache
+
+# Dropout is fused only where it has a gradient.
+GAINS = torch.ones(256, 512, requires_grad=True)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    compiler.find_compiler()
+    monkeypatch.setenv("FULGURITE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    started, run = [], compiler._run
+    monkeypatch.setattr(compiler, "_run", lambda *given: started.append(given) or run(*given))
+    return started
+
+
+def check(function=torch.sin, shape=(300, 300), dtype=torch.float32):
+    x = torch.randn(shape).to(dtype)
+    program = fulgurite.lower(lambda x: function(x)).run_passes("default")
+    torch.testing.assert_close(program(x), function(x))
+    return program.explain()
+
+
+def test_warm_cache_compiles_nothing_and_is_private(folder, builds):
+    check()
+    check()
+    assert len(builds) == 1
+    assert all(path.stat().st_mode & 0o077 == 0 for path in (folder, *folder.iterdir()))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda path: path.write_bytes(path.read_bytes()[:5000]),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.chmod(0o666),
+    ],
+    ids=["truncated", "empty", "writable_by_others"],
+)
+def test_doubtful_entry_is_rebuilt(folder, builds, spoil):
+    check()
+    spoil(*folder.iterdir())
+    check()
+    check()
+    assert len(builds) == 2
+
+
+def test_folder_that_cannot_be_made_costs_only_time(folder):
+    folder.write_text("a file is in the way")
+    assert check().fusions == 1
+
+
+def test_full_disk_costs_only_time_and_leaves_nothing(folder, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert check().fusions == 1
+    assert not list(folder.iterdir())
+
+
+def test_trimming_keeps_the_entries_in_use_and_files_of_others(folder):
+    for age, key in enumerate("abc"):
+        cache.store(key, bytes(1000))
+        os.utime(folder / f"{key}.kernel", (0, 1000 - age))
+    (folder / "notes.txt").write_bytes(bytes(9000))
+    cache.load("c")
+    cache.trim(folder, 2100)
+    assert sorted(path.stem for path in folder.iterdir()) == ["a", "c", "notes"]
+
+
+def test_processes_that_write_one_entry_never_see_part_of_it(folder):
+    script = (
+        "import runpy, sys; cache = runpy.run_path(sys.argv[1]); data = bytes(1 << 18)\n"
+        "for _ in range(100): cache['store']('key', data); assert cache['load']('key') == data"
+    )
+    writers = [subprocess.Popen([sys.executable, "-c", script, cache.__file__]) for _ in range(3)]
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+
+
+def test_without_a_compiler_aten_runs_and_one_warning_says_so(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(decompose, "_warned", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        reports = [check(), check(torch.cos)]
+    assert [report.fusions for report in reports] == [0, 0]
+    assert sum("no-such-compiler" in str(warning.message) for warning in caught) == 1
+
+
+def test_another_device_runs_through_aten(monkeypatch):
+    monkeypatch.setattr(decompose, "_warned", set())
+    with pytest.warns(UserWarning, match="meta ops through ATen"):
+        y = fulgurite.lower(lambda x: x.sin() + 1).run_passes("default")(
+            torch.ones(3, device="meta")
+        )
+    assert y.is_meta and y.shape == (3,)
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_clang_builds_kernels_and_products(monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    weight = torch.randn(300, 300) / 100
+    assert check(lambda x: F.gelu(F.layer_norm(x, (300,)) @ weight).softmax(0)).fusions == 2
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("objdump"), reason="reads x86"
+)
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (F.gelu, torch.float32),
+        (F.silu, torch.bfloat16),
+        (F.silu, torch.float16),
+        (lambda x: x.softmax(1), torch.float32),
+        (lambda x: F.layer_norm(x, x.shape[1:]), torch.float32),
+        (lambda x: (x * x).sum(0), torch.float32),
+        (lambda x: F.dropout(x * GAINS).clamp(0, 0), torch.float32),
+    ],
+)
+def test_hot_loops_are_vectorized(folder, tmp_path, function, dtype):
+    assert check(function, (256, 512), dtype).fusions
+    for entry in folder.iterdir():
+        (library := tmp_path / "kernel.so").write_bytes(cache.load(entry.stem))
+        code = subprocess.run(
+            ["objdump", "-d", library], capture_output=True, text=True, check=True
+        ).stdout
+        packed, single = (
+            len(re.findall(rf"\tv?(?:mul|sub|fmadd\d+){kind}s", code)) for kind in "ps"
+        )
+        assert packed >= max(single, 1)  # A row's statistics take a few single ones.

@@ -1,0 +1,82 @@
+"""The docs and examples run as they are written."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from ir_opt.commands import opt, run_line
+
+import fulgurite
+from fulgurite import aten
+from fulgurite.ir_opt.options import make_parser
+from fulgurite.pipelines import registry
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r'(?ms)^```(\w+)(?: title="(.*?)")?\n(.*?)^```')
+
+
+def load(path):
+    registry.load_file(path)
+    return sys.modules[f"fulgurite_loaded_{path.stem}"]
+
+
+def assert_shows(shown, output):
+    """Each shown line is in the output, in order. `...` stands for anything."""
+    lines = (".*".join(map(re.escape, line.strip().split("..."))) for line in shown.splitlines())
+    assert re.search(r"[\s\S]*?".join(lines), output), f"{shown}\nis not in\n{output}"
+
+
+@pytest.mark.parametrize("page", ["tutorial.md", "extending.md"])
+def test_page_runs(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    blocks, namespace = BLOCK.findall((ROOT / "docs" / page).read_text()), {}
+    assert len(blocks) > 5
+    for number, (language, title, text) in enumerate(blocks):
+        if title:
+            Path(title).write_text(text)
+        elif language == "python":
+            (script := Path(f"block{number}.py")).write_text(text)
+            exec(compile(text, script, "exec"), namespace)
+        elif language == "text":
+            assert_shows(text, capsys.readouterr().out)
+        elif language == "console":
+            for session in text.split("$ ")[1:]:
+                command, _, shown = session.partition("\n")
+                assert_shows(shown, run_line(command))
+
+
+def test_reference_is_current():
+    made = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+    assert made["PATH"].read_text() == made["reference"](), "run: python docs/make_reference.py"
+
+
+def test_every_option_of_ir_opt_is_documented():
+    page = (ROOT / "docs/ir-opt.md").read_text()
+    options = set(re.findall(r"--(?!mlir|help)[a-z][\w-]+", make_parser().format_help()))
+    assert {option for option in options if f"`{option}" not in page} == set()
+
+
+def test_merging_linears(capsys):
+    example = load(path := ROOT / "examples/merge_linears.py")
+    example.main()
+    assert capsys.readouterr().out == "4 linear layers became 2\n"
+    model = example.Attention()
+    model.q.requires_grad_(False)
+    text = str(fulgurite.lower(model, (torch.randn(2, 3, 32),)))
+    status, out, _ = opt(text, "--load", path, "-p", "merge-linears", "--check")
+    # The frozen layer has no `grad`, so it stays apart.
+    assert (status, out.count("aten.linear")) == (0, 3)
+
+
+def test_custom_kernel(capsys):
+    example = load(path := ROOT / "examples/custom_kernel.py")
+    example.main()
+    assert "example.swiglu(" in capsys.readouterr().out
+    text = str(fulgurite.lower(example.FeedForward(), (torch.randn(2, 32),)))
+    swapped = opt(text, "--load", path, "-p", "use-swiglu").out
+    assert not [*fulgurite.ops(fulgurite.parse_module(swapped), aten("silu"))]
+    assert opt(swapped, "--load", path, "-p", "autodiff", "--check").status == 0

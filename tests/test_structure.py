@@ -1,0 +1,76 @@
+"""Rules that the source keeps as a whole."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import fulgurite
+from fulgurite.dialects import prim
+from fulgurite.ir.operator import GRADIENTS
+from fulgurite.ir.value import OPERATORS
+
+PACKAGE = Path(fulgurite.__file__).parent
+LAYERS = (
+    *("torch_internals", "runtime", "ir", "dialects", "analysis", "capture", "targets", "passes"),
+    *("lowering", "pipelines", "checking", "frontend", "integrations", "explain", "program"),
+    "ir_opt",
+)
+PRIVATE = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]")
+PRIMS = {name: each for name, each in OPERATORS.items() if isinstance(each, prim.Prim)}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def imports_of(layer):
+    paths = (*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py"))
+    return [(path.name, name) for path in paths for name in imports(path)]
+
+
+def test_every_entry_of_the_package_has_its_place_in_the_order():
+    entries = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
+    assert {entry.removesuffix(".py") for entry in entries} == {*LAYERS, "__init__"}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_entry_imports_only_from_those_before_it(layer):
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
+    ours = [(file, name) for file, name in imports_of(layer) if name.startswith("fulgurite")]
+    assert not [(file, name) for file, name in ours if f"{name}.".split(".")[1] not in allowed]
+
+
+def test_runtime_does_not_import_xdsl():
+    assert not [each for each in imports_of("runtime") if each[1].startswith("xdsl")]
+
+
+def test_private_names_of_torch_stand_in_one_place():
+    for path in PACKAGE.rglob("*.py"):
+        if "torch_internals" not in path.parts:
+            nodes = (
+                node
+                for node in ast.walk(ast.parse(path.read_text()))
+                if isinstance(node, ast.Attribute)
+            )
+            names = (*imports(path), *map(ast.unparse, nodes))
+            assert not [name for name in names if PRIVATE.match(name) and "ops.aten" not in name], (
+                path
+            )
+
+
+def test_neither_aot_autograd_nor_inductor_is_imported():
+    names = {name for path in PACKAGE.rglob("*.py") for name in imports(path)}
+    assert not [name for name in names if name.startswith(("torch._inductor", "torch._functorch"))]
+
+
+def test_every_prim_has_a_type_rule_a_meaning_and_a_gradient():
+    assert all(each.infer and each.impl for each in PRIMS.values())
+    never_has_grad = ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not")
+    never_has_grad += ("full", "iota", "uniform")
+    assert PRIMS.keys() - GRADIENTS.keys() == {f"prim.{name}" for name in never_has_grad}

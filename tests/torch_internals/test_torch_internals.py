@@ -1,0 +1,363 @@
+"""What Fulgurite assumes of each private name of PyTorch. A new release fails here first."""
+
+import contextlib
+import copy
+import ctypes
+import functools
+import operator
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import fulgurite
+from fulgurite import torch_internals as internals
+from fulgurite.torch_internals import dispatcher, dynamo
+
+aten = torch.ops.aten
+
+
+def graph_of(function, *inputs):
+    graphs = []
+    torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(*inputs)
+    return graphs[0]
+
+
+def test_every_name_is_tested_here():
+    names = {
+        name
+        for name in vars(dynamo)
+        if getattr(getattr(dynamo, name), "__module__", "") == dynamo.__name__
+    }
+    public = {name for name in (*internals.__all__, *dynamo.__all__, *names) if name[0] != "_"}
+    assert not public - set(re.findall(r"(?:internals|dynamo)\.(\w+)", Path(__file__).read_text()))
+
+
+def test_old_torch_is_refused_with_the_versions_that_work(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cpu"))
+    with pytest.raises(ImportError, match=r"needs torch 2\.10 or later.* this is torch 2\.9\.1"):
+        runpy.run_path(internals.version.__file__)
+
+
+def test_operators():
+    assert isinstance(aten.mm, internals.OpOverloadPacket) and isinstance(
+        aten.mm.out, internals.OpOverload
+    )
+    assert isinstance(torch.ops.higher_order.cond, internals.HigherOrderOperator)
+    assert [each.name for each in internals.schema(aten.mm.default).arguments] == ["self", "mat2"]
+    assert internals.fast_call(aten.neg.default)(torch.ones(())) == -1
+    assert (
+        dispatcher.is_dispatched(aten.mm.default) and "aten.mm.out" in dispatcher.operator_names()
+    )
+
+
+def test_symbols_and_fakes():
+    env = internals.ShapeEnv(allow_dynamic_output_shape_ops=False)
+    size = internals.new_symbol(env, "n", 5, is_size=True)
+    with internals.FakeTensorMode(shape_env=env), internals.enable_python_dispatcher():
+        fake = torch.empty(size)
+        with pytest.raises(internals.NEEDS_REAL_DATA):
+            fake.nonzero()
+        with internals.on_real_tensors():
+            assert not isinstance(torch.ones(2), internals.FakeTensor)
+    assert isinstance(fake, internals.FakeTensor) and internals.hint_of(size * 2) == 10
+    assert size > 3 and env.guards[0].expr.free_symbols == {internals.expression_of(size)}
+
+
+def test_dispatch_modes():
+    class Passing(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    with Passing():
+        assert internals.dispatch_modes_active()
+        with internals.without_dispatch_modes():
+            assert not internals.dispatch_modes_active()
+
+
+def test_holders_of_a_storage():
+    tensor = internals.empty_on_cpu((4,), (1,), torch.float32)
+    box = (tensor.untyped_storage(),)
+    other, reference = internals.tensor_on(box[0], (2, 2), (1, 2), torch.int32), box[0]
+    assert internals.holders(box) == (2, 1) and other.data_ptr() == tensor.data_ptr()
+    assert internals.version_of(other) == 0 and internals.view_base(other) is None
+    assert internals.shares_storage(tensor, other)
+    del tensor, other, reference
+    assert internals.holders(box) == (0, 0)
+
+
+def test_versions_views_and_plain_storage():
+    x = torch.zeros(2, dtype=torch.complex64)
+    internals.copy_each([x], [x + 1])
+    assert internals.version_of(x) == 1 and x[0] == 1 and internals.view_base(x[:1]) is x
+    assert [internals.has_plain_storage(y) for y in (x, x.conj(), x.to_sparse())] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_calls_by_which_a_graph_changes_modes():
+    def function(x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            y = (x + 1).data @ x
+        with torch.inference_mode():
+            return y + 1
+
+    targets = {node.target for node in graph_of(function, torch.ones(2, 2)).graph.nodes}
+    assert {internals.SET_GRAD_ENABLED, internals.GET_DATA} <= targets
+    assert {internals.ENTER_AUTOCAST, internals.EXIT_AUTOCAST} <= targets
+    assert {internals.ENTER_INFERENCE_MODE, internals.EXIT_INFERENCE_MODE} <= targets
+
+
+def test_modes_are_set_aside_and_restored():
+    with internals.modes_restored():
+        internals.ENTER_AUTOCAST("cpu")
+        torch.set_grad_enabled(False)
+        assert internals.any_autocast_enabled()
+        with internals.without_autocast():
+            assert not internals.any_autocast_enabled()
+        with torch.inference_mode(), internals.autograd_available():
+            assert (torch.ones(1, requires_grad=True) * 2).requires_grad
+    assert torch.is_grad_enabled() and not internals.any_autocast_enabled()
+
+
+def test_transforms_are_noticed():
+    seen = [internals.in_transform()]
+    torch.vmap(lambda x: seen.append(internals.in_transform()) or x)(torch.ones(2))
+    with forward_ad.dual_level():
+        assert [*seen, internals.in_transform()] == [False, True, True]
+
+
+def test_autograd():
+    class Noting(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, grad: kept.append(internals.backward_keeps_graph()))
+
+    x, kept, saved = torch.ones((), requires_grad=True), [], []
+    y = Noting.apply(x)
+    y.backward(retain_graph=True)
+    y.backward()
+    assert kept == [True, False] and internals.has_python_backward(y)
+    with internals.watching_saved_tensors(saved.append):
+        assert not internals.has_python_backward(x.sin())
+        with internals.apart_from_the_caller():
+            x.cos()
+    assert len(saved) == 1
+
+
+def test_selective_checkpoint():
+    contexts = functools.partial(create_selective_checkpoint_contexts, [aten.mm.default])
+    function = lambda x: checkpoint(torch.sin, x, use_reentrant=False, context_fn=contexts)
+    graphs = []
+    backend = lambda graph, _: graphs.append(graph) or (lambda x: [x])
+    torch.compile(function, backend=backend)(torch.ones(2, requires_grad=True))
+    (body,) = graphs[0].children()
+    assert internals.is_selective(internals.checkpoint_contexts(body))
+    keeps = internals.checkpoint_policy(body)
+    assert keeps(None, aten.mm.default) and not keeps(None, aten.sin.default)
+
+
+def test_global_hooks():
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert internals.has_global_module_hooks()
+    assert not internals.has_global_module_hooks()
+
+
+def test_unfaithful_rewrites_are_set_aside_and_put_back():
+    x, before = torch.arange(16.0).view(1, 1, 4, 4), dict(aten.upsample_nearest2d.vec.py_kernels)
+    with internals.with_eagers_kernels(), internals.enable_python_dispatcher():
+        assert torch.equal(torch.nn.functional.interpolate(x, scale_factor=1.05), x)
+    assert aten.upsample_nearest2d.vec.py_kernels == before
+
+
+def test_profiler():
+    with torch.profiler.profile() as profile, internals.profiled_as("ours"):
+        assert internals.is_profiling()
+    assert not internals.is_profiling() and "ours" in [event.name for event in profile.events()]
+
+
+def test_openmp_runtime_is_pytorchs_own():
+    assert all(internals.openmp_functions())
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(internals.openmp_functions()[2])() == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
+def test_a_preloaded_openmp_runtime_is_pytorchs_own(tmp_path):
+    library, source = tmp_path / "libpreloaded.so", "int omp_get_num_threads() { return 77; }"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    code = (
+        "import ctypes; from fulgurite.torch_internals import openmp_functions\n"
+        "print(ctypes.CFUNCTYPE(ctypes.c_int)(openmp_functions()[2])())"
+    )
+    preloaded = {"LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | preloaded)
+    assert int(printed) == 77
+
+
+def as_traced(graph, examples):
+    return graph
+
+
+def supervised(function, backend, frame_hook=lambda code, convert: convert(), failures=None):
+    report = [].append if failures is None else failures.append
+    return dynamo.compile_supervised(
+        function, backend, frame_hook, report, dynamic=None, fullgraph=False
+    )
+
+
+def test_supervisor_sees_each_frame_and_may_leave_it_to_eager():
+    seen, function = [], lambda x: x + 1
+    compiled = supervised(
+        function, as_traced, lambda code, _: seen.append(code) or dynamo.in_eager()
+    )
+    assert compiled(torch.ones(())) == compiled(torch.ones(())) == 2
+    assert seen == [function.__code__] * 2
+
+
+@pytest.mark.parametrize("version", ["2.11.0a0", "2.11.0"])
+def test_a_guard_gets_its_arguments_whatever_the_version_says(version, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    compiled = supervised(
+        lambda x, zero: x * zero, lambda graph, _: dynamo.guard_signs_of_zeros() or graph
+    )
+    assert [compiled(torch.ones(()), zero).signbit() for zero in (0.0, -0.0)] == [False, True]
+
+
+def test_guards_and_their_failures():
+    failures, backend = [], lambda graph, _: dynamo.guard_signs_of_zeros() or graph
+    compiled = supervised(lambda x, zero: x * zero, backend, failures=failures)
+    assert [compiled(torch.ones(()), zero).signbit() for zero in (0.0, -0.0)] == [False, True]
+    assert "zero" in failures[0]
+
+
+def test_graph_breaks():
+    def function(x):
+        x = x + 1
+        print(end="")
+        return x
+
+    with dynamo.collecting_graph_breaks() as messages:
+        graph = graph_of(function, torch.ones(2))
+    assert messages and dynamo.graph_break(graph)[0].startswith(__file__)
+    torch.compiler.reset()
+    with pytest.raises(dynamo.GraphBreak), dynamo.refusing_graph_breaks():
+        graph_of(function, torch.ones(2))
+
+
+def test_rest_of_a_function_is_told_from_its_start():
+    def function(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x + 1
+
+    seen = []
+    supervised(function, lambda graph, _: seen.append(dynamo.follows_a_break()) or graph)(
+        torch.ones(2)
+    )
+    assert seen == [False, True]
+
+
+def test_errors_of_the_model_and_of_the_backend_differ():
+    with pytest.raises(dynamo.TorchRuntimeError):
+        supervised(lambda x: x @ x, as_traced)(torch.ones(2, 3))
+    with pytest.raises(dynamo.BackendCompilerFailed):
+        supervised(lambda x: x + 1, lambda graph, _: 1 / 0)(torch.ones(2))
+
+
+def test_error_of_the_model_is_told_from_a_graph_break():
+    for function, is_models in ((lambda x: x @ x, True), (lambda x: print(x), False)):
+        with (
+            pytest.raises((dynamo.TorchRuntimeError, dynamo.GraphBreak)) as error,
+            dynamo.refusing_graph_breaks(),
+        ):
+            supervised(function, as_traced)(torch.ones(2, 3))
+        assert dynamo.is_error_of_the_model(error.value) == is_models
+        assert dynamo.stack_of(error.value)[-1][0] == __file__
+    assert "print" in dynamo.gist(str(error.value))
+
+
+def test_backend_can_have_its_callback_supervised():
+    seen, meanwhile = [], contextlib.nullcontext()
+
+    def backend(graph, examples):
+        callback = dynamo.running_callback()
+        assert dynamo.is_tracing()
+        seen.append(torch._dynamo.config.skip_nnmodule_hook_guards)
+        if not isinstance(callback, dynamo.Supervised):
+            assert not dynamo.is_fullgraph(callback)
+            dynamo.start_over_supervised(callback, lambda _, convert: convert(), meanwhile)
+        dynamo.guard_choice_of_attention(graph)
+        raise dynamo.SkipFrame("it runs in eager")
+
+    assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(())) == 2
+    assert seen == [True, False] and not dynamo.is_tracing()
+
+
+def test_redirected_calls():
+    layer, x = torch.nn.Identity(), torch.ones(())
+    with internals.calls_redirected(layer, lambda args, kwargs: layer(*args) + 1):
+        assert layer(x) == 2 and copy.deepcopy(layer)(x) == 1
+    assert layer(x) == 1
+
+
+def test_plain_apply():
+    class Triple(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 3 * x)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(internals.plain_apply(Triple)(x), x) == (3,)
+
+
+def test_collectives_and_graphs_under_ddp(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        x, group = torch.ones(2, 600), torch.distributed.group.WORLD.group_name
+        assert internals.wait_for(torch.ops._c10d_functional.all_reduce(x, "sum", group)).equal(x)
+        graphs, layers = [], torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(3)))
+        count = fulgurite.module_pass(keeps_values=True)(lambda module: graphs.append(module))
+        options = {"pipeline": count}
+        for compiled in (
+            fulgurite.lower(layers).run_passes(count),
+            torch.compile(layers, backend="fulgurite", options=options),
+        ):
+            torch.nn.parallel.DistributedDataParallel(compiled, bucket_cap_mb=1)(x)
+        assert len(graphs) == 2
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_position_in_a_tuple_stays_symbolic():
+    shapes = internals.ShapeEnv()
+    with internals.FakeTensorMode(shape_env=shapes):
+        x, n = (
+            torch.ones(2, 9, 4),
+            shapes.create_symintnode(
+                shapes.create_unspecified_symbol(3, torch._dynamo.source.ConstantSource("n")),
+                hint=3,
+            ),
+        )
+        view, index = internals.with_positions_selected(operator.getitem, (x, (..., n, None, 1)))
+    assert view.shape == (2, 4) and index == (..., None, 1)
+    assert internals.expression_of(n).free_symbols
+
+
+def test_written_forward_fails_quietly(capsys):
+    def backend(graph, examples):
+        graph.recompile()
+        return internals.written_forward(graph)
+
+    with pytest.raises(IndexError):
+        torch.compile(lambda x: x[x] + 1, backend=backend)(torch.tensor([5]))
+    assert "FX-traced" not in capsys.readouterr().err
