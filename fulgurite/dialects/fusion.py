@@ -25,7 +25,7 @@ REFUSAL = "fusion.refusal"
 OVERWRITES = "fusion.overwrites"
 
 # Its block takes the operands and yields the results, which share memory with nothing.
-region = Operator("fusion.region", (Parameter("inputs"),), None, variadic=True, has_region=True)
+region = Operator("fusion.region", (Parameter("inputs"),), None, variadic=True, regions=1)
 
 
 @operator("fusion.yield", variadic=True, is_terminator=True)

@@ -134,7 +134,7 @@ class Op(Operation):
         except InvalidIR as error:
             parser.raise_error(str(error), start)
         op.attributes.update(attributes)
-        if cls.operator.has_region:
+        for _ in range(cls.operator.regions):
             op.add_region(parser.parse_region())
         return cast(Self, op)
 

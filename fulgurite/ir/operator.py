@@ -33,7 +33,8 @@ class Operator:
     # The results may share the storage of the first operand.
     is_view: bool = False
     variadic: bool = False
-    has_region: bool = False
+    # How many regions follow it. Each has one block, which sees only its own arguments.
+    regions: int = 0
     is_terminator: bool = False
     infers_slowly: bool = False
 
@@ -51,7 +52,7 @@ class Operator:
     def op_class(self) -> type[Op]:
         wanted: dict[OpTrait, bool] = {
             Pure(): self.effect is Effect.NONE,
-            IsolatedFromAbove(): self.has_region,
+            IsolatedFromAbove(): self.regions > 0,
             IsTerminator(): self.is_terminator,
         }
         traits = OpTraits(lambda: tuple(trait for trait, has in wanted.items() if has))
