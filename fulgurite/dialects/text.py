@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, FileLineColLoc, IntAttr, ModuleOp, StringAttr, UnknownLoc
 from xdsl.dialects.func import Func
-from xdsl.ir import Attribute, Dialect, Operation
+from xdsl.ir import Attribute, Operation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError, VerifyException
@@ -19,9 +19,8 @@ from xdsl.utils.exceptions import ParseError, VerifyException
 from fulgurite.dialects.torch import boundary
 from fulgurite.dialects.torch.aten import Aten, find, full_name
 from fulgurite.ir.errors import InvalidIR, Location, Unsupported, suggest
-from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op
-from fulgurite.ir.types import ScalarType, TapeType, TensorType
+from fulgurite.ir.registry import ATTRIBUTES, is_registered_type
 from fulgurite.ir.value import OPERATORS
 from fulgurite.ir.verifier import MISFITS, verify
 from fulgurite.torch_internals import dispatcher
@@ -52,9 +51,10 @@ class TorchContext(Context):
 
     def __init__(self) -> None:
         super().__init__()
-        attributes = [TensorType, ScalarType, TapeType, LiteralAttr]
-        for dialect in (Builtin, Func, Dialect("torch", [], attributes)):
+        for dialect in (Builtin, Func):
             self.load_dialect(dialect)
+        for attribute in ATTRIBUTES:
+            self.load_attr_or_type(attribute)
 
     def clone(self) -> Self:
         return type(self)()
@@ -140,7 +140,7 @@ class _Parser(Parser):
         super()._parse_alias_def()
         value = next(reversed(self.attribute_aliases.values()))
         # Aliases that hold aliases could double in size with each line.
-        if not isinstance(value, TensorType | ScalarType | TapeType | FileLineColLoc):
+        if not is_registered_type(value) and not isinstance(value, FileLineColLoc):
             self.raise_error("an alias can stand only for a torch type or a location", start)
 
 

@@ -20,6 +20,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from fulgurite.ir import sizes
+from fulgurite.ir.registry import register_attribute
 from fulgurite.ir.sizes import Size
 
 _LONGEST_CHAIN = 256
@@ -99,6 +100,7 @@ class Literal:
         return hash(self.key)
 
 
+@register_attribute
 @irdl_attr_definition
 class LiteralAttr(Data[Literal]):
     """`#torch.literal<[s0, 1]>`"""

@@ -6,11 +6,13 @@ An op is a call of an `Operator`. Constant arguments stand inline, and defaults 
 """
 
 import enum
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from fulgurite.ir.operator import Operator
 
 REQUIRED: Any = object()
+_ATTRIBUTES = re.compile(r'\{\s*[\w."]+\s*[=,}]')
 
 
 class Parameter(NamedTuple):
@@ -38,7 +41,9 @@ class Parameter(NamedTuple):
     takes_scalar: bool = False
 
 
-class Effect(enum.Enum):
+class Effect(enum.IntEnum):
+    """What an op does besides giving results, from the weakest to the strongest."""
+
     NONE = enum.auto()
     # Draws from a generator: never merged, dropped, repeated or reordered.
     RANDOM = enum.auto()
@@ -125,7 +130,11 @@ class Op(Operation):
                 named[name] = argument
 
         parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_argument)
-        attributes = parser.parse_optional_attr_dict()
+        # Without results, a region can follow at once, and it too starts with a brace.
+        has_attributes = _ATTRIBUTES.match(parser.lexer.input.content, parser.pos)
+        attributes = (
+            parser.parse_optional_attr_dict() if has_attributes or not cls.operator.regions else {}
+        )
         types: Sequence[Attribute] = ()
         if parser.parse_optional_punctuation(":"):
             types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
@@ -137,6 +146,28 @@ class Op(Operation):
         for _ in range(cls.operator.regions):
             op.add_region(parser.parse_region())
         return cast(Self, op)
+
+
+def effect_of(op: Operation) -> Effect:
+    """The effect of any op that can stand in a function. A call has that of its callee."""
+    if isinstance(op, Op):
+        return op.effect
+    if isinstance(op, CallOp):
+        return effect_of_region(callee_of(op).body)
+    return Effect.NONE if isinstance(op, ReturnOp) else Effect.OBSERVABLE
+
+
+def effect_of_region(region: Region) -> Effect:
+    ops = (op for block in region.blocks for op in block.ops)
+    return max(map(effect_of, ops), default=Effect.NONE)
+
+
+def callee_of(call: CallOp) -> FuncOp:
+    name = call.callee.string_value()
+    for func in module_of(call).ops:
+        if isinstance(func, FuncOp) and func.sym_name.data == name:
+            return func
+    raise InvalidIR(f"the module has no function @{name}")
 
 
 def argument_for(operand: SSAValue) -> Any:

@@ -13,7 +13,7 @@ from fulgurite.ir import sizes
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.errors import InvalidIR, Unsupported
 from fulgurite.ir.literals import OPERAND, LiteralAttr, is_literal
-from fulgurite.ir.op import REQUIRED, Effect, Op, Parameter
+from fulgurite.ir.op import REQUIRED, Effect, Op, Parameter, effect_of_region
 from fulgurite.ir.value import OPERATORS, Value
 
 Rule = Callable[..., Any]
@@ -33,8 +33,10 @@ class Operator:
     # The results may share the storage of the first operand.
     is_view: bool = False
     variadic: bool = False
-    # How many regions follow it. Each has one block, which sees only its own arguments.
+    # How many regions follow it. Each has one block.
     regions: int = 0
+    # Whether those blocks see only their own arguments, and not the values around the op.
+    isolated: bool = True
     is_terminator: bool = False
     infers_slowly: bool = False
 
@@ -52,14 +54,17 @@ class Operator:
     def op_class(self) -> type[Op]:
         wanted: dict[OpTrait, bool] = {
             Pure(): self.effect is Effect.NONE,
-            IsolatedFromAbove(): self.regions > 0,
+            IsolatedFromAbove(): self.regions > 0 and self.isolated,
             IsTerminator(): self.is_terminator,
         }
         traits = OpTraits(lambda: tuple(trait for trait, has in wanted.items() if has))
         return type(self.name, (Op,), {"name": self.name, "operator": self, "traits": traits})
 
     def effect_of(self, op: Op) -> Effect:
-        return self.effect
+        """The operator's own effect, or that of an op in the regions if it is stronger."""
+        if not op.regions:
+            return self.effect
+        return max(self.effect, *map(effect_of_region, op.regions))
 
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """One argument a parameter, with defaults filled in."""

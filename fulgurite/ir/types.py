@@ -12,6 +12,7 @@ from xdsl.printer import Printer
 
 from fulgurite.ir import sizes
 from fulgurite.ir.literals import DTYPES, ENUM_NAMES, parse_device, parse_size
+from fulgurite.ir.registry import register_attribute
 from fulgurite.ir.sizes import Shape, Size
 
 MAX_DIMENSIONS = 64
@@ -28,6 +29,7 @@ class TensorSpec(NamedTuple):
     grad: bool
 
 
+@register_attribute
 @irdl_attr_definition
 class TensorType(Data[TensorSpec], TypeAttribute):
     """`!torch.tensor<[s0, 768], bf16, "cuda:0", grad>`: `grad` means that a gradient flows."""
@@ -118,6 +120,7 @@ class ScalarSpec(NamedTuple):
     static: bool
 
 
+@register_attribute
 @irdl_attr_definition
 class ScalarType(Data[ScalarSpec], TypeAttribute):
     """`!torch.scalar<f64, static>`: a Python number.
@@ -157,6 +160,7 @@ def is_static(type: Attribute) -> bool:
     return isinstance(type, ScalarType) and type.static
 
 
+@register_attribute
 @irdl_attr_definition
 class TapeType(ParametrizedAttribute, TypeAttribute):
     """`!torch.tape`: what it takes to run a forward again under PyTorch's autograd."""

@@ -1,23 +1,24 @@
 """The rules that every module keeps, before and after each pass."""
 
+import graphlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from xdsl.dialects.builtin import DictionaryAttr, FloatAttr, IntegerAttr, ModuleOp, StringAttr
-from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, Unsupported, require
-from fulgurite.ir.op import Op, location_of
+from fulgurite.ir.op import Op, callee_of, location_of
 from fulgurite.ir.operator import Operator
+from fulgurite.ir.registry import is_registered_type
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import (
     ScalarType,
-    TapeType,
     TensorType,
     has_grad,
     is_extent,
@@ -74,6 +75,10 @@ def _agree(actual: Sequence[Attribute], wanted: Sequence[Attribute], shape_env: 
     return len(actual) == len(wanted) and all(map(is_same, actual, wanted))
 
 
+def _reads_grad(op: Operation) -> bool:
+    return any(has_grad(type) for inner in op.walk() for type in inner.operand_types)
+
+
 class _Verifier:
     def __init__(self, module: ModuleOp, thorough: bool) -> None:
         self._module, self._thorough, self._shape_env = module, thorough, ShapeEnv(module)
@@ -81,6 +86,7 @@ class _Verifier:
         self._op: Operation = module
         self._seen_types: set[Attribute] = set()
         self._scalar_steps: dict[SSAValue, int] = {}
+        self._calls: list[tuple[FuncOp, CallOp]] = []
 
     def run(self) -> None:
         with self._locating(), Builder(self._module, Block()):
@@ -89,7 +95,8 @@ class _Verifier:
             for func in by_name.values():
                 self._verify_signature(func)
             for func in by_name.values():
-                self._verify_block(func.body.block)
+                self._verify_block(func, func.body.block, set())
+            self._verify_no_recursion()
             if main := by_name.get("main"):
                 self._verify_symbols(main)
 
@@ -169,7 +176,7 @@ class _Verifier:
         if type in self._seen_types:
             return
         self._seen_types.add(type)
-        if not isinstance(type, TensorType | ScalarType | TapeType):
+        if not is_registered_type(type):
             raise InvalidIR(f'{type} is not a torch type, such as !torch.tensor<[4], f32, "cpu">')
         for size in type.shape if isinstance(type, TensorType) else ():
             self._verify_extent("size", size)
@@ -179,34 +186,48 @@ class _Verifier:
             got = f"{sizes.format_size(size)} = " if sizes.is_symbolic(size) else ""
             raise InvalidIR(f"a {what} is a whole number of at least 0, got {got}{example!r}")
 
-    def _verify_block(self, block: Block) -> None:
-        defined: set[SSAValue] = set(block.args)
+    def _verify_block(self, func: FuncOp, block: Block, defined: set[SSAValue]) -> None:
+        """`defined` holds the values around the block that it may use."""
+        defined.update(block.args)
         for op in block.ops:
             self._op = op
             if not defined.issuperset(op.operands):
                 raise InvalidIR(f"{op.name} uses a value that is not defined before it")
             self._verify_op(op)
+            if isinstance(op, CallOp):
+                self._calls.append((func, op))
             for region in op.regions:
+                self._op, sees_outside = op, isinstance(op, Op) and not op.operator.isolated
                 self._verify_arguments(region.block)
-                self._verify_block(region.block)
+                self._verify_block(func, region.block, defined if sees_outside else set())
             defined.update(op.results)
+        if block is not func.body.block:
+            defined.difference_update(block.args, *(op.results for op in block.ops))
 
     def _verify_op(self, op: Operation) -> None:
         ends_block = isinstance(op, ReturnOp) or (isinstance(op, Op) and op.operator.is_terminator)
         if ends_block and op.next_op is not None:
             raise InvalidIR(f"{op.name} must be the last op of its block")
         if isinstance(op, ReturnOp):
+            require(isinstance(op.parent_op(), FuncOp), "func.return can end only a function")
+            return
+        if isinstance(op, CallOp):
+            self._verify_call(op)
             return
         if not isinstance(op, Op):
             raise InvalidIR(f"{op.name} cannot stand inside a function")
         operator, types = op.operator, tuple(op.result_types)
         if any(map(is_static, types)) and op.name != "torch.constant":
             raise InvalidIR(f"only torch.constant makes a static scalar, not {op.name}")
+        if (op.regions or operator.regions) and (
+            [len(region.blocks) for region in op.regions] != [1] * operator.regions
+        ):
+            raise InvalidIR(f"{op.name} needs exactly one block in each of its regions")
         if self._thorough:
             self._verify_results(op)
         if check := _CHECKS.get(op.name):
             check(op, self._module)
-        elif any(map(has_grad, types)) and not any(map(has_grad, op.operand_types)):
+        elif any(map(has_grad, types)) and not _reads_grad(op):
             raise InvalidIR(
                 f"{op.name} has a result with grad, but no operand has grad; remove `grad` from "
                 f"{format_types(types)}"
@@ -218,6 +239,29 @@ class _Verifier:
         if op.attributes:
             self._verify_layouts(op.operands, layouts.operand_strides(op))
             self._verify_layouts(op.results, layouts.result_strides(op))
+
+    def _verify_call(self, call: CallOp) -> None:
+        callee = callee_of(call)
+        signature, name = callee.function_type, callee.sym_name.data
+        for verb, stated, given in (
+            ("takes", signature.inputs.data, call.operand_types),
+            ("returns", signature.outputs.data, call.result_types),
+        ):
+            if not _agree(stated, given, self._shape_env):
+                raise InvalidIR(f"@{name} {verb} {format_types(stated)}, not {format_types(given)}")
+        require(not any(map(is_static, call.result_types)), "a call cannot give a static scalar")
+
+    def _verify_no_recursion(self) -> None:
+        callees: dict[FuncOp, list[FuncOp]] = {}
+        for caller, call in self._calls:
+            callees.setdefault(caller, []).append(callee_of(call))
+        try:
+            graphlib.TopologicalSorter(callees).prepare()
+        except graphlib.CycleError as error:
+            cycle: list[FuncOp] = error.args[1][::-1]
+            self._op = next(c for f, c in self._calls if [f, callee_of(c)] == cycle[:2])
+            chain = " calls ".join(f"@{func.sym_name.data}" for func in cycle)
+            raise InvalidIR(f"a function cannot be recursive, but {chain}") from None
 
     def _verify_layouts(self, values: Sequence[SSAValue], stated: object) -> None:
         if not isinstance(stated, tuple | list) or len(values) != len(stated):
