@@ -80,6 +80,10 @@ def _passes() -> Iterator[str]:
     yield "## Passes"
     for name, kind in sorted(BUILT_IN.items()):
         yield from (f"### `{name}`", _prose(kind))
+        if required := getattr(kind, "requires", ()):
+            yield f"It requires {' and '.join(f'`{earlier}`' for earlier in required)}."
+        if promised := getattr(kind, "establishes", None):
+            yield f"It establishes that {promised.claim}."
         if options := describe_options(kind):
             yield "\n".join(f"- `{option}`" for option in options)
         if kind is fulgurite.passes.Default:

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from fulgurite.frontend.fallbacks import FellBack
     from fulgurite.integrations import register_with_accelerate, register_with_lightning
     from fulgurite.ir.builder import Builder
+    from fulgurite.ir.contracts import Property
     from fulgurite.ir.errors import CheckFailed, Diagnostic, InvalidIR, PassFailed
     from fulgurite.ir.op import Op, producer
+    from fulgurite.ir.remarks import remark
     from fulgurite.ir.types import TensorType
     from fulgurite.ir.value import Value
     from fulgurite.passes.editing import ops, replace, users
@@ -27,10 +29,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Builder", "CheckFailed", "Checker", "Diagnostic", "Executable", "Explanation", "FellBack",
-    "InvalidIR", "Op", "PassFailed", "Program", "TensorType", "Value", "aten", "decomposition",
-    "format_module", "gradient", "kernel_op", "lower", "module_pass", "ops", "parse_module",
-    "passes", "prim", "producer", "register_with_accelerate", "register_with_lightning", "replace",
-    "rewrite", "run_pipeline", "users",
+    "InvalidIR", "Op", "PassFailed", "Program", "Property", "TensorType", "Value", "aten",
+    "decomposition", "format_module", "gradient", "kernel_op", "lower", "module_pass", "ops",
+    "parse_module", "passes", "prim", "producer", "register_with_accelerate",
+    "register_with_lightning", "remark", "replace", "rewrite", "run_pipeline", "users",
 ]  # fmt: skip
 
 # Loaded on first use, so that `ir-opt --help` does not wait for torch.
@@ -47,6 +49,8 @@ _HOMES = {
     "frontend.fallbacks": ("FellBack",),
     "integrations": ("register_with_accelerate", "register_with_lightning"),
     "ir.builder": ("Builder",),
+    "ir.contracts": ("Property",),
+    "ir.remarks": ("remark",),
     "ir.errors": ("CheckFailed", "Diagnostic", "InvalidIR", "PassFailed"),
     "ir.op": ("Op", "producer"),
     "ir.types": ("TensorType",),

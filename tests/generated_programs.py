@@ -70,8 +70,9 @@ WRITES = (
     *("{x}.tanh_()", "{x}[0] = {s}", "{x}[..., 1:].mul_(2)", "{x}[-1] = {y}.sum()", "{x} += {y}"),
 )
 SCALARS = ("k", "n", "2", "0.5", "-1.5", "(k * 0.5)", "(n - 1)")
-PASSES = ("canonicalize", "cse", "dce", "autodiff", "decompose", "rematerialize", "fuse", "lower")
-PASSES += ("schedule", "reuse", "rematerialize{budget=0.6}", "recover-attention", "chunk-loss")
+PASSES = ("canonicalize", "cse", "dce", "autodiff", "decompose", "fuse", "decompose,fuse,lower")
+PASSES += ("schedule", "reuse", "autodiff,rematerialize", "autodiff,rematerialize{budget=0.6}")
+PASSES += ("recover-attention", "chunk-loss")
 # These two are for CUDA, unless they are told otherwise.
 ON_THE_CPU = "autodiff,block-softmax{device=cpu widest=512},pad-products{device=cpu smallest=2}"
 # Most of what Hypothesis draws is a near repeat of an earlier example, and is not run.

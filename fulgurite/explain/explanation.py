@@ -26,6 +26,7 @@ from fulgurite.explain.roles import Role, name_of, role_of
 from fulgurite.explain.text import format_report
 from fulgurite.frontend.dynamo import Frontend
 from fulgurite.ir.op import source_line
+from fulgurite.ir.remarks import Remark
 from fulgurite.torch_internals import dynamo
 
 
@@ -67,6 +68,11 @@ class Explanation:
     def cuda_graphs(self) -> tuple[Replayed, ...]:
         """Empty unless the pipeline has `cuda-graphs`."""
         return tuple(each for graph in self.graphs for each in graph.cuda_graphs)
+
+    @property
+    def remarks(self) -> tuple[Remark, ...]:
+        """What the passes said about their decisions, besides the reasons in `unfused`."""
+        return tuple(remark for graph in self.graphs for remark in graph.remarks)
 
     @property
     def saved(self) -> tuple[Saved, ...]:

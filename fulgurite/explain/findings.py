@@ -8,15 +8,16 @@ import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import OpResult, SSAValue
 
-from fulgurite.dialects import fusion
+from fulgurite import pipelines
+from fulgurite.dialects import fusion, prim
 from fulgurite.explain.locations import format_type
-from fulgurite.explain.reasons import Reasons
 from fulgurite.explain.replays import Replayed, replays_of
 from fulgurite.explain.roles import Direction, Role, directions, lines_of, name_of, role_of, work_of
 from fulgurite.frontend.graph import Graph
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op, producer
+from fulgurite.ir.remarks import Remark, remarks_of, subject_of
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.lowering import regions
 from fulgurite.passes.memory import usage
@@ -86,6 +87,7 @@ class GraphFindings:
     saved: tuple[Saved, ...] = ()
     peak_bytes: int = 0
     cuda_graphs: tuple[Replayed, ...] = ()
+    remarks: tuple[Remark, ...] = ()
 
     @property
     def fusions(self) -> int:
@@ -112,14 +114,25 @@ class Compiled:
 def look_at(graph: Graph) -> Compiled | None:
     if (executable := graph.executable) is None:
         return None
-    why = Reasons(executable.module, graph.passes)
-    ops = functions.bodies(executable.module)
-    reasons = {op: why(op) for op in ops if role_of(op) in (Role.LIBRARY, Role.UNFUSED)}
+    stated = {remark.unfused: remark.message for remark in remarks_of(executable.module)}
+    reasons: dict[Op, str] = {}
+    for op in functions.bodies(executable.module):
+        if (role := role_of(op)) is Role.LIBRARY:
+            reasons[op] = "it is a library call by design"
+        elif role is Role.UNFUSED:
+            reasons[op] = stated.get(subject_of(op)) or _why_no_pass_saw(op, graph)
     for region, launcher in executable.launchers.items():
         if launcher.refusal is not None:
             reasons[region] = launcher.refusal
     targets = {region: launcher.target for region, launcher in executable.launchers.items()}
     return Compiled(graph, executable.module, reasons, targets, replays_of(executable))
+
+
+def _why_no_pass_saw(op: Op, graph: Graph) -> str:
+    name = "fuse" if prim.kind_of(op) else "decompose"
+    if name in map(pipelines.name_of, graph.passes):
+        return f"a pass made it after {name} had run"
+    return f"the pipeline has no {name} pass"
 
 
 def findings_of(compiled: Compiled) -> GraphFindings:
@@ -142,6 +155,7 @@ def findings_of(compiled: Compiled) -> GraphFindings:
         saved=largest_first(saved),
         peak_bytes=usage.peak_bytes(module),
         cuda_graphs=compiled.cuda_graphs,
+        remarks=tuple(remark for remark in remarks_of(module) if remark.unfused is None),
     )
 
 

@@ -11,6 +11,7 @@ from fulgurite.explain.findings import GraphFindings, Kernel, Unfused, merged
 from fulgurite.explain.locations import counted, format_bytes
 from fulgurite.explain.replays import Replayed
 from fulgurite.ir.errors import Location
+from fulgurite.ir.remarks import Remark
 
 if TYPE_CHECKING:
     from fulgurite.explain.explanation import Explanation
@@ -72,6 +73,7 @@ def tables(report: "Explanation") -> list[Table]:
             "Graphs", "graphs", [(f"{index}:", _graph(each)) for index, each in enumerate(graphs)]
         ),
         Table("Not fused", "unfused", _fallbacks(e for e in unfused if not e.is_library_call)),
+        Table("Remarks", "remarks", _remarks(report.remarks)),
         Table("CUDA graphs", "cuda_graphs", _cuda_graphs(report.cuda_graphs)),
         *(
             Table(f"Fused in {way}", "kernels", _kernels(k for k in kernels if k.direction == way))
@@ -110,6 +112,13 @@ def _graph(graph: GraphFindings) -> str:
         return f"runs in eager: {graph.eager_reason}"
     saved, peak = format_bytes(graph.saved_bytes), format_bytes(graph.peak_bytes)
     return f"{counted(graph.fusions, 'fusion')}, {saved} saved, predicted peak {peak}"
+
+
+def _remarks(remarks: Iterable[Remark]) -> list[Sequence[Cell]]:
+    return [
+        (_times(n), r.by, r.op.removeprefix("torch."), (r.place,) if r.place else (), r.message)
+        for r, n in Counter(remarks).items()
+    ]
 
 
 def _cuda_graphs(functions: Iterable[Replayed]) -> list[Sequence[Cell]]:

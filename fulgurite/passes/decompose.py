@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite import targets
-from fulgurite.dialects import prim
+from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.prim.base import STORED
 from fulgurite.dialects.prim.views import broadcast_to
 from fulgurite.dialects.torch.aten import full_name
@@ -18,9 +18,12 @@ from fulgurite.dialects.torch.autograd import detach
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS, Declined
 from fulgurite.dialects.torch.decompositions.base import decline_if, on_device, stays_within
 from fulgurite.dialects.torch.fakes import expression_of
+from fulgurite.dialects.torch.library import is_custom
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import Builder, Provenance
+from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.remarks import remark, remarks_of
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import ScalarType, TensorType, has_grad
 from fulgurite.ir.value import Value, is_tensor
@@ -34,6 +37,18 @@ _TAKES_HOST_SCALARS = {
 _warned: set[str] = set()
 
 
+def _undecomposed(module: ModuleOp) -> Op | None:
+    """Rules decline ops, so ATen ops may stay. Only a module with nothing else is tried anew."""
+    ops = functions.bodies(module)
+    if any(prim.kind_of(op) or op.operator is fusion.region for op in ops):
+        return None
+    if any(left.by == Decompose.name for left in remarks_of(module)):
+        return None
+    trial = module.clone()
+    computing = (op for op in functions.bodies(trial) if not op.operator.is_view)
+    return next((op for op in computing if not _decompose(trial, op, None)), None)
+
+
 @dataclass(frozen=True)
 class Decompose(ModulePass):
     """Rewrite ATen ops that are worth fusing to `prim` ops.
@@ -43,6 +58,7 @@ class Decompose(ModulePass):
     """
 
     name = "decompose"
+    establishes = Property("the ops that are worth fusing are `prim` ops", _undecomposed)
 
     target: str | None = None
 
@@ -51,50 +67,60 @@ class Decompose(ModulePass):
             # A reference stays as captured, except that it must draw what forward draws.
             is_reference = functions.REFERENCE in func.attributes
             # Last to first, so that a rule still sees the ATen ops that feed it.
-            for each in reversed(functions.body(func)):
-                unused = all(result.first_use is None for result in each.results)
-                may_change = not is_reference or each.effect is Effect.RANDOM
-                if unused and each.effect is Effect.NONE:
-                    func.body.block.erase_op(each)
-                elif each.name in DECOMPOSITIONS and may_change:
-                    self._decompose(op, each)
+            for current in reversed(functions.body(func)):
+                unused = all(result.first_use is None for result in current.results)
+                if unused and current.effect is Effect.NONE:
+                    func.body.block.erase_op(current)
+                elif is_reference and current.effect is not Effect.RANDOM:
+                    continue
+                elif (reason := _decompose(op, current, self.target)) and not prim.kind_of(current):
+                    remark(current, reason, unfused=True)
             functions.erase_dead_ops(func.body.block)
 
-    def _decompose(self, module: ModuleOp, op: Op) -> None:
-        rule, exact_gradient, takes_empty = DECOMPOSITIONS[op.name]
-        types, has_history = op.result_types, any(map(has_grad, op.result_types))
-        from_host = _host_scalars(op)
-        given = [x.type for x in op.operands if Value(x) not in from_host]
-        device = _device_of((*given, *types), takes_empty, ShapeEnv(module))
-        if device is None or (has_history and not exact_gradient):
-            return
-        target = None if self.target is None else targets.choose(self.target, device)
-        if isinstance(target, str):
-            _warn_once(f"Fulgurite runs {device.type} ops through ATen, unfused: {target}")
-            return
-        scratch = Block()
-        builder = Builder(module, scratch)
-        builder.provenance = Provenance.of(op)
-        try:
-            with builder:
-                decline_if(not _integers_fit(op))
-                moved = {x: on_device(x, device) for x in from_host}
-                arguments = [moved.get(x, x) if is_tensor(x) else x for x in op.arguments]
-                made = rule(types[0] if len(types) == 1 else tuple(types), *arguments)
-                made = [made] if isinstance(made, Value) else made
-                values = [_as_result(*pair) for pair in zip(made, op.results, strict=True)]
-            prims = [new for new in functions.ops_of(scratch) if prim.kind_of(new)]
-            decline_if(target is not None and any(map(target.refusal, prims)))
-            # As a mere alias of its operand, a copy would lose its place in the history.
-            decline_if(has_history and not op.operator.is_view and not prims)
-        except Declined:
-            scratch.erase(safe_erase=False)
-            return
-        assert op.parent is not None
-        for new in list(scratch.ops):
-            new.detach()
-            op.parent.insert_op_before(new, op)
-        functions.replace_op(op, values)
+
+def _decompose(module: ModuleOp, op: Op, wanted: str | None) -> str | None:
+    """Replace `op` by what its rule emits, or say why it stays."""
+    if op.name not in DECOMPOSITIONS:
+        return f"there is no decomposition for this {'custom op' if is_custom(op) else 'op'}"
+    rule, exact_gradient, takes_empty = DECOMPOSITIONS[op.name]
+    types, has_history = op.result_types, any(map(has_grad, op.result_types))
+    from_host = _host_scalars(op)
+    given = [x.type for x in op.operands if Value(x) not in from_host]
+    device = _device_of((*given, *types), takes_empty, ShapeEnv(module))
+    if isinstance(device, str):
+        return device
+    if has_history and not exact_gradient:
+        return "its decomposition would change its gradient: run autodiff before decompose"
+    target = None if wanted is None else targets.choose(wanted, device)
+    if isinstance(target, str):
+        _warn_once(f"Fulgurite runs {device.type} ops through ATen, unfused: {target}")
+        return f"there is no target for {device.type}: {target}"
+    scratch, reason = Block(), "its decomposition leaves these arguments to ATen"
+    builder = Builder(module, scratch)
+    builder.provenance = Provenance.of(op)
+    try:
+        with builder:
+            decline_if(not _integers_fit(op))
+            moved = {x: on_device(x, device) for x in from_host}
+            arguments = [moved.get(x, x) if is_tensor(x) else x for x in op.arguments]
+            made = rule(types[0] if len(types) == 1 else tuple(types), *arguments)
+            made = [made] if isinstance(made, Value) else made
+            values = [_as_result(*pair) for pair in zip(made, op.results, strict=True)]
+        prims = [new for new in functions.ops_of(scratch) if prim.kind_of(new)]
+        if target and (refusal := next(filter(None, map(target.refusal, prims)), None)):
+            reason = f"the {target.name} target refuses it: {refusal}"
+            raise Declined
+        # As a mere alias of its operand, a copy would lose its place in the history.
+        decline_if(has_history and not op.operator.is_view and not prims)
+    except Declined:
+        scratch.erase(safe_erase=False)
+        return reason
+    assert op.parent is not None
+    for new in list(scratch.ops):
+        new.detach()
+        op.parent.insert_op_before(new, op)
+    functions.replace_op(op, values)
+    return None
 
 
 def _host_scalars(op: Op) -> list[Value]:
@@ -124,16 +150,19 @@ def _integers_fit(op: Op) -> bool:
 
 def _device_of(
     types: Sequence[Attribute], takes_empty: bool, shape_env: ShapeEnv
-) -> torch.device | None:
-    """The one device of an op's tensors, if `prim` ops can hold all of its values."""
+) -> torch.device | str:
+    """The one device of an op's tensors, or why `prim` ops cannot hold all of its values."""
     tensors = [type for type in types if isinstance(type, TensorType)]
-    devices = {type.device for type in tensors}
+    dtypes = [type.dtype for type in tensors if type.dtype not in STORED]
+    dtypes += (t.dtype for t in types if isinstance(t, ScalarType) and t.dtype.is_complex)
+    if dtypes:
+        return f"kernels do not compute with {dtypes[0]}"
+    if len(devices := {type.device for type in tensors}) != 1:
+        return f"it mixes devices: {' and '.join(sorted(map(str, devices)))}"
     # What is empty only in the example still has a symbolic size, which no rule expects.
-    empty = (type for type in tensors if shape_env.is_empty(type))
-    fits = all(takes_empty and 0 in type.shape for type in empty)
-    is_stored = all(type.dtype in STORED for type in tensors)
-    is_real = not any(isinstance(type, ScalarType) and type.dtype.is_complex for type in types)
-    return devices.pop() if fits and is_stored and is_real and len(devices) == 1 else None
+    if not all(takes_empty and 0 in type.shape for type in tensors if shape_env.is_empty(type)):
+        return "it works on an empty tensor"
+    return devices.pop()
 
 
 def _as_result(value: Any, result: SSAValue) -> SSAValue:

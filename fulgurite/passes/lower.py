@@ -44,6 +44,7 @@ class Lower(ModulePass):
     """Give each region to `target`; with `auto`, to the one that is installed for its device."""
 
     name = "lower"
+    requires = ("decompose", "fuse")
 
     target: str = "auto"
 
@@ -56,6 +57,7 @@ class LowerToC(ModulePass):
     """Make each region a vectorized, threaded C function."""
 
     name = "lower-to-c"
+    requires = ("decompose", "fuse")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         _lower(op, "c")
@@ -66,6 +68,7 @@ class LowerToNvFuser(ModulePass):
     """Make each region an nvFuser `FusionDefinition`, on whichever device it was captured."""
 
     name = "lower-to-nvfuser"
+    requires = ("decompose", "fuse")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         _lower(op, "nvfuser")
@@ -76,6 +79,7 @@ class LowerToTriton(ModulePass):
     """Make each region a few Triton kernels, on whichever device it was captured."""
 
     name = "lower-to-triton"
+    requires = ("decompose", "fuse")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         _lower(op, "triton")

@@ -11,7 +11,9 @@ from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch.custom import gradients
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported
+from fulgurite.ir.remarks import remarks_by
 from fulgurite.ir.verifier import verify
+from fulgurite.pipelines.contracts import check_established, check_required
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.pipelines.syntax import parse_passes
 
@@ -55,25 +57,28 @@ def run_pipeline(
     `after_each` is called with the pass that has just run. A `Checker` fits there.
     """
     context = TorchContext()
-    for each in parse_pipeline(pipeline):
-        is_ours, doing = type(each) in BUILT_IN.values(), "in"
+    for step in parse_pipeline(pipeline):
+        is_ours, doing = type(step) in BUILT_IN.values(), "in"
         try:
-            if is_ours:
-                _apply_ours(each, context, module)
-            else:
-                each.apply(context, module)
+            check_required(step, module)
+            with remarks_by(name_of(step)):
+                if is_ours:
+                    _apply_ours(step, context, module)
+                else:
+                    step.apply(context, module)
             doing = "after"
             verify(module, thorough=not is_ours)
+            check_established(step, module)
         except Diagnostic as error:
-            error.message += f"\n  {doing} pass '{name_of(each)}'"
+            error.message += f"\n  {doing} pass '{name_of(step)}'"
             raise
         except Unsupported as error:
             if is_ours:
                 raise
             # As it is, it would send the graph to eager, and the pass would seem to have run.
-            raise PassFailed(f"{error}\n  in pass '{name_of(each)}'") from error
+            raise PassFailed(f"{error}\n  in pass '{name_of(step)}'") from error
         if after_each is not None:
-            after_each(each)
+            after_each(step)
 
 
 def _apply_ours(each: ModulePass, context: TorchContext, module: ModuleOp) -> None:

@@ -3,8 +3,8 @@
 import dataclasses
 import inspect
 import typing
-from collections.abc import Callable
-from typing import Any, overload
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict, Unpack, overload
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -13,7 +13,8 @@ from xdsl.passes import ModulePass
 
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
-from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported
+from fulgurite.ir.contracts import Property
+from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported, suggest
 from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.operator import Operator, Rule
 from fulgurite.passes.editing import operators_for, replace
@@ -23,29 +24,39 @@ from fulgurite.pipelines.registry import register
 MAX_ROUNDS = 100
 
 
+class Declared(TypedDict, total=False):
+    """What a pass can say about itself. On an xDSL pass these are class attributes."""
+
+    # It changes nothing but rounding, so eager may stand in where code cannot be compiled.
+    keeps_values: bool
+    # The names of passes. What each of them establishes has to hold before this one runs.
+    requires: Sequence[str]
+    establishes: Property
+
+
 @overload
 def module_pass(function: Callable[..., None], /) -> type[ModulePass]: ...
 @overload
-def module_pass(*, keeps_values: bool) -> Callable[[Callable[..., None]], type[ModulePass]]: ...
-def module_pass(function: Any = None, /, *, keeps_values: bool = False) -> Any:
+def module_pass(
+    **declared: Unpack[Declared],
+) -> Callable[[Callable[..., None]], type[ModulePass]]: ...
+def module_pass(function: Any = None, /, **declared: Unpack[Declared]) -> Any:
     """Make a pass of `function(module)`, which changes the module in place.
 
-    Its name is the function's, with dashes for underscores. `keeps_values` promises that it changes
-    nothing but rounding, so that eager may stand in where code cannot be compiled.
+    Its name is the function's, with dashes for underscores.
     """
     if function is None:
-        return lambda function: define_pass(function, function, keeps_values)
-    return define_pass(function, function, keeps_values)
+        return lambda function: define_pass(function, function, **declared)
+    return define_pass(function, function, **declared)
 
 
 def rewrite(
-    *operators: Operator | str, keeps_values: bool = False
+    *operators: Operator | str, **declared: Unpack[Declared]
 ) -> Callable[[Rule], type[ModulePass]]:
     """Make a pass of `pattern(op, *arguments)`, which sees each op of `operators`.
 
     It returns a value for each result of the op, or None to leave it. What it emits goes before
-    the op and takes its source line. It is applied until nothing changes. `keeps_values` is as
-    for `module_pass`.
+    the op and takes its source line. It is applied until nothing changes.
     """
     wanted = set(operators_for("rewrite", operators))
 
@@ -54,14 +65,19 @@ def rewrite(
             for func in functions.functions(module):
                 _Rewriter(pattern, wanted, options).settle(func.body.block)
 
-        return define_pass(pattern, apply, keeps_values)
+        return define_pass(pattern, apply, **declared)
 
     return define
 
 
 def define_pass(
-    function: Callable[..., Any], run: Callable[..., None], keeps_values: bool
+    function: Callable[..., Any], run: Callable[..., None], **declared: Unpack[Declared]
 ) -> type[ModulePass]:
+    if unknown := sorted(declared.keys() - Declared.__optional_keys__):
+        hint = suggest(unknown[0], Declared.__annotations__)
+        raise TypeError(f"a pass cannot declare {unknown[0]!r}; {hint}")
+    if not isinstance(declared.get("establishes"), Property | None):
+        raise TypeError("establishes takes a fulgurite.Property(claim, counterexample)")
     hints = typing.get_type_hints(function)
     parameters = inspect.signature(function).parameters.values()
     fields = [_field(each, hints) for each in parameters if each.kind is each.KEYWORD_ONLY]
@@ -70,7 +86,7 @@ def define_pass(
         run(op, **{name: getattr(self, name) for name, _, _ in fields})
 
     name = function.__name__.strip("_").replace("_", "-")
-    namespace = {"name": name, "apply": apply, "keeps_values": keeps_values}
+    namespace = {"name": name, "apply": apply, "keeps_values": False, **declared}
     kind = dataclasses.make_dataclass(
         function.__name__,
         fields,

@@ -68,7 +68,7 @@ def gradient(
             for each in wanted
         ]
         if scope == "pipeline":
-            return define_pass(rule, functools.partial(_apply, rules), keeps_values)
+            return define_pass(rule, functools.partial(_apply, rules), keeps_values=keeps_values)
         GRADIENTS.update({each.operator.name: each for each in rules})
         return rule
 

@@ -11,8 +11,9 @@ from xdsl.passes import ModulePass
 from fulgurite.dialects.torch import autograd, boundary
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
+from fulgurite.ir.contracts import Property
 from fulgurite.ir.literals import FunctionRef
-from fulgurite.ir.op import producer
+from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.escaping import Escaping
@@ -21,6 +22,14 @@ from fulgurite.passes.autodiff.reference import add_reference
 from fulgurite.passes.autodiff.saved_by_eager import mark_what_eager_saves
 from fulgurite.passes.autodiff.vjp import Sweep
 from fulgurite.passes.dce import erase_unused_functions
+
+
+def _undifferentiated(module: ModuleOp) -> Op | None:
+    """An op of @main that PyTorch's autograd would have to differentiate."""
+    mains = (func for func in functions.functions(module) if func.sym_name.data == "main")
+    ops = (op for main in mains for op in boundary.computation(main))
+    computing = (op for op in ops if op.operator not in (autograd.attach, autograd.history))
+    return next((op for op in computing if any(map(has_grad, op.result_types))), None)
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class Autodiff(ModulePass):
     """
 
     name = "autodiff"
+    establishes = Property("no op is left to differentiate", _undifferentiated)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         main = functions.lookup(op, "main")

@@ -10,10 +10,16 @@ from xdsl.passes import ModulePass
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import boundary
 from fulgurite.ir import functions, layouts
+from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Op, producer
+from fulgurite.ir.remarks import remark
 from fulgurite.ir.value import Value
-from fulgurite.passes.fusion.grouping import Group, Partition, is_free, sources
+from fulgurite.passes.fusion.grouping import Group, Partition, is_free, needs_a_kernel, sources
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
+
+
+def _unfused(module: ModuleOp) -> Op | None:
+    return next(filter(needs_a_kernel, functions.bodies(module)), None)
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Fuse(ModulePass):
     """
 
     name = "fuse"
+    establishes = Property("every op that a kernel can compute is in a fusion.region", _unfused)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in functions.functions(op):
@@ -32,6 +39,18 @@ class Fuse(ModulePass):
                 # A kernel may evaluate an op twice, also in a pipeline without `rematerialize`.
                 pin_compared_values([func.body.block])
                 _Rebuild(func).run()
+                for left in functions.body(func):
+                    if prim.kind_of(left) not in (None, prim.Kind.VIEW):
+                        remark(left, _why_left(left), unfused=True)
+
+
+def _why_left(op: Op) -> str:
+    tensors = [x for x in map(Value, (*op.operands, *op.results)) if x.is_tensor]
+    if any(x.grad for x in tensors):
+        return "a kernel has no gradient: run autodiff before fuse"
+    if any(0 in x.shape for x in tensors):
+        return "it works on an empty tensor"
+    return "it only fills a tensor that is needed in memory"
 
 
 class _Rebuild:

@@ -53,6 +53,10 @@ def is_free(op: Operation | None) -> bool:
     return op.operator in (scalars.constant, scalars.size) or (cheap and _is_plain_prim(op))
 
 
+def needs_a_kernel(op: Operation) -> bool:
+    return _is_plain_prim(op) and not is_free(op)
+
+
 def sources(value: SSAValue) -> Iterator[SSAValue]:
     """What a value comes from, looking through free ops."""
     if is_free(op := producer(value)):

@@ -30,6 +30,7 @@ class Rematerialize(ModulePass):
     """
 
     name = "rematerialize"
+    requires = ("autodiff",)
 
     budget: float | int | str | None = None
 
