@@ -4,10 +4,10 @@
 !g = !torch.tensor<[4], f32, "cpu", grad>
 
 // CHECK-LABEL: @main(%exponent
-// CHECK: %[[Y:.*]] = torch.attach(@backward, [%{{.*}}], [%exponent], [%{{.*}}]{{.*}} grad>
+// CHECK: %[[Y:.*]] = torch.attach(@backward, [%{{.*}}], [%exponent], [%{{.*}}]{{.*}} : !f32_4_grad
 // CHECK-NEXT: func.return %[[Y]]
 // CHECK: @forward(
-// CHECK-NOT: grad>
+// CHECK-NOT: _grad
 // CHECK: @backward(%[[OUT:[^:]*]]: {{.*}}, %[[GRAD:[^:]*]]:
 // CHECK-NEXT: %[[SHARE:.*]] = prim.mul(%[[GRAD]], %[[OUT]])
 // CHECK-NEXT: func.return %[[SHARE]]
@@ -34,8 +34,8 @@ func.func @main(%no_grad: !t) -> !t {
 
 // A static scalar is written again in backward, which takes only the gradient.
 // CHECK-LABEL: @main(%halved
-// CHECK: @backward(%[[GRAD:[^:]*]]: !torch.tensor<[4], f32, "cpu">) ->
-// CHECK-NEXT: %[[HALF:.*]] = torch.constant(0.5) : !torch.scalar<f64, static>
+// CHECK: @backward(%[[GRAD:[^:]*]]: !f32_4) ->
+// CHECK-NEXT: %[[HALF:.*]] = torch.constant(0.5) : !f64_static
 // CHECK-NEXT: mul.Tensor(%[[GRAD]], %[[HALF]])
 func.func @main(%halved: !g) -> !g {
   %c = torch.constant(0.5) : !torch.scalar<f64, static>
@@ -49,7 +49,7 @@ func.func @main(%halved: !g) -> !g {
 
 // A symbolic one is passed.
 // CHECK-LABEL: @main(%scaled
-// CHECK: @backward(%[[K:[^:]*]]: !torch.scalar<f64, symbolic>, %[[GRAD:[^:]*]]:
+// CHECK: @backward(%[[K:[^:]*]]: !f64_symbolic, %[[GRAD:[^:]*]]:
 // CHECK-NEXT: mul.Tensor(%[[GRAD]], %[[K]])
 func.func @main(%scaled: !g, %k: !torch.scalar<f64, symbolic> {torch.symbol = "k0"}) -> !g {
   %0 = torch.aten.mul.Tensor(%scaled, %k) : !g

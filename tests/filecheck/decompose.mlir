@@ -51,7 +51,7 @@ func.func @inexact_gradient_waits_for_autodiff(%w: !g, %x: !t) -> (!g, !t) {
 }
 
 // CHECK-LABEL: @dropout_draws_one_seed
-// CHECK: %[[SEED:.*]] = torch.aten.randint.low({{.*}}) : !torch.tensor<[], i64, "cpu">
+// CHECK: %[[SEED:.*]] = torch.aten.randint.low({{.*}}) : !i64_0d
 // CHECK-NEXT: prim.uniform(%[[SEED]], [4, 4])
 // CHECK-NOT: torch.aten
 // CHECK: func.return

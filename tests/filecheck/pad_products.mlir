@@ -15,7 +15,7 @@ builtin.module attributes {torch.hints = {s0 = 1024 : i64}} {
   // CHECK-LABEL: @main
   // CHECK: %[[W:.*]] = prim.pad(%w, 0, 0, 7,
   // CHECK: %[[B:.*]] = prim.pad(%b, 0, 0, 7,
-  // CHECK-NEXT: %[[Y:.*]] = torch.aten.linear.default(%x, %[[W]], bias = %[[B]]) : !torch.tensor<[s0, 50264],
+  // CHECK-NEXT: %[[Y:.*]] = torch.aten.linear.default(%x, %[[W]], bias = %[[B]]) : !bf16_s0x50264
   // CHECK-NEXT: %[[CUT:.*]] = prim.slice(%[[Y]], 1, 0, 50257)
   // CHECK-NEXT: prim.cast(%[[CUT]], f32)
   func.func @main(%x: !x, %w: !w, %b: !b) -> !torch.tensor<[s0, 50257], f32, "cuda:0"> {

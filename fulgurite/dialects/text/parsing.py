@@ -1,9 +1,8 @@
-"""Reading a module from text, and writing it.
+"""Reading a module from text.
 
 Text is not trusted: reading it is bounded, and it cannot name an op that reaches outside tensors.
 """
 
-import io
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
@@ -13,9 +12,9 @@ from xdsl.dialects.builtin import Builtin, FileLineColLoc, IntAttr, ModuleOp, St
 from xdsl.dialects.func import Func
 from xdsl.ir import Attribute, Operation
 from xdsl.parser import Parser
-from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError, VerifyException
 
+from fulgurite.dialects.text import versions
 from fulgurite.dialects.torch import boundary
 from fulgurite.dialects.torch.aten import Aten, find, full_name
 from fulgurite.ir.errors import InvalidIR, Location, Unsupported, suggest
@@ -172,7 +171,7 @@ def parse_module(text: str, name: str = "<text>", *, first_line: int = 1) -> Mod
     """
     text, start = text.removeprefix("\ufeff"), Location(name, first_line, 1)
     _enforce_limits(text, start)
-    parser = None
+    version, parser = versions.version_of(text, start), None
     try:
         parser = _Parser(text, name, first_line)
         module = parser.parse_module()
@@ -186,15 +185,9 @@ def parse_module(text: str, name: str = "<text>", *, first_line: int = 1) -> Mod
         raise InvalidIR(message or "this cannot be parsed", place) from error
     try:
         verify(module, thorough=True)
+        versions.upgrade(module, version)
     except InvalidIR as error:
         raise error.at(start) from error.__cause__
     for op, location in parser.stated.items():
         op.location = location
     return module
-
-
-def format_module(module: Operation, *, locations: bool = False) -> str:
-    """The text of a module. With `locations`, each op states its line of the model."""
-    text = io.StringIO()
-    Printer(text, print_debuginfo=locations).print_op(module)
-    return text.getvalue() + "\n"
