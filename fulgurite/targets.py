@@ -3,18 +3,22 @@
 import functools
 import importlib
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
+from xdsl.dialects.builtin import StringAttr
 
-from fulgurite.ir.op import Op
+from fulgurite.dialects import fusion
+from fulgurite.dialects.fusion import Kernel
+from fulgurite.ir.errors import PassFailed
+from fulgurite.ir.op import Op, location_of
 
-# Called with the symbols' values by name, then a region's operands in its stated strides.
+# Called with the symbols' values by name, then a kernel's operands in its stated strides.
 # Returns a tensor for each result, in memory of its own, or None to leave this call to ATen.
 # A target with `overwritable` operands also takes `into`: for each result, None or the storage of
 # such an operand.
-Kernel = Callable[..., Sequence[torch.Tensor] | None]
+KernelFunction = Callable[..., Sequence[torch.Tensor] | None]
 
 # The driver's words for the errors after which no kernel can run on the device. They
 # are no refusal, since ATen would meet them too.
@@ -33,11 +37,22 @@ class KernelRefused(Exception):
         self.reproducer, self.suffix = reproducer, suffix
 
 
+class KernelPass(NamedTuple):
+    """One step from a kernel's `prim` ops to what its target prints."""
+
+    name: str
+    run: Callable[[Kernel], None]
+    # Whether the later passes and the printer need it. If not, it only makes the kernel faster.
+    required: bool = True
+
+
 class Target(Protocol):
-    """Turns `fusion.region` ops, whose strides are stated, into kernels."""
+    """Builds `fusion.kernel` ops. It is given only kernels on which its required passes ran."""
 
     name: str
     device_type: str
+    # In the order in which they run.
+    passes: Sequence[KernelPass] = ()
 
     def missing(self) -> str | None:
         """What this machine lacks for building kernels, if anything."""
@@ -47,21 +62,21 @@ class Target(Protocol):
         """Why a `prim` op cannot be part of a kernel, if it cannot. Needs nothing installed."""
         ...
 
-    def source(self, regions: Sequence[Op]) -> str:
-        """One standalone file with a kernel for each region. Needs nothing installed."""
+    def source(self, kernels: Sequence[Kernel], /) -> str:
+        """One standalone file with the kernels. Needs nothing installed."""
         ...
 
-    def build(self, regions: Sequence[Op]) -> Sequence[Kernel | KernelRefused]:
-        """A kernel for each region. A kernel may also raise `KernelRefused` when called."""
+    def build(self, kernels: Sequence[Kernel], /) -> Sequence[KernelFunction | KernelRefused]:
+        """A function for each kernel. That may also raise `KernelRefused` when called."""
         ...
 
     def longest_row(self, device: torch.device) -> int:
         """How many elements a kernel can hold on chip between its passes over them."""
         return 32768
 
-    def overwritable(self, region: Op) -> Sequence[Collection[int]]:
+    def overwritable(self, kernel: Kernel, /) -> Sequence[Collection[int]]:
         """For each result, the operands that the kernel may write it over."""
-        return [() for _ in region.results]
+        return [() for _ in kernel.results]
 
     def improves(self, call: Op) -> bool:
         """Whether it has a quicker way than ATen's to make a library call."""
@@ -100,3 +115,47 @@ def choose(wanted: str, device: torch.device) -> Target | str:
         if candidate.missing() is None:
             return candidate
     return "; ".join(str(each.missing()) for each in candidates) or "no target serves that device"
+
+
+def remaining_passes(kernel: Kernel) -> Sequence[KernelPass]:
+    """Those of its target that come after the kernel's stage."""
+    passes = target(kernel.target).passes if kernel.target else ()
+    names = [None, *(step.name for step in passes)]
+    if kernel.target and kernel.stage not in names:
+        message = f"the {kernel.target} target has no pass {kernel.stage!r}"
+        raise PassFailed(f"{fusion.STAGE} is wrong: {message}", location_of(kernel.op))
+    return passes[names.index(kernel.stage) :] if passes else ()
+
+
+def run_passes(kernel: Kernel, passes: Iterable[KernelPass]) -> Kernel:
+    for step in passes:
+        step.run(kernel)
+        kernel.op.attributes[fusion.STAGE] = StringAttr(step.name)
+    return kernel
+
+
+def buildable(kernel: Kernel) -> Kernel:
+    """The kernel, or if a pipeline stopped early, a copy after the passes that it still needs."""
+    missing = [step for step in remaining_passes(kernel) if step.required]
+    if kernel.stage is None and missing:
+        return retargeted(kernel, str(kernel.target))
+    return run_passes(kernel.copy(), missing) if missing else kernel
+
+
+def retargeted(kernel: Kernel, name: str) -> Kernel:
+    """A copy that is lowered anew from its `prim` ops."""
+    copy = kernel.copy()
+    copy.op.attributes[fusion.TARGET] = StringAttr(name)
+    return run_passes(copy, target(name).passes)
+
+
+def overwritable(kernel: Kernel) -> Sequence[Collection[int]]:
+    """For each result, the operands that a launch may write it over."""
+    if kernel.target is None:
+        return [() for _ in kernel.results]
+    return target(kernel.target).overwritable(buildable(kernel))
+
+
+def source(kernels: Sequence[Kernel]) -> str:
+    """One file with kernels that have the same target."""
+    return target(str(kernels[0].target)).source(list(map(buildable, kernels)))

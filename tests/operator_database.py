@@ -142,7 +142,7 @@ def check_sample(name, sample, variant):
     compare(got, want, lambda: run(function, list(map(widened, leaves)), spec), values=values)
     executables = (graph.executable for graph in program.graphs if graph.executable)
     for launcher in (launcher for each in executables for launcher in each.launchers.values()):
-        assert launcher.target == fusion.target_of(launcher.region), "a region was refused"
+        assert launcher.target == fusion.target_of(launcher.op), "a region was refused"
     report = program.explain()
     if refusals := [what for what in report.fallbacks if what.startswith("a graph in eager")]:
         return f"eager: {refusals[0].partition(': ')[2]}"

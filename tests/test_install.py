@@ -64,4 +64,4 @@ def test_readmes_example_and_ir_opt_run(tmp_path, source):
     printed = run(python, "-c", BEFORE_THE_EXAMPLE + example + AFTER_THE_EXAMPLE)
     assert "fallbacks: 0" in printed and str(packages) in printed
     lowered = run(environment / "bin/ir-opt", "model.mlir", "-p", "default", "--check")
-    assert "fusion.region" in lowered
+    assert "fusion.launch" in lowered

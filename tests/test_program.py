@@ -41,7 +41,7 @@ def test_example_inputs_are_captured_without_side_effects():
 def test_run_passes_leaves_its_program_unchanged():
     program = fulgurite.lower(lambda x: x.sin() + 1, (torch.ones(2),))
     text, fast = str(program), program.run_passes("default")
-    assert str(program) == text and "fusion.region" in str(fast)
+    assert str(program) == text and "fusion.launch" in str(fast)
 
 
 def test_program_is_its_module():

@@ -1,8 +1,8 @@
 """The strides that the result of a `prim` op has, or would best have, given its operands'."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects import prim
 from fulgurite.ir import functions, layouts, sizes
@@ -43,12 +43,13 @@ def natural_strides(op: Op, known: Mapping[SSAValue, Strides], shape_env: ShapeE
     )
 
 
-def strides_inside(region: Op, shape_env: ShapeEnv) -> dict[SSAValue, Strides]:
-    """The natural strides of every tensor in a region whose operands' strides are stated."""
-    block = region.regions[0].block
+def strides_inside(
+    block: Block, stated: Sequence[Strides | None], shape_env: ShapeEnv
+) -> dict[SSAValue, Strides]:
+    """The natural strides of every tensor in a block of `prim` ops, given its arguments'."""
     known: dict[SSAValue, Strides] = {
         arg: layouts.dense_strides(arg.type.shape) if strides is None else strides
-        for arg, strides in zip(block.args, layouts.operand_strides(region), strict=True)
+        for arg, strides in zip(block.args, stated, strict=True)
         if isinstance(arg.type, TensorType)
     }
     for op in functions.ops_of(block):

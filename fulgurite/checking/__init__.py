@@ -31,8 +31,8 @@ class Checker:
         self._run = Runner(module, make_arguments(module) if arguments is None else arguments)
         first = with_same_samples(module)
         # Rounding cannot be varied inside a kernel.
-        for region in fusion.regions(first):
-            region.attributes.pop(fusion.TARGET, None)
+        for kernel in fusion.kernels(first):
+            kernel.op.attributes.pop(fusion.TARGET, None)
         self._expected = run_or_explain(self._run, first)
         self._tolerance = Tolerance(
             self._expected.values, lambda mode: self._run(first, mode).values

@@ -42,8 +42,8 @@ class Flow:
         # For each value, the others that it becomes across the edge of a function or region.
         self._same: defaultdict[SSAValue, list[SSAValue]] = defaultdict(list)
         for op in (op for op in module.walk() if isinstance(op, Op)):
-            if op.operator is fusion.region:
-                block, passed = op.regions[0].block, op.operands
+            if fusion.is_fused(op):
+                block, passed = fusion.own_body(op), op.operands
             elif op.operator is autograd.call:
                 block, passed = autograd.callee(op, module).body.block, op.operands
             elif op.operator is autograd.attach:

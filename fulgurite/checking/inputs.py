@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from fulgurite.checking.flow import Flow, Reader, family_of
+from fulgurite.dialects import fusion
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import is_costly
 from fulgurite.ir import functions
@@ -54,8 +55,9 @@ def make_arguments(module: ModuleOp, seed: int = 0, max_bytes: float | None = No
 
 
 def _tensor_results(module: ModuleOp) -> Iterator[tuple[Op, TensorType]]:
-    """Those inside of regions too."""
-    for op in (inner for outer in functions.bodies(module) for inner in outer.walk()):
+    """Those inside of regions and kernels too."""
+    roots = (*functions.bodies(module), *(kernel.op for kernel in fusion.kernels(module)))
+    for op in (inner for outer in roots for inner in outer.walk()):
         if isinstance(op, Op):
             yield from ((op, type) for type in op.result_types if isinstance(type, TensorType))
 

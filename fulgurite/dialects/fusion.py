@@ -1,31 +1,59 @@
-"""The `fusion` dialect: isolated regions of `prim` ops, each of which becomes one kernel."""
+"""The `fusion` dialect: regions of `prim` ops, the kernels that they become, and launches."""
 
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Attribute, Operation
+import attrs
+import torch
+from xdsl.dialects.builtin import FusedLoc, LocationAttr, ModuleOp, NoneAttr, StringAttr
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from fulgurite.dialects.prim import can_fail, kind_of
-from fulgurite.ir import functions
+from fulgurite.dialects.prim import Kind, can_fail, kind_of
+from fulgurite.ir import functions, layouts
 from fulgurite.ir.errors import InvalidIR, require
-from fulgurite.ir.literals import LiteralAttr
-from fulgurite.ir.op import Op, Parameter
+from fulgurite.ir.layouts import Strides
+from fulgurite.ir.literals import FunctionRef, LiteralAttr
+from fulgurite.ir.op import Effect, Op, Parameter, module_of
 from fulgurite.ir.operator import Operator, operator
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.ir.types import TensorType, has_grad
+from fulgurite.ir.types import ScalarType, TensorType, has_grad, is_extent
 from fulgurite.ir.value import Value
 from fulgurite.ir.verifier import format_types, verifier
 
-# The target that builds the region's kernel. Without one, its ops run one by one.
-# On a library call, the target that has a quicker way to make it.
+# On a kernel: the target that builds it. Without one, its `prim` ops run one by one.
+# On a library call: the target that has a quicker way to make it.
 TARGET = "fusion.target"
-# Why lowering left it without a target.
+# On a kernel: the last of its target's passes that has run on it.
+STAGE = "fusion.stage"
+# On a region: why lowering left it without a target.
 REFUSAL = "fusion.refusal"
-# For each result, the position of an operand whose memory it may take, or `none`.
+# On a launch: for each result, the position of an operand whose memory it may take, or `none`.
 OVERWRITES = "fusion.overwrites"
+
+# These ops are in so many kernels that a label names them only if it has room.
+_COMMON = {
+    *("cast", "full", "iota", "add", "sub", "mul", "div", "neg"),
+    *("where", "and", "ge", "lt", "ne"),
+}
+_MAX_IN_A_LABEL = 5
 
 # Its block takes the operands and yields the results, which share memory with nothing.
 region = Operator("fusion.region", (Parameter("inputs"),), None, variadic=True, regions=1)
+
+# A symbol of the module. Its first block says what it computes, in `prim` ops. Its second holds
+# the op that its target has converted those to, or nothing.
+kernel = Operator(
+    "fusion.kernel",
+    (Parameter("name"), Parameter("strides", ()), Parameter("result_strides", ())),
+    None,
+    effect=Effect.OBSERVABLE,
+    regions=2,
+    is_symbol=True,
+)
+
+# Runs a kernel, on operands that are first brought into its strides.
+launch = Operator("fusion.launch", (Parameter("kernel"), Parameter("inputs")), None)
 
 
 @operator("fusion.yield", variadic=True, is_terminator=True)
@@ -33,46 +61,240 @@ def yield_(*values: Value) -> Sequence[Attribute]:
     return ()
 
 
+@attrs.frozen
+class Kernel:
+    """A view of a `fusion.kernel` op."""
+
+    op: Op
+
+    @property
+    def name(self) -> str:
+        return self.op.literals[0].name
+
+    @property
+    def strides(self) -> Sequence[Strides | None]:
+        """Of each operand, with None for a scalar."""
+        return self.op.literals[1]
+
+    @property
+    def result_strides(self) -> Sequence[Strides]:
+        return self.op.literals[2]
+
+    @property
+    def target(self) -> str | None:
+        return target_of(self.op)
+
+    @property
+    def stage(self) -> str | None:
+        stage = self.op.attributes.get(STAGE)
+        return stage.data if isinstance(stage, StringAttr) else None
+
+    @property
+    def body(self) -> Block:
+        """The `prim` ops."""
+        return self.op.regions[0].block
+
+    @property
+    def results(self) -> Sequence[SSAValue]:
+        return tuple(functions.terminator(self.body).operands)
+
+    @property
+    def device(self) -> torch.device:
+        return Value(self.results[0]).device
+
+    @property
+    def shape_env(self) -> ShapeEnv:
+        return ShapeEnv(module_of(self.op))
+
+    @property
+    def implementation(self) -> Op | None:
+        """What its target has converted the body to, such as a `loop.kernel`."""
+        op = self.op.regions[1].block.first_op
+        return op if isinstance(op, Op) else None
+
+    def implement(self, op: Op) -> None:
+        block = self.op.regions[1].block
+        if block.first_op is not None:
+            block.erase_op(block.first_op)
+        block.add_op(op)
+
+    def copy(self) -> "Kernel":
+        """A copy in a module of its own."""
+        ModuleOp([op := self.op.clone()], dict(module_of(self.op).attributes))
+        return Kernel(op)
+
+
 def regions(module: ModuleOp) -> list[Op]:
-    ops = functions.bodies(module)
-    return [op for op in ops if op.operator is region]
+    return [op for op in functions.bodies(module) if op.operator is region]
+
+
+def fused_ops(op: Operation) -> Iterator[Op]:
+    """The regions and launches in an op, at any depth."""
+    for block in (block for each in op.regions for block in each.blocks):
+        for inner in block.ops:
+            if isinstance(inner, Op) and is_fused(inner):
+                yield inner
+            elif inner.regions and not isinstance(inner, kernel.op_class):
+                yield from fused_ops(inner)
+
+
+def kernels(module: ModuleOp) -> list[Kernel]:
+    return [Kernel(op) for op in module.ops if isinstance(op, Op) and op.operator is kernel]
+
+
+def is_fused(op: Operation | None) -> bool:
+    """Whether it is a region or a launch."""
+    return isinstance(op, Op) and op.operator in (region, launch)
+
+
+def kernel_of(op: Op) -> Kernel:
+    """The kernel that a launch names."""
+    for symbol in module_of(op).ops:
+        if isinstance(symbol, kernel.op_class) and symbol.literals[0] == op.literals[0]:
+            return Kernel(symbol)
+    raise InvalidIR(f"the module has no kernel @{op.literals[0].name}")
+
+
+def body_of(op: Op) -> Block:
+    """The `prim` ops of a region, or those that a launch shares with its kernel's others."""
+    return op.regions[0].block if op.operator is region else kernel_of(op).body
+
+
+def own_body(op: Op) -> Block:
+    """Like `body_of`, but for a launch a copy, whose ops have that launch's source lines."""
+    if op.operator is region:
+        return body_of(op)
+    block = kernel_of(op).op.regions[0].clone().block
+    if isinstance(op.location, FusedLoc):
+        for inner, location in zip(block.ops, list(op.location.locations)[1:], strict=False):  # pyright: ignore
+            inner.location = location
+    return block
 
 
 def target_of(op: Operation) -> str | None:
+    """The target of a kernel, of a launch's kernel, or of a library call."""
+    if isinstance(op, Op) and op.operator is launch:
+        return kernel_of(op).target
     name = op.attributes.get(TARGET)
     return name.data if isinstance(name, StringAttr) else None
 
 
-def checks_values(region: Op) -> bool:
-    """Whether it fails at a bad index or a zero divisor."""
-    return any(map(can_fail, functions.ops_of(region.regions[0].block)))
+def checks_values(op: Op) -> bool:
+    """Whether a region or a launch fails at a bad index or a zero divisor."""
+    return any(map(can_fail, functions.ops_of(body_of(op))))
 
 
 def overwrites(op: Operation) -> Sequence[int | None]:
-    stated = op.attributes.get(OVERWRITES) if op.regions else None
+    stated = op.attributes.get(OVERWRITES) if is_fused(op) else None
     return stated.data.value if isinstance(stated, LiteralAttr) else ()
 
 
-@verifier(region)
-def _(op: Op, module: ModuleOp) -> None:
-    require(len(op.regions[0].blocks) == 1, "fusion.region needs exactly one block")
+def label(body: Block) -> str:
+    """An identifier made of the most telling kinds of computation in a block of `prim` ops."""
+    ops = (op for op in functions.ops_of(body) if kind_of(op) not in (None, Kind.VIEW))
+    names = list(dict.fromkeys(op.name.removeprefix("prim.") for op in ops))
+    telling = sorted(names, key=lambda name: name in _COMMON)[:_MAX_IN_A_LABEL]
+    words = ("fused", *(name for name in names if name in telling))
+    return re.sub(r"\W", "_", "_".join(words), flags=re.ASCII)
+
+
+def outline(module: ModuleOp) -> None:
+    """Replace each region that names a target by a launch. Equal regions share one kernel."""
+    tagged = [op for op in fused_ops(module) if op.operator is region and target_of(op)]
+    taken = {func.sym_name.data for func in functions.all_functions(module)}
+    taken |= {each.name for each in kernels(module)}
+    made: dict[Hashable, Kernel] = {}
+    for op in tagged:
+        block, location = op.regions[0].block, op.location
+        strides = _strides_of(block.args, layouts.operand_strides(op))
+        result_strides = _strides_of(op.results, layouts.result_strides(op))
+        key = target_of(op), strides, result_strides, _structure(block)
+        if key not in made:
+            names = (f"{label(block)}_{number}" for number in itertools.count())
+            taken.add(name := next(name for name in names if name not in taken))
+            symbol = kernel.create([FunctionRef(name), strides, result_strides], ())
+            symbol.add_region(op.detach_region(0))
+            symbol.add_region(Region(Block()))
+            symbol.attributes[TARGET], symbol.location = op.attributes[TARGET], location
+            module.body.block.add_op(symbol)
+            made[key] = Kernel(symbol)
+        elif (own := _locations(block)) != _locations(made[key].body):
+            location = FusedLoc((location, *own), NoneAttr())
+        inputs = list(map(Value, op.operands))
+        new = launch.create([made[key].op.literals[0], inputs], op.result_types)
+        new.location = location
+        new.attributes[layouts.STRIDES] = LiteralAttr.of(strides)
+        new.attributes[layouts.RESULT_STRIDES] = LiteralAttr.of(result_strides)
+        new.attributes.update((k, v) for k, v in op.attributes.items() if k == OVERWRITES)
+        assert op.parent is not None
+        op.parent.insert_op_before(new, op)
+        functions.replace_op(op, new.results)
+
+
+def erase_unused_kernels(module: ModuleOp) -> None:
+    if defined := kernels(module):
+        used = {op.literals[0].name for op in fused_ops(module) if op.operator is launch}
+        for unused in (each for each in defined if each.name not in used):
+            module.body.block.erase_op(unused.op)
+
+
+def _strides_of(
+    values: Iterable[SSAValue], stated: Iterable[Strides | None]
+) -> tuple[Strides | None, ...]:
+    return tuple(
+        strides or layouts.dense_strides(x.type.shape) if isinstance(x.type, TensorType) else None
+        for x, strides in zip(values, stated, strict=True)
+    )
+
+
+def _structure(block: Block) -> Hashable:
+    numbers: dict[SSAValue, int] = {arg: index for index, arg in enumerate(block.args)}
+    steps: list[Hashable] = []
+    for op in block.ops:
+        steps.append((op.name, op.properties["args"], tuple(numbers[x] for x in op.operands)))
+        numbers.update((result, len(numbers)) for result in op.results)
+    return tuple(block.arg_types), tuple(steps)
+
+
+def _locations(block: Block) -> list[LocationAttr]:
+    return [op.location for op in block.ops]
+
+
+def _verify_body(op: Op, module: ModuleOp) -> Op:
+    """Returns the block's yield."""
     block = op.regions[0].block
     last = block.last_op
     if not isinstance(last, Op) or last.operator is not yield_:
-        raise InvalidIR("fusion.region must end in fusion.yield")
-    for what, inside, outside in (
-        ("takes", block.arg_types, op.operand_types),
-        ("yields", last.operand_types, op.result_types),
-    ):
-        if tuple(inside) != tuple(outside):
-            found = f"{format_types(inside)}, not {format_types(outside)}"
-            raise InvalidIR(f"the block of fusion.region {what} {found}")
-    types = (*op.operand_types, *op.result_types)
+        raise InvalidIR(f"{op.name} must end in fusion.yield")
+    types = (*block.arg_types, *last.operand_types)
     require(not any(map(has_grad, types)), "a kernel has no gradient: run autodiff before fuse")
     require(
-        op.results and all(isinstance(type, TensorType) for type in op.result_types),
-        "fusion.region must yield tensors",
+        last.operands and all(isinstance(type, TensorType) for type in last.operand_types),
+        f"{op.name} must yield tensors",
     )
+    require(
+        all(isinstance(type, TensorType | ScalarType) for type in block.arg_types),
+        f"{op.name} takes only tensors and scalars",
+    )
+    held = dict.fromkeys((*types, *(type for inner in block.ops for type in inner.result_types)))
+    tensors = [type for type in held if isinstance(type, TensorType)]
+    require(len({type.device for type in tensors}) == 1, f"a {op.name} works on one device")
+    require(not any(map(ShapeEnv(module).is_empty, tensors)), f"a {op.name} has no empty tensors")
+    for inner in block.ops:
+        if inner is not last and kind_of(inner) is None:
+            allowed = inner.name in ("torch.constant", "torch.size")
+            require(allowed, f"{op.name} holds only prim ops, found {inner.name}")
+    return last
+
+
+def _verify_use(op: Op, block: Block, owner: str) -> None:
+    last = block.last_op
+    for what, inside, outside in (
+        ("takes", block.arg_types, op.operand_types),
+        ("yields", last.operand_types if last else (), op.result_types),
+    ):
+        if tuple(inside) != tuple(outside):
+            raise InvalidIR(f"{owner} {what} {format_types(inside)}, not {format_types(outside)}")
     reused = overwrites(op)
     require(
         isinstance(reused, tuple)
@@ -83,13 +305,51 @@ def _(op: Op, module: ModuleOp) -> None:
         ),
         f"{OVERWRITES} needs the position of an operand, or none, for each result",
     )
-    held = dict.fromkeys(t for each in op.walk() for t in (*each.operand_types, *each.result_types))
-    tensors = [type for type in held if isinstance(type, TensorType)]
-    require(len({type.device for type in tensors}) == 1, "a fusion.region works on one device")
+
+
+@verifier(region)
+def _(op: Op, module: ModuleOp) -> None:
+    _verify_body(op, module)
+    _verify_use(op, op.regions[0].block, "the block of fusion.region")
+
+
+@verifier(launch)
+def _(op: Op, module: ModuleOp) -> None:
+    require(isinstance(op.literals[0], FunctionRef), "fusion.launch names its kernel, as in @k")
+    callee = kernel_of(op)
+    _verify_use(op, callee.body, f"@{callee.name}")
+    stated = tuple(layouts.operand_strides(op)), tuple(layouts.result_strides(op))
     require(
-        not any(map(ShapeEnv(module).is_empty, tensors)), "a fusion.region has no empty tensors"
+        stated == (callee.strides, callee.result_strides),
+        f"{layouts.STRIDES} and {layouts.RESULT_STRIDES} must be those of @{callee.name}",
     )
-    for inner in block.ops:
-        if inner is not last and kind_of(inner) is None:
-            allowed = inner.name in ("torch.constant", "torch.size")
-            require(allowed, f"fusion.region holds only prim ops, found {inner.name}")
+
+
+@verifier(kernel)
+def _(op: Op, module: ModuleOp) -> None:
+    require(op.parent_op() is module, "fusion.kernel stands beside the functions of a module")
+    require(isinstance(op.literals[0], FunctionRef), "fusion.kernel needs a name, as in @k")
+    require(not op.results and not op.operands, "fusion.kernel has no operands or results")
+    view, shape_env = Kernel(op), ShapeEnv(module)
+    require(kernel_of(op) == view, f"@{view.name} is defined twice")
+    results = _verify_body(op, module).operands
+    for values, stated in ((view.body.args, view.strides), (results, view.result_strides)):
+        fits = isinstance(stated, tuple) and len(stated) == len(values)
+        require(
+            fits and all(_fit(*pair, shape_env) for pair in zip(values, stated, strict=True)),
+            f"@{view.name} needs the strides of each tensor, and none for a scalar",
+        )
+    for value, strides in zip(map(Value, results), view.result_strides, strict=True):
+        require(layouts.is_dense(value.shape, strides, shape_env), "a kernel's results are dense")
+    second = op.regions[1].block
+    require(
+        second.first_op is second.last_op and not second.args,
+        "the second block of fusion.kernel holds one op at most",
+    )
+
+
+def _fit(value: SSAValue, strides: object, shape_env: ShapeEnv) -> bool:
+    if not isinstance(value.type, TensorType):
+        return strides is None
+    is_ranked = isinstance(strides, tuple) and len(strides) == len(value.type.shape)
+    return is_ranked and all(is_extent(shape_env.hint(stride)) for stride in strides)  # pyright: ignore

@@ -5,7 +5,7 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
 
 from fulgurite.dialects.text import format_module
 from fulgurite.explain.locations import locations_of
@@ -29,7 +29,7 @@ class Change(NamedTuple):
     line: Line
 
 
-def text_of(func: FuncOp) -> list[Line]:
+def text_of(func: Operation) -> list[Line]:
     ops, lines = func.walk(), []
     # A region numbers its values on its own.
     scopes: list[dict[str, _Definition]] = [{}]
@@ -47,7 +47,7 @@ def text_of(func: FuncOp) -> list[Line]:
         operands = tuple(scopes[-1][name] for name in _values_in(bare[len(defining) :]))
         scopes[-1].update((name, (index, n)) for n, name in enumerate(_values_in(defining)))
         if bare.endswith("{"):
-            scopes.append(dict(scopes[-1]) if index == 0 else {})
+            scopes.append(dict(scopes[-1]))
         shape = _STRING_OR_VALUE.sub(lambda match: "%" if match[1] else match[0], bare)
         lines.append(Line(text, place, shape, operands))
     return lines

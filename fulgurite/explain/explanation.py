@@ -117,7 +117,7 @@ def explain(frontend: Frontend) -> Explanation:
             continue
         findings.append(findings_of(each))
         for op, reason in each.reasons.items():
-            if op.operator is fusion.region:
+            if fusion.is_fused(op):
                 fallbacks[f"the fusion at {source_line(op)}: {reason}"] += 1
             elif role_of(op) is Role.LIBRARY:
                 library_calls[name_of(op)] += 1

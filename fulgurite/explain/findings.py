@@ -19,7 +19,6 @@ from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.remarks import Remark, remarks_of, subject_of
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.lowering import regions
 from fulgurite.passes.memory import usage
 
 
@@ -146,7 +145,7 @@ def findings_of(compiled: Compiled) -> GraphFindings:
                 unfused.append(Unfused(name_of(op), direction, lines_of(op), reason, by_design))
             elif role_of(op) is Role.KERNEL:
                 kernel = _kernel(op, direction, str(compiled.targets[op]))
-                kernels.setdefault(regions.signature(op), []).append(kernel)
+                kernels.setdefault(op.literals[0], []).append(kernel)
     held = (*usage.saved_values(module), *usage.copied_arguments(module))
     saved = merged(_saved(value, shape_env) for value in held)
     return GraphFindings(
@@ -180,8 +179,8 @@ def _saved(value: SSAValue, shape_env: ShapeEnv) -> Saved:
 def _maker(value: SSAValue) -> Op | None:
     """The op that computes a value, inside of its region if it has one."""
     op = producer(value)
-    if op is None or op.operator is not fusion.region:
+    if op is None or not fusion.is_fused(op):
         return op
     assert isinstance(value, OpResult)
-    yielded = functions.terminator(op.regions[0].block).operands[value.index]
+    yielded = functions.terminator(fusion.own_body(op)).operands[value.index]
     return producer(functions.storage_root(yielded)) or op

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,7 +21,6 @@ from fulgurite.explain.tables import headline, tables
 from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.lowering import regions
 
 if TYPE_CHECKING:
     from fulgurite.explain.explanation import Explanation
@@ -96,18 +95,16 @@ def _graph_page(compiled: Compiled) -> GraphPage:
 
 def _sources(graphs: Sequence[Compiled]) -> tuple[dict[str, str], list[Source]]:
     """For each target, the text that all of its kernels start with; and the rest of each kernel."""
-    equal: dict[str, dict[Hashable, list[Op]]] = {}
+    equal: dict[str, dict[str, list[Op]]] = {}
+    text_of = functools.cache(lambda kernel: targets.source([kernel]))
     for compiled in graphs:
-        for region in fusion.regions(compiled.module):
-            if (target := fusion.target_of(region)) is not None:
-                alike = equal.setdefault(target, {}).setdefault(regions.signature(region), [])
-                alike.append(region)
+        for op in fusion.fused_ops(compiled.module):
+            if op.operator is fusion.launch and (name := fusion.target_of(op)):
+                equal.setdefault(name, {}).setdefault(text_of(fusion.kernel_of(op)), []).append(op)
     preludes, sources = {}, []
     for name, groups in equal.items():
-        target = targets.target(name)
-        texts = [target.source(group[:1]) for group in groups.values()]
-        preludes[name] = prelude = _shared_start([target.source([]), *texts])
-        for group, text in zip(groups.values(), texts, strict=True):
+        preludes[name] = prelude = _shared_start([targets.target(name).source([]), *groups])
+        for text, group in groups.items():
             places = tuple(dict.fromkeys(itertools.chain(*map(lines_of, group))))
             own = text.removeprefix(prelude).lstrip("\n")
             sources.append(Source(name_of(group[0]), name, group, places, own))

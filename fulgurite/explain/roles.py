@@ -15,7 +15,6 @@ from fulgurite.ir import functions
 from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import TensorType
-from fulgurite.lowering import regions
 
 Direction: TypeAlias = Literal["forward", "backward"]
 
@@ -33,7 +32,7 @@ class Role(enum.StrEnum):
 
 
 def role_of(op: Op) -> Role:
-    if op.operator is fusion.region:
+    if fusion.is_fused(op):
         return Role.KERNEL
     if op.operator.is_view:
         return Role.VIEW
@@ -48,12 +47,15 @@ def role_of(op: Op) -> Role:
 
 def name_of(op: Op) -> str:
     """For a region, the name that `torch.profiler` shows after `fulgurite::`."""
-    return regions.label(op) if op.operator is fusion.region else op.name.removeprefix("torch.")
+    if fusion.is_fused(op):
+        return fusion.label(fusion.body_of(op))
+    return op.name.removeprefix("torch.")
 
 
 def work_of(op: Op) -> list[Op]:
     """The ops that compute for a region, or else the op itself."""
-    inner = (each for region in op.regions for each in functions.ops_of(region.block))
+    blocks = [fusion.own_body(op)] if fusion.is_fused(op) else [r.block for r in op.regions]
+    inner = (each for block in blocks for each in functions.ops_of(block))
     return [each for each in inner if role_of(each) is Role.UNFUSED] or [op]
 
 

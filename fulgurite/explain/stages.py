@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from fulgurite.dialects import fusion
 from fulgurite.explain.changes import Change, Line, changes, text_of
 from fulgurite.ir import functions
 from fulgurite.pipelines import name_of, run_pipeline
@@ -71,7 +72,8 @@ def stages_of(module: ModuleOp, passes: Sequence[ModulePass]) -> list[Stage]:
 
 
 def _texts(module: ModuleOp) -> dict[str, list[Line]]:
-    return {func.sym_name.data: text_of(func) for func in functions.all_functions(module)}
+    texts = {func.sym_name.data: text_of(func) for func in functions.all_functions(module)}
+    return texts | {kernel.name: text_of(kernel.op) for kernel in fusion.kernels(module)}
 
 
 def _listing(name: str, old: Sequence[Line], new: Sequence[Line]) -> Listing:

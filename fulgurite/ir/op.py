@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
-from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
+from xdsl.dialects.builtin import FileLineColLoc, FusedLoc, ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.parser import Parser
@@ -191,7 +191,10 @@ def module_of(op: Operation) -> ModuleOp:
 
 def location_of(op: Operation) -> Location | None:
     """Where in the user's code or text an op came from."""
-    if isinstance(place := op.location, FileLineColLoc):
+    place = op.location
+    if isinstance(place, FusedLoc):
+        place = next(iter(place.locations), None)  # pyright: ignore
+    if isinstance(place, FileLineColLoc):
         return Location(place.filename.data, place.line.data, place.column.data)
     return None
 

@@ -38,6 +38,8 @@ class Operator:
     # Whether those blocks see only their own arguments, and not the values around the op.
     isolated: bool = True
     is_terminator: bool = False
+    # It stands beside the functions of a module, and its first argument is its name.
+    is_symbol: bool = False
     infers_slowly: bool = False
 
     def __attrs_post_init__(self) -> None:

@@ -94,6 +94,9 @@ class _Verifier:
             by_name = self._functions_by_name()
             for func in by_name.values():
                 self._verify_signature(func)
+            for symbol in self._module.ops:
+                if not isinstance(symbol, FuncOp):
+                    self._verify_nested(symbol, symbol, set())
             for func in by_name.values():
                 self._verify_block(func, func.body.block, set())
             self._verify_no_recursion()
@@ -131,6 +134,8 @@ class _Verifier:
         by_name: dict[str, FuncOp] = {}
         for func in self._module.ops:
             self._op = func
+            if isinstance(func, Op) and func.operator.is_symbol:
+                continue
             if not isinstance(func, FuncOp):
                 raise InvalidIR(
                     f"a module holds only functions; put {func.name} in func.func @main"
@@ -186,23 +191,27 @@ class _Verifier:
             got = f"{sizes.format_size(size)} = " if sizes.is_symbolic(size) else ""
             raise InvalidIR(f"a {what} is a whole number of at least 0, got {got}{example!r}")
 
-    def _verify_block(self, func: FuncOp, block: Block, defined: set[SSAValue]) -> None:
+    def _verify_block(self, owner: Operation, block: Block, defined: set[SSAValue]) -> None:
         """`defined` holds the values around the block that it may use."""
         defined.update(block.args)
         for op in block.ops:
-            self._op = op
-            if not defined.issuperset(op.operands):
-                raise InvalidIR(f"{op.name} uses a value that is not defined before it")
-            self._verify_op(op)
-            if isinstance(op, CallOp):
-                self._calls.append((func, op))
-            for region in op.regions:
-                self._op, sees_outside = op, isinstance(op, Op) and not op.operator.isolated
-                self._verify_arguments(region.block)
-                self._verify_block(func, region.block, defined if sees_outside else set())
+            self._verify_nested(owner, op, defined)
             defined.update(op.results)
-        if block is not func.body.block:
+        if block.parent_op() is not owner:
             defined.difference_update(block.args, *(op.results for op in block.ops))
+
+    def _verify_nested(self, owner: Operation, op: Operation, defined: set[SSAValue]) -> None:
+        """An op and its regions. `owner` is the function or other symbol that holds it."""
+        self._op = op
+        if not defined.issuperset(op.operands):
+            raise InvalidIR(f"{op.name} uses a value that is not defined before it")
+        self._verify_op(op)
+        if isinstance(op, CallOp) and isinstance(owner, FuncOp):
+            self._calls.append((owner, op))
+        for region in op.regions:
+            self._op, sees_outside = op, isinstance(op, Op) and not op.operator.isolated
+            self._verify_arguments(region.block)
+            self._verify_block(owner, region.block, defined if sees_outside else set())
 
     def _verify_op(self, op: Operation) -> None:
         ends_block = isinstance(op, ReturnOp) or (isinstance(op, Op) and op.operator.is_terminator)

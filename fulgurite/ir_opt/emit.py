@@ -1,6 +1,5 @@
 """The forms in which a module is written out."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from fulgurite.explain.dot import to_dot
 from fulgurite.ir.errors import Diagnostic
 from fulgurite.ir.types import tensor_type
 from fulgurite.ir_opt.session import Session
-from fulgurite.lowering import regions
 
 
 def emit(module: ModuleOp, session: Session) -> str:
@@ -30,17 +28,13 @@ def emit(module: ModuleOp, session: Session) -> str:
 
 
 def kernel_source(module: ModuleOp) -> str:
-    by_target = defaultdict(list)
-    for region in fusion.regions(module):
-        if name := fusion.target_of(region):
-            by_target[name].append(region)
-    if len(by_target) != 1:
-        found = " and ".join(by_target) or "none"
+    kernels = [kernel for kernel in fusion.kernels(module) if kernel.target]
+    if len(names := dict.fromkeys(str(kernel.target) for kernel in kernels)) != 1:
+        found = " and ".join(names) or "none"
         raise Diagnostic(
             f"--emit source needs kernels of one target, found {found}; try -p default"
         )
-    ((name, lowered),) = by_target.items()
-    return targets.target(name).source(regions.distinct(lowered))
+    return targets.source(kernels)
 
 
 def _results(module: ModuleOp, arguments: list[Any]) -> str:

@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, SSAValue
 
+from fulgurite.dialects import fusion
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Diagnostic, InvalidIR
 from fulgurite.ir.op import Op, producer
@@ -108,6 +109,7 @@ def _module_of(module: ModuleOp, func: FuncOp, ops: Sequence[Op]) -> ModuleOp:
     functions.set_argument_attributes(main, attributes)
     others = (each for each in functions.all_functions(module) if each.sym_name.data != "main")
     reduced.body.block.add_ops([each.clone() for each in others])
+    reduced.body.block.add_ops([kernel.op.clone() for kernel in fusion.kernels(module)])
     erase_unused_functions(reduced)
     for name in sorted(functions.symbols_of(reduced) - functions.symbol_sources(main).keys()):
         dtype = torch.float64 if name.startswith("k") else torch.int64

@@ -11,7 +11,7 @@ from fulgurite.passes.dce import DCE
 from fulgurite.passes.decompose import Decompose
 from fulgurite.passes.default import Default
 from fulgurite.passes.fusion.fuse import Fuse
-from fulgurite.passes.lower import Lower, LowerToC, LowerToNvFuser, LowerToTriton
+from fulgurite.passes.lower import Lower, LowerToC, LowerToNvFuser, LowerToTriton, OutlineKernels
 from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
 from fulgurite.passes.pad_matmuls import PadProducts
@@ -32,6 +32,7 @@ __all__ = [
     "LowerToC",
     "LowerToNvFuser",
     "LowerToTriton",
+    "OutlineKernels",
     "PadProducts",
     "RecoverAttention",
     "Rematerialize",

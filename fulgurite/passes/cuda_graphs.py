@@ -117,7 +117,7 @@ def _obstacle_in(op: Op) -> str | None:
     if any(isinstance(type, TapeType) for type in op.result_types):
         return f"{name} needs the state of a generator on the host"
     if not isinstance(op.operator, Aten):
-        is_known = op.operator in (fusion.region, linear_cross_entropy, boundary.evaluate)
+        is_known = fusion.is_fused(op) or op.operator in (linear_cross_entropy, boundary.evaluate)
         is_plain = is_known or prim.kind_of(op) or not _launches(op)
         return None if is_plain else f"{name} may do work on the host"
     if is_custom(op):

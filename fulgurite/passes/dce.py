@@ -4,6 +4,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from fulgurite.dialects import fusion
 from fulgurite.ir import functions
 from fulgurite.ir.literals import FunctionRef
 
@@ -32,3 +33,4 @@ def erase_unused_functions(module: ModuleOp) -> None:
             waiting += [first.name for first in firsts if isinstance(first, FunctionRef)]
     for func in by_name.values():
         module.body.block.erase_op(func)
+    fusion.erase_unused_kernels(module)

@@ -40,7 +40,7 @@ _warned: set[str] = set()
 def _undecomposed(module: ModuleOp) -> Op | None:
     """Rules decline ops, so ATen ops may stay. Only a module with nothing else is tried anew."""
     ops = functions.bodies(module)
-    if any(prim.kind_of(op) or op.operator is fusion.region for op in ops):
+    if any(prim.kind_of(op) or fusion.is_fused(op) for op in ops):
         return None
     if any(left.by == Decompose.name for left in remarks_of(module)):
         return None

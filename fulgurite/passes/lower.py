@@ -1,4 +1,4 @@
-"""Gives each `fusion.region` to a target. Kernel source is derived from the region when needed."""
+"""Makes each `fusion.region` a kernel of a target, and runs that target's passes on it."""
 
 from dataclasses import dataclass
 
@@ -15,8 +15,13 @@ from fulgurite.passes.memory.layouts import assign_layouts
 
 
 def _lower(module: ModuleOp, wanted: str) -> None:
-    regions = [region for region in fusion.regions(module) if fusion.target_of(region) is None]
-    if regions:
+    _outline(module, wanted)
+    for kernel in fusion.kernels(module):
+        targets.run_passes(kernel, targets.remaining_passes(kernel))
+
+
+def _outline(module: ModuleOp, wanted: str) -> None:
+    if regions := fusion.regions(module):
         assign_layouts(module)
     for func in functions.functions(module):
         for call in filter(is_library_call, functions.body(func)):
@@ -32,6 +37,7 @@ def _lower(module: ModuleOp, wanted: str) -> None:
             region.attributes[fusion.REFUSAL] = StringAttr(str(refusal))
         else:
             region.attributes[fusion.TARGET] = StringAttr(target.name)
+    fusion.outline(module)
 
 
 def _refusal(target: targets.Target, region: Op) -> str | None:
@@ -40,8 +46,27 @@ def _refusal(target: targets.Target, region: Op) -> str | None:
 
 
 @dataclass(frozen=True)
+class OutlineKernels(ModulePass):
+    """Choose strides, and replace each region by a launch of a `fusion.kernel` of `target`.
+
+    Equal regions share one kernel. This is the first step of `lower`.
+    """
+
+    name = "outline-kernels"
+    requires = ("decompose", "fuse")
+
+    target: str = "auto"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        _outline(op, self.target)
+
+
+@dataclass(frozen=True)
 class Lower(ModulePass):
-    """Give each region to `target`; with `auto`, to the one that is installed for its device."""
+    """Run `outline-kernels`, and then the passes of each kernel's target that are left.
+
+    With `auto`, a region goes to the target that is installed for its device.
+    """
 
     name = "lower"
     requires = ("decompose", "fuse")

@@ -20,7 +20,7 @@ from fulgurite.lowering.host import ownership
 from fulgurite.lowering.host.arguments import Signature
 from fulgurite.lowering.host.codegen import write_function, write_stages
 from fulgurite.lowering.host.cuda_graphs import link_replayer
-from fulgurite.lowering.host.kernels import Launcher, load_call, load_kernels
+from fulgurite.lowering.host.kernels import load_call, load_kernels
 from fulgurite.lowering.host.nodes import link_attach
 from fulgurite.lowering.host.stages import stages_of
 from fulgurite.passes.cuda_graphs import RECORDINGS
@@ -98,9 +98,8 @@ class Executable:
         return StagedBackward(function, stages, op.values[0].device)
 
     def _link(self, op: Op) -> Callable[..., Sequence[Any]] | None:
-        if op.operator is fusion.region:
-            # A reference function is never lowered, but may have been fused before `autodiff`.
-            return self.launchers.get(op) or Launcher(op)
+        if fusion.is_fused(op):
+            return self.launchers[op]
         if collectives.has_to_block(op):
             return functools.partial(collectives.run_blocking, op.operator)  # pyright: ignore
         if op.operator not in (autograd.call, autograd.attach, autograd.tape):

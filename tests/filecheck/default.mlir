@@ -7,13 +7,13 @@
 // The product stays a library call, and what follows it is one kernel in each direction.
 // CHECK-LABEL: func.func @forward
 // CHECK: torch.aten.mm.default(
-// CHECK: fusion.region({{.*}}fusion.target = "c"
-// CHECK-NOT: fusion.region
+// CHECK: fusion.launch(
+// CHECK-NOT: fusion.launch
 // CHECK-LABEL: func.func @backward
-// CHECK: fusion.region({{.*}}fusion.target = "c"
-// CHECK-NOT: fusion.region
+// CHECK: fusion.launch(
+// CHECK-NOT: fusion.launch
 // CHECK: torch.aten.mm.default(
-// CHECK-NOT: fusion.region
+// CHECK-NOT: fusion.launch
 // CHECK: torch.aten.mm.default(
 
 // What gives gradients of gradients stays as it was captured.

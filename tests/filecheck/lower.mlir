@@ -8,9 +8,10 @@
 !t = !torch.tensor<[s0, 8], f32, "cpu">
 
 // A kernel takes its operand as it lies, and gives its result as the caller wants it.
-// CHECK: fusion.region(%x)
+// CHECK: fusion.launch(@fused_exp_sin_0, [%x])
 // CHECK-SAME: torch.strides = #torch.literal<{{..}}1, s0]]>
 // CHECK-SAME: torch.result_strides = #torch.literal<{{..}}8, 1]]>
+// CHECK: fusion.kernel(@fused_exp_sin_0,
 // C-SAME: fusion.target = "c"
 // NVFUSER-SAME: fusion.target = "nvfuser"
 

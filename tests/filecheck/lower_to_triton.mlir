@@ -5,7 +5,7 @@
 !matrix = !torch.tensor<[s0, 512], f32, "cuda:0">
 !row = !torch.tensor<[1, 512], f32, "cuda:0">
 
-// CHECK: fusion.region(%x)
+// CHECK: fusion.kernel(
 // CHECK-SAME: fusion.target = "triton"
 
 // Each program sums some of the rows, and a second kernel adds up their parts.

@@ -1,5 +1,5 @@
-// RUN: ir-opt %s -p 'default{target=c}' | filecheck %s
-// RUN: ir-opt %s -p 'default{target=c}' | filecheck %s --check-prefix=SCALARS --strict-whitespace
+// RUN: ir-opt %s -p canonicalize,autodiff,decompose,canonicalize,cse,rematerialize,canonicalize,cse,fuse,schedule | filecheck %s
+// RUN: ir-opt %s -p canonicalize,autodiff,decompose,canonicalize,cse,rematerialize,canonicalize,cse,fuse,schedule | filecheck %s --check-prefix=SCALARS --strict-whitespace
 
 // A nanoGPT block: LayerNorm, qkv, causal attention with dropout, dropout + residual, GELU MLP.
 

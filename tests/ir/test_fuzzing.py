@@ -67,7 +67,7 @@ def test_types(start, rest):
 
 
 def test_the_module_to_mutate_is_valid():
-    assert "fusion.region" in format_module(parse_module(MODULE))
+    assert "fusion.kernel" in format_module(parse_module(MODULE))
 
 
 @QUICK

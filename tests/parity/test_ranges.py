@@ -40,7 +40,7 @@ def test_a_scale_on_the_host_splits_no_fusion():
     program = fulgurite.lower(lambda x, scale: (x.cos() * scale).sin()).run_passes("default")
     program(torch.ones(4, device="cuda"), torch.tensor(2.0))
     text = fulgurite.format_module(program.ir)
-    assert text.count("fusion.region") == 1 and "torch.aten" not in text
+    assert text.count("fusion.launch") == 1 and "torch.aten" not in text
 
 
 @parity(devices=["cpu"])

@@ -149,7 +149,7 @@ def test_no_kernel_spans_the_layers_or_hands_on_a_widened_stream(dtype):
     x = torch.randn(2, 8, 32, dtype=dtype, requires_grad=True)
     module = fulgurite.lower(transformer(5).to(dtype), (x,)).ir
     fulgurite.run_pipeline(module, "default")
-    kernels = [op for op in module.walk() if op.name == "fusion.region"]
+    kernels = [op for op in module.walk() if op.name == "fusion.launch"]
     assert max(len(kernel.results) for kernel in kernels) <= 6
     assert {y.dtype for kernel in kernels for y in kernel.values if y.numel >= x.numel()} == {dtype}
 

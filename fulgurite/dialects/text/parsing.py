@@ -14,6 +14,7 @@ from xdsl.ir import Attribute, Operation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError, VerifyException
 
+from fulgurite.dialects import fusion
 from fulgurite.dialects.text import versions
 from fulgurite.dialects.torch import boundary
 from fulgurite.dialects.torch.aten import Aten, find, full_name
@@ -190,4 +191,6 @@ def parse_module(text: str, name: str = "<text>", *, first_line: int = 1) -> Mod
         raise error.at(start) from error.__cause__
     for op, location in parser.stated.items():
         op.location = location
+    # Before there were kernels, a lowered region named its target itself.
+    fusion.outline(module)
     return module

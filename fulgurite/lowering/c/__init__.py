@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 import torch
 
+from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
@@ -18,7 +19,7 @@ from fulgurite.lowering.loops import overwritable, to_loops
 from fulgurite.lowering.loops.form import LoopKernel
 from fulgurite.lowering.workers import Workers
 from fulgurite.runtime import pool
-from fulgurite.targets import Kernel, KernelRefused, Target
+from fulgurite.targets import KernelFunction, KernelRefused, Target
 
 
 class CTarget(Target):
@@ -32,12 +33,12 @@ class CTarget(Target):
     def refusal(self, op: Op) -> str | None:
         return None
 
-    def source(self, regions: Sequence[Op]) -> str:
+    def source(self, regions: Sequence[Kernel]) -> str:
         kernels = enumerate(map(to_loops, regions))
         sources = [print_kernel(kernel, f"{kernel.name}_{at}").source for at, kernel in kernels]
         return "\n".join((PRELUDE, *sources))
 
-    def build(self, regions: Sequence[Op]) -> Sequence[Kernel | KernelRefused]:
+    def build(self, regions: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
         compiler = _compiler()
         with Workers() as workers:
             # One kernel compiles while the next is being written.
@@ -47,7 +48,7 @@ class CTarget(Target):
                 jobs.append((kernel, printed, workers.submit(compiler.load, printed.source)))
         return [_finished(*job) for job in jobs]
 
-    def overwritable(self, region: Op) -> Sequence[Collection[int]]:
+    def overwritable(self, region: Kernel) -> Sequence[Collection[int]]:
         return overwritable(to_loops(region))
 
     def improves(self, call: Op) -> bool:
@@ -63,7 +64,7 @@ class CTarget(Target):
 
 def _finished(
     kernel: LoopKernel, printed: Printed, job: Future[ctypes.CDLL]
-) -> Kernel | KernelRefused:
+) -> KernelFunction | KernelRefused:
     try:
         return launcher(kernel, printed, getattr(job.result(), kernel.name))
     except CompilerFailed as failure:

@@ -10,7 +10,7 @@ from fulgurite.ir import sizes
 from fulgurite.lowering.c.printer import Printed, Status
 from fulgurite.lowering.loops.form import Buffer, LoopKernel, Scope
 from fulgurite.runtime import pool
-from fulgurite.targets import Kernel
+from fulgurite.targets import KernelFunction
 
 
 def _number_type(is_float: bool) -> Any:
@@ -35,7 +35,7 @@ def _allocation(buffer: Buffer, at: int) -> str:
     return f"take({sizes.format_size(size)}, {arguments})"
 
 
-def launcher(kernel: LoopKernel, printed: Printed, function: Any) -> Kernel:
+def launcher(kernel: LoopKernel, printed: Printed, function: Any) -> KernelFunction:
     allocated = (*kernel.results, *kernel.shared)
     passed = (*kernel.operands, *allocated)
     extents = [size for size, _ in printed.sizes]

@@ -1,9 +1,9 @@
-"""Finds a way to run each fusion region: its target's kernel, or else its ops one by one."""
+"""Finds a way to run each launch and region: a built kernel, or else the `prim` ops one by one."""
 
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,29 +18,28 @@ from fulgurite.ir import sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, source_line
 from fulgurite.ir.value import Value
-from fulgurite.lowering import regions
 from fulgurite.lowering.host import ownership
 from fulgurite.lowering.host.codegen import write_function
 from fulgurite.runtime.cache import save_reproducer
 from fulgurite.runtime.functions import Function
-from fulgurite.targets import Kernel, KernelRefused
+from fulgurite.targets import KernelFunction, KernelRefused
 
 
 class Launcher:
-    """Runs one kind of region. What a target refuses goes to the next target, and last to ATen."""
+    """Runs a kernel or a region. What a target refuses goes to the next one, and last to ATen."""
 
-    def __init__(self, region: Op) -> None:
-        self.region, self.target = region, fusion.target_of(region)
-        self.kernel: Kernel = self._interpret
-        # Why the region runs through ATen, if it does.
-        self.refusal: str | None = _obstacle(region)
+    def __init__(self, op: Op) -> None:
+        self.op, self.target = op, fusion.target_of(op)
+        self.kernel: KernelFunction = self._interpret
+        # Why it runs through ATen, if it does.
+        self.refusal: str | None = _obstacle(op)
         # The dtype and shape that it checks before each launch, by the operand's position.
         self._checked: dict[int, tuple[torch.dtype, Callable[..., Any]]] = {}
-        self.serve(region)
+        self.serve(op)
 
-    def serve(self, region: Op) -> None:
-        """Check the operands whose types, in this region, are only someone else's word."""
-        for index, operand in enumerate(map(Value, region.operands)):
+    def serve(self, op: Op) -> None:
+        """Check the operands whose types, at this launch, are only someone else's word."""
+        for index, operand in enumerate(map(Value, op.operands)):
             if operand.is_tensor and index not in self._checked and not _is_vouched_for(operand):
                 self._checked[index] = operand.dtype, sizes.evaluator(operand.shape)
 
@@ -50,7 +49,7 @@ class Launcher:
         for index, (dtype, shape) in self._checked.items():
             if operands[index].dtype is not dtype or operands[index].shape != shape(symbols):
                 raise RuntimeError(
-                    f"{source_line(self.region)}: a kernel was compiled for a tensor of {dtype} "
+                    f"{source_line(self.op)}: a kernel was compiled for a tensor of {dtype} "
                     f"and shape {list(shape(symbols))}, but got {operands[index].dtype} and "
                     f"{list(operands[index].shape)}. Either the fake implementation of the op that "
                     "made it is wrong, or it was replaced between forward and backward."
@@ -66,15 +65,15 @@ class Launcher:
             return self(symbols, *operands)
         return self._interpret(symbols, *operands) if results is None else results
 
-    def take(self, built: Kernel | KernelRefused) -> None:
-        """What its target has made of the region."""
+    def take(self, built: KernelFunction | KernelRefused) -> None:
+        """What its target has made of the kernel."""
         if not isinstance(built, KernelRefused):
             self.kernel = built
             return
-        successor = targets.successor(str(self.target), self.region.values[0].device)
+        successor = targets.successor(str(self.target), self.op.values[0].device)
         path = save_reproducer(built.reproducer, built.suffix)
         warnings.warn(
-            f"{source_line(self.region)}: {self.target} refused a fusion, which runs through "
+            f"{source_line(self.op)}: {self.target} refused a fusion, which runs through "
             f"{successor.name if successor else 'ATen'} instead: {built}"
             + (f"\nTo reproduce it, see {path}" if path else ""),
             stacklevel=2,
@@ -83,15 +82,17 @@ class Launcher:
             self.kernel, self.refusal = self._interpret, str(built)
         else:
             self.target = successor.name
-            self.take(*successor.build([self.region]))
+            self.take(
+                *successor.build([targets.retargeted(fusion.kernel_of(self.op), self.target)])
+            )
 
     @functools.cached_property
     def _profiled_name(self) -> str:
-        return f"fulgurite::{regions.label(self.region)}"
+        return f"fulgurite::{fusion.label(fusion.body_of(self.op))}"
 
     @functools.cached_property
     def _ops(self) -> Function:
-        block = self.region.regions[0].block
+        block = fusion.body_of(self.op)
         return write_function(
             block, "region", lambda op: None, copied=ownership.shared_returns(block)
         )
@@ -108,27 +109,24 @@ def _is_vouched_for(x: Value) -> bool:
     if isinstance(owner, Block):
         func = owner.parent_op()
         return isinstance(func, FuncOp) and func.sym_name.data in ("main", "forward")
-    return isinstance(owner, Op) and owner.operator is fusion.region
+    return fusion.is_fused(owner)
 
 
-def _obstacle(region: Op) -> str | None:
-    name, device = fusion.target_of(region), region.values[0].device
+def _obstacle(op: Op) -> str | None:
+    name, device = fusion.target_of(op), op.values[0].device
     if name is None:
-        stated = region.attributes.get(fusion.REFUSAL)
+        stated = op.attributes.get(fusion.REFUSAL)
         return stated.data if isinstance(stated, StringAttr) else "no pass gave it a target"
     target = targets.target(name)
     fits = device.type == target.device_type
     return target.missing() if fits else f"{name} cannot run on {device}"
 
 
-def _check_overwrites(region: Op) -> None:
-    name, stated = fusion.target_of(region), fusion.overwrites(region)
-    if name is not None and stated:
-        for index, allowed in zip(stated, targets.target(name).overwritable(region), strict=True):
-            if index is not None and (index not in allowed or stated.count(index) > 1):
-                raise InvalidIR(
-                    f"{source_line(region)}: the kernel cannot overwrite operand {index}"
-                )
+def _check_overwrites(op: Op, overwritable: Sequence[Collection[int]]) -> None:
+    stated = fusion.overwrites(op)
+    for index, allowed in zip(stated, overwritable, strict=True):
+        if index is not None and (index not in allowed or stated.count(index) > 1):
+            raise InvalidIR(f"{source_line(op)}: the kernel cannot overwrite operand {index}")
 
 
 def load_call(op: Op) -> Callable[..., Sequence[torch.Tensor]] | None:
@@ -140,20 +138,26 @@ def load_call(op: Op) -> Callable[..., Sequence[torch.Tensor]] | None:
 
 
 def load_kernels(module: ModuleOp) -> dict[Op, Launcher]:
-    """A launcher for each region. Equal regions share one."""
-    shared: dict[Hashable, Launcher] = {}
+    """A launcher for each region and each launch. The launches of one kernel share theirs."""
     launchers: dict[Op, Launcher] = {}
-    for region in fusion.regions(module):
-        key = fusion.target_of(region), regions.signature(region)
-        launchers[region] = shared[key] = shared.get(key) or Launcher(region)
-        shared[key].serve(region)
-        _check_overwrites(region)
-    by_target: defaultdict[Any, list[Launcher]] = defaultdict(list)
-    for launcher in shared.values():
+    shared: dict[fusion.Kernel, Launcher] = {}
+    buildable = functools.cache(targets.buildable)
+    overwritable = functools.cache(lambda kernel: targets.overwritable(buildable(kernel)))
+    for op in fusion.fused_ops(module):
+        if op.operator is fusion.region:
+            launchers[op] = Launcher(op)
+            continue
+        kernel = fusion.kernel_of(op)
+        launchers[op] = shared[kernel] = shared.get(kernel) or Launcher(op)
+        shared[kernel].serve(op)
+        if kernel.target and fusion.overwrites(op):
+            _check_overwrites(op, overwritable(kernel))
+    by_target: defaultdict[str, list[fusion.Kernel]] = defaultdict(list)
+    for kernel, launcher in shared.items():
         if launcher.refusal is None:
-            by_target[fusion.target_of(launcher.region)].append(launcher)
+            by_target[str(kernel.target)].append(kernel)
     for name, waiting in by_target.items():
-        built = targets.target(name).build([launcher.region for launcher in waiting])
-        for launcher, kernel in zip(waiting, built, strict=True):
-            launcher.take(kernel)
+        built = targets.target(name).build(list(map(buildable, waiting)))
+        for kernel, function in zip(waiting, built, strict=True):
+            shared[kernel].take(function)
     return launchers

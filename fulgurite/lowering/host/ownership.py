@@ -90,7 +90,7 @@ def updates_in_place(block: Block) -> set[SSAValue]:
     strides = functions.argument_strides(func) if isinstance(func, FuncOp) else ()
     layout_of: dict[Any, Any] = dict(zip(block.args, strides, strict=False))
     for op in reversed(ops):
-        is_kernel = op.operator is fusion.region and not fusion.checks_values(op)
+        is_kernel = fusion.is_fused(op) and not fusion.checks_values(op)
         is_free = op.operator.is_view or op.operator in (boundary.result, scalars.constant)
         if not (is_kernel or is_free or boundary.is_epilogue(op)):
             break

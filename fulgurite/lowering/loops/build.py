@@ -10,11 +10,11 @@ from xdsl.dialects.builtin import ModuleOp
 
 from fulgurite.analysis import indexing
 from fulgurite.analysis.indexing import ZERO, Index, Variable
+from fulgurite.dialects.fusion import Kernel, label
 from fulgurite.ir import sizes
-from fulgurite.ir.op import Op, module_of
+from fulgurite.ir.op import module_of
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
-from fulgurite.lowering import regions
 from fulgurite.lowering.loops.elements import Elements
 from fulgurite.lowering.loops.form import (
     Buffer,
@@ -36,9 +36,9 @@ _MAX_LOOPS_IN_A_SWEEP = 12
 _BUILT: WeakKeyDictionary[ModuleOp, dict[Hashable, LoopKernel]] = WeakKeyDictionary()
 
 
-def to_loops(region: Op, machine: Machine = CPU) -> LoopKernel:
-    module = module_of(region)
-    built, key = _BUILT.setdefault(module, {}), (machine, regions.signature(region))
+def to_loops(region: Kernel, machine: Machine = CPU) -> LoopKernel:
+    module = module_of(region.op)
+    built, key = _BUILT.setdefault(module, {}), (machine, region.op.literals)
     if key not in built:
         built[key] = _Builder(region, ShapeEnv(module), machine).build()
     return built[key]
@@ -59,7 +59,7 @@ class _Span:
 
 
 class _Builder:
-    def __init__(self, region: Op, shape_env: ShapeEnv, machine: Machine) -> None:
+    def __init__(self, region: Kernel, shape_env: ShapeEnv, machine: Machine) -> None:
         self._region, self._shape_env, self._machine = region, shape_env, machine
         self._work = Work(region, shape_env, machine)
         self._stored = self._work.stored
@@ -79,7 +79,7 @@ class _Builder:
         nests = [self._nest(planned) for planned in reversed(placement.nests)][::-1]
         running = [partials.running for nest in nests for partials in nest.partials]
         used = [t.buffer for t in tasks if t.buffer not in results and self._is_needed(t)]
-        return LoopKernel(regions.label(self._region), operands, results, used + running, nests)
+        return LoopKernel(label(self._region.body), operands, results, used + running, nests)
 
     def _is_needed(self, task: Task) -> bool:
         return task.buffer.scope is Scope.RESULT or task.buffer in self._loaded

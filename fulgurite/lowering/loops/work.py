@@ -4,9 +4,10 @@ from xdsl.ir import SSAValue
 
 from fulgurite.analysis.strides import strides_inside
 from fulgurite.dialects import prim
+from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.layouts import Strides
-from fulgurite.ir.op import Op, producer
+from fulgurite.ir.op import producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope
@@ -22,9 +23,9 @@ def _buffer(name: str, value: SSAValue, strides: Strides | None, scope: Scope) -
 
 
 class Work:
-    def __init__(self, region: Op, shape_env: ShapeEnv, machine: Machine) -> None:
-        self._shape_env, self._strides = shape_env, strides_inside(region, shape_env)
-        block = region.regions[0].block
+    def __init__(self, kernel: Kernel, shape_env: ShapeEnv, machine: Machine) -> None:
+        self._shape_env, block = shape_env, kernel.body
+        self._strides = strides_inside(block, kernel.strides, shape_env)
         # Where each value is found that is loaded, and not computed by its reader.
         self.stored: dict[SSAValue, Buffer | ScalarOperand] = {
             arg: _buffer(f"in{at}", arg, self._strides[arg], Scope.OPERAND)
@@ -33,8 +34,8 @@ class Work:
             for at, arg in enumerate(block.args)
         }
         self.operands = list(self.stored.values())
-        yielded = functions.terminator(block).operands
-        stated = zip(yielded, layouts.result_strides(region), strict=True)
+        yielded = kernel.results
+        stated = zip(yielded, kernel.result_strides, strict=True)
         self.results = [
             _buffer(f"out{at}", y, strides, Scope.RESULT) for at, (y, strides) in enumerate(stated)
         ]

@@ -4,27 +4,26 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from fulgurite.dialects.fusion import Kernel, label
 from fulgurite.ir import layouts, sizes
-from fulgurite.ir.op import Op
 from fulgurite.ir.sizes import Size, format_size, python_source
 from fulgurite.ir.types import TensorType
-from fulgurite.lowering import regions
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand
 from fulgurite.lowering.nvfuser.definition import Definition, define
 from fulgurite.lowering.nvfuser.fusions import fusion_for
 from fulgurite.lowering.nvfuser.plan import Plan, plan
 from fulgurite.lowering.nvfuser.views import View
 from fulgurite.lowering.nvfuser.writer import Input
-from fulgurite.targets import Kernel
+from fulgurite.targets import KernelFunction
 
 
-def kernel_for(region: Op) -> Kernel:
+def kernel_for(region: Kernel) -> KernelFunction:
     """Raises `KernelRefused`."""
-    types = (type for op in region.walk() for type in (*op.operand_types, *op.result_types))
+    types = (type for op in region.body.walk() for type in (*op.operand_types, *op.result_types))
     extents = {size for type in types if isinstance(type, TensorType) for size in type.shape}
     if 0 in extents:
         return lambda *_: None
-    planned, name, device = plan(region), regions.label(region), region.values[0].device
+    planned, name, device = plan(region), label(region.body), region.device
     definitions = define(planned)
     scope = sizes.NAMESPACE | {"check_indices": check_indices}
     scope |= {f"fusion{at}": fusion_for(each, name, device) for at, each in enumerate(definitions)}

@@ -14,8 +14,9 @@ import torch
 from xdsl.ir import SSAValue
 
 from fulgurite.dialects import prim
+from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir import functions, sizes
-from fulgurite.ir.op import Op, module_of, producer
+from fulgurite.ir.op import producer
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
@@ -53,21 +54,21 @@ def longest_row(device: torch.device) -> int:
     return _ROW_OF_A_CLUSTER if has_clusters else ROW_OF_A_BLOCK
 
 
-def plan(region: Op) -> Plan:
-    shape_env = ShapeEnv(module_of(region))
+def plan(region: Kernel) -> Plan:
+    shape_env = region.shape_env
     work = Work(region, shape_env, _MACHINE)
     checks = _checks(region, work)
-    planner = _Planner(work, shape_env, longest_row(region.values[0].device))
+    planner = _Planner(work, shape_env, longest_row(region.device))
     tasks = [attrs.evolve(task, order=work.order(task.value)) for task in work.tasks]
     for task in _columns_last(tasks, work.stored):
         planner.place(task)
     return Plan(work.operands, work.results, planner.groups, checks, shape_env)
 
 
-def _checks(region: Op, work: Work) -> list[tuple[Buffer, Size]]:
+def _checks(region: Kernel, work: Work) -> list[tuple[Buffer, Size]]:
     """Adds a task for the indices of each gather that are not in memory yet."""
     bounds: dict[tuple[SSAValue, Size], None] = {}
-    for op in functions.ops_of(region.regions[0].block):
+    for op in functions.ops_of(region.body):
         if op.operator is prim.gather:
             x, dim, index = op.arguments
             while inner := _arguments(index, prim.broadcast, prim.reshape, prim.permute):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fulgurite.dialects.fusion import Kernel, label
 from fulgurite.ir.literals import ENUM_NAMES
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import TensorType
@@ -14,8 +15,7 @@ from fulgurite.lowering.nvfuser.host import kernel_for
 from fulgurite.lowering.nvfuser.plan import longest_row, plan
 from fulgurite.lowering.nvfuser.script import script
 from fulgurite.lowering.nvfuser.writer import DATA_TYPES
-from fulgurite.lowering.regions import label
-from fulgurite.targets import Kernel, KernelRefused, Target
+from fulgurite.targets import KernelFunction, KernelRefused, Target
 
 _MAX_DIMENSIONS = 8
 
@@ -48,16 +48,16 @@ class NvFuser(Target):
     def longest_row(self, device: torch.device) -> int:
         return longest_row(device)
 
-    def source(self, regions: Sequence[Op]) -> str:
-        found = [(label(region), each) for region in regions for each in define(plan(region))]
+    def source(self, regions: Sequence[Kernel]) -> str:
+        found = [(label(region.body), each) for region in regions for each in define(plan(region))]
         named = {f"{name}_{at}": each for at, (name, each) in enumerate(found)}
         return script({name: each.function(name) for name, each in named.items()})
 
-    def build(self, regions: Sequence[Op]) -> Sequence[Kernel | KernelRefused]:
+    def build(self, regions: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
         return [_kernel(region) for region in regions]
 
 
-def _kernel(region: Op) -> Kernel | KernelRefused:
+def _kernel(region: Kernel) -> KernelFunction | KernelRefused:
     try:
         return kernel_for(region)
     except KernelRefused as refusal:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir import sizes
-from fulgurite.ir.op import Op
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope
 from fulgurite.lowering.triton import script
 from fulgurite.lowering.triton.device import DeviceKernel
@@ -16,11 +16,11 @@ from fulgurite.lowering.triton.writer import NARROW_LIMIT, Parameter
 
 
 class Host:
-    """Runs one region. See `fulgurite.targets.Kernel`."""
+    """Runs one region. See `fulgurite.targets.KernelFunction`."""
 
-    def __init__(self, region: Op, *, wide: bool = False) -> None:
+    def __init__(self, region: Kernel, *, wide: bool = False) -> None:
         self._region = region
-        device, planned = region.values[0].device, plan(region, wide=wide)
+        device, planned = region.device, plan(region, wide=wide)
         loaded = script.load(planned)
         self.kernels = [DeviceKernel(planned, x, loaded, device) for x in planned.launches]
         scope = sizes.NAMESPACE | {

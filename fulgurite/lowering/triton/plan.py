@@ -6,8 +6,8 @@ from typing import Any
 import attrs
 import torch
 
+from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir import sizes
-from fulgurite.ir.op import Op, module_of
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
@@ -45,9 +45,9 @@ class Plan:
     hints: Any
 
 
-def plan(region: Op, name: str | None = None, *, wide: bool = False) -> Plan:
+def plan(region: Kernel, name: str | None = None, *, wide: bool = False) -> Plan:
     """Indices have 64 bits if `wide`, or if the example needs them."""
-    loops, shape_env = to_loops(region, GPU), ShapeEnv(module_of(region))
+    loops, shape_env = to_loops(region, GPU), region.shape_env
     launches: list[Launch] = []
     lengths: dict[Buffer, Size] = {}
     wanted, extents = set(loops.results), _extents(region)
@@ -94,9 +94,9 @@ def _length(buffer: Buffer, nest: Nest) -> Size:
     return buffer.length
 
 
-def _extents(region: Op) -> set[Size]:
+def _extents(region: Kernel) -> set[Size]:
     """Also a tensor that is never stored has its elements numbered."""
-    types = (type for op in region.walk() for type in op.result_types)
+    types = (type for op in region.body.walk() for type in op.result_types)
     return {type.numel for type in types if isinstance(type, TensorType)}
 
 

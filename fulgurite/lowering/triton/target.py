@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from fulgurite.dialects.fusion import Kernel, label
 from fulgurite.ir.op import Op
-from fulgurite.lowering.regions import label
 from fulgurite.lowering.triton.host import Host
 from fulgurite.lowering.triton.plan import plan
 from fulgurite.lowering.triton.script import script
 from fulgurite.lowering.workers import Workers
 from fulgurite.runtime.garbage import without_collection
-from fulgurite.targets import Kernel, KernelRefused, Target
+from fulgurite.targets import KernelFunction, KernelRefused, Target
 
 _OLDEST = 3, 6
 
@@ -44,10 +44,12 @@ class Triton(Target):
     def refusal(self, op: Op) -> str | None:
         return None
 
-    def source(self, regions: Sequence[Op]) -> str:
-        return script([plan(region, f"{label(region)}_{at}") for at, region in enumerate(regions)])
+    def source(self, regions: Sequence[Kernel]) -> str:
+        return script(
+            [plan(region, f"{label(region.body)}_{at}") for at, region in enumerate(regions)]
+        )
 
-    def build(self, regions: Sequence[Op]) -> Sequence[Kernel | KernelRefused]:
+    def build(self, regions: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
         hosts = [Host(region) for region in regions]
         if not torch.cuda.is_available():
             return hosts

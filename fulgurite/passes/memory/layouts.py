@@ -89,6 +89,8 @@ class _Planner:
         known = self._known
         if op.operator is fusion.region:
             return self._plan_region(op, wanted)
+        if op.operator is fusion.launch:
+            return list(layouts.result_strides(op))
         if prim.kind_of(op) is not None:
             return [natural_strides(op, known, self._shape_env)]
         if isinstance(op.operator, Aten):
@@ -115,7 +117,7 @@ class _Planner:
 
     def _plan_region(self, op: Op, wanted: dict[SSAValue, Strides]) -> list[Strides | None]:
         op.attributes[layouts.STRIDES] = LiteralAttr.of(tuple(map(self._known.get, op.operands)))
-        inside = strides_inside(op, self._shape_env)
+        inside = strides_inside(op.regions[0].block, layouts.operand_strides(op), self._shape_env)
         yielded = functions.terminator(op.regions[0].block).operands
         pairs = zip(op.results, yielded, strict=True)
         results = [self._dense_like(r, wanted.get(r, inside[value])) for r, value in pairs]

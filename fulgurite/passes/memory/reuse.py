@@ -1,4 +1,5 @@
-from collections.abc import Set
+import functools
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -35,14 +36,20 @@ class Reuse(ModulePass):
             for backward in split.nodes:
                 pairs = zip(backward.args, split.saved_for(backward), strict=False)
                 saved |= {arg for arg, value in pairs if producer(memory_of(value))}
+        overwritable = functools.cache(targets.overwritable)
         for func in functions.functions(op):
-            _offer_dying_operands(func, saved, ShapeEnv(op))
+            _offer_dying_operands(func, saved, ShapeEnv(op), overwritable)
 
 
-def _offer_dying_operands(func: FuncOp, saved: Set[SSAValue], shape_env: ShapeEnv) -> None:
+def _offer_dying_operands(
+    func: FuncOp,
+    saved: Set[SSAValue],
+    shape_env: ShapeEnv,
+    overwritable: Callable[[fusion.Kernel], Sequence[Collection[int]]],
+) -> None:
     last_use = {memory_of(x): op for op in func.body.block.ops for x in op.operands}
     for op in functions.body(func):
-        if op.operator is not fusion.region or (name := fusion.target_of(op)) is None:
+        if op.operator is not fusion.launch:
             continue
         roots = list(map(memory_of, op.operands))
         dying = [
@@ -57,7 +64,7 @@ def _offer_dying_operands(func: FuncOp, saved: Set[SSAValue], shape_env: ShapeEn
         op.attributes.pop(fusion.OVERWRITES, None)
         replaced = [_replaced_operand(op, result, shape_env) for result in op.results]
         if dying or any(index is not None for index in replaced):
-            _assign(op, targets.target(name), dying, replaced)
+            _assign(op, overwritable(fusion.kernel_of(op)), dying, replaced)
 
 
 def _replaced_operand(region: Op, result: SSAValue, shape_env: ShapeEnv) -> int | None:
@@ -73,10 +80,10 @@ def _is_large(value: SSAValue, shape_env: ShapeEnv) -> bool:
 
 
 def _assign(
-    region: Op, target: targets.Target, dying: list[int], replaced: list[int | None]
+    region: Op, choices: Sequence[Collection[int]], dying: list[int], replaced: list[int | None]
 ) -> None:
     chosen: list[int | None] = []
-    for allowed, own in zip(target.overwritable(region), replaced, strict=True):
+    for allowed, own in zip(choices, replaced, strict=True):
         free = (index for index in (own, *dying) if index in allowed and index not in chosen)
         chosen.append(next(free, None))
     if any(index is not None for index in chosen):

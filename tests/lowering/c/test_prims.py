@@ -12,7 +12,7 @@ def test_every_pointwise_prim_has_an_expression():
 
 @each_prim_case
 def test_kernel_computes_the_meaning_of_its_region(case):
-    region = case.region("cpu")
+    region = case.kernel(TARGET, "cpu")
     (kernel,) = TARGET.build([region])
     for symbols in case.symbols:
         operands = case.operands(symbols, "cpu")

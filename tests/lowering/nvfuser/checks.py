@@ -7,7 +7,8 @@ from lowering.nvfuser.programs import PROGRAMS, VARIANTS
 
 import fulgurite
 from fulgurite.dialects import fusion
-from fulgurite.ir import layouts, sizes
+from fulgurite.ir import sizes
+from fulgurite.ir.op import module_of
 from fulgurite.lowering.host.kernels import Launcher
 from fulgurite.lowering.nvfuser import TARGET
 
@@ -21,15 +22,15 @@ each_variant = pytest.mark.parametrize(("dtype", "dynamic"), VARIANTS.values(), 
 def checked_call(region, kernel, symbols, operands, *, signed_zeros=False):
     results = kernel(symbols, *operands)
     if results is None:
-        types = (x.type for op in region.walk() for x in (*op.operands, *op.results))
+        types = (x.type for op in region.body.walk() for x in (*op.operands, *op.results))
         shapes = [sizes.evaluator(getattr(type, "shape", ()))(symbols) for type in types]
         assert any(0 in shape for shape in shapes), "only empty tensors are left to ATen"
         return None
-    # A launcher that has been given no kernel interprets its region.
-    expected = Launcher(region)(symbols, *operands)
-    for result, wanted, strides in zip(
-        results, expected, layouts.result_strides(region), strict=True
-    ):
+    # A launcher that has been given nothing built interprets the `prim` ops.
+    launches = fusion.fused_ops(module_of(region.op))
+    launch = next(op for op in launches if op.literals[0] == region.op.literals[0])
+    expected = Launcher(launch)(symbols, *operands)
+    for result, wanted, strides in zip(results, expected, region.result_strides, strict=True):
         tolerance = {"rtol": 1e-4, "atol": 1e-4} if wanted.dtype == torch.float32 else {}
         torch.testing.assert_close(result, wanted, equal_nan=True, **tolerance)
         assert result.stride() == tuple(sizes.evaluate(step, symbols) for step in strides)
@@ -43,10 +44,10 @@ def checked_call(region, kernel, symbols, operands, *, signed_zeros=False):
 
 
 def check_prim_case(case, device):
-    region = case.region(device)
+    region = case.kernel(TARGET, device)
     (kernel,) = TARGET.build([region])
     # Which zero is the larger one differs even among PyTorch's own kernels.
-    signed_zeros = not any(op.name in ("prim.maximum", "prim.minimum") for op in region.walk())
+    signed_zeros = not any(op.name in ("prim.maximum", "prim.minimum") for op in region.body.walk())
     for symbols in case.symbols:
         operands = case.operands(symbols, device)
         checked_call(region, kernel, symbols, operands, signed_zeros=signed_zeros)
@@ -89,4 +90,4 @@ def assert_all_in_kernels(program):
     """Of the target that the pipeline chose."""
     launchers = [x for graph in program.graphs for x in graph.executable.launchers.values()]
     assert launchers
-    assert all(x.refusal is None and x.target == fusion.target_of(x.region) for x in launchers)
+    assert all(x.refusal is None and x.target == fusion.target_of(x.op) for x in launchers)

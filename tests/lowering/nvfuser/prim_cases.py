@@ -5,12 +5,14 @@ import math
 
 import attrs
 import torch
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, Region
 
+from fulgurite import targets
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.prim.base import BITS, COMPUTED, FLOATS, NUMBERS
-from fulgurite.ir import layouts, sizes
+from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.types import SCALAR_DTYPES, scalar_type, tensor_type
@@ -56,7 +58,9 @@ class PrimCase:
     # The order in memory of the dimensions of each result.
     order: tuple | None = None
 
-    def region(self, device="cpu"):
+    def kernel(self, target, device="cpu"):
+        """After the passes of the target, in a module whose @main launches it."""
+
         def type_of(x):
             if isinstance(x, Input):
                 return tensor_type(x.shape, x.dtype, torch.device(device))
@@ -74,8 +78,12 @@ class PrimCase:
         written = tuple(layouts.dense_strides(x.shape, self.order) for x in results)
         region.attributes[layouts.STRIDES] = LiteralAttr.of(read)
         region.attributes[layouts.RESULT_STRIDES] = LiteralAttr.of(written)
-        module.body.block.add_op(region)
-        return region
+        region.attributes[fusion.TARGET] = StringAttr(target.name)
+        outer.add_ops([region, ReturnOp(*region.results)])
+        functions.add_function(module, "main", outer)
+        fusion.outline(module)
+        (kernel,) = fusion.kernels(module)
+        return targets.run_passes(kernel, target.passes)
 
     def operands(self, symbols, device="cpu"):
         return [x.make(symbols, device) if isinstance(x, Input) else x for x in self.inputs]

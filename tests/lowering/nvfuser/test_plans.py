@@ -20,12 +20,12 @@ def definitions(function, *shapes):
     """For forward and then for backward, the source of each."""
     inputs = [torch.randn(x, requires_grad=True) if isinstance(x, tuple) else x for x in shapes]
     module = fulgurite.lower(function, inputs).run_passes(checks.PIPELINE).ir
-    found = (each for region in fusion.regions(module) for each in define(plan(region)))
+    found = (each for region in fusion.kernels(module) for each in define(plan(region)))
     return ["\n".join(each.lines) for each in found]
 
 
 def test_no_definition_moves_elements():
-    source = TARGET.source([each.region() for each in PRIM_CASES.values()])
+    source = TARGET.source([each.kernel(TARGET) for each in PRIM_CASES.values()])
     used = set(re.findall(r"fd\.ops\.(\w+)", source))
     assert "take_along_axis" in used
     assert not used & {"reshape", "expand", "permute", "slice", "pad", "cat", "stride_order"}
@@ -50,7 +50,7 @@ def test_cross_entropy_stores_no_log_softmax():
 
 
 def test_statistics_of_long_columns_take_one_pass():
-    assert TARGET.source([PRIM_CASES["deviations"].region()]).count("ops.welford") == 2
+    assert TARGET.source([PRIM_CASES["deviations"].kernel(TARGET)]).count("ops.welford") == 2
 
 
 def test_unrelated_small_results_share_a_definition():

@@ -15,13 +15,13 @@ pytestmark = pytest.mark.nvfuser
 def test_layout_is_declared_as_nvfuser_describes_it(nvfuser_direct, strides):
     # The first operand keeps the three dimensions apart, and in their order.
     operands = Input((3, 4, 5), strides=(900, 20, 1)), Input((3, 4, 5), strides=strides)
-    source = TARGET.source([case(lambda x, y: x + y, *operands).region()])
+    source = TARGET.source([case(lambda x, y: x + y, *operands).kernel(TARGET)])
     contiguity, order = nvfuser_direct.compute_tensor_descriptor((3, 4, 5), strides)
     assert f"contiguity={contiguity}, stride_order={order})" in source
 
 
 def test_script_runs_by_itself(tmp_path):
-    source = TARGET.source([each.region() for each in PRIM_CASES.values()])
+    source = TARGET.source([each.kernel(TARGET) for each in PRIM_CASES.values()])
     (script := tmp_path / "kernels.py").write_text(source)
     run = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
     assert run.stdout.count("built fused") == source.count("def fused") >= len(PRIM_CASES) - 1

@@ -69,6 +69,6 @@ def test_other_errors_are_not_refusals(nvfuser_direct, monkeypatch, error, raise
 
     monkeypatch.setattr(nvfuser_direct.FusionExecutorCache, "execute", fail)
     case = PRIM_CASES["transposed"]
-    (kernel,) = TARGET.build([case.region("cuda:0")])
+    (kernel,) = TARGET.build([case.kernel(TARGET, "cuda:0")])
     with pytest.raises(raised, match=str(error)):
         kernel(case.symbols[0], *case.operands(case.symbols[0], "cuda:0"))

@@ -20,7 +20,9 @@ PRIMS = {name for name, operator in OPERATORS.items() if isinstance(operator, pr
 
 
 def test_every_prim_has_a_case():
-    assert {op.name for each in PRIM_CASES.values() for op in each.region().walk()} >= PRIMS
+    assert {
+        op.name for each in PRIM_CASES.values() for op in each.kernel(TARGET).body.walk()
+    } >= PRIMS
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,7 @@ def test_every_prim_has_a_case():
     ],
 )
 def test_refusal_names_the_obstacle(x, reason):
-    (op,) = functions.ops_of(case(prim.neg, x).region().regions[0].block)
+    (op,) = functions.ops_of(case(prim.neg, x).kernel(TARGET).body)
     assert reason in TARGET.refusal(op)
 
 
@@ -41,7 +43,7 @@ def test_refused_ops_are_left_to_aten():
     x = torch.arange(4, dtype=torch.uint8)
     program = fulgurite.lower(function, (x,)).run_passes(PIPELINE)
     assert "aten.add.Tensor" in program.explain().fallbacks
-    assert [fusion.target_of(region) for region in fusion.regions(program.ir)] == ["nvfuser"]
+    assert [region.target for region in fusion.kernels(program.ir)] == ["nvfuser"]
     torch.testing.assert_close(program(x), function(x))
 
 

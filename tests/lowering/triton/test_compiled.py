@@ -32,12 +32,12 @@ def compiled(region, **options):
 
 
 def ptx(case, **options):
-    return "".join(binary.asm["ptx"] for binary in compiled(case.region(), **options))
+    return "".join(binary.asm["ptx"] for binary in compiled(case.kernel(TARGET), **options))
 
 
 @pytest.mark.parametrize("name", ["norm-backward-looped", "held-in-scratch", "tall", "gathers"])
 def test_wide_indices_compile(name):
-    for binary in compiled(CASES[name].region(), wide=True):
+    for binary in compiled(CASES[name].kernel(TARGET), wide=True):
         assert not re.search(r"tt\.addptr.*i32> loc", binary.asm["ttir"])
 
 
@@ -45,7 +45,7 @@ def test_norm_moves_16_bytes_at_a_time():
     x = torch.randn(4, 1024, dtype=torch.bfloat16)
     norm = lambda x, gain: torch.nn.functional.rms_norm(x, (1024,), gain)
     module = fulgurite.lower(norm, (x, x[0].clone())).run_passes(checks.PIPELINE).ir
-    (binary,) = compiled(*fusion.regions(module))
+    (binary,) = compiled(*fusion.kernels(module))
     accesses = re.findall(r"(?:ld|st)\.global\S*", binary.asm["ptx"])
     assert sorted(accesses) == ["ld.global.v4.b32"] * 2 + ["st.global.v4.b32"]
 
@@ -67,7 +67,7 @@ def test_only_an_index_is_asserted():
 
 
 def test_barrier_reaches_the_binary():
-    (binary,) = compiled(TILINGS["read-elsewhere"].region())
+    (binary,) = compiled(TILINGS["read-elsewhere"].kernel(TARGET))
     after_first_store = binary.asm["ptx"].split("st.global", 1)[1]
     assert after_first_store.index("bar.sync") < after_first_store.index("ld.global")
 
@@ -75,7 +75,7 @@ def test_barrier_reaches_the_binary():
 def test_kernels_compile_side_by_side_when_built(monkeypatch):
     monkeypatch.setattr(device, "capability", lambda device: 80)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    hosts = TARGET.build([CASES[name].region() for name in ("tall", "looped-extrema-of-nan")])
+    hosts = TARGET.build([CASES[name].kernel(TARGET) for name in ("tall", "looped-extrema-of-nan")])
     binaries = [x for host in hosts for kernel in host.kernels for x in kernel._binaries.values()]
     assert len(binaries) == sum(len(host.kernels) for host in hosts)
     assert all(".target sm_80" in binary.asm["ptx"] for binary in binaries)
@@ -85,7 +85,7 @@ def test_finalizers_that_switch_threads_do_not_break_a_build(monkeypatch, tmp_pa
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(device, "capability", lambda device: 90)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    regions = [CASES[name].region() for name in ("tall", "middle", "norm-backward")]
+    regions = [CASES[name].kernel(TARGET) for name in ("tall", "middle", "norm-backward")]
     thresholds = gc.get_threshold()
     gc.callbacks.append(switch := lambda phase, info: time.sleep(1e-4))
     gc.set_threshold(20, 10**6)
@@ -99,6 +99,8 @@ def test_finalizers_that_switch_threads_do_not_break_a_build(monkeypatch, tmp_pa
 
 def test_script_runs_on_its_own(tmp_path):
     cases = TILINGS["norm-backward"], PRIM_CASES["scalars"]
-    (path := tmp_path / "kernels.py").write_text(TARGET.source([x.region() for x in cases]))
+    (path := tmp_path / "kernels.py").write_text(TARGET.source([x.kernel(TARGET) for x in cases]))
     run = subprocess.run([sys.executable, path], capture_output=True, text=True, check=True)
-    assert run.stdout.count("built fused_") == sum(len(plan(x.region()).launches) for x in cases)
+    assert run.stdout.count("built fused_") == sum(
+        len(plan(x.kernel(TARGET)).launches) for x in cases
+    )

@@ -22,7 +22,7 @@ each_bad_index = pytest.mark.parametrize(("size", "bad"), [(4, -1), (4, 4), (4, 
 
 
 def kernel_of(case):
-    return TARGET.build([case.region(DEVICE)])[0]
+    return TARGET.build([case.kernel(TARGET, DEVICE)])[0]
 
 
 def run(case, **symbols):
@@ -49,7 +49,7 @@ def test_program(case, dtype, dynamic, monkeypatch):
 def test_exact_result(case):
     operands = case.operands({})
     actual = kernel_of(case)({}, *tree_map_only(torch.Tensor, torch.Tensor.cuda, operands))
-    expected = Launcher(case.region())({}, *operands)
+    expected = Launcher(case.kernel(TARGET))({}, *operands)
     assert all(torch.equal(a.cpu(), b) for a, b in zip(actual, expected, strict=True))
 
 
@@ -88,7 +88,7 @@ def test_elements_are_numbered_beyond_32_bits():
 )
 def test_wide_indices_take_over_when_sizes_outgrow_the_narrow_ones(case, monkeypatch):
     monkeypatch.setattr(host, "NARROW_LIMIT", 8)
-    region, symbols = case.region(DEVICE), case.symbols[0]
+    region, symbols = case.kernel(TARGET, DEVICE), case.symbols[0]
     (kernel,) = TARGET.build([region])
     for narrow in kernel.kernels:
         monkeypatch.setattr(narrow, "_addresses", None)

@@ -37,7 +37,7 @@ def sources(triton, monkeypatch):
 
 
 def build():
-    return TARGET.build([SCALED.region("cuda:0")])[0]
+    return TARGET.build([SCALED.kernel(TARGET, "cuda:0")])[0]
 
 
 def launch():

@@ -20,7 +20,7 @@ from fulgurite.lowering.triton.plan import plan
 def launches(name, *inputs):
     """Those of a case, or of its body on other inputs."""
     each = case(CASES[name].body, *inputs) if inputs else CASES[name]
-    return plan(each.region()).launches
+    return plan(each.kernel(TARGET)).launches
 
 
 def test_every_pointwise_op_is_in_the_table():
@@ -31,9 +31,9 @@ def test_every_pointwise_op_is_in_the_table():
 
 def test_every_prim_is_printed(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    regions = [each.region() for each in CASES.values()]
+    regions = [each.kernel(TARGET) for each in CASES.values()]
     ast.parse(TARGET.source(regions))
-    seen = {op.name for region in regions for op in region.walk()}
+    seen = {op.name for region in regions for op in region.body.walk()}
     assert seen >= {name for name, op in OPERATORS.items() if isinstance(op, prim.Prim)}
 
 
@@ -67,7 +67,7 @@ def test_norm_backward_is_one_pass_and_one_finish():
 
 def test_finishing_kernel_also_casts():
     column_sums = case(lambda x: prim.sum(x, [0]).to(torch.bfloat16), Input((4096, 768)))
-    _, finish = plan(column_sums.region()).launches
+    _, finish = plan(column_sums.kernel(TARGET)).launches
     assert finish.types == ["*fp32", "*bf16"]
 
 
@@ -111,7 +111,7 @@ def test_transposition_takes_tiles_with_two_long_sides():
     ],
 )
 def test_indices_have_64_bits_only_where_needed(x, is_wide):
-    (launch,) = plan(case(prim.exp, x).region()).launches
+    (launch,) = plan(case(prim.exp, x).kernel(TARGET)).launches
     assert ("int64" in launch.source) == is_wide
 
 
