@@ -8,11 +8,13 @@ import attrs
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import BlockArgument, SSAValue
 
 from fulgurite import torch_internals as internals
 from fulgurite.dialects.text import TorchContext
+from fulgurite.dialects.torch import boundary
 from fulgurite.ir import functions
-from fulgurite.ir.op import Effect
+from fulgurite.ir.op import Effect, producer
 from fulgurite.ir.types import TensorType, has_grad
 from fulgurite.passes import Decompose
 from fulgurite.pipelines.executable import Executable
@@ -57,6 +59,9 @@ class Runner:
         ]
         if len(set(self._names)) < len(self._names):
             self._names = [f"argument {index} ({name})" for index, name in enumerate(self._names)]
+        sources = map(_source_of_memory, functions.returned(main))
+        # Of any other result, the IR promises only the values.
+        self._promised = {index: source for index, source in enumerate(sources) if source}
         types = (type for op in module.walk() for type in op.result_types)
         devices = {type.device for type in types if isinstance(type, TensorType)}
         self._draws = GeneratorStates(
@@ -83,8 +88,24 @@ class Runner:
                     for index in executable.writes
                 }
                 outcome = _describe(seen)
+                outcome.traits |= self._layouts(results, given)
                 self._backward(list(seen.values()), leaves, outcome)
         return outcome
+
+    def _layouts(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
+        traits, earlier = {}, dict(zip(self._names, arguments, strict=True))
+        for index, source in self._promised.items():
+            y, name = results[index] if index < len(results) else None, f"result {index}"
+            if not isinstance(y, torch.Tensor) or not y.numel():
+                continue
+            tensors = ((key, x) for key, x in earlier.items() if isinstance(x, torch.Tensor))
+            shared = [key for key, x in tensors if internals.shares_storage(x, y)]
+            traits[f"what shares memory with {name}"] = ", ".join(shared) or "nothing"
+            earlier[name] = y
+            if (op := producer(source)) is None or op.argument("strides") is not None:
+                steps = zip(y.shape, y.stride(), strict=True)
+                traits[f"the strides of {name}"] = [step if n > 1 else 1 for n, step in steps]
+        return traits
 
     @staticmethod
     def _copy(x: torch.Tensor, grad: bool, mode: Any) -> torch.Tensor:
@@ -110,6 +131,14 @@ class Runner:
             return
         for index, grad in zip(wanted, grads, strict=True):
             outcome.values[f"the gradient of {self._names[index]}"] = grad.detach().to_dense()
+
+
+def _source_of_memory(value: SSAValue) -> SSAValue | None:
+    """The argument or the `torch.result` whose memory a value of @main is, if it is any."""
+    while (op := producer(value)) and op.operator in (boundary.alias, boundary.write_back):
+        value = op.operands[0]
+    is_stated = isinstance(value, BlockArgument) or (op and op.operator is boundary.result)
+    return value if is_stated else None
 
 
 def _pack(x: torch.Tensor) -> tuple[torch.Tensor, int]:

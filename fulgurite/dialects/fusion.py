@@ -11,6 +11,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from fulgurite.dialects.prim import Kind, can_fail, kind_of
 from fulgurite.ir import functions, layouts
+from fulgurite.ir.builder import current_builder
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import FunctionRef, LiteralAttr
@@ -279,7 +280,9 @@ def _verify_body(op: Op, module: ModuleOp) -> Op:
     held = dict.fromkeys((*types, *(type for inner in block.ops for type in inner.result_types)))
     tensors = [type for type in held if isinstance(type, TensorType)]
     require(len({type.device for type in tensors}) == 1, f"a {op.name} works on one device")
-    require(not any(map(ShapeEnv(module).is_empty, tensors)), f"a {op.name} has no empty tensors")
+    require(
+        not any(map(current_builder().facts.is_empty, tensors)), f"a {op.name} has no empty tensors"
+    )
     for inner in block.ops:
         if inner is not last and kind_of(inner) is None:
             allowed = inner.name in ("torch.constant", "torch.size")

@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 from fulgurite.ir import layouts, sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.layouts import Strides
-from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.op import Effect, Op, is_foreign
 from fulgurite.ir.types import TensorType
 
 # On a scalar argument of @main: the symbol that it gives its value to.
@@ -52,6 +52,20 @@ def bodies(module: ModuleOp) -> list[Op]:
 
 def ops_of(block: Block) -> list[Op]:
     return [op for op in block.ops if isinstance(op, Op) and not op.operator.is_terminator]
+
+
+def walk(block: Block) -> Iterator[Operation]:
+    """The ops of a block, each followed by those in its regions. A foreign op is not entered."""
+    for op in block.ops:
+        yield op
+        if op.regions and isinstance(op, Op):
+            for region in op.regions:
+                yield from walk(region.block)
+
+
+def foreign_op(module: ModuleOp) -> Operation | None:
+    ops = (op for func in all_functions(module) for op in walk(func.body.block))
+    return next(filter(is_foreign, ops), None)
 
 
 def terminator(block: Block) -> Operation:

@@ -15,6 +15,7 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
 
 from fulgurite.ir.errors import InvalidIR, Location, suggest
 from fulgurite.ir.literals import (
@@ -24,7 +25,7 @@ from fulgurite.ir.literals import (
     parse_literal,
     print_literal,
 )
-from fulgurite.ir.types import is_static
+from fulgurite.ir.types import has_grad, is_static
 from fulgurite.ir.value import Value
 
 if TYPE_CHECKING:
@@ -79,6 +80,20 @@ class Op(Operation):
     @property
     def values(self) -> tuple[Value, ...]:
         return tuple(map(Value, self.results))
+
+    @property
+    def has_identity(self) -> bool:
+        """Whether merging it with an equal op would show, as shared memory or a shared history."""
+        return self.operator.has_identity or any(has_grad(y.type) for y in self.results)
+
+    def verify_(self) -> None:
+        """Called by xDSL's `module.verify()`."""
+        from fulgurite.ir.verifier import verify_op  # It imports this module.
+
+        try:
+            verify_op(self)
+        except InvalidIR as error:
+            raise VerifyException(error.message) from error
 
     def print(self, printer: Printer) -> None:
         operands = iter(self.operands)
@@ -157,6 +172,11 @@ def effect_of(op: Operation) -> Effect:
     return Effect.NONE if isinstance(op, ReturnOp) else Effect.OBSERVABLE
 
 
+def is_foreign(op: Operation) -> bool:
+    """Whether an op in a function is of another xDSL dialect. Nothing is known about it."""
+    return not isinstance(op, Op | CallOp | ReturnOp)
+
+
 def effect_of_region(region: Region) -> Effect:
     ops = (op for block in region.blocks for op in block.ops)
     return max(map(effect_of, ops), default=Effect.NONE)
@@ -229,7 +249,7 @@ def _parse_operand(parser: Parser, found: list[SSAValue]) -> bool:
         return False
     values = parser.ssa_values.get(operand.operand_name, ())
     if operand.index >= len(values):
-        name, known = f"%{operand.operand_name}", (f"%{each}" for each in parser.ssa_values)
+        name, known = f"%{operand.operand_name}", (f"%{known}" for known in parser.ssa_values)
         hint = suggest(name, known, "move its definition above this op")
         parser.raise_error(f"{name} is used before it is defined; {hint}", operand.span)
     found.append(values[operand.index])

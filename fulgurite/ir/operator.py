@@ -7,13 +7,14 @@ from typing import Any
 
 import attrs
 from xdsl.ir import Attribute, OpTraits, SSAValue
-from xdsl.traits import IsolatedFromAbove, IsTerminator, OpTrait, Pure
+from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator, OpTrait
 
 from fulgurite.ir import sizes
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.errors import InvalidIR, Unsupported
 from fulgurite.ir.literals import OPERAND, LiteralAttr, is_literal
 from fulgurite.ir.op import REQUIRED, Effect, Op, Parameter, effect_of_region
+from fulgurite.ir.traits import EffectOfOp
 from fulgurite.ir.value import OPERATORS, Value
 
 Rule = Callable[..., Any]
@@ -32,6 +33,8 @@ class Operator:
     effect: Effect = Effect.NONE
     # The results may share the storage of the first operand.
     is_view: bool = False
+    # The caller can tell the results of two equal ops apart, so those are never merged.
+    has_identity: bool = False
     variadic: bool = False
     # How many regions follow it. Each has one block.
     regions: int = 0
@@ -55,7 +58,8 @@ class Operator:
     @cached_property
     def op_class(self) -> type[Op]:
         wanted: dict[OpTrait, bool] = {
-            Pure(): self.effect is Effect.NONE,
+            EffectOfOp(): True,
+            NoTerminator(): self.regions > 0,  # An op that needs one checks that itself.
             IsolatedFromAbove(): self.regions > 0 and self.isolated,
             IsTerminator(): self.is_terminator,
         }

@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import (
     i64,
 )
 
-from fulgurite.ir import sizes
+from fulgurite.ir import proofs, sizes
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
@@ -25,7 +25,11 @@ _DEFAULT_HINT = 16
 
 @attrs.frozen
 class ShapeEnv:
-    """A view of the attributes `torch.hints` and `torch.assumptions` of a module."""
+    """A view of the attributes `torch.hints` and `torch.assumptions` of a module.
+
+    `equal`, `at_most` and `is_empty` always decide, and guard their answer by an assumption.
+    `proves_equal` and `proves_at_most` change nothing, and say False where they cannot tell.
+    """
 
     module: ModuleOp
 
@@ -74,6 +78,12 @@ class ShapeEnv:
         if sizes.is_symbolic(condition) and condition not in self.assumptions:
             self.module.attributes[_ASSUMPTIONS] = LiteralAttr.of((*self.assumptions, condition))
 
+    def proves_equal(self, a: Size, b: Size) -> bool:
+        return a == b or proofs.is_zero(sizes.normalize(a - b), self.assumptions)
+
+    def proves_at_most(self, a: Size, b: Size) -> bool:
+        return proofs.is_nonnegative(sizes.normalize(b - a), self.assumptions)
+
     def equal(self, a: Size, b: Size) -> bool:
         """Whether `a == b` in the example. The module then assumes that it stays so."""
         if a == b or sizes.normalize(a - b) == 0:
@@ -94,5 +104,22 @@ class ShapeEnv:
 
     def _decide(self, relation: str, opposite: str, a: Size, b: Size) -> bool:
         holds = bool(self.hint(sizes.call(relation, a, b)))
-        self.assume(sizes.call(relation if holds else opposite, a, b))
+        found = relation if holds else opposite
+        if relation != "eq" or sizes.call(found, b, a) not in self.assumptions:
+            self.assume(sizes.call(found, a, b))
         return holds
+
+
+@attrs.frozen
+class Prover(ShapeEnv):
+    """Answers True only with a proof, and never guards. The verifier gives it to type rules."""
+
+    # What was asked and is true in the example, but does not follow from the assumptions.
+    unproved: list[Size] = attrs.Factory(list)
+
+    def _decide(self, relation: str, opposite: str, a: Size, b: Size) -> bool:
+        if (self.proves_equal if relation == "eq" else self.proves_at_most)(a, b):
+            return True
+        if self.hint(condition := sizes.call(relation, a, b)):
+            self.unproved.append(condition)
+        return False

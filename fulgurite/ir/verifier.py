@@ -1,22 +1,26 @@
-"""The rules that every module keeps, before and after each pass."""
+"""The rules that every module keeps, before and after each pass. Verifying changes nothing."""
 
 import graphlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from xdsl.dialects.builtin import DictionaryAttr, FloatAttr, IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.utils.exceptions import VerifyException
 
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, Unsupported, require
+from fulgurite.ir.literals import OPERAND, LiteralAttr
 from fulgurite.ir.op import Op, callee_of, location_of
 from fulgurite.ir.operator import Operator
+from fulgurite.ir.proofs import is_polynomial
 from fulgurite.ir.registry import is_registered_type
-from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.ir.shape_env import Prover, ShapeEnv
+from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import (
     ScalarType,
     TensorType,
@@ -25,6 +29,7 @@ from fulgurite.ir.types import (
     is_static,
     without_grad,
 )
+from fulgurite.runtime.functions import flatten
 
 Check = Callable[[Op, ModuleOp], None]
 _CHECKS: dict[str, Check] = {}
@@ -40,13 +45,20 @@ def verifier(operator: Operator) -> Callable[[Check], Check]:
     return lambda check: _CHECKS.setdefault(operator.name, check)
 
 
-def verify(module: ModuleOp, *, thorough: bool = False) -> None:
+def verify(module: ModuleOp, *, thorough: bool = False) -> Sequence[Size]:
     """Raise `InvalidIR` at the first broken rule.
 
     `thorough` is for a module that comes from text or from a user's pass. It runs PyTorch's
     slow shape function for each ATen op, which is otherwise held to the rules for `grad` alone.
+    Returns the conditions on symbols that those functions asked for, and the module lacks.
     """
-    _Verifier(module, thorough).run()
+    return Verifier(module).run(thorough=thorough)
+
+
+def verify_op(op: Op) -> None:
+    """The rules for one op, thoroughly."""
+    module = op.get_toplevel_object()
+    Verifier(module if isinstance(module, ModuleOp) else ModuleOp([])).run_on(op)
 
 
 def format_types(types: Sequence[Attribute]) -> str:
@@ -57,20 +69,27 @@ def type_mismatch(
     actual: Sequence[Attribute], wanted: Sequence[Attribute], shape_env: ShapeEnv
 ) -> str | None:
     """How types differ, if in more than the spelling of equal sizes."""
-    if tuple(actual) == tuple(wanted) or _agree(actual, wanted, shape_env):
-        return None
+    return None if _agree(actual, wanted, shape_env.equal) else _difference(actual, wanted)
+
+
+def _difference(actual: Sequence[Attribute], wanted: Sequence[Attribute]) -> str:
     difference = f"{format_types(actual)}, not {format_types(wanted)}"
     if list(map(without_grad, actual)) != list(map(without_grad, wanted)):
         return difference
     return f"{difference}; `grad` follows from the operands, and only aten.detach drops it"
 
 
-def _agree(actual: Sequence[Attribute], wanted: Sequence[Attribute], shape_env: ShapeEnv) -> bool:
+def _agree(
+    actual: Sequence[Attribute], wanted: Sequence[Attribute], equal: Callable[[Size, Size], bool]
+) -> bool:
+    if tuple(actual) == tuple(wanted):
+        return True
+
     def is_same(a: Attribute, b: Attribute) -> bool:
         if a == b or not (isinstance(a, TensorType) and isinstance(b, TensorType)):
             return a == b
         is_alike = len(a.shape) == len(b.shape) and a.replace(shape=b.shape) == b
-        return is_alike and all(map(shape_env.equal, a.shape, b.shape))
+        return is_alike and all(map(equal, a.shape, b.shape))
 
     return len(actual) == len(wanted) and all(map(is_same, actual, wanted))
 
@@ -79,18 +98,29 @@ def _reads_grad(op: Operation) -> bool:
     return any(has_grad(type) for inner in op.walk() for type in inner.operand_types)
 
 
-class _Verifier:
-    def __init__(self, module: ModuleOp, thorough: bool) -> None:
-        self._module, self._thorough, self._shape_env = module, thorough, ShapeEnv(module)
+class Verifier:
+    """Run again, it spares the type rule of each op that is as it was."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        self._module, self._thorough, self._shape_env = module, True, Prover(module)
         # The op being verified, which an error points to.
         self._op: Operation = module
         self._seen_types: set[Attribute] = set()
         self._scalar_steps: dict[SSAValue, int] = {}
         self._calls: list[tuple[FuncOp, CallOp]] = []
+        # Each op that has passed, with all that its type rule and its strides were checked on.
+        self._passed: dict[Operation, tuple[object, ...]] = {}
+        self._hints: Attribute | None = None
+        self._assumptions: Sequence[Size] = ()
+        # At least the symbols that the module mentions, and the attributes that they came from.
+        self._symbols: set[str] = set()
+        self._scanned: set[Attribute] = set()
 
-    def run(self) -> None:
-        with self._locating(), Builder(self._module, Block()):
+    def run(self, *, thorough: bool) -> Sequence[Size]:
+        self._thorough, self._op, self._calls = thorough, self._module, []
+        with self._proving():
             self._verify_shape_env()
+            self._forget_if_less_is_known()
             by_name = self._functions_by_name()
             for func in by_name.values():
                 self._verify_signature(func)
@@ -102,18 +132,39 @@ class _Verifier:
             self._verify_no_recursion()
             if main := by_name.get("main"):
                 self._verify_symbols(main)
+        return self._trial.assumptions[len(self._assumptions) :]
+
+    def run_on(self, op: Op) -> None:
+        self._op = op
+        with self._proving():
+            self._verify_op(op)
 
     @contextmanager
-    def _locating(self) -> Iterator[None]:
+    def _proving(self) -> Iterator[None]:
+        builder = Builder(self._module, Block())
+        builder.facts = self._shape_env
+        # PyTorch's shape functions cannot but guard, so they get a module of their own to change.
+        self._trial = ShapeEnv(ModuleOp([], dict(self._module.attributes)))
         try:
-            yield
+            with builder:
+                yield
         except InvalidIR as error:
+            if self._shape_env.unproved:
+                condition = sizes.format_size(self._shape_env.unproved[-1])
+                error.message += f"; if {condition} always holds, add it to torch.assumptions"
             raise error.at(location_of(self._op)) from None
         except (Unsupported, *MISFITS) as error:
             if not self._thorough:
                 raise
             message = f"{self._op.name} cannot take what it is given: {error}"
             raise InvalidIR(message, location_of(self._op)) from error
+
+    def _forget_if_less_is_known(self) -> None:
+        hints, assumptions = self._module.attributes.get("torch.hints"), self._shape_env.assumptions
+        if hints != self._hints or not set(self._assumptions) <= set(assumptions):
+            self._passed.clear()
+            self._seen_types.clear()
+        self._hints, self._assumptions = hints, assumptions
 
     def _verify_shape_env(self) -> None:
         hints: Any = self._module.attributes.get("torch.hints", DictionaryAttr({}))
@@ -181,6 +232,7 @@ class _Verifier:
         if type in self._seen_types:
             return
         self._seen_types.add(type)
+        self._scan([type])
         if not is_registered_type(type):
             raise InvalidIR(f'{type} is not a torch type, such as !torch.tensor<[4], f32, "cpu">')
         for size in type.shape if isinstance(type, TensorType) else ():
@@ -205,28 +257,67 @@ class _Verifier:
         self._op = op
         if not defined.issuperset(op.operands):
             raise InvalidIR(f"{op.name} uses a value that is not defined before it")
-        self._verify_op(op)
-        if isinstance(op, CallOp) and isinstance(owner, FuncOp):
-            self._calls.append((owner, op))
-        for region in op.regions:
-            self._op, sees_outside = op, isinstance(op, Op) and not op.operator.isolated
-            self._verify_arguments(region.block)
-            self._verify_block(owner, region.block, defined if sees_outside else set())
-
-    def _verify_op(self, op: Operation) -> None:
-        ends_block = isinstance(op, ReturnOp) or (isinstance(op, Op) and op.operator.is_terminator)
-        if ends_block and op.next_op is not None:
-            raise InvalidIR(f"{op.name} must be the last op of its block")
-        if isinstance(op, ReturnOp):
-            require(isinstance(op.parent_op(), FuncOp), "func.return can end only a function")
-            return
-        if isinstance(op, CallOp):
+        if isinstance(op, Op):
+            self._verify_op(op)
+            for region in op.regions:
+                self._op, around = op, set[SSAValue]() if op.operator.isolated else defined
+                self._verify_arguments(region.block)
+                self._verify_block(owner, region.block, around)
+        elif isinstance(op, CallOp):
             self._verify_call(op)
-            return
-        if not isinstance(op, Op):
+            if isinstance(owner, FuncOp):
+                self._calls.append((owner, op))
+        elif isinstance(op, ReturnOp):
+            require(op.next_op is None, "func.return must be the last op of its block")
+            require(isinstance(op.parent_op(), FuncOp), "func.return can end only a function")
+        else:
+            self._verify_foreign(op, defined)
+
+    def _verify_foreign(self, op: Operation, defined: set[SSAValue]) -> None:
+        if isinstance(op, FuncOp | ModuleOp) or op.successors:
             raise InvalidIR(f"{op.name} cannot stand inside a function")
-        operator, types = op.operator, tuple(op.result_types)
-        if any(map(is_static, types)) and op.name != "torch.constant":
+        outside = (x for inner in op.walk() for x in inner.operands if not op.is_ancestor(x.owner))
+        require(
+            defined.issuperset(outside), f"{op.name} uses a value that is not defined before it"
+        )
+        if any(map(is_static, op.result_types)):
+            raise InvalidIR(f"only torch.constant makes a static scalar, not {op.name}")
+        for type in op.result_types:
+            if is_registered_type(type):
+                self._verify_type(type)
+        try:
+            op.verify()
+        except VerifyException as error:
+            raise InvalidIR(f"{op.name} does not verify: {error}") from None
+
+    def _verify_op(self, op: Op) -> None:
+        if op.operator.is_terminator and op.next_op is not None:
+            raise InvalidIR(f"{op.name} must be the last op of its block")
+        # A value never changes its type, and an attribute never changes at all.
+        state = (*op.operands, None, *op.results, *op.properties.items(), *op.attributes.items())
+        is_new = (before := self._passed.get(op)) != state or bool(op.regions)
+        if is_new:
+            if before and any(isinstance(y.type, ScalarType) for y in op.results):
+                self._passed.clear()  # Type rules read through a scalar to what defines it.
+            self._verify_form(op)
+        if check := _CHECKS.get(op.name):  # These may look beyond the op.
+            check(op, self._module)
+        if is_new:
+            self._verify_types(op, grad_is_checked=check is not None)
+            self._passed[op] = state
+        if self._shape_env.unproved:
+            self._shape_env.unproved.clear()
+
+    def _verify_form(self, op: Op) -> None:
+        operator = op.operator
+        if self._thorough:
+            literals = layouts.stated(op.properties.get("args"))
+            is_whole = isinstance(literals, tuple) and len(literals) == len(operator.parameters)
+            if not is_whole or len(op.properties) != 1 or op.successors:
+                raise InvalidIR(f"{op.name} needs `args`, with an entry for each of its parameters")
+            if (slots := sum(x is OPERAND for x in flatten(literals))) != len(op.operands):
+                raise InvalidIR(f"{op.name} has {len(op.operands)} operands for {slots} places")
+        if any(is_static(y.type) for y in op.results) and op.name != "torch.constant":
             raise InvalidIR(f"only torch.constant makes a static scalar, not {op.name}")
         if (op.regions or operator.regions) and (
             [len(region.blocks) for region in op.regions] != [1] * operator.regions
@@ -234,20 +325,49 @@ class _Verifier:
             raise InvalidIR(f"{op.name} needs exactly one block in each of its regions")
         if self._thorough:
             self._verify_results(op)
-        if check := _CHECKS.get(op.name):
-            check(op, self._module)
-        elif any(map(has_grad, types)) and not _reads_grad(op):
+
+    def _verify_types(self, op: Op, grad_is_checked: bool) -> None:
+        operator, types = op.operator, op.result_types
+        if not grad_is_checked and any(map(has_grad, types)) and not _reads_grad(op):
             raise InvalidIR(
                 f"{op.name} has a result with grad, but no operand has grad; remove `grad` from "
                 f"{format_types(types)}"
             )
-        if operator.infer is not None and (self._thorough or not operator.infers_slowly):
+        if operator.infers_slowly and self._thorough:
+            self._verify_by_shape_function(op)
+        elif operator.infer is not None and not operator.infers_slowly:
             inferred = operator.result_types(op.arguments)
             if difference := type_mismatch(inferred, types, self._shape_env):
                 raise InvalidIR(f"{op.name} gives {difference}")
         if op.attributes:
             self._verify_layouts(op.operands, layouts.operand_strides(op))
             self._verify_layouts(op.results, layouts.result_strides(op))
+        self._scan((*types, *op.properties.values(), *op.attributes.values()))
+
+    def _verify_by_shape_function(self, op: Op) -> None:
+        """PyTorch knows more about `floordiv` and the like than we can prove, and asks about
+        ranges that only choose a layout. But two polynomials that it equates need a proof."""
+        known = len(self._trial.assumptions)
+        with Builder(self._trial.module, Block()):
+            inferred = op.operator.result_types(op.arguments)
+        for condition in self._trial.assumptions[known:]:
+            sides = condition.args if condition.func.__name__ == "eq" else ()
+            if sides and all(x.free_symbols and is_polynomial(x) for x in sides):
+                require(self._shape_env.equal(*sides), f"{op.name} needs sizes that are equal")
+
+        def equal(a: Size, b: Size) -> bool:
+            is_provable = is_polynomial(a) and is_polynomial(b)
+            return (self._shape_env if is_provable else self._trial).equal(a, b)
+
+        if not _agree(inferred, op.result_types, equal):
+            raise InvalidIR(f"{op.name} gives {_difference(inferred, op.result_types)}")
+
+    def _scan(self, attributes: Iterable[Attribute]) -> None:
+        for found in attributes:
+            if isinstance(found, TensorType | LiteralAttr) and found not in self._scanned:
+                self._scanned.add(found)
+                stated = found.shape if isinstance(found, TensorType) else found.data.value
+                self._symbols |= sizes.symbols_in(stated)
 
     def _verify_call(self, call: CallOp) -> None:
         callee = callee_of(call)
@@ -256,9 +376,10 @@ class _Verifier:
             ("takes", signature.inputs.data, call.operand_types),
             ("returns", signature.outputs.data, call.result_types),
         ):
-            if not _agree(stated, given, self._shape_env):
+            if not _agree(stated, given, self._shape_env.equal):
                 raise InvalidIR(f"@{name} {verb} {format_types(stated)}, not {format_types(given)}")
         require(not any(map(is_static, call.result_types)), "a call cannot give a static scalar")
+        self._scan(call.result_types)
 
     def _verify_no_recursion(self) -> None:
         callees: dict[FuncOp, list[FuncOp]] = {}
@@ -299,8 +420,9 @@ class _Verifier:
 
     def _verify_symbols(self, main: FuncOp) -> None:
         self._op = main
-        if unbound := sorted(
-            functions.symbols_of(self._module) - functions.symbol_sources(main).keys()
+        bound = functions.symbol_sources(main).keys()
+        if self._symbols - bound and (
+            unbound := sorted(functions.symbols_of(self._module) - bound)
         ):
             raise InvalidIR(
                 f"no argument of @main gives a value to the symbol {unbound[0]}; use it as a size "

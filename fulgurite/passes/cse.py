@@ -6,7 +6,6 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
-from fulgurite.dialects.torch import boundary
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.op import Effect, Op
@@ -33,11 +32,11 @@ def _merge_equal_ops(func: FuncOp) -> None:
     kept_apart = {op for op in ops if any(map(has_grad, op.result_types))}
     if kept_apart:
         # Merged with a value that backward needs, a result could no longer be overwritten.
-        results = (op for op in ops if op.operator is boundary.result)
+        results = (op for op in ops if op.operator.has_identity)
         kept_apart |= {functions.storage_root(op.operands[0]).owner for op in results}
     first: dict[Hashable, Op] = {}
     for op in ops:
-        distinct = op.effect is not Effect.NONE or op.regions or op.operator is boundary.result
+        distinct = op.effect is not Effect.NONE or op.regions or op.operator.has_identity
         if distinct or op in kept_apart:
             continue
         region = op.attributes.get(CHECKPOINT) if op.operands else None

@@ -11,13 +11,16 @@ from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch.custom import gradients
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported
+from fulgurite.ir.op import location_of
 from fulgurite.ir.remarks import remarks_by
-from fulgurite.ir.verifier import verify
+from fulgurite.ir.verifier import Verifier
 from fulgurite.pipelines.contracts import check_established, check_required
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.pipelines.syntax import parse_passes
 
 Pipeline: TypeAlias = str | ModulePass | type[ModulePass] | Iterable["Pipeline"]
+# These move no op, so they can work around one of another dialect.
+_LOCAL = (passes.Canonicalize, passes.CSE, passes.DCE, passes.Decompose)
 
 
 def parse_pipeline(pipeline: Pipeline) -> tuple[ModulePass, ...]:
@@ -56,7 +59,7 @@ def run_pipeline(
 
     `after_each` is called with the pass that has just run. A `Checker` fits there.
     """
-    context = TorchContext()
+    context, verifier = TorchContext(), Verifier(module)
     for step in parse_pipeline(pipeline):
         is_ours, doing = type(step) in BUILT_IN.values(), "in"
         try:
@@ -67,7 +70,7 @@ def run_pipeline(
                 else:
                     step.apply(context, module)
             doing = "after"
-            verify(module, thorough=not is_ours)
+            verifier.run(thorough=not is_ours)
             check_established(step, module)
         except Diagnostic as error:
             error.message += f"\n  {doing} pass '{name_of(step)}'"
@@ -83,6 +86,8 @@ def run_pipeline(
 
 def _apply_ours(each: ModulePass, context: TorchContext, module: ModuleOp) -> None:
     """It must not fold or merge an op that has a user's rule, as if that were PyTorch's."""
+    if not isinstance(each, _LOCAL) and (op := functions.foreign_op(module)):
+        raise PassFailed(f"{op.name} is of an unknown dialect; rewrite it first", location_of(op))
     if isinstance(each, passes.Autodiff):
         kept = set()
     else:

@@ -14,7 +14,8 @@ from fulgurite.dialects import fusion
 from fulgurite.dialects.torch import autograd, boundary, collectives
 from fulgurite.dialects.torch.random import Site, generator_devices, keeps_eager_rng
 from fulgurite.ir import functions
-from fulgurite.ir.op import Op
+from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.types import has_grad
 from fulgurite.lowering.host import ownership
 from fulgurite.lowering.host.arguments import Signature
@@ -35,6 +36,9 @@ class Executable:
     """Calls @main of a verified module, at any stage of compilation."""
 
     def __init__(self, module: ModuleOp) -> None:
+        if foreign := functions.foreign_op(module):
+            message = f"{foreign.name} is of an unknown dialect, and cannot run"
+            raise InvalidIR(message, location_of(foreign))
         self.module, self.launchers = module, load_kernels(module)
         main = functions.lookup(module, "main")
         ops = functions.body(main)

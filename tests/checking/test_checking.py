@@ -164,3 +164,22 @@ def test_made_up_floats_are_in_their_domain():
     net = nn.Sequential(nn.BatchNorm1d(32), *(nn.Linear(32, 32) for _ in range(12))).eval()
     module = fulgurite.lower(lambda x, p: net(x) + p.log(), torch.rand(2, 8, 32).unbind()).ir
     assert fulgurite.Executable(module)(*make_arguments(module))[0].abs().max() < 1e3
+
+
+@pytest.mark.parametrize(
+    ("replacement", "message"),
+    [
+        (lambda op, x: x, "what shares memory with result 1 from nothing to result 0"),
+        (lambda op, x: op.operator(x, (1, 2)), r"strides of result 0 from \[3, 1\] to \[1, 2\]"),
+    ],
+)
+def test_aliasing_and_strides_are_compared(replacement, message):
+    @fulgurite.module_pass
+    def careless(module):
+        for op in fulgurite.ops(module, "torch.result"):
+            with fulgurite.Builder.before(op):
+                fulgurite.replace(op, replacement(op, op.arguments[0]))
+
+    program = fulgurite.lower(lambda x: (x + 1, x + 1), (torch.ones(2, 3),))
+    with pytest.raises(fulgurite.CheckFailed, match=message):
+        program.run_passes(["cse", careless], check=True)

@@ -5,12 +5,21 @@ Text is not trusted: reading it is bounded, and it cannot name an op that reache
 
 import re
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin, FileLineColLoc, IntAttr, ModuleOp, StringAttr, UnknownLoc
+from xdsl.dialects.builtin import (
+    Builtin,
+    FileLineColLoc,
+    IntAttr,
+    ModuleOp,
+    StringAttr,
+    UnknownLoc,
+    UnregisteredOp,
+)
 from xdsl.dialects.func import Func
 from xdsl.ir import Attribute, Operation
+from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError, VerifyException
 
@@ -21,6 +30,7 @@ from fulgurite.dialects.torch.aten import Aten, find, full_name
 from fulgurite.ir.errors import InvalidIR, Location, Unsupported, suggest
 from fulgurite.ir.op import Op
 from fulgurite.ir.registry import ATTRIBUTES, is_registered_type
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import OPERATORS
 from fulgurite.ir.verifier import MISFITS, verify
 from fulgurite.torch_internals import dispatcher
@@ -120,6 +130,9 @@ class _Parser(Parser):
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         start = self._text.rfind(name, 0, self.pos)
+        is_generic, prefix = self._text[start - 1 : start] == '"', name.partition(".")[0] + "."
+        if is_generic and not any(n.startswith(prefix) for n in (*OPERATORS, "func.", "builtin.")):
+            return UnregisteredOp.with_name(name)
         if not (op := self.ctx.get_optional_op(name, dialect_stack=("builtin", "func"))):
             self.raise_error(f"there is no op {name}; {_suggest_op(name[:200])}", max(start, 0))
         self._refuse_if_closed(name, start)
@@ -129,8 +142,11 @@ class _Parser(Parser):
         if _is_closed(name):
             self.raise_error(f"text cannot use {name}, which does more than compute tensors", start)
 
-    def _parse_generic_operation(self, op_type: type[Operation]) -> NoReturn:
-        self.raise_error(f"the generic form is not supported; write {op_type.name} without quotes")
+    def _parse_generic_operation(self, op_type: type[Operation]) -> Operation:
+        op = super()._parse_generic_operation(op_type)
+        if isinstance(op, IRDLOperation):
+            op.get_irdl_definition().verify(op)
+        return op
 
     def _parse_optional_builtin_parametrized_attr(self) -> Attribute | None:
         return None  # Such as `dense`, where a few characters can ask for any amount of memory.
@@ -168,7 +184,7 @@ def parse_module(text: str, name: str = "<text>", *, first_line: int = 1) -> Mod
     """Parse and verify, or raise `InvalidIR`. `name` is the file that errors point to.
 
     `first_line` is the line of that file at which the text starts.
-    Where stated types rest on a fact about sizes, the module gains it as an assumption.
+    What PyTorch's shape functions need of the sizes becomes an assumption of the module.
     """
     text, start = text.removeprefix("\ufeff"), Location(name, first_line, 1)
     _enforce_limits(text, start)
@@ -185,7 +201,8 @@ def parse_module(text: str, name: str = "<text>", *, first_line: int = 1) -> Mod
         place = _place(text, start, parser.pos if parser else 0)
         raise InvalidIR(message or "this cannot be parsed", place) from error
     try:
-        verify(module, thorough=True)
+        for condition in verify(module, thorough=True):
+            ShapeEnv(module).assume(condition)
         versions.upgrade(module, version)
     except InvalidIR as error:
         raise error.at(start) from error.__cause__

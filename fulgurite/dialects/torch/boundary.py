@@ -19,7 +19,7 @@ from fulgurite.ir.value import Value, is_tensor
 from fulgurite.ir.verifier import verifier
 
 
-@operator("torch.result")
+@operator("torch.result", has_identity=True)
 def result(
     x: Value, strides: Strides | None = None, saved: bool = False, inference: bool = False
 ) -> TensorType:

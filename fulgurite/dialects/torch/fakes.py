@@ -179,8 +179,8 @@ def expression_of(scalar: Any) -> Size | None:
             return None
         name = func.arg_attrs.data[scalar.ssa.index].data.get(functions.SYMBOL)
         return sizes.symbol(name.data) if isinstance(name, StringAttr) else None
-    op = producer(scalar)
-    assert op is not None
+    if (op := producer(scalar)) is None:
+        return None
     if op.operator is scalars.size:
         return op.literals[0]
     if not op.name.startswith("torch.scalar."):

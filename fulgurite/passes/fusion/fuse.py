@@ -11,8 +11,10 @@ from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import boundary
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.contracts import Property
-from fulgurite.ir.op import Op, producer
+from fulgurite.ir.op import Op, module_of, producer
 from fulgurite.ir.remarks import remark
+from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 from fulgurite.passes.fusion.grouping import Group, Partition, is_free, needs_a_kernel, sources
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
@@ -58,7 +60,7 @@ class _Rebuild:
 
     def __init__(self, func: FuncOp) -> None:
         self._func, old = func, func.body.block
-        self._partition = Partition(old)
+        self._partition, self._shape_env = Partition(old), ShapeEnv(module_of(func))
         self._block = Block(arg_types=old.arg_types)
         self._outside: dict[SSAValue, SSAValue] = dict(zip(old.args, self._block.args, strict=True))
         self._epilogue: Operation | None = None
@@ -118,6 +120,10 @@ class _Rebuild:
         region = fusion.region.create([operands], [result.type for result in results])
         region.add_region(Region(body))
         region.location = group.ops[0].location
+        # A kernel takes no empty tensor. Asking makes that an assumption, which the verifier needs.
+        for type in dict.fromkeys(x.type for x in inside.values()):
+            if isinstance(type, TensorType):
+                self._shape_env.is_empty(type)
         self._block.add_op(region)
         self._outside.update(zip(results, region.results, strict=True))
 
