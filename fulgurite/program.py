@@ -9,9 +9,10 @@ from xdsl.dialects.builtin import ModuleOp
 
 from fulgurite.explain import Explanation, explain
 from fulgurite.frontend.dynamo import CompileOptions, Frontend
+from fulgurite.frontend.fallbacks import FellBack
 from fulgurite.frontend.graph import Graph
 from fulgurite.frontend.module_proxy import ModuleProxy
-from fulgurite.pipelines import Pipeline, parse_pipeline
+from fulgurite.pipelines import Pipeline, keeps_values, name_of, parse_pipeline
 
 
 class Program:
@@ -128,6 +129,13 @@ def lower(
     if args is not None and not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, such as (x,), got {type(args).__name__}")
     if isinstance(model, Program):
-        model = model._model_frontend.function
+        frontend = model._model_frontend
+        if lost := [name_of(each) for each in frontend.options.passes if not keeps_values(each)]:
+            raise FellBack(
+                f"lower() starts over from the model, and would drop the pass '{lost[0]}'; "
+                "to add passes to a Program, call its run_passes()",
+                frontend.frame_hook.place,
+            )
+        model = frontend.function
     example = None if args is None and kwargs is None else (args or (), kwargs or {})
     return _program(model, CompileOptions((), dynamic, fullgraph, example, fallback=fallback))

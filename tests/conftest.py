@@ -4,6 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fulgurite.capture import replays
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.ir.operator import GRADIENTS
 from fulgurite.pipelines import registry
@@ -27,6 +28,7 @@ def _private_cache(tmp_path_factory):
 def _fresh_state():
     torch.compiler.reset()
     torch.manual_seed(0)
+    replays.DRAWN.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from fulgurite.capture.interpreter import GraphRecorder
 from fulgurite.capture.legality import check_legality
 from fulgurite.capture.outputs import emit_outputs
 from fulgurite.capture.recorder import Recorder
-from fulgurite.capture.replays import RandomOpWatcher, choose_rng
+from fulgurite.capture.replays import Draw, RandomOpWatcher, choose_rng
 from fulgurite.dialects.torch import autograd, boundary
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
@@ -37,6 +37,7 @@ class Captured:
     boxed: Sequence[int]
     # Dynamo's symbolic number for each of the module's symbols.
     symbols: Mapping[str, Any]
+    draw: Draw | None
 
 
 def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
@@ -66,9 +67,10 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
     for each, arg in zip(inputs, block.args, strict=True):
         arg.name_hint = each.name
     _add_main(module, block, inputs)
-    choose_rng(module, has_own_gradient=_has_gradients(block) and not recorder.samples_without_grad)
+    has_own_gradient = _has_gradients(block) and not recorder.samples_without_grad
+    draw = choose_rng(module, has_own_gradient=has_own_gradient)
     boxed = [index for index, each in enumerate(inputs) if each.is_boxed]
-    return Captured(module, held, boxed, symbols.numbers)
+    return Captured(module, held, boxed, symbols.numbers, draw)
 
 
 def _bind(recorder: Recorder, described: Input, arg: Any) -> Any:

@@ -1,19 +1,33 @@
-"""Decides whether a module has to draw the very numbers that eager draws.
+"""Decides whether a module draws the very numbers that eager draws, or fused ones.
 
 Code that restores the generator and runs again expects the same mask, but one of its two runs may
-be in eager. Fused draws are kept for the call that computes its own gradient and shows no sign of
-a second run.
+be in eager. So fused draws are for a call that computes its own gradient and shows no sign of a
+second run, and for the replay of such a call.
 """
 
+import threading
 from typing import Any
 
+import attrs
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.torch import random
-from fulgurite.torch_internals.replays import guarded, in_recomputation
+from fulgurite.dialects.torch.aten import aten
+from fulgurite.ir import functions
+from fulgurite.ir.op import Op, source_line
+from fulgurite.runtime.generators import state_of
+from fulgurite.torch_internals.guards import guard
+from fulgurite.torch_internals.replays import in_backward, may_be_recomputed
+
+_FUSIBLE = tuple(map(aten, ("native_dropout", "rand", "rand_like")))
+# More than the pieces into which a batch is ever cut.
+_MAX_STATES = 1 << 14
+# For each recent state of a generator, the last compiled draw from it.
+DRAWN: dict[tuple[torch.device, int], "Draw"] = {}
+_lock = threading.Lock()
 
 
 class RandomOpWatcher(Recorder):
@@ -29,10 +43,51 @@ class RandomOpWatcher(Recorder):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-def choose_rng(module: ModuleOp, *, has_own_gradient: bool) -> None:
-    if (site := random.Site.of(module)) is None:
-        return
-    if not has_own_gradient or guarded(
-        lambda: in_recomputation() or site.is_revisited(), "whether its draws may be replayed"
-    ):
+@attrs.frozen
+class Draw:
+    """The first op of a module whose numbers the passes may change."""
+
+    device: torch.device
+    line: str
+    is_eagers: bool
+
+    def note(self) -> None:
+        """Call before the module runs. Only the generator's state tells a replay from a step."""
+        key = _present_state(self.device)
+        with _lock:
+            DRAWN.pop(key, None)
+            DRAWN[key] = self
+            if len(DRAWN) > _MAX_STATES:
+                del DRAWN[next(iter(DRAWN))]
+
+
+def choose_rng(module: ModuleOp, *, has_own_gradient: bool) -> Draw | None:
+    first = next(filter(_may_change, functions.bodies(module)), None)
+    if first is None or (device := first.values[0].device).type == "meta":
+        return None
+    line = source_line(first)
+
+    def needs_eagers() -> bool:
+        if may_be_recomputed():
+            return True
+        # Other code that starts from the same seed is no replay of a fused draw.
+        last = DRAWN.get(_present_state(device))
+        if last is not None and (last.is_eagers or last.line == line):
+            return last.is_eagers
+        return in_backward() or not has_own_gradient
+
+    if is_eagers := needs_eagers():
         random.keep_eager_rng(module)
+    guard(lambda: needs_eagers() == is_eagers, f"it draws {'' if is_eagers else 'un'}like eager")
+    return Draw(device, line, is_eagers)
+
+
+def _may_change(op: Op) -> bool:
+    """Each of attention's kernels has its own dropout, and a pass may choose another kernel."""
+    drops = "dropout_p" in op.operator.positions and op.argument("dropout_p") != 0
+    return drops or op.operator in _FUSIBLE
+
+
+def _present_state(device: torch.device) -> tuple[torch.device, int]:
+    with internals.without_dispatch_modes():
+        return device, hash(state_of(device).numpy().tobytes())

@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import fx
 
-from fulgurite.frontend.fallbacks import Fallbacks
-from fulgurite.frontend.frame_hook import FrameHook
+from fulgurite import torch_internals as internals
+from fulgurite.frontend.fallbacks import Fallbacks, Kind
+from fulgurite.frontend.frame_hook import GLOBAL_HOOKS, FrameHook
 from fulgurite.frontend.graph import Graph
+from fulgurite.ir.errors import Location
 from fulgurite.pipelines import parse_pipeline
 from fulgurite.torch_internals import dynamo
 
@@ -43,9 +45,14 @@ def compile_graph(
     callback = dynamo.running_callback()
     if callback is None:
         return Graph(graph, examples, passes, fallbacks, check=check).__call__
+    if fallbacks.are_refused and (caller := dynamo.eager_caller()):
+        fallbacks.note(Kind.CALL, "a graph break before the first graph", Location(*caller))
     if not isinstance(callback, dynamo.Supervised):
         frame_hook = FrameHook("", None, fallbacks, fullgraph=dynamo.is_fullgraph(callback))
         dynamo.start_over_supervised(callback, frame_hook, frame_hook.tracing())
+    if internals.has_global_module_hooks():
+        fallbacks.note(Kind.CALL, GLOBAL_HOOKS, None)
+        raise dynamo.SkipFrame(GLOBAL_HOOKS)
     compiled = Graph(graph, examples, passes, fallbacks, check=check)
     if compiled.is_unsound and callback.is_starting_over:
         raise dynamo.SkipFrame(compiled.eager_reason)

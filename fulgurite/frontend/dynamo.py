@@ -115,11 +115,12 @@ class Frontend:
     def _enter(
         self, compiled: Any, plain: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        if internals.has_global_module_hooks() and not self.frame_hook.thread.only_capturing:
-            self.note_eager_call("a global module hook is registered, which Dynamo does not guard")
-            return plain(*args, **kwargs)
+        if dynamo.is_backend_forced():
+            if self.frame_hook.thread.only_capturing:
+                return None
+            self.note_eager_call("torch.compiler.set_stance forces another backend")
         try:
-            return compiled(*args, **kwargs)
+            return dynamo.call_without_delay(compiled, args, kwargs)
         except dynamo.BackendCompilerFailed as failure:
             # The error of a pass or of the verifier says more than Dynamo's wrapper around it.
             raise failure.inner_exception from failure.inner_exception.__cause__

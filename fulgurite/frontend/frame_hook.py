@@ -1,24 +1,30 @@
 """Decides, for each frame that Dynamo meets, whether it is compiled, and keeps what came of it."""
 
 import contextlib
+import functools
 import threading
+import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
 import torch
 
+from fulgurite import torch_internals as internals
 from fulgurite.capture.locations import innermost
 from fulgurite.frontend import progress
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.graph import Graph, Restart
 from fulgurite.ir.errors import Location
+from fulgurite.pipelines import rules
 from fulgurite.torch_internals import dynamo
+from fulgurite.torch_internals.guards import guarding
 
 # How often one Program compiles one function, before further kinds of call run in eager.
 RECOMPILE_LIMIT = 32
+GLOBAL_HOOKS = "a global module hook is registered, which Dynamo does not guard"
 
 
 class Captured(BaseException):
@@ -64,6 +70,8 @@ class FrameHook:
         name, place = self.name, self.place
         if code not in self.entries:
             name, place = code.co_qualname, Location(code.co_filename, code.co_firstlineno)
+        if internals.has_global_module_hooks():
+            return self._in_eager(GLOBAL_HOOKS, place)
         if code not in self._given_up and self._attempts[code] >= RECOMPILE_LIMIT:
             self._reach_limit(code, name, place)
         if code in self._given_up:
@@ -76,8 +84,10 @@ class FrameHook:
             converted, breaks = self._convert(name, convert)
         except dynamo.BackendCompilerFailed:
             raise
-        except Exception as error:  # noqa: BLE001
+        except dynamo.TRACING_ERRORS as error:
             del self.graphs[known:]
+            if _is_our_bug(error):
+                raise
             return self._after_failure(
                 code, name, innermost(dynamo.stack_of(error)) or place, error
             )
@@ -96,10 +106,17 @@ class FrameHook:
             return self._in_eager(*self._given_up[code])
         return converted
 
-    def tracing(self) -> contextlib.AbstractContextManager[Any]:
-        """At a graph break an op, a layer or a whole loop may run in eager, and nothing says so."""
-        refuses = self.fallbacks.are_refused
-        return dynamo.refusing_graph_breaks() if refuses else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        # At a graph break an op, a layer or a whole loop may run in eager, and nothing says so.
+        refuses, known = self.fallbacks.are_refused, functools.cache(rules.count_defined)
+        with (
+            dynamo.refusing_graph_breaks() if refuses else contextlib.nullcontext(),
+            guarding(lambda: not internals.has_global_module_hooks(), "no global module hook"),
+            # Dynamo first asks after the passes have run, which may define rules too.
+            guarding(lambda: rules.count_defined() == known(), "no new rule has been defined"),
+        ):
+            yield
 
     def _convert(self, name: str, convert: Callable[[], Any]) -> tuple[Any, list[str]]:
         outer, _any.at_work = _any.at_work, self.identity
@@ -148,6 +165,12 @@ class FrameHook:
             raise Captured
         self.fallbacks.note(Kind.CALL, reason, place)
         return dynamo.in_eager()
+
+
+def _is_our_bug(error: Exception) -> bool:
+    """Dynamo wraps what our corrections raise as it does its own failures."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__", "").startswith("fulgurite.")
 
 
 def first_line(error: object) -> str:

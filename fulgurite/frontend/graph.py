@@ -96,7 +96,7 @@ class Graph:
             ShapeEnv(captured.module).mark_as_part_of_a_call()
         verify(captured.module)
         ops = functions.bodies(captured.module)
-        self._held, self._boxed = captured.held, captured.boxed
+        self._held, self._boxed, self._draw = captured.held, captured.boxed, captured.draw
         self._devices = generator_devices(ops)
         # After a custom op has run, running the graph again would repeat its effects.
         self._can_replay = not any(map(is_custom, ops))
@@ -151,6 +151,8 @@ class Graph:
             return self._eager(*inputs)
         for index in self._boxed:
             arguments[index] = arguments[index].item()
+        if self._draw is not None:
+            self._draw.note()
         states = GeneratorStates(self._devices) if self._devices else None
         try:
             return self.executable.run(arguments)

@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint_sequential
 
 from fulgurite import torch_internals as internals
 from fulgurite.frontend.dynamo import Frontend, apart
@@ -72,6 +74,13 @@ class ModuleProxy(nn.Module):
 
     def __delitem__(self, key: Any) -> None:
         del _model(self)[key]
+
+    def children(self) -> Iterator[nn.Module]:
+        # It takes a Sequential apart and calls the layers itself, so only the caller tells.
+        is_traced = torch.compiler.is_dynamo_compiling()
+        if not is_traced and sys._getframe(1).f_code is checkpoint_sequential.__code__:
+            self._model_frontend.note_eager_call("checkpoint_sequential() calls the layers itself")
+        return _model(self).children()
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
         _model(self).apply(fn)
@@ -148,10 +157,28 @@ def _run_method(frontend: Frontend, method: MethodType, args: Any, kwargs: Any) 
     with internals.calls_redirected(method.__self__, frontend.call) as redirect:
         calls = redirect.calls
         result = method(*args, **kwargs)
-    loss = result.get("loss") if isinstance(result, dict) else result
-    if redirect.calls == calls and type(loss) is Tensor:
+    if redirect.calls == calls and _computes(method.__self__, (args, kwargs), result):
         frontend.note_eager_call(f"{method.__name__}() does not call the model as self(...)")
     return result
+
+
+def _computes(model: Any, arguments: Any, result: Any) -> bool:
+    """Whether a result has a tensor that is neither state nor an argument, nor one moved."""
+    made = [y for y in _tensors_in(result) if type(y) is Tensor and internals.has_plain_storage(y)]
+    given = (*_tensors_in(arguments), *model.parameters(), *model.buffers()) if made else ()
+    return not all(any(_is_taken_from(x, y) for x in given) for y in made)
+
+
+def _is_taken_from(x: Tensor, y: Tensor) -> bool:
+    return internals.shares_storage(x, y) or (x.shape == y.shape and x.device != y.device)
+
+
+def _tensors_in(nested: Any) -> list[Tensor]:
+    """In containers, and in the fields of objects such as a dataclass or a distribution."""
+    leaves = internals.tree_leaves(nested)
+    fields = [getattr(each, "__dict__", {}) for each in leaves if not isinstance(each, nn.Module)]
+    leaves += [value for each in fields for value in each.values()]
+    return [each for each in leaves if isinstance(each, Tensor)]
 
 
 class _UnlessOverridden:

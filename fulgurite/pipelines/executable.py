@@ -12,7 +12,7 @@ from xdsl.dialects.func import FuncOp
 from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch import autograd, boundary, collectives
-from fulgurite.dialects.torch.random import Site, generator_devices, keeps_eager_rng
+from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.ir import functions
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, location_of
@@ -53,7 +53,6 @@ class Executable:
         self._grad_mode = any(has_grad(type) for op in computed for type in op.result_types)
         modes = [op.literals[0] for op in ops if op.operator is boundary.set_grad_enabled]
         self._final_grad_mode: bool | None = modes[-1] if modes else None
-        self._random_site = Site.of(module) if keeps_eager_rng(module) else None
         self.replayers: dict[FuncOp, Replayer] = {}
         self._main = write_function(main.body.block, "main", self._link, is_entry=True)
         weakref.finalize(self, POOL.release)
@@ -68,8 +67,6 @@ class Executable:
     def run(self, arguments: list[Any]) -> Sequence[Any]:
         """Run on arguments that are known to fit. Raises `FailedWithoutEffect` where it can."""
         symbols, grad_mode = self.signature.symbols(arguments), torch.is_grad_enabled()
-        if self._random_site is not None:
-            self._random_site.visit()
         internals.SET_GRAD_ENABLED(self._grad_mode)
         try:
             if internals.any_autocast_enabled():

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.custom.gradients import UserRule, tie
+from fulgurite.dialects.torch.custom.kernels import KernelOp
 from fulgurite.dialects.torch.decompositions.base import DECOMPOSITIONS, Declined, Decomposition
 from fulgurite.ir import functions
 from fulgurite.ir.builder import shape_env
@@ -21,6 +22,19 @@ from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.editing import operators_for
 from fulgurite.pipelines.decorators import define_pass
 from fulgurite.runtime.functions import flatten
+
+_defined = 0
+
+
+def count_defined() -> int:
+    """Changes with each new rule for the process, which compiled code has yet to follow."""
+    return _defined
+
+
+def _note_defined(operators: Sequence[Operator]) -> None:
+    global _defined
+    # Compiled code holds no op of a kernel that has only now been defined.
+    _defined += not all(isinstance(each, KernelOp) for each in operators)
 
 
 def decomposition(
@@ -38,6 +52,7 @@ def decomposition(
         for operator in wanted:
             checked = functools.partial(_decompose, rule, operator)
             DECOMPOSITIONS[operator.name] = Decomposition(checked, exact_gradient, False)
+        _note_defined(wanted)
         return rule
 
     return register
@@ -70,6 +85,7 @@ def gradient(
         if scope == "pipeline":
             return define_pass(rule, functools.partial(_apply, rules), keeps_values=keeps_values)
         GRADIENTS.update({each.operator.name: each for each in rules})
+        _note_defined(wanted)
         return rule
 
     return register

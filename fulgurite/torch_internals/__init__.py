@@ -46,6 +46,7 @@ from fulgurite.torch_internals.tensors import (
     plain_apply,
     shares_storage,
     tensor_on,
+    tree_leaves,
     version_of,
     view_base,
 )
@@ -106,6 +107,7 @@ __all__ = [
     "schema",
     "shares_storage",
     "tensor_on",
+    "tree_leaves",
     "version",
     "version_of",
     "view_base",

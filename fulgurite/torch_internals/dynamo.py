@@ -10,30 +10,37 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
+from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert
 from torch._dynamo.exc import (
     BackendCompilerFailed,
     SkipFrame,
     TensorifyScalarRestartAnalysis,
+    TorchDynamoException,
     TorchRuntimeError,
 )
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
 from torch._guards import TracingContext
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.parallel import DistributedDataParallel
 
 from fulgurite.torch_internals.faithful import tracing_faithfully
 from fulgurite.torch_internals.faithful.patching import add_guard
+from fulgurite.torch_internals.guards import guard
 from fulgurite.torch_internals.modes import dispatch_modes_active
 
 __all__ = ["BackendCompilerFailed", "GraphBreak", "SkipFrame", "TorchRuntimeError"]
+
+# What Dynamo raises if it cannot trace a frame. It wraps any other error in one of its own.
+TRACING_ERRORS = (TorchDynamoException, AssertionError, IndexError, GuardOnDataDependentSymNode)
 
 _SETTINGS = {
     # Otherwise a hook added after the first call would be ignored,
@@ -45,6 +52,9 @@ _SETTINGS = {
     "accumulated_recompile_limit": 1 << 30,
 }
 
+# The mark on the cache entries that were compiled under a supervisor.
+_OURS = "<fulgurite>"
+
 # Called for each frame that has no compiled code yet, with a function that compiles it.
 # Returns what that gave, or `in_eager()`.
 FrameHook = Callable[[CodeType, Callable[[], Any]], Any]
@@ -54,44 +64,55 @@ class Supervised(CatchErrorsWrapper):
     """Dynamo's callback for one Program or one `torch.compile`. No other callback is changed."""
 
     frame_hook: Any
+    # Dynamo would note on the code itself that it skips it, and so for every backend.
+    skipped: dict[CodeType, Any]
     is_starting_over = False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if frame.f_code in self.skipped:
+            return self.skipped[frame.f_code]
         # DDP would cut graphs into buckets, for the sake of backends whose backward is one step.
         under_ddp = DistributedDataParallel._get_active_ddp_module() is not None
         with torch._dynamo.config.patch({"optimize_ddp": False} if under_ddp else {}):
-            converted = super().__call__(*args, **kwargs)
+            converted = super().__call__(frame, *args, **kwargs)
         # Dynamo would go on skipping the function after the mode has ended.
         is_declined = converted.guarded_code is None and dispatch_modes_active()
         return in_eager() if is_declined else converted
 
 
 def _supervise(callback: Any, frame_hook: FrameHook) -> None:
-    convert_frame = callback._torchdynamo_orig_backend
+    convert = callback._torchdynamo_orig_backend
     # Dynamo counts a function's compilations in these, for all backends together.
     states: dict[CodeType, dict[str, Any]] = {}
+    skipped: dict[CodeType, Any] = {}
 
     # Runs under Dynamo's lock, so no other compilation sees the settings.
     def supervised(frame: Any, entry: Any, hooks: Any, _: Any, **kwargs: Any) -> Any:
-        state = states.setdefault(frame.f_code, {})
-        with _our_settings():
-            converted = frame_hook(
-                frame.f_code, lambda: convert_frame(frame, entry, hooks, state, **kwargs)
-            )
+        def trace() -> Any:
+            with _our_settings():
+                return convert(frame, entry, hooks, states.setdefault(frame.f_code, {}), **kwargs)
+
+        converted = frame_hook(frame.f_code, trace)
         if converted.guarded_code is not None:
-            converted.guarded_code.guard_manager.id_matched_objs["<ours>"] = _foreign_object
+            converted.guarded_code.guard_manager.id_matched_objs[_OURS] = _hidden_from_others
+        elif converted.apply_to_code:
+            converted.apply_to_code, skipped[frame.f_code] = False, converted
         return converted
 
-    supervised._torchdynamo_orig_backend = convert_frame  # pyright: ignore
-    callback.__class__, callback.frame_hook = Supervised, frame_hook
+    supervised._torchdynamo_orig_backend = convert._torchdynamo_orig_backend  # pyright: ignore
+    callback.__class__, callback.frame_hook, callback.skipped = Supervised, frame_hook, skipped
     callback._torchdynamo_orig_backend = supervised
 
 
-def _foreign_object() -> object:
-    """Stands for a weak reference. Toward its limit, Dynamo counts no entry that has matched an
-    object which is alive and not in the frame. So only our own compilations count ours."""
+def _hidden_from_others() -> object:
+    """Keeps our compilations of a function from using up another backend's recompile limit.
+
+    Each cache entry has weak references to the modules that it was compiled for, and does not count
+    toward the limit of a call that lacks one of them. This poses as such a reference: it is dead
+    while we compile, and for anybody else it gives an object that no call has.
+    """
     is_ours = torch._dynamo.config.recompile_limit == _SETTINGS["recompile_limit"]
-    return None if is_ours else Supervised
+    return None if is_ours else _OURS
 
 
 @contextlib.contextmanager
@@ -159,6 +180,7 @@ def start_over_supervised(
 
     The present frame is traced again, with our settings and under `meanwhile`.
     """
+    _discard_unsupervised_entries(callback)
     _supervise(callback, frame_hook)
     handler, stack = torch._dynamo.callback_handler, contextlib.ExitStack()
 
@@ -166,17 +188,65 @@ def start_over_supervised(
         callback.is_starting_over = False
         handler.remove_end_callback(finish)
         stack.close()
+        if sys.exception() is None:  # Otherwise Dynamo has yet to decide.
+            convert_frame.ConvertFrameReturn = ConvertFrameReturn  # pyright: ignore
 
     callback.is_starting_over = True
     handler.register_end_callback(finish)
     stack.enter_context(_our_settings())
     stack.enter_context(meanwhile)
+    convert_frame.ConvertFrameReturn = _skip_this_once  # pyright: ignore
     for caller in _callers():
         if isinstance(caller, DDPOptimizer):
             caller.bucket_bytes_cap = caller.first_bucket_cap = sys.maxsize
     InstructionTranslator.current_tx().speculation_log.clear()
     # The one request to start over that Dynamo takes from a backend.
     raise TensorifyScalarRestartAnalysis(restart_reason="Fulgurite has set its own settings")
+
+
+def _skip_this_once(*args: Any, **kwargs: Any) -> Any:
+    """What Dynamo gives for the frame that started over, which no supervisor can yet correct."""
+    convert_frame.ConvertFrameReturn = ConvertFrameReturn  # pyright: ignore
+    return ConvertFrameReturn(*args, **kwargs | {"apply_to_code": False})
+
+
+def _discard_unsupervised_entries(callback: Any) -> None:
+    """A frame without a graph never reaches the backend, so Dynamo has compiled it its own way."""
+    backend = callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
+        for entry in eval_frame._debug_get_cache_entry_list(code):
+            if entry.backend == backend and _OURS not in entry.guard_manager.id_matched_objs:
+                add_guard(entry.guard_manager.root, lambda _: False, "it was compiled unsupervised")
+
+
+def eager_caller() -> tuple[str, int] | None:
+    """The line that called the present frame, unless the compiled call starts with that frame."""
+    frame, is_outside = inspect.currentframe(), False
+    while frame := frame and frame.f_back:
+        if frame.f_globals is vars(eval_frame) and is_outside:
+            return None
+        if is_outside and not _only_forwards(frame):
+            return frame.f_code.co_filename, frame.f_lineno
+        is_outside = is_outside or frame.f_code is CatchErrorsWrapper.__call__.__code__
+    return None
+
+
+def _only_forwards(frame: Any) -> bool:
+    return any(frame.f_globals is each for each in (vars(torch.nn.modules.module), globals()))
+
+
+def is_backend_forced() -> bool:
+    return eval_frame._stance.stance == "default" and eval_frame._stance.backend is not None
+
+
+def call_without_delay(function: Any, args: Any, kwargs: Any) -> Any:
+    """A stance that delays compiling does so by another callback, which has no supervisor."""
+    if not eval_frame._stance.stance.endswith("_then_compile"):
+        return function(*args, **kwargs)
+    with patch.object(eval_frame, "_stance", eval_frame.DynamoStance()):
+        return function(*args, **kwargs)
 
 
 def is_error_of_the_model(error: Exception) -> bool:
@@ -237,8 +307,8 @@ def guard_signs_of_zeros() -> None:
     """Dynamo compares float constants with `==`, which takes -0.0 for 0.0. Call in a backend."""
     guards = TracingContext.get().guards_context.dynamo_guards
     comparisons = (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH)
-    for guard in [guard for guard in guards if guard.create_fn in comparisons]:
-        guards.add(guard.originating_source.make_guard(_same_sign_of_zero))
+    for each in [each for each in guards if each.create_fn in comparisons]:
+        guards.add(each.originating_source.make_guard(_same_sign_of_zero))
 
 
 def _same_sign_of_zero(builder: Any, guard: Any) -> None:
@@ -261,14 +331,7 @@ def guard_choice_of_attention(graph: torch.fx.GraphModule) -> None:
     if not any("attention" in name or "transformer" in name for name in names):
         return
     chosen = _choice_of_attention()
-
-    def same_choice(builder: Any, _: Any) -> None:
-        text = "sdpa_kernel allows the same kernels"
-        add_guard(builder.guard_manager.root, lambda _: _choice_of_attention() == chosen, text)
-
-    TracingContext.get().guards_context.dynamo_guards.add(
-        GlobalStateSource().make_guard(same_choice)
-    )
+    guard(lambda: _choice_of_attention() == chosen, "sdpa_kernel allows the same kernels")
 
 
 def _choice_of_attention() -> tuple[Any, ...]:

@@ -102,11 +102,15 @@ def on_real_tensors() -> Iterator[None]:
 
 @contextmanager
 def watching_saved_tensors(watch: Callable[[torch.Tensor], None]) -> Iterator[None]:
-    """Report each tensor that autograd saves, although Dynamo has switched such hooks off."""
-    set_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing  # pyright: ignore
-    was_tracing = set_tracing(False)
+    """Report each tensor that autograd saves, also where such hooks are switched off."""
+    engine: Any = torch._C._autograd  # pyright: ignore
+    was_tracing = engine._saved_tensors_hooks_set_tracing(False)
+    prohibition = engine._saved_tensors_hooks_get_disabled_error_message()
+    engine._saved_tensors_hooks_enable()
     try:
         with torch.autograd.graph.saved_tensors_hooks(watch, lambda packed: packed):
             yield
     finally:
-        set_tracing(was_tracing)
+        engine._saved_tensors_hooks_set_tracing(was_tracing)
+        if prohibition is not None:
+            engine._saved_tensors_hooks_disable(prohibition, False)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch._C._dynamo import guards
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.utils import _pytree
 
+tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # pyright: ignore
 copy_each: Callable[[Any, Any], object] = torch._foreach_copy_
 # `torch.empty_strided(shape, strides, dtype=dtype, device="cpu")`, in half the time.

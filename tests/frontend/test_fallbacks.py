@@ -1,9 +1,12 @@
 """A user's pass or gradient rule is applied, or the call raises."""
 
+import types
+
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint_sequential
 from torch.utils.flop_counter import FlopCounterMode
 
 import fulgurite
@@ -66,6 +69,10 @@ EAGER_ROUTES = {
     "stance": lambda program, x: under(lambda: torch.compiler.set_stance("force_eager"))(
         program, x
     ),
+    "forced backend": under(lambda: torch.compiler.set_stance(force_backend="eager")),
+    "checkpoint_sequential": lambda program, x: checkpoint_sequential(
+        program, 1, x, use_reentrant=False
+    ),
 }
 
 
@@ -118,6 +125,78 @@ def test_backend_refuses_to_drop_a_pass():
     assert torch.compile(lambda x: x.tanh(), backend="fulgurite", options=options)(two()) == 2
     with pytest.raises(Exception, match=r"Dynamic shape|would drop"):
         torch.compile(lambda x: broken(x + 1), backend="fulgurite", options=options)(two())
+
+
+def test_backend_refuses_to_drop_a_pass_before_the_first_graph():
+    def rest(x):
+        return x + 0
+
+    def broken(x):
+        for _ in range(1):
+            print(end="")
+        return rest(x.tanh())
+
+    model = torch.compile(broken, backend="fulgurite", options={"pipeline": [to_relu(), "default"]})
+    for _ in range(2):
+        with pytest.raises(Exception, match=r"(?s)test_fallbacks.py:\d+: .* would drop the pass"):
+            model(two())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [nn.Sequential(nn.Tanh()), type("Own", (nn.Module,), {"forward": lambda _, x: x.tanh()})()],
+)
+def test_backend_applies_a_pass_to_a_module(model):
+    options = {"pipeline": [to_relu(), "default"]}
+    model = torch.compile(model, backend="fulgurite", options=options)
+    assert [model(x).sum() for x in (two(), two().expand(2))] == [2, 4]
+
+
+def test_lowering_a_program_again_drops_no_pass():
+    program = fulgurite.lower(lambda x: x.tanh())
+    with pytest.raises(FellBack, match=r"\.py:\d+: error: .* would drop the pass 'to-relu'"):
+        fulgurite.lower(program.run_passes([to_relu(), "default"]))
+    assert "torch.aten.tanh" in str(fulgurite.lower(program.run_passes("default"), (two(),)))
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda y: (y, 1), lambda y: {"hidden": [y]}, lambda y: types.SimpleNamespace(y=y)]
+)
+def test_method_that_goes_around_the_program_raises(pack):
+    class Model(nn.Linear):
+        def encode(self, x):
+            return pack(x.tanh())
+
+        def pick(self, x):
+            return pack((x, x[:1], self.weight.detach()))
+
+    program = fulgurite.lower(Model(1, 1)).run_passes([to_relu(), "default"])
+    program.pick(two())
+    with pytest.raises(FellBack, match=r"encode\(\) does not call the model"):
+        program.encode(two())
+
+
+@pytest.mark.parametrize("stance", ["eager_then_compile", "aot_eager_then_compile"])
+def test_pass_holds_under_a_stance_that_delays_compiling(stance):
+    program = fulgurite.lower(lambda x: x.tanh()).run_passes([to_relu(), "default"])
+    with torch.compiler.set_stance(stance):
+        assert [program(two()) for _ in range(3)] == [2] * 3
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: fulgurite.lower(f).run_passes("default"),
+        lambda f: torch.compile(f, backend="fulgurite"),
+    ],
+)
+def test_rules_that_come_after_a_compilation_hold(wrap):
+    program, x = wrap(lambda x: x.round() + x.erfinv()), torch.zeros((), requires_grad=True)
+    (before,) = torch.autograd.grad(program(x), x)
+    straight_through()
+    assert torch.autograd.grad(program(x), x)[0] == before + 1
+    fulgurite.decomposition(aten("erfinv"))(lambda out, x: x + 5)
+    assert program(x) == 5
 
 
 def slopes(program):

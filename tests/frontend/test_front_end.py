@@ -1,5 +1,6 @@
 """What falls back and where, and that nothing outside a Program's own calls changes."""
 
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -131,6 +132,66 @@ def test_backend_keeps_a_custom_backward_under_a_transform():
 
     slope = through_backend(lambda x: torch.func.grad(lambda x: Reverse.apply(x))(x))
     assert [slope(torch.ones(())).item() for _ in range(2)] == [-1, -1]
+
+
+def test_backend_follows_a_generator_that_is_used_before_the_first_graph():
+    def function(x, source):
+        shift = source.randint(0, 1000)
+        print(end="")
+        return x + shift
+
+    def sums(function):
+        source = random.Random(1)
+        return [function(torch.zeros(()), source).item() for _ in range(4)]
+
+    assert sums(through_backend(function)) == sums(function)
+
+
+@pytest.mark.filterwarnings("ignore:.*global hooks")
+@pytest.mark.parametrize("hook_comes_first", [False, True])
+def test_backend_follows_global_hooks(hook_comes_first):
+    net, x = nn.Tanh(), torch.ones((), requires_grad=True)
+    model = through_backend(lambda x: net(x))
+    hook_comes_first or model(x)
+    for scale in (2, 3):
+        with nn.modules.module.register_module_forward_hook(lambda *args, k=scale: args[2] * k):
+            assert model(x) == x.tanh() * scale
+    assert model(x).grad_fn.name() == "CompiledBackward"
+
+
+def draws_in_a_loop(x):
+    for _ in range(2):
+        x = x + random.randint(0, 5)
+    return x
+
+
+def under_a_transform(x):
+    return torch.func.grad(lambda x: x.sin().sum())(x)
+
+
+@pytest.mark.parametrize("wrap", [compiled, through_backend])
+@pytest.mark.parametrize("function", [draws_in_a_loop, under_a_transform])
+def test_function_that_we_leave_to_eager_still_reaches_other_backends(wrap, function):
+    graphs, ours = [], wrap(function)
+    for _ in range(2):
+        ours(torch.ones(2))
+    torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("stance", ["eager_then_compile", "aot_eager_then_compile"])
+def test_backend_compiles_under_a_stance_that_delays_it(stance):
+    model = through_backend(lambda x: x.sin())
+    model(torch.ones(2))
+    with torch.compiler.set_stance(stance):
+        outputs = [model(torch.ones(n, requires_grad=True)) for n in (2, 3, 4)]
+    assert outputs[-1].grad_fn.name() == "CompiledBackward"
+
+
+def test_bug_in_a_correction_is_not_hidden_by_a_fallback(monkeypatch):
+    monkeypatch.setattr("fulgurite.torch_internals.faithful.numpy_code._SCALARS", None)
+    with pytest.raises(Exception, match="NoneType"):
+        compiled(lambda x: x + 1)(torch.ones(2))
 
 
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"])

@@ -123,6 +123,11 @@ def compiled_at_most(program, times):
     return not isinstance(program, fulgurite.Program) or program.explain().compilations <= times
 
 
+def graph_breaks(program):
+    """Empty for a plain callable too, so that a body can return it."""
+    return list(program.explain().graph_breaks) if isinstance(program, fulgurite.Program) else []
+
+
 def leaf(*shape, device, **options):
     return torch.randn(shape, device=device, requires_grad=True, **options)
 

@@ -1,23 +1,16 @@
 """Code that Dynamo would rewrite, freeze or drop, and state that it does not guard."""
 
-import math
+import collections
+import functools
+import os
 import random
-import types
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import compiled_at_most, leaf, parity, raised
+from parity.harness import compiled_at_most, graph_breaks, leaf, parity, raised
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-import fulgurite
-
-STRENGTH = 1.0
-
-
-def graph_breaks(program):
-    return program.explain().graph_breaks if isinstance(program, fulgurite.Program) else []
 
 
 @parity
@@ -48,6 +41,24 @@ def test_numpy_scalars_stay_in_the_graph(compile, device):
 def test_tensor_of_a_numpy_scalar_has_its_dtype(compile, device):
     f = compile(lambda x: (x + 1, torch.tensor(np.sqrt(2)), torch.tensor([np.int32(2)])))
     return f(torch.ones(2, device=device))
+
+
+@parity
+def test_dtype_none_leaves_a_numpy_scalar_its_own(compile, device):
+    def f(x):
+        made = torch.tensor(np.float64(1), dtype=None), torch.as_tensor(np.int32(1), dtype=None)
+        return x + 1, made, torch.full((2,), np.float64(1), dtype=None)
+
+    return compile(f)(torch.ones(2, device=device))
+
+
+@parity
+def test_limits_of_numpys_types_stay_in_the_graph(compile, device):
+    def f(x):
+        eps = np.finfo(np.float32).eps
+        return x * np.iinfo(np.int8).max + np.finfo(float).eps, eps, np.finfo("half").max * 1
+
+    return (f := compile(f))(torch.ones(2, device=device)), graph_breaks(f)
 
 
 @parity
@@ -122,60 +133,6 @@ def test_changing_factor_does_not_compile_each_time(compile, device):
     return [f(p, g, rate).clone() for rate in (0.1, 0.2, 0.3, 0.4)], compiled_at_most(f, 2)
 
 
-@pytest.mark.parametrize("where", ["global", "closure", "item", "attribute", "class", "on ctx"])
-@parity
-def test_custom_backward_reads_state_when_it_runs(compile, device, where, monkeypatch):
-    number, table, box = 1.0, {"strength": 1.0}, types.SimpleNamespace(strength=1.0)
-    monkeypatch.setitem(globals(), "STRENGTH", 1.0)
-
-    class Reverse(torch.autograd.Function):
-        strength = 1.0
-
-        @staticmethod
-        def forward(ctx, x, table):
-            ctx.table = table
-            return x.clone(), x * STRENGTH
-
-    def reverse(read):
-        return staticmethod(lambda ctx, grad, _: (grad * -read(ctx), None))
-
-    Reverse.backward = {
-        "global": staticmethod(lambda ctx, grad, _: (grad * -STRENGTH, None)),
-        "closure": staticmethod(lambda ctx, grad, _: (grad * -number, None)),
-        "item": reverse(lambda ctx: table["strength"]),
-        "attribute": reverse(lambda ctx: box.strength),
-        "class": reverse(lambda ctx: Reverse.strength),
-        "on ctx": reverse(lambda ctx: ctx.table["strength"]),
-    }[where]
-    x = leaf(3, device=device)
-    y = compile(lambda x: Reverse.apply(x, table)[0] * 2)(x)
-    number = table["strength"] = box.strength = Reverse.strength = globals()["STRENGTH"] = 0.25
-    return torch.autograd.grad(y.sum(), x)
-
-
-def twice(x):
-    return x * 2
-
-
-@parity
-def test_custom_backward_without_outside_state_stays_in_the_graph(compile, device):
-    class Scale(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, scale):
-            ctx.scale, ctx.shape = scale, x.shape
-            ctx.save_for_backward(x)
-            return x * scale
-
-        @staticmethod
-        def backward(ctx, grad):
-            (x,) = ctx.saved_tensors
-            parts = [F.relu(each).to(torch.float32) * ctx.scale for each in (grad, x)]
-            return twice(sum(parts)).view(ctx.shape) / math.sqrt(math.pi), None
-
-    f, x = compile(lambda x, scale: Scale.apply(x, scale)), leaf(3, device=device)
-    return torch.autograd.grad(f(x, 3.0).sum(), x), graph_breaks(f)
-
-
 @parity
 def test_custom_function_can_ask_for_missing_gradients(compile, device):
     class Pair(torch.autograd.Function):
@@ -224,3 +181,137 @@ def test_sdpa_kernel_around_a_later_call(compile, device):
     with sdpa_kernel(SDPBackend.MATH):
         (slope,) = torch.autograd.grad(f(q, k).sum(), q, create_graph=True)
     return first, f(q, k), torch.autograd.grad(slope.square().sum(), k), compiled_at_most(f, 2)
+
+
+@parity
+def test_cached_function_runs_once(compile, device):
+    calls = []
+
+    @functools.lru_cache
+    def table(n):
+        return torch.zeros(n, device=device)
+
+    @functools.cache
+    def counted():
+        calls.append(1)
+        return 2
+
+    f = compile(lambda x: ((x + 1) * counted(), table(2).add_(1)))
+    (first, a), (second, b) = (f(torch.ones(2, device=device)) for _ in range(2))
+    return first, second, a, a is b, calls
+
+
+@parity
+def test_cached_function_remembers_state_that_has_changed(compile, device):
+    settings = {"scale": 2}
+    scale = functools.cache(lambda: settings["scale"])
+    f, x = compile(lambda x: (x + 1) * scale()), torch.ones(2, device=device)
+    first, breaks = f(x), list(graph_breaks(f))
+    settings["scale"] = 3
+    return first, breaks, f(x)
+
+
+@parity
+def test_bounded_deque_drops_its_oldest(compile, device):
+    def f(x, recent):
+        recent.append(5)
+        return x * sum(recent) + len(recent)
+
+    f, x, seen = compile(f), torch.ones(2, device=device), []
+    for recent in (collections.deque([1, 2]), collections.deque([1, 2], maxlen=2)):
+        seen += [f(x, recent), f(x, recent), list(recent)]
+    return seen
+
+
+@parity(fallback=True)
+def test_new_bounded_deque(compile, device):
+    def f(x):
+        recent = collections.deque([1, 2], maxlen=2).copy()
+        recent.append(7)
+        return x * len(recent) + len(collections.deque([1], maxlen=0))
+
+    return compile(f)(torch.ones(2, device=device))
+
+
+@pytest.mark.parametrize("take", [list, tuple, lambda s: [k for k in s], lambda s: [*s]])  # noqa: C416
+@parity
+def test_set_has_pythons_order(compile, device, take):
+    def plain(x, names):
+        return x + 1, take(set(names)), take({x.ndim + 2, 1, 2}), take(set(range(9)) - {8, 1})
+
+    def by_history(x, given):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x, take(given), take(given | {x.ndim + 15}), {x.ndim + 4, 2}.pop()
+
+    plain, by_history, x = compile(plain), compile(by_history), torch.ones(2, device=device)
+    seen = plain(x, list("abcdefghij")), by_history(x, {0, 8}), by_history(x, {8, 0})
+    return seen, graph_breaks(plain)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: os.environ.get("PARITY_SCALE", "0"),
+        lambda: os.getenv("PARITY_SCALE", "0"),
+        lambda: "PARITY_SCALE" in os.environ,
+    ],
+)
+@parity
+def test_environment_is_read_at_each_call(compile, device, read, monkeypatch):
+    monkeypatch.delenv("PARITY_SCALE", raising=False)
+    f, x = compile(lambda x: x * int(read())), torch.ones(2, device=device)
+    seen = [f(x)] + [monkeypatch.setenv("PARITY_SCALE", value) or f(x) for value in "23"]
+    monkeypatch.setenv("PARITY_OTHER", "1")
+    return seen, f(x), compiled_at_most(f, 3), graph_breaks(f)
+
+
+@parity
+def test_key_that_was_missing_is_found_later(compile, device):
+    def f(x, table):
+        try:
+            return x * table["scale"]
+        except KeyError:
+            return x + 7
+
+    f = compile(f)
+    return [f(torch.ones(2, device=device), table) for table in ({"shift": 1}, {"scale": 3})]
+
+
+@parity
+def test_assert_on_a_tensor_raises_at_once(compile, device):
+    def f(count, x):
+        count += 1
+        assert x.sum() > 0, "it is negative"
+        return count.add_(1)
+
+    f, count, x = compile(f), torch.zeros((), device=device), torch.ones(2, device=device)
+    return [raised(lambda x=x: f(count, x)) for x in (x, -x)], count
+
+
+FLOAT_STEPS = [
+    lambda n: n * 0.1 * 3 == n * 0.3,
+    lambda n: (n + 1e16) - 1e16 > n - 0.5,
+    lambda n: n + 0.1 + 0.2 == n + 0.3,
+    lambda n: max(n * 0.1 * 3, n * 0.3) == n * 0.3,
+    lambda n: int(n * 0.7 * 10) == 7 * n,
+]
+
+
+@pytest.mark.parametrize("holds", FLOAT_STEPS)
+@parity(devices=["cpu"])
+def test_branch_on_floats_rounds_at_each_step(compile, device, holds):
+    by_size = compile(lambda x: x.sum() + (1 if holds(x.shape[0]) else 0), dynamic=True)
+    by_float = compile(lambda x, t: x + (1 if holds(t) else 0))
+    seen = [(by_size(torch.ones(n)), by_float(torch.ones(()), n * 1.0)) for n in range(2, 25)]
+    return seen, compiled_at_most(by_size, 2), compiled_at_most(by_float, 3)
+
+
+@parity(devices=["cpu"])
+def test_size_from_floats_rounds_at_each_step(compile, device):
+    def f(x):
+        y = x.new_ones(int(x.shape[0] * 0.7 * 10))
+        return y, y.shape[0], 1 if y.shape[0] < 7 * x.shape[0] else 0
+
+    f = compile(f, dynamic=True)
+    return [f(torch.ones(n)) for n in range(2, 25)]

@@ -4,6 +4,7 @@ import torch
 from parity.harness import (
     leaf,
     parity,
+    raised,
     torch_before,
 )
 from torch import nn
@@ -262,3 +263,12 @@ def test_global_hook_added_after_the_first_call(compile, device):
     before = program(x)
     with nn.modules.module.register_module_forward_hook(lambda module, args, y: y * 2):
         return before, program(x)
+
+
+@parity
+def test_hooks_on_saved_tensors_may_be_prohibited(compile, device):
+    x = torch.ones(2, device=device, requires_grad=True)
+    with torch.autograd.graph.disable_saved_tensors_hooks("not here"):
+        y = compile(lambda x: x.sin())(x)
+        is_refused = raised(torch.autograd.graph.save_on_cpu().__enter__)
+    return y, is_refused, torch.autograd.grad(y.sum(), x)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import leaf, parity
+from parity.harness import DEVICES, leaf, parity
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fulgurite
@@ -80,3 +81,47 @@ def test_plain_training_step_keeps_its_fused_draws():
     for _ in range(2):
         program(x).sum().backward()
     assert ["prim.uniform" in str(graph) for graph in program.graphs] == [False, True]
+
+
+@parity
+def test_gradient_caching_through_another_line(compile, device):
+    first = compile(lambda x: F.dropout(x, 0.3))
+    second = compile(lambda x: F.dropout(x, 0.3) * 1)
+    x, state = leaf(6, 50, device=device), generators(device).get_rng_state()
+    with torch.no_grad():
+        cached = first(x)
+    generators(device).set_rng_state(state)
+    return cached, second(x)
+
+
+@parity
+@pytest.mark.parametrize("replay", ["with grad", "without grad", "inference", "in backward"])
+def test_replay_of_a_plain_training_step(compile, device, replay):
+    f, x, seen = compile(block), leaf(6, 50, device=device), []
+    state = generators(device).get_rng_state()
+
+    def again(*_):
+        generators(device).set_rng_state(state)
+        modes = {"inference": torch.inference_mode, "without grad": torch.no_grad}
+        with modes.get(replay, torch.enable_grad)():
+            seen.append(f(x))
+
+    y = f(x)
+    if replay == "in backward":
+        y.register_hook(again)
+        y.sum().backward()
+    else:
+        again()
+    return torch.allclose(y, seen[0], atol=1e-6)
+
+
+@parity(devices=DEVICES[1:])
+def test_attention_keeps_its_kernel_where_its_dropout_may_be_replayed(compile, device):
+    def attend(q):
+        mask = torch.ones(8, 8, dtype=torch.bool, device=device).tril()
+        return F.scaled_dot_product_attention(q, q, q, mask, dropout_p=0.5)
+
+    f, q = compile(attend), torch.randn(1, 2, 8, 16, dtype=torch.half, device=device)
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(kernels):
+        return f(q), f is attend or "flash" not in str(f)

@@ -302,6 +302,37 @@ def test_backend_can_have_its_callback_supervised():
     assert seen == [True, False] and not dynamo.is_tracing()
 
 
+def test_caller_of_a_frame_that_the_call_does_not_start_with():
+    def rest(x):
+        return x + 1
+
+    def skipped(x):
+        for _ in range(1):
+            print(end="")
+        return rest(x)
+
+    seen = []
+    for function in (lambda x: x + 1, skipped):
+        supervised(function, lambda graph, _: seen.append(dynamo.eager_caller()) or graph)(
+            torch.ones(2)
+        )
+    assert seen == [None, (__file__, skipped.__code__.co_firstlineno + 3)]
+
+
+def test_stances():
+    with torch.compiler.set_stance(force_backend="eager"):
+        assert dynamo.is_backend_forced()
+    graphs = []
+    compiled = supervised(lambda x: x + 1, lambda graph, _: graphs.append(graph) or graph)
+    with torch.compiler.set_stance("eager_then_compile"):
+        dynamo.call_without_delay(compiled, [torch.ones(2)], {})
+    assert graphs and not dynamo.is_backend_forced()
+
+
+def test_leaves_of_containers():
+    assert internals.tree_leaves({"a": (1, [2])}) == [1, 2]
+
+
 def test_redirected_calls():
     layer, x = torch.nn.Identity(), torch.ones(())
     with internals.calls_redirected(layer, lambda args, kwargs: layer(*args) + 1):

@@ -16,6 +16,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.text import format_module
 from fulgurite.dialects.torch.aten import Aten, aten, view
+from fulgurite.dialects.torch.random import keeps_eager_rng
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.builder import Builder, current_builder
 from fulgurite.ir.op import Effect, Op, producer
@@ -167,6 +168,8 @@ def _dispatch_again(
 ) -> bool:
     """Replace `old` by what PyTorch makes of the simpler call, if that is one kernel again."""
     outer, block = current_builder(), Block()
+    if options["dropout_p"] and keeps_eager_rng(outer.module):
+        return False  # Another kernel would drop other elements.
     builder = Builder(outer.module, block)
     builder.provenance = outer.provenance
     recorder = Recorder(builder, tracks_grad=True, sees_user_code=False)

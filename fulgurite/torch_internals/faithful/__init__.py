@@ -6,13 +6,20 @@ The corrections hold only while Dynamo traces a frame of ours, during which it h
 import contextlib
 from collections.abc import Iterator
 
-from fulgurite.torch_internals.faithful import custom_functions, floats, numpy_code, ops, python
+from fulgurite.torch_internals.faithful import (
+    containers,
+    custom_functions,
+    floats,
+    numpy_code,
+    ops,
+    python,
+)
 
 
 @contextlib.contextmanager
 def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for module in (python, floats, numpy_code, ops, custom_functions):
+        for module in (python, containers, floats, numpy_code, ops, custom_functions):
             for correction in module.corrections():
                 stack.enter_context(correction)
         yield

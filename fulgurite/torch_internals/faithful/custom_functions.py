@@ -1,38 +1,28 @@
-"""Leaves a custom `Function` to eager if its backward cannot be fixed at the time of forward."""
+"""Leaves a Python backward to eager, unless it is fixed by the time that its forward has run.
 
-import sys
-import types
-from collections.abc import Iterator
+A `Function`'s backward and a custom op's are both traced once, but eager runs them anew each time.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo import variables
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import TensorVariable
-from torch._dynamo.variables.misc import (
-    AutogradFunctionContextVariable,
-    AutogradFunctionVariable,
-    NullVariable,
-)
+from torch._dynamo.variables.base import current_scope_id
+from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
+from torch._dynamo.variables.misc import AutogradFunctionContextVariable, AutogradFunctionVariable
+from torch.utils._pytree import tree_leaves
 
 from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
-
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"} - {"__main__"}
-# What nobody rebinds between a forward and its backward.
-_DEFINITIONS = (
-    type,
-    types.ModuleType,
-    types.FunctionType,
-    types.MethodType,
-    types.BuiltinFunctionType,
-    torch._ops.OpOverload,
-    torch._ops.OpOverloadPacket,
-)
+from fulgurite.torch_internals.faithful.purity import IMMUTABLE, outside_state
+from fulgurite.torch_internals.tensors import has_python_backward
 
 
 def corrections() -> Iterator[Correction]:
     yield around(SideEffects, "store_attr", _store_attribute)
     yield around(AutogradFunctionVariable, "call_apply", _apply)
+    yield around(torch._dynamo.utils, "run_node", _run_node)
 
 
 def _store_attribute(store: Any, effects: Any, item: Any, name: str, *args: Any, **kw: Any) -> Any:
@@ -43,68 +33,59 @@ def _store_attribute(store: Any, effects: Any, item: Any, name: str, *args: Any,
 
 
 def _apply(apply: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    backward = getattr(function.fn_cls.backward, "__code__", None)
+    on_ctx: dict[str, Any] = {}
 
-    def watched_step(step: Any, tx: Any) -> Any:
-        if not _is_within(tx, backward) or _is_library(tx.f_globals.get("__name__", "")):
-            return step(tx)
-        instruction, before = tx.instructions[tx.instruction_pointer], list(tx.stack)
-        goes_on = step(tx)
-        if _reads_outside(tx, instruction, before) and _is_state(_loaded(tx)):
-            leave_to_eager(
-                "A custom backward reads outside state",
-                f"`{instruction.argval}` may change between forward and backward; "
-                "to compile the Function, put the value on ctx.",
-            )
-        return goes_on
+    def store(store: Any, effects: Any, item: Any, name: str, *args: Any, **kw: Any) -> Any:
+        if isinstance(item, AutogradFunctionContextVariable):
+            on_ctx[f"ctx.{name}"] = args[0]
+        return store(effects, item, name, *args, **kw)
 
-    with around(InstructionTranslatorBase, "step", watched_step):
+    # Dynamo comes here only if there will be a backward.
+    def differentiate(trace: Any, *args: Any, **kwargs: Any) -> Any:
+        _require_none(outside_state(function.fn_cls.backward, "backward"))
+        with around(SideEffects, "store_attr", store):
+            outputs = trace(*args, **kwargs)
+        _require_none(state for name, value in on_ctx.items() for state in _state_in(value, name))
+        return outputs
+
+    with around(AutogradFunctionApplyVariable, "call_function", differentiate):
         return apply(function, tx, args, kwargs)
 
 
-def _is_within(tx: Any, code: types.CodeType | None) -> bool:
-    return tx is not None and (tx.f_code is code or _is_within(getattr(tx, "parent", None), code))
+def _state_in(variable: Any, name: str) -> Iterator[str]:
+    """A container is safe only if forward made it, since its other holders may change it."""
+    variable = variable.realize()
+    if isinstance(variable, variables.BaseListVariable | variables.ConstDictVariable):
+        is_own = getattr(variable.mutation_type, "scope", 0) > current_scope_id()
+        if not (is_own or issubclass(variable.python_type(), (tuple, range))):
+            yield name
+        items: Any = variable.items
+        for item in items.values() if isinstance(items, dict) else items:
+            yield from _state_in(item, name)
+    elif not isinstance(variable, variables.TensorVariable | variables.SymNodeVariable):
+        is_constant = variable.is_python_constant()
+        value = variable.as_python_constant() if is_constant else vars(variable).get("value", [])
+        for leaf in tree_leaves(value) if isinstance(value, tuple) else [value]:
+            if not isinstance(leaf, IMMUTABLE):
+                yield from outside_state(leaf, name)
 
 
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES
+def _run_node(run: Any, tracer: Any, node: torch.fx.Node, *rest: Any) -> Any:
+    result = run(tracer, node, *rest)
+    is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    for y in tree_leaves(result) if is_op else ():
+        if isinstance(y, torch.Tensor) and has_python_backward(y):
+            # Dynamo has not seen this forward either, so it guards nothing that goes onto ctx.
+            function = y.grad_fn._forward_cls  # pyright: ignore
+            for name in ("backward", "forward", "setup_context"):
+                _require_none(outside_state(getattr(function, name), name))
+    return result
 
 
-def _reads_outside(tx: Any, instruction: Any, stack: list[Any]) -> bool:
-    """Whether it reads a global, a closure, or a part of an object that is older than the trace."""
-    if instruction.opname == "LOAD_GLOBAL":
-        return True
-    if instruction.opname == "LOAD_DEREF":
-        return tx.symbolic_locals[instruction.argval].source is not None
-    if instruction.opname != "LOAD_ATTR" or isinstance(owner := stack[-1], TensorVariable):
-        return False
-    if isinstance(owner, AutogradFunctionContextVariable):
-        # A number or a tensor on ctx is fixed by forward, but the items of a container are not.
-        return issubclass(_type_of(_loaded(tx)), list | dict | set)
-    return owner.source is not None and not _is_library(_home_of(owner))
-
-
-def _home_of(variable: Any) -> str:
-    """The name of a module, or of a class's module, such as that of `distributed.group`."""
-    if _type_of(variable) is types.ModuleType:
-        return variable.as_python_constant().__name__
-    value = getattr(variable, "value", None)
-    return value.__module__ if isinstance(value, type) else ""
-
-
-def _loaded(tx: Any) -> Any:
-    """From Python 3.13, the marker of a call lies above what was loaded."""
-    return tx.stack[-2] if isinstance(tx.stack[-1], NullVariable) else tx.stack[-1]
-
-
-def _type_of(variable: Any) -> type:
-    try:
-        return variable.python_type()
-    except NotImplementedError:  # Dynamo's stand-in for a method has no type.
-        return types.MethodType
-
-
-def _is_state(variable: Any) -> bool:
-    kind = _type_of(variable)
-    is_library_code = _is_library(kind.__module__) and "__call__" in vars(kind)
-    return variable.source is not None and not (issubclass(kind, _DEFINITIONS) or is_library_code)
+def _require_none(names: Iterable[str]) -> None:
+    for name in names:
+        leave_to_eager(
+            "A custom backward reads outside state",
+            f"`{name}` may change between forward and backward; "
+            "to compile it, pass the value as an argument and put it on ctx.",
+        )

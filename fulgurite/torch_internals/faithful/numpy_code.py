@@ -25,12 +25,14 @@ from fulgurite.torch_internals.faithful.patching import (
     Correction,
     add_guard,
     around,
+    is_given,
     leave_to_eager,
 )
 
-_SCALARS = (np.float64, np.float32, np.int64, np.int32, np.bool_)
+_SCALARS = (np.float64, np.float32, np.float16, np.int64, np.int32, np.bool_)
+_CONSTANTS = (*_SCALARS, np.finfo, np.iinfo)
 # With the ufuncs, these are functions of their arguments alone.
-_PURE = (*_SCALARS, np.prod, np.sum, np.mean, np.max, np.min, np.round, np.clip)
+_PURE = (*_CONSTANTS, np.prod, np.sum, np.mean, np.max, np.min, np.round, np.clip)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _OPERATORS = {
     getattr(operator, name)
@@ -53,7 +55,7 @@ def corrections() -> Iterator[Correction]:
     yield patch.object(
         ConstantVariable,
         "is_base_literal",
-        staticmethod(lambda value: type(value) in _SCALARS or is_literal(value)),
+        staticmethod(lambda value: type(value) in _CONSTANTS or is_literal(value)),
     )
 
 
@@ -88,11 +90,13 @@ def _fold(function: Any, args: Any, tx: Any) -> Any:
             result = function(*values)
     except (ArithmeticError, TypeError, ValueError):  # Eager warns or raises.
         return _refuse()
-    return ConstantVariable.create(result) if type(result) in _SCALARS else _refuse()
+    return ConstantVariable.create(result) if type(result) in _CONSTANTS else _refuse()
 
 
 def _constant(variable: Any, tx: Any) -> Any:
     variable = variable.realize()
+    if isinstance(variable, NumpyVariable):  # As a constant, it would be Dynamo's imitation.
+        return variable.value
     if variable.is_python_constant():
         return variable.as_python_constant()
     if isinstance(variable, SymNodeVariable):
@@ -127,7 +131,7 @@ def _keep_scalar(initialize: Any, constant: Any, value: Any, **kwargs: Any) -> N
 
 
 def _load(reconstruct: Any, constant: Any, codegen: Any) -> None:
-    if type(constant.value) not in _SCALARS:
+    if type(constant.value) not in _CONSTANTS:
         return reconstruct(constant, codegen)
     return codegen.append_output(codegen.create_load_const_unchecked(constant.value))
 
@@ -139,7 +143,7 @@ def _as_operand(as_proxy: Any, constant: Any) -> Any:
 
 
 def _call_torch(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    if any(function.value is each for each in _CONSTRUCTORS) and "dtype" not in kwargs:
+    if any(function.value is each for each in _CONSTRUCTORS) and not is_given(kwargs, "dtype"):
         leaves: list[Any] = []
         VariableTracker.visit(leaves.append, (args, kwargs))
         if any(map(_is_scalar, leaves)):

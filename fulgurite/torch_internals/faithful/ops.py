@@ -19,7 +19,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.lists import SizeVariable
 from torch._prims_common import dtype_to_type, type_to_dtype
 
-from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
+from fulgurite.torch_internals.faithful.patching import Correction, around, is_given, leave_to_eager
 from fulgurite.torch_internals.indexing import with_positions_selected
 
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
@@ -113,12 +113,7 @@ def _full(rewrite: Any, function: Any, tx: Any, size: Any, fill_value: Any, **kw
     if isinstance(fill_value, TensorVariable):
         if fill_value.requires_grad or fill_value.ndim:
             leave_to_eager("torch.full with a tensor", "Only a plain scalar can be its value.")
-        is_given = (name in kwargs and not _is_none(kwargs[name]) for name in ("dtype", "out"))
-        if not any(is_given):
+        if not (is_given(kwargs, "dtype") or is_given(kwargs, "out")):
             number = dtype_to_type(fill_value.dtype)
             kwargs["dtype"] = ConstantVariable.create(type_to_dtype(number))
     return rewrite(function, tx, size, fill_value, **kwargs)
-
-
-def _is_none(variable: Any) -> bool:
-    return variable.is_python_constant() and variable.as_python_constant() is None

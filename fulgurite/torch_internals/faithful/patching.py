@@ -21,6 +21,13 @@ def leave_to_eager(construct: str, why: str) -> NoReturn:
     unimplemented(gb_type=construct, context="", explanation=why, hints=[])
 
 
+def is_given(kwargs: dict[str, Any], name: str) -> bool:
+    """Whether a traced call has this argument, and it is not None."""
+    value: Any = kwargs.get(name)
+    is_constant = value is not None and value.is_python_constant()
+    return (value.as_python_constant() if is_constant else value) is not None
+
+
 def add_guard(manager: Any, holds: Callable[[Any], bool], text: str) -> None:
     # The last argument came amid the pre-releases of torch 2.11, so no version tells.
     user_stack = (None,) if "arg2" in manager.add_lambda_guard.__doc__ else ()

@@ -1,13 +1,18 @@
-"""Python's own constructs: `round`, logging, `random` and generators."""
+"""Python's own constructs: `round`, `assert`, caches, `random` and generators."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 from unittest.mock import patch
+from warnings import catch_warnings
 
 import torch
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, user_defined
-from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
+from torch._dynamo.variables.functions import (
+    LocalGeneratorObjectVariable,
+    WrapperUserFunctionVariable,
+)
 from torch._dynamo.variables.misc import LoggingLoggerVariable, RandomVariable
 
 from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
@@ -15,7 +20,10 @@ from fulgurite.torch_internals.faithful.patching import Correction, around, leav
 
 def corrections() -> Iterator[Correction]:
     yield patch.object(torch.SymInt, "__round__", _round)
+    # It would become an op that raises another exception, and on a device only later.
+    yield torch._dynamo.config.patch(rewrite_assert_with_torch_assert=False)
     yield around(LoggingLoggerVariable, "call_method", _log)
+    yield around(WrapperUserFunctionVariable, "call_function", _call_cached)
     yield patch.object(RandomVariable, "is_supported_random_obj", staticmethod(lambda _: False))
     yield patch.object(RandomVariable, "__init__", _draw)
     yield patch.object(user_defined, "call_random_fn", _draw)
@@ -37,6 +45,31 @@ def _log(trace: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) ->
     if hasattr(method, "cache_info") and not kwargs and all(x.is_python_constant() for x in args):
         return ConstantVariable.create(method(*(x.as_python_constant() for x in args)))  # pyright: ignore
     return trace(logger, tx, name, args, kwargs)
+
+
+def _call_cached(trace: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo traces through an `lru_cache`. That is right if nobody can tell a hit from a miss."""
+    cached, written = function.wrapper_obj, []
+    if not hasattr(cached, "cache_info") or f"{cached.__module__}.".startswith("torch."):
+        return trace(function, tx, args, kwargs)
+
+    def note(check: Any, effects: Any, item: Any) -> Any:
+        written.append(item)
+        return check(effects, item)
+
+    given = [*function.self_args(), *args]
+    if all(x.is_python_constant() for x in (*given, *kwargs.values())):
+        with around(SideEffects, "check_allowed_side_effect", note), catch_warnings(record=True):
+            result = trace(function, tx, args, kwargs)
+        if result.is_python_constant() and not any(item.source for item in written):
+            value = result.as_python_constant()
+            positional = [x.as_python_constant() for x in given]
+            named = {name: x.as_python_constant() for name, x in kwargs.items()}
+            # The trace's own writes are yet to come, so only a right answer may enter the cache.
+            answers = (call(*positional, **named) for call in (cached.__wrapped__, cached))
+            if isinstance(value, Hashable) and all(answer == value for answer in answers):
+                return result
+    leave_to_eager("A cached function", "Dynamo would run it at every call.")
 
 
 def _draw(*_: Any, **__: Any) -> Any:

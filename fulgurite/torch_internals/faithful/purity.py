@@ -1,0 +1,151 @@
+"""Proves from its bytecode that a function reads nothing but its arguments and definitions.
+
+Modules, classes and functions count as definitions: nobody rebinds one between a forward and its
+backward. Whatever is not known to be harmless counts as state.
+"""
+
+import builtins
+import dis
+import enum
+import functools
+import inspect
+import numbers
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+from torch.autograd.function import FunctionCtx
+
+_LIBRARIES = {"torch", "numpy", "math", "cmath", "operator", "_operator", "functools", "_functools"}
+_LIBRARIES |= {"itertools", "contextlib", "typing", "builtins"}
+# They reach state by a name that is no part of the bytecode, or have an effect.
+_IMPURE = {"getattr", "hasattr", "vars", "globals", "eval", "exec", "open", "input", "print"}
+_IMPURE |= {"attrgetter", "methodcaller", "__import__"}
+IMMUTABLE = (
+    *(numbers.Number, str, bytes, range, slice, enum.Enum, types.NoneType, types.EllipsisType),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *(getattr(torch.distributed, name, str) for name in ("ProcessGroup", "ReduceOp")),
+)
+_VALUES = (torch.Tensor, torch.Size, torch.dtype, torch.device, torch.finfo, FunctionCtx)
+# Any other attribute of a value is one that somebody has put there.
+_ATTRIBUTES = {name for kind in (*_VALUES, list, dict, set, str, float) for name in dir(kind)}
+_ATTRIBUTES -= {"grad", "__dict__", "__getattribute__", "__class__"}
+_ATTRIBUTES_READ = ("LOAD_ATTR", "LOAD_METHOD")
+_REGISTERED = ("_backward_fn", "_setup_context_fn")
+
+
+def outside_state(value: Any, name: str) -> Iterator[str]:
+    """The names of the state that `value` is, or that calling it may read or write."""
+    return _Search().value(value, name, takes_ctx=True)
+
+
+class _Search:
+    def __init__(self) -> None:
+        self._seen: set[Any] = set()
+
+    def value(self, value: Any, name: str, *, takes_ctx: bool = False) -> Iterator[str]:
+        owner = getattr(value, "__self__", None)
+        if isinstance(value, types.FunctionType):
+            yield from self._function(value, takes_ctx)
+        elif isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            is_apply = value.__name__ == "apply"
+            yield from self.value(owner.forward, name, takes_ctx=True) if is_apply else [name]
+        elif isinstance(value, functools.partial):
+            for part in (value.func, *value.args, *value.keywords.values()):
+                yield from self._constant(part, name)
+        elif not _is_definition(value):
+            yield name
+
+    def _constant(self, value: Any, name: str) -> Iterator[str]:
+        """A value in a place that cannot be rebound, such as a default."""
+        for item in value if isinstance(value, tuple) else [value]:
+            if not isinstance(item, IMMUTABLE):
+                yield from self.value(item, name)
+
+    def _function(self, function: types.FunctionType, takes_ctx: bool) -> Iterator[str]:
+        if function in self._seen:
+            return
+        self._seen.add(function)
+        code, cells = function.__code__, _cells(function)
+        if _is_library(function.__globals__.get("__name__", "")):
+            # It may wrap a user's function, as `once_differentiable` and `register_autograd` do.
+            for cell in cells.values():
+                for part in (cell, *(getattr(cell, each, None) for each in _REGISTERED)):
+                    if isinstance(part, types.FunctionType | types.MethodType | functools.partial):
+                        yield from self.value(part, code.co_name, takes_ctx=takes_ctx)
+            return
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            yield from self._constant(default, f"a default of {code.co_name}")
+        contexts = {"ctx", *code.co_varnames[: takes_ctx and min(code.co_argcount, 1)]}
+        yield from self._code(code, vars(builtins) | function.__globals__, cells, contexts)
+
+    def _code(
+        self, code: types.CodeType, names: dict[str, Any], cells: dict[str, Any], contexts: set[str]
+    ) -> Iterator[str]:
+        cells = {name: cells[name] for name in code.co_freevars if name in cells}
+        for step, attributes in _steps(code):
+            kind, name = step.opname, step.argval
+            if kind == "LOAD_GLOBAL" or (kind == "LOAD_DEREF" and name in cells):
+                scope = names if kind == "LOAD_GLOBAL" else cells
+                yield from self._path(scope.get(name), name, attributes)
+            elif kind.endswith("_GLOBAL") or (kind.endswith("_DEREF") and name in cells):
+                yield name
+            elif kind == "IMPORT_NAME":
+                yield from () if _is_library(name) else [name]
+            elif isinstance(name, types.CodeType):
+                yield from self._code(name, names, cells, contexts)
+            else:
+                # From Python 3.13, one instruction may name two variables.
+                variable = name[-1] if "FAST" in kind and isinstance(name, tuple) else name
+                is_ctx = ("FAST" in kind or "DEREF" in kind) and variable in contexts
+                yield from (each for each in attributes[is_ctx:] if each not in _ATTRIBUTES)
+
+    def _path(self, value: Any, name: str, attributes: list[str]) -> Iterator[str]:
+        """A global or a closure's variable, and the attributes that are read from it."""
+        is_libraries = False
+        for attribute in attributes:
+            if not isinstance(value, type | types.ModuleType | torch._ops.OpOverloadPacket):
+                break
+            is_libraries = _is_definition(value)
+            value, name = getattr(value, attribute, None), f"{name}.{attribute}"
+        is_member = isinstance(value, enum.Enum) and "." in name
+        if not (is_member or (is_libraries and isinstance(value, IMMUTABLE))):
+            yield from self.value(value, name)
+
+
+def _steps(code: types.CodeType) -> list[tuple[dis.Instruction, list[str]]]:
+    """Each instruction, with the chain of attributes that is read from its result."""
+    steps: list[tuple[dis.Instruction, list[str]]] = []
+    for instruction in dis.get_instructions(code):
+        # At a jump's target the owner may come from elsewhere, as in `(a if c else b).scale`.
+        is_read = instruction.opname in _ATTRIBUTES_READ
+        if is_read and not instruction.is_jump_target:
+            steps[-1][1].append(instruction.argval)
+        elif instruction.opname != "EXTENDED_ARG":
+            steps.append((instruction, [instruction.argval] if is_read else []))
+    return steps
+
+
+def _cells(function: types.FunctionType) -> dict[str, Any]:
+    empty = types.CellType()
+    pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: None if cell == empty else cell.cell_contents for name, cell in pairs}
+
+
+def _is_library(module: str | None) -> bool:
+    parts = (module or "").split(".")
+    return parts[0] in _LIBRARIES and "random" not in parts
+
+
+def _is_definition(value: Any) -> bool:
+    """Whether it is an op, or a library's module, class or function in C."""
+    if isinstance(value, types.ModuleType):
+        return _is_library(value.__name__) or isinstance(value, torch._ops._OpNamespace)
+    if isinstance(value, CustomOpDef | torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return True
+    if inspect.ismethoddescriptor(value):
+        value = getattr(value, "__objclass__", None)
+    is_code = isinstance(value, type | types.BuiltinFunctionType)
+    return is_code and _is_library(value.__module__) and value.__name__ not in _IMPURE
