@@ -57,7 +57,8 @@ def _ops() -> Iterator[str]:
     yield (
         "Each overload in `torch.ops` is an op with its schema's arguments, such as\n"
         "`torch.aten.add.Tensor`. Each function of sizes is an op on symbolic scalars, such as\n"
-        "`torch.scalar.mul`. The others follow; `?` marks an argument with a default."
+        "`torch.scalar.mul`. `func.func`, `func.call` and `func.return` are MLIR's.\n"
+        "The others follow; `?` marks an argument with a default."
     )
     for dialect in ("torch", "prim", "fusion"):
         rows = ["| Op | Gradient rule | Meaning |", "|---|---|---|"]

@@ -1,6 +1,7 @@
 """Runs a Dynamo graph on fake tensors under a recorder."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterator
@@ -11,14 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, IntegerAttr, StringAttr, i64
+from xdsl.ir import Block
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.custom_function import record_custom_function
 from fulgurite.capture.locations import blame, location_of_node
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.torch.aten import aten
+from fulgurite.dialects.torch.outlining import OUTLINE
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import Location, Unsupported
+from fulgurite.torch_internals.faithful.regions import region_of
 
 _FLOAT_ARITHMETIC = {
     getattr(operator, name): name
@@ -34,7 +38,7 @@ class GraphRecorder:
         # The fake for each tensor that the graph holds as an attribute, by its id.
         self.held: dict[int, torch.Tensor] = {}
         self._autocasts: list[Any] = []
-        self._checkpoints = 0
+        self._checkpoints = itertools.count()
         self._saved: list[tuple[torch.Tensor, tuple[int, int]]] = []
 
     @contextmanager
@@ -85,8 +89,9 @@ class GraphRecorder:
             else:
                 self.recorder.target = node.target
                 try:
-                    env[node] = self._call(node, list(args), dict(kwargs))
-                    self.recorder.end_node()
+                    with self._marking_region(node):
+                        env[node] = self._call(node, list(args), dict(kwargs))
+                        self.recorder.end_node()
                 except Unsupported as reason:
                     blame(reason, node)
                     raise
@@ -144,12 +149,24 @@ class GraphRecorder:
             return F.linear(input, weight, bias)
         return self.recorder.record_whole(aten("linear"), input, weight, bias)
 
+    @contextmanager
+    def _marking_region(self, node: fx.Node) -> Iterator[None]:
+        """A nested region is recorded in line, where views and writes can be followed."""
+        block = self.recorder.builder.place
+        assert isinstance(block, Block)
+        before = block.last_op
+        yield
+        op, number = block.last_op, region_of(node)
+        while number is not None and op is not None and op is not before:
+            op.attributes[OUTLINE], op = StringAttr(f"region.{number}"), op.prev_op
+
     def _checkpoint(self, body: fx.GraphModule, args: list[Any]) -> Any:
         builder = self.recorder.builder
         outer = builder.provenance
         if outer.checkpoint is None:
-            builder.provenance = outer._replace(checkpoint=IntegerAttr(self._checkpoints, i64))
-            self._checkpoints += 1
+            builder.provenance = outer._replace(
+                checkpoint=IntegerAttr(next(self._checkpoints), i64)
+            )
             self.recorder.keeps = internals.checkpoint_policy(body)
         outputs = self.run(body, *args)
         builder.provenance = outer

@@ -19,7 +19,7 @@ from fulgurite.capture.legality import check_legality
 from fulgurite.capture.outputs import emit_outputs
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.replays import Draw, RandomOpWatcher, choose_rng
-from fulgurite.dialects.torch import autograd, boundary
+from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import Unsupported
@@ -69,6 +69,9 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
     _add_main(module, block, inputs)
     has_own_gradient = _has_gradients(block) and not recorder.samples_without_grad
     draw = choose_rng(module, has_own_gradient=has_own_gradient)
+    for func in functions.functions(module):
+        outlining.outline(module, func.body.block)
+        outlining.form_checkpoints(func.body.block)
     boxed = [index for index, each in enumerate(inputs) if each.is_boxed]
     return Captured(module, held, boxed, symbols.numbers, draw)
 

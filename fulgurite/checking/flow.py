@@ -9,9 +9,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from fulgurite.dialects import fusion
-from fulgurite.dialects.torch import autograd
+from fulgurite.dialects.torch import autograd, control
 from fulgurite.dialects.torch.aten import Aten
-from fulgurite.ir import functions
+from fulgurite.ir import calls, functions
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import can_have_grad
 from fulgurite.ir.value import Value
@@ -44,7 +44,9 @@ class Flow:
         for op in (op for op in module.walk() if isinstance(op, Op)):
             if fusion.is_fused(op):
                 block, passed = fusion.own_body(op), op.operands
-            elif op.operator is autograd.call:
+            elif op.operator is control.checkpoint:
+                block, passed = op.regions[0].block, op.operands
+            elif op.operator in (autograd.call, calls.call):
                 block, passed = autograd.callee(op, module).body.block, op.operands
             elif op.operator is autograd.attach:
                 block = autograd.callee(op, module).body.block

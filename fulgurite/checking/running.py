@@ -12,7 +12,7 @@ from xdsl.ir import BlockArgument, SSAValue
 
 from fulgurite import torch_internals as internals
 from fulgurite.dialects.text import TorchContext
-from fulgurite.dialects.torch import boundary
+from fulgurite.dialects.torch import boundary, outlining
 from fulgurite.ir import functions
 from fulgurite.ir.op import Effect, producer
 from fulgurite.ir.types import TensorType, has_grad
@@ -36,7 +36,7 @@ class Outcome:
 
 def with_same_samples(module: ModuleOp) -> ModuleOp:
     """A copy whose random ops are decomposed: they draw other numbers than ATen's do."""
-    copy = module.clone()
+    outlining.inline(copy := module.clone())
     funcs = functions.functions(copy)
     if any(op.effect is Effect.RANDOM for op in functions.bodies(copy)):
         # In a reference function, `decompose` touches only the draws.

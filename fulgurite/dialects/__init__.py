@@ -4,6 +4,7 @@ from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import (
     autograd,
     boundary,
+    control,
     decompositions,
     gradients,
     head_loss,
@@ -15,6 +16,7 @@ from fulgurite.dialects.torch import (
 __all__ = [
     "autograd",
     "boundary",
+    "control",
     "decompositions",
     "fusion",
     "gradients",

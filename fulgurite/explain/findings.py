@@ -115,7 +115,7 @@ def look_at(graph: Graph) -> Compiled | None:
         return None
     stated = {remark.unfused: remark.message for remark in remarks_of(executable.module)}
     reasons: dict[Op, str] = {}
-    for op in functions.bodies(executable.module):
+    for op in functions.bodies(executable.loaded):
         if (role := role_of(op)) is Role.LIBRARY:
             reasons[op] = "it is a library call by design"
         elif role is Role.UNFUSED:
@@ -124,7 +124,7 @@ def look_at(graph: Graph) -> Compiled | None:
         if launcher.refusal is not None:
             reasons[region] = launcher.refusal
     targets = {region: launcher.target for region, launcher in executable.launchers.items()}
-    return Compiled(graph, executable.module, reasons, targets, replays_of(executable))
+    return Compiled(graph, executable.loaded, reasons, targets, replays_of(executable))
 
 
 def _why_no_pass_saw(op: Op, graph: Graph) -> str:

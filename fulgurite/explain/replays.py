@@ -26,7 +26,7 @@ class Replayed:
 
 def replays_of(executable: Executable) -> tuple[Replayed, ...]:
     found: list[Replayed] = []
-    for func, direction in directions(executable.module).items():
+    for func, direction in directions(executable.loaded).items():
         name, stated = func.sym_name.data, func.attributes.get(NOT_RECORDED)
         if (replayer := executable.replayers.get(func)) is not None:
             counts = replayer.captures, replayer.replays, dict(replayer.plain_calls)

@@ -11,9 +11,9 @@ from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import module_of
 from fulgurite.ir.shape_env import ShapeEnv
 
-# Marks the ops of a `torch.utils.checkpoint` region, with the region's number.
+# Marks the ops of a `torch.checkpoint` region that has been inlined, with the region's number.
 CHECKPOINT = "torch.checkpoint"
-# Marks those among them whose results a selective policy keeps.
+# Marks those ops of such a region whose results a selective policy keeps.
 KEPT = "torch.kept"
 
 AnyOp = TypeVar("AnyOp", bound=Operation)
@@ -55,8 +55,8 @@ class Builder:
         op.location = self.provenance.location
         if self.provenance.checkpoint is not None:
             op.attributes[CHECKPOINT] = self.provenance.checkpoint
-            if self.provenance.kept:
-                op.attributes[KEPT] = UnitAttr()
+        if self.provenance.kept:
+            op.attributes[KEPT] = UnitAttr()
         if isinstance(self.place, Block):
             self.place.add_op(op)
         else:

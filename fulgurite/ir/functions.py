@@ -47,7 +47,25 @@ def body(func: FuncOp) -> list[Op]:
 
 def bodies(module: ModuleOp) -> list[Op]:
     """The ops of all the functions that a pass should rewrite, in order."""
-    return [op for func in functions(module) for op in body(func)]
+    return [op for func in functions(module) for op in _nested_ops(func.body.block)]
+
+
+def blocks(func: FuncOp) -> list[Block]:
+    """The block of a function, and those inside it that are no kernel's, such as a checkpoint's."""
+    inner = (block for op in _nested_ops(func.body.block) for block in _program_blocks(op))
+    return [func.body.block, *inner]
+
+
+def _nested_ops(block: Block) -> Iterator[Op]:
+    for op in ops_of(block):
+        yield op
+        if op.regions:
+            for inner in _program_blocks(op):
+                yield from _nested_ops(inner)
+
+
+def _program_blocks(op: Op) -> list[Block]:
+    return [region.block for region in op.regions if op.name.startswith("torch.")]
 
 
 def ops_of(block: Block) -> list[Op]:
@@ -183,5 +201,5 @@ def replace_op(op: Operation, values: Sequence[SSAValue]) -> None:
 
 def erase_dead_ops(block: Block) -> None:
     for op in reversed(ops_of(block)):
-        if op.effect is Effect.NONE and all(r.first_use is None for r in op.results):
+        if all(r.first_use is None for r in op.results) and op.effect is Effect.NONE:
             block.erase_op(op)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 from xdsl.dialects.builtin import FileLineColLoc, FusedLoc, ModuleOp
-from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -164,30 +164,20 @@ class Op(Operation):
 
 
 def effect_of(op: Operation) -> Effect:
-    """The effect of any op that can stand in a function. A call has that of its callee."""
+    """The effect of any op that can stand in a function."""
     if isinstance(op, Op):
         return op.effect
-    if isinstance(op, CallOp):
-        return effect_of_region(callee_of(op).body)
     return Effect.NONE if isinstance(op, ReturnOp) else Effect.OBSERVABLE
 
 
 def is_foreign(op: Operation) -> bool:
     """Whether an op in a function is of another xDSL dialect. Nothing is known about it."""
-    return not isinstance(op, Op | CallOp | ReturnOp)
+    return not isinstance(op, Op | ReturnOp)
 
 
 def effect_of_region(region: Region) -> Effect:
     ops = (op for block in region.blocks for op in block.ops)
     return max(map(effect_of, ops), default=Effect.NONE)
-
-
-def callee_of(call: CallOp) -> FuncOp:
-    name = call.callee.string_value()
-    for func in module_of(call).ops:
-        if isinstance(func, FuncOp) and func.sym_name.data == name:
-            return func
-    raise InvalidIR(f"the module has no function @{name}")
 
 
 def argument_for(operand: SSAValue) -> Any:

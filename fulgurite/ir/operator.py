@@ -44,6 +44,8 @@ class Operator:
     # It stands beside the functions of a module, and its first argument is its name.
     is_symbol: bool = False
     infers_slowly: bool = False
+    # The class whose `print` and `parse` its ops use.
+    syntax: type[Op] = Op
 
     def __attrs_post_init__(self) -> None:
         OPERATORS[self.name] = self
@@ -64,7 +66,9 @@ class Operator:
             IsTerminator(): self.is_terminator,
         }
         traits = OpTraits(lambda: tuple(trait for trait, has in wanted.items() if has))
-        return type(self.name, (Op,), {"name": self.name, "operator": self, "traits": traits})
+        return type(
+            self.name, (self.syntax,), {"name": self.name, "operator": self, "traits": traits}
+        )
 
     def effect_of(self, op: Op) -> Effect:
         """The operator's own effect, or that of an op in the regions if it is stronger."""

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from xdsl.dialects.builtin import DictionaryAttr, FloatAttr, IntegerAttr, ModuleOp, StringAttr
-from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
-from fulgurite.ir import functions, layouts, sizes
+from fulgurite.ir import calls, functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, Unsupported, require
 from fulgurite.ir.literals import OPERAND, LiteralAttr
-from fulgurite.ir.op import Op, callee_of, location_of
+from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.proofs import is_polynomial
 from fulgurite.ir.registry import is_registered_type
@@ -107,7 +107,7 @@ class Verifier:
         self._op: Operation = module
         self._seen_types: set[Attribute] = set()
         self._scalar_steps: dict[SSAValue, int] = {}
-        self._calls: list[tuple[FuncOp, CallOp]] = []
+        self._calls: list[tuple[FuncOp, Op]] = []
         # Each op that has passed, with all that its type rule and its strides were checked on.
         self._passed: dict[Operation, tuple[object, ...]] = {}
         self._hints: Attribute | None = None
@@ -258,15 +258,13 @@ class Verifier:
         if not defined.issuperset(op.operands):
             raise InvalidIR(f"{op.name} uses a value that is not defined before it")
         if isinstance(op, Op):
+            if op.operator is calls.call and isinstance(owner, FuncOp):
+                self._calls.append((owner, op))
             self._verify_op(op)
             for region in op.regions:
                 self._op, around = op, set[SSAValue]() if op.operator.isolated else defined
                 self._verify_arguments(region.block)
                 self._verify_block(owner, region.block, around)
-        elif isinstance(op, CallOp):
-            self._verify_call(op)
-            if isinstance(owner, FuncOp):
-                self._calls.append((owner, op))
         elif isinstance(op, ReturnOp):
             require(op.next_op is None, "func.return must be the last op of its block")
             require(isinstance(op.parent_op(), FuncOp), "func.return can end only a function")
@@ -369,27 +367,15 @@ class Verifier:
                 stated = found.shape if isinstance(found, TensorType) else found.data.value
                 self._symbols |= sizes.symbols_in(stated)
 
-    def _verify_call(self, call: CallOp) -> None:
-        callee = callee_of(call)
-        signature, name = callee.function_type, callee.sym_name.data
-        for verb, stated, given in (
-            ("takes", signature.inputs.data, call.operand_types),
-            ("returns", signature.outputs.data, call.result_types),
-        ):
-            if not _agree(stated, given, self._shape_env.equal):
-                raise InvalidIR(f"@{name} {verb} {format_types(stated)}, not {format_types(given)}")
-        require(not any(map(is_static, call.result_types)), "a call cannot give a static scalar")
-        self._scan(call.result_types)
-
     def _verify_no_recursion(self) -> None:
         callees: dict[FuncOp, list[FuncOp]] = {}
         for caller, call in self._calls:
-            callees.setdefault(caller, []).append(callee_of(call))
+            callees.setdefault(caller, []).append(calls.callee(call))
         try:
             graphlib.TopologicalSorter(callees).prepare()
         except graphlib.CycleError as error:
             cycle: list[FuncOp] = error.args[1][::-1]
-            self._op = next(c for f, c in self._calls if [f, callee_of(c)] == cycle[:2])
+            self._op = next(c for f, c in self._calls if [f, calls.callee(c)] == cycle[:2])
             chain = " calls ".join(f"@{func.sym_name.data}" for func in cycle)
             raise InvalidIR(f"a function cannot be recursive, but {chain}") from None
 
@@ -428,3 +414,15 @@ class Verifier:
                 f"no argument of @main gives a value to the symbol {unbound[0]}; use it as a size "
                 f'of an argument, or mark a scalar argument {{torch.symbol = "{unbound[0]}"}}'
             )
+
+
+@verifier(calls.call)
+def _(call: Op, module: ModuleOp) -> None:
+    callee = calls.callee(call, module)
+    signature, name = callee.function_type, callee.sym_name.data
+    for verb, stated, given in (
+        ("takes", signature.inputs.data, call.operand_types),
+        ("returns", signature.outputs.data, call.result_types),
+    ):
+        if tuple(stated) != tuple(given):
+            raise InvalidIR(f"@{name} {verb} {format_types(stated)}, not {format_types(given)}")

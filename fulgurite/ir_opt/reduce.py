@@ -16,6 +16,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, SSAValue
 
 from fulgurite.dialects import fusion
+from fulgurite.dialects.torch.outlining import erase_unused_functions, is_known_everywhere
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Diagnostic, InvalidIR
 from fulgurite.ir.op import Op, producer
@@ -23,8 +24,6 @@ from fulgurite.ir.types import TensorType, scalar_type
 from fulgurite.ir.verifier import verify
 from fulgurite.ir_opt.session import PipelineFailed, Session
 from fulgurite.ir_opt.watching import Watcher
-from fulgurite.passes.autodiff.partition import is_known_everywhere
-from fulgurite.passes.dce import erase_unused_functions
 
 
 def reduce(module: ModuleOp, session: Session) -> ModuleOp:

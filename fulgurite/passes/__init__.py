@@ -11,6 +11,7 @@ from fulgurite.passes.dce import DCE
 from fulgurite.passes.decompose import Decompose
 from fulgurite.passes.default import Default
 from fulgurite.passes.fusion.fuse import Fuse
+from fulgurite.passes.inlining import Inline, Outline
 from fulgurite.passes.lower import Lower, LowerToC, LowerToNvFuser, LowerToTriton, OutlineKernels
 from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
@@ -28,10 +29,12 @@ __all__ = [
     "Decompose",
     "Default",
     "Fuse",
+    "Inline",
     "Lower",
     "LowerToC",
     "LowerToNvFuser",
     "LowerToTriton",
+    "Outline",
     "OutlineKernels",
     "PadProducts",
     "RecoverAttention",

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block
 from xdsl.passes import ModulePass
 
 from fulgurite.ir import functions
@@ -24,11 +24,12 @@ class CSE(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in functions.functions(op):
-            _merge_equal_ops(func)
+            for block in functions.blocks(func):
+                _merge_equal_ops(block)
 
 
-def _merge_equal_ops(func: FuncOp) -> None:
-    ops = functions.body(func)
+def _merge_equal_ops(block: Block) -> None:
+    ops = functions.ops_of(block)
     kept_apart = {op for op in ops if any(map(has_grad, op.result_types))}
     if kept_apart:
         # Merged with a value that backward needs, a result could no longer be overwritten.

@@ -4,9 +4,8 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from fulgurite.dialects import fusion
+from fulgurite.dialects.torch.outlining import erase_unused_functions
 from fulgurite.ir import functions
-from fulgurite.ir.literals import FunctionRef
 
 
 @dataclass(frozen=True)
@@ -20,17 +19,6 @@ class DCE(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in functions.functions(op):
-            functions.erase_dead_ops(func.body.block)
+            for block in reversed(functions.blocks(func)):
+                functions.erase_dead_ops(block)
         erase_unused_functions(op)
-
-
-def erase_unused_functions(module: ModuleOp) -> None:
-    by_name = {func.sym_name.data: func for func in functions.all_functions(module)}
-    waiting = ["main"] if "main" in by_name else list(by_name)
-    while waiting:
-        if func := by_name.pop(waiting.pop(), None):
-            firsts = (op.literals[0] for op in functions.body(func) if op.literals)
-            waiting += [first.name for first in firsts if isinstance(first, FunctionRef)]
-    for func in by_name.values():
-        module.body.block.erase_op(func)
-    fusion.erase_unused_kernels(module)

@@ -14,6 +14,7 @@ from fulgurite.passes.chunk_loss import ChunkLoss
 from fulgurite.passes.cse import CSE
 from fulgurite.passes.decompose import Decompose
 from fulgurite.passes.fusion.fuse import Fuse
+from fulgurite.passes.inlining import Inline
 from fulgurite.passes.lower import Lower
 from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
@@ -37,6 +38,7 @@ class Default(ModulePass):
 
     def passes(self) -> Sequence[ModulePass]:
         return (
+            Inline(),
             Canonicalize(),
             RecoverAttention(),
             ChunkLoss(),

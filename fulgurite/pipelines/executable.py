@@ -11,7 +11,7 @@ from xdsl.dialects.func import FuncOp
 
 from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion
-from fulgurite.dialects.torch import autograd, boundary, collectives
+from fulgurite.dialects.torch import autograd, boundary, collectives, outlining
 from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.ir import functions
 from fulgurite.ir.errors import InvalidIR
@@ -25,6 +25,7 @@ from fulgurite.lowering.host.kernels import load_call, load_kernels
 from fulgurite.lowering.host.nodes import link_attach
 from fulgurite.lowering.host.stages import stages_of
 from fulgurite.passes.cuda_graphs import RECORDINGS
+from fulgurite.passes.inlining import nested_op
 from fulgurite.runtime.cuda_graphs import Replayer
 from fulgurite.runtime.functions import FailedWithoutEffect, Function
 from fulgurite.runtime.pool import POOL
@@ -39,7 +40,11 @@ class Executable:
         if foreign := functions.foreign_op(module):
             message = f"{foreign.name} is of an unknown dialect, and cannot run"
             raise InvalidIR(message, location_of(foreign))
-        self.module, self.launchers = module, load_kernels(module)
+        self.module = module
+        if nested_op(module):
+            outlining.inline(module := module.clone())
+        # What runs: a copy, if the module needed more passes for that.
+        self.loaded, self.launchers = module, load_kernels(module)
         main = functions.lookup(module, "main")
         ops = functions.body(main)
         self.signature = Signature(module)
@@ -87,13 +92,13 @@ class Executable:
         function, limit = self._write(func, copied), func.attributes.get(RECORDINGS)
         if not isinstance(limit, IntegerAttr):
             return function
-        self.replayers[func] = link_replayer(function, op, self.module, limit.value.data)
+        self.replayers[func] = link_replayer(function, op, self.loaded, limit.value.data)
         return self.replayers[func]
 
     def _write_backward(self, op: Op, func: FuncOp) -> Function | StagedBackward:
         block = func.body.block
         copied = ownership.shared_returns(block, len(op.results))
-        if RECORDINGS in func.attributes or len(stages := stages_of(op, self.module)) == 1:
+        if RECORDINGS in func.attributes or len(stages := stages_of(op, self.loaded)) == 1:
             return self._write_callee(op, func, copied)
         function = write_stages(block, func.sym_name.data, self._link, stages, copied)
         return StagedBackward(function, stages, op.values[0].device)
@@ -105,12 +110,12 @@ class Executable:
             return functools.partial(collectives.run_blocking, op.operator)  # pyright: ignore
         if op.operator not in (autograd.call, autograd.attach, autograd.tape):
             return load_call(op)
-        callee = autograd.callee(op, self.module)
+        callee = autograd.callee(op, self.loaded)
         if op.operator is autograd.call:
             copied = ownership.unsafe_to_save(callee)
             return functools.partial(_call, self._write_callee(op, callee, copied))
         if op.operator is autograd.attach:
-            return link_attach(op, self._write_backward(op, callee), self.module)
+            return link_attach(op, self._write_backward(op, callee), self.loaded)
         return self._link_tape(op, callee)
 
     def _link_tape(self, op: Op, callee: FuncOp) -> Callable[..., Sequence[Tape]]:

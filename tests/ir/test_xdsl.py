@@ -91,7 +91,7 @@ def test_the_generic_form_round_trips():
         ('%y = "prim.exp"(%x, %x) <{args = #torch.literal<[?]>}> : (!t, !t) -> !t', "2 operands"),
         ('%y = "prim.exq"(%x) : (!t) -> !t', "there is no op prim.exq"),
         ('%y = "torch.aten.from_file.default"() : () -> !t', "text cannot use"),
-        ('%y = "func.call"(%x) : (!t) -> !t', "callee"),
+        ('%y = "func.call"(%x) : (!t) -> !t', "func.call needs"),
         ('%y = "other.op"(%y) : (!t) -> !t', "not defined before"),
     ],
 )

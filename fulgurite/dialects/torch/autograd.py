@@ -9,8 +9,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fulgurite.dialects.torch.aten import aten, view
-from fulgurite.ir import functions
 from fulgurite.ir.builder import shape_env
+from fulgurite.ir.calls import callee
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Effect, Op, Parameter, producer
@@ -130,14 +130,6 @@ def fit_gradient(grad: Value, primal: TensorType) -> Value:
     if (grad.dtype, grad.device) != (primal.dtype, primal.device):
         grad = aten("_to_copy")(grad, dtype=primal.dtype, device=primal.device)
     return view(grad, primal.shape)
-
-
-def callee(op: Op, module: ModuleOp) -> FuncOp:
-    """The function that a `call`, `tape` or `attach` names."""
-    name = op.literals[0]
-    if not isinstance(name, FunctionRef):
-        raise InvalidIR(f"{op.name} needs a function, such as @forward, got {name!r}")
-    return functions.lookup(module, name.name)
 
 
 def _types(values: Any, what: str) -> list[Attribute]:

@@ -8,7 +8,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fulgurite.dialects.torch import autograd, boundary
+from fulgurite.dialects.torch import autograd, boundary, outlining
+from fulgurite.dialects.torch.outlining import erase_unused_functions
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.contracts import Property
@@ -21,7 +22,6 @@ from fulgurite.passes.autodiff.partition import Split, add_forward
 from fulgurite.passes.autodiff.reference import add_reference
 from fulgurite.passes.autodiff.saved_by_eager import mark_what_eager_saves
 from fulgurite.passes.autodiff.vjp import Sweep
-from fulgurite.passes.dce import erase_unused_functions
 
 
 def _undifferentiated(module: ModuleOp) -> Op | None:
@@ -45,6 +45,7 @@ class Autodiff(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         main = functions.lookup(op, "main")
+        outlining.inline(op)
         ops = boundary.computation(main)
         done = any(each.operator is autograd.call for each in ops)
         if not done and any(has_grad(type) for each in ops for type in each.result_types):

@@ -8,7 +8,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, OpResult, SSAValue
 
-from fulgurite.dialects.torch import autograd, scalars
+from fulgurite.dialects.torch import autograd
+from fulgurite.dialects.torch.outlining import isolate
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
@@ -66,7 +67,7 @@ class Split:
         for backward in self.nodes:
             functions.erase_dead_ops(backward.body.block)
             extra = (also or {}).get(backward, ())
-            saved[backward] = _capture(backward.body.block, extra)
+            saved[backward] = isolate(backward.body.block, extra)
             backward.update_function_type()
         outside = self._extend_forward([value for values in saved.values() for value in values])
         for backward, values in saved.items():
@@ -111,34 +112,3 @@ def add_forward(
     forward = functions.add_function(module, "forward", block)
     forward.arg_attrs = main.arg_attrs
     return forward, mapping
-
-
-def foreign_values(block: Block) -> list[SSAValue]:
-    """What the ops of a block use from another function."""
-    operands = dict.fromkeys(operand for op in block.ops for operand in op.operands)
-    return [
-        x for x in operands if block is not (x.op.parent if isinstance(x, OpResult) else x.owner)
-    ]
-
-
-def is_known_everywhere(value: SSAValue) -> bool:
-    """Static scalars and sizes are written again where they are needed, and never passed."""
-    source = producer(value)
-    return source is not None and source.operator in (scalars.constant, scalars.size)
-
-
-def _capture(block: Block, extra: Sequence[SSAValue]) -> list[SSAValue]:
-    saved: list[SSAValue] = []
-    local: dict[SSAValue, SSAValue] = {}
-    for value in dict.fromkeys((*foreign_values(block), *extra)):
-        if is_known_everywhere(value):
-            assert isinstance(value, OpResult) and block.first_op is not None
-            block.insert_op_before(value.op.clone(local), block.first_op)
-        else:
-            local[value] = block.insert_arg(value.type, len(saved))
-            local[value].name_hint = value.name_hint
-            saved.append(value)
-    for op in block.ops:
-        if any(operand in local for operand in op.operands):
-            op.operands = [local.get(operand, operand) for operand in op.operands]
-    return saved

@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite.dialects import fusion, prim
-from fulgurite.dialects.torch import boundary
+from fulgurite.dialects.torch import boundary, outlining
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Op, module_of, producer
@@ -35,6 +35,7 @@ class Fuse(ModulePass):
     establishes = Property("every op that a kernel can compute is in a fusion.region", _unfused)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        outlining.inline(op, keep_calls=True)
         for func in functions.functions(op):
             if any(map(prim.kind_of, func.body.block.ops)):
                 functions.erase_dead_ops(func.body.block)

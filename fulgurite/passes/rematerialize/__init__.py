@@ -7,9 +7,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
+from fulgurite.dialects.torch.outlining import free_values
 from fulgurite.ir import functions
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.passes.autodiff.partition import Split, foreign_values
+from fulgurite.passes.autodiff.partition import Split
 from fulgurite.passes.rematerialize.budget import meet_budget, parse_budget
 from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.cut import Network
@@ -53,7 +54,7 @@ class Rematerialize(ModulePass):
             offer_compressed_residuals(block, split.forward.body.block)
             functions.erase_dead_ops(block)
         costs = Costs(split.forward, blocks, ShapeEnv(op))
-        needed = list(dict.fromkeys(x for block in blocks for x in foreign_values(block)))
+        needed = list(dict.fromkeys(x for block in blocks for x in free_values(block)))
         network = Network(needed, costs.fuses_or_must)
         saved = without_cheap_recomputations(*network.walk(network.cut(costs.of_saving)), costs)
         if self.budget is not None:

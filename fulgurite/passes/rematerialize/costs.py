@@ -9,13 +9,13 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch import boundary, saving
 from fulgurite.dialects.torch.library import operations_in
+from fulgurite.dialects.torch.outlining import is_known_everywhere
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT
 from fulgurite.ir.functions import storage_root
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.partition import is_known_everywhere
 from fulgurite.passes.fusion.grouping import Partition
 
 # The cost of saving a value, as a multiple of its bytes.

@@ -7,11 +7,11 @@ from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch import random
+from fulgurite.dialects.torch.outlining import free_values, is_known_everywhere
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT, Builder, Provenance
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.partition import foreign_values, is_known_everywhere
 
 
 def offer_compressed_residuals(backward: Block, forward: Block) -> None:
@@ -55,7 +55,7 @@ class Recomputer:
     def complete(self, block: Block) -> list[Op]:
         """Copy in and list the forward ops that a block needs, each just before its first use."""
         repeated: list[Op] = []
-        missing = set(foreign_values(block)) - self._saved
+        missing = set(free_values(block)) - self._saved
         copies: dict[SSAValue, SSAValue] = {}
         for op in list(block.ops):
             waiting = [operand for operand in op.operands if operand in missing]

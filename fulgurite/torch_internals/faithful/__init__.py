@@ -13,13 +13,14 @@ from fulgurite.torch_internals.faithful import (
     numpy_code,
     ops,
     python,
+    regions,
 )
 
 
 @contextlib.contextmanager
 def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for module in (python, containers, floats, numpy_code, ops, custom_functions):
+        for module in (python, containers, floats, numpy_code, ops, custom_functions, regions):
             for correction in module.corrections():
                 stack.enter_context(correction)
         yield

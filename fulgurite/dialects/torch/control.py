@@ -1,0 +1,47 @@
+"""The ops of the `torch` dialect that hold a part of the program as a region."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute
+
+from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.op import Effect, Op, Parameter
+from fulgurite.ir.operator import Operator, operator
+from fulgurite.ir.value import Value
+from fulgurite.ir.verifier import format_types, verifier
+
+# A call of `torch.utils.checkpoint`. Its block takes the operands and yields the results. Backward
+# runs its ops again, so that forward saves nothing of them but those marked `torch.kept`.
+checkpoint = Operator("torch.checkpoint", (Parameter("inputs"),), None, variadic=True, regions=1)
+
+# In a joint function, the backward of one autograd node. Its block takes cotangents and yields
+# gradients, and uses the values of forward directly. Partitioning makes a function of it.
+pullback = Operator("torch.pullback", (), None, effect=Effect.OBSERVABLE, regions=1, isolated=False)
+
+
+@operator("torch.yield", variadic=True, is_terminator=True)
+def yield_(*values: Value) -> Sequence[Attribute]:
+    """Ends the block of a `torch.checkpoint` or a `torch.pullback`."""
+    return ()
+
+
+@verifier(pullback)
+def _verify_end(op: Op, module: ModuleOp) -> None:
+    last = op.regions[0].block.last_op
+    if not isinstance(last, Op) or last.operator is not yield_:
+        raise InvalidIR(f"{op.name} must end in torch.yield")
+
+
+@verifier(checkpoint)
+def _(op: Op, module: ModuleOp) -> None:
+    _verify_end(op, module)
+    block = op.regions[0].block
+    assert block.last_op is not None
+    for verb, inside, outside in (
+        ("takes", block.arg_types, op.operand_types),
+        ("yields", block.last_op.operand_types, op.result_types),
+    ):
+        if tuple(inside) != tuple(outside):
+            found = f"{format_types(inside)}, not {format_types(outside)}"
+            raise InvalidIR(f"the block of torch.checkpoint {verb} {found}")

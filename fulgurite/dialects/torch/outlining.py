@@ -1,0 +1,197 @@
+"""Moves ops into a function or a region of their own, and back."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr, i64
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
+
+from fulgurite.dialects import fusion
+from fulgurite.dialects.torch import control, scalars
+from fulgurite.ir import calls, functions
+from fulgurite.ir.builder import CHECKPOINT
+from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.literals import FunctionRef
+from fulgurite.ir.op import Op, location_of, producer
+from fulgurite.ir.value import Value
+
+# Marks the ops that `outline` moves into one function. That takes its name up to the first dot.
+OUTLINE = "torch.outline"
+
+# From a block without its terminator, what it takes and what it gives, to the op that runs it.
+Wrap = Callable[[Block, Sequence[Value], Sequence[Value]], Op]
+
+
+def is_known_everywhere(value: SSAValue) -> bool:
+    """Static scalars and sizes are written again where they are needed, and never passed."""
+    source = producer(value)
+    return source is not None and source.operator in (scalars.constant, scalars.size)
+
+
+def free_values(block: Block) -> list[SSAValue]:
+    """What the ops of a block use from outside it."""
+    operands = dict.fromkeys(operand for op in block.ops for operand in op.operands)
+    return [
+        x for x in operands if block is not (x.op.parent if isinstance(x, OpResult) else x.owner)
+    ]
+
+
+def isolate(block: Block, also: Sequence[SSAValue] = ()) -> list[SSAValue]:
+    """Turn the block's free values, and `also`, into its first arguments. Returns those values."""
+    passed: list[SSAValue] = []
+    local: dict[SSAValue, SSAValue] = {}
+    for value in dict.fromkeys((*free_values(block), *also)):
+        if is_known_everywhere(value):
+            assert isinstance(value, OpResult) and block.first_op is not None
+            block.insert_op_before(value.op.clone(local), block.first_op)
+        else:
+            local[value] = block.insert_arg(value.type, len(passed))
+            local[value].name_hint = value.name_hint
+            passed.append(value)
+    for op in block.ops:
+        if any(operand in local for operand in op.operands):
+            op.operands = [local.get(operand, operand) for operand in op.operands]
+    return passed
+
+
+def move_out(first: Op, last: Op, wrap: Wrap) -> Op:
+    """Replace the ops from `first` to `last` by the one op that `wrap` makes of them."""
+    outer, end, block = first.parent, last.next_op, Block()
+    assert outer is not None and end is not None
+    for op in list(_span(first, last)):
+        if not any(map(is_known_everywhere, op.results)):
+            op.detach()
+            block.add_op(op)
+    leaving = {
+        result: uses
+        for op in block.ops
+        for result in op.results
+        if (uses := [use for use in result.uses if use.operation.parent is not block])
+    }
+    new = wrap(block, list(map(Value, isolate(block))), list(map(Value, leaving)))
+    new.location = first.location
+    outer.insert_op_before(new, end)
+    for result, uses in zip(new.results, leaving.values(), strict=True):
+        for use in uses:
+            use.operation.operands[use.index] = result
+    return new
+
+
+def _span(first: Operation, last: Operation) -> Iterable[Operation]:
+    while first is not last:
+        yield first
+        assert first.next_op is not None
+        first = first.next_op
+    yield last
+
+
+def _take_marks(block: Block, name: str) -> dict[Attribute, list[Op]]:
+    """The ops that bear each value of the attribute `name`, which they lose."""
+    marked: defaultdict[Attribute, list[Op]] = defaultdict(list)
+    for op in functions.ops_of(block):
+        if (mark := op.attributes.pop(name, None)) is not None:
+            marked[mark].append(op)
+    return marked
+
+
+def _computing(ops: Iterable[Op], block: Block) -> list[Op]:
+    """Capture emits a view or a constant when it is first read, which may be far from its line."""
+    return [op for op in ops if op.parent is block and op.operands and not op.operator.is_view]
+
+
+def form_checkpoints(block: Block) -> None:
+    """Gather the ops that are marked with each checkpoint's number into its region."""
+
+    def wrap(body: Block, inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
+        body.add_op(control.yield_.create([outputs], ()))
+        op = control.checkpoint.create([inputs], [output.ssa.type for output in outputs])
+        op.add_region(Region(body))
+        return op
+
+    for marked in _take_marks(block, CHECKPOINT).values():
+        if ops := _computing(marked, block):
+            move_out(ops[0], ops[-1], wrap)
+    functions.erase_dead_ops(block)
+
+
+def outline(module: ModuleOp, block: Block) -> None:
+    """Make a call of each stretch of the block that is marked `torch.outline`."""
+    for mark, marked in _take_marks(block, OUTLINE).items():
+        if not isinstance(mark, StringAttr):
+            raise InvalidIR(f"{OUTLINE} needs a name in quotes, got {mark}", location_of(marked[0]))
+        if ops := [op for op in marked if op.parent is block]:
+            _outline(module, ops, mark.data.partition(".")[0])
+    functions.erase_dead_ops(block)
+
+
+def _outline(module: ModuleOp, ops: Sequence[Op], name: str) -> None:
+    def wrap(body: Block, inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
+        body.add_op(ReturnOp(*(output.ssa for output in outputs)))
+        # A checkpoint around the whole call stays outside, so that the layers' bodies are equal.
+        marks = {op.attributes.get(CHECKPOINT) for op in _computing(functions.ops_of(body), body)}
+        around = marks.pop() if len(marks) == 1 else None
+        if around is not None:
+            _take_marks(body, CHECKPOINT)
+        form_checkpoints(body)
+        callee = _equal_function(module, body) or functions.add_function(module, name, body)
+        types = [output.ssa.type for output in outputs]
+        op = calls.call.create([calls.reference_to(callee), inputs], types)
+        if around is not None:
+            op.attributes[CHECKPOINT] = around
+        return op
+
+    move_out(ops[0], ops[-1], wrap)
+
+
+def _equal_function(module: ModuleOp, body: Block) -> FuncOp | None:
+    candidates = (func for func in functions.functions(module) if func.sym_name.data != "main")
+    return next((f for f in candidates if f.body.block.is_structurally_equivalent(body)), None)
+
+
+def inline(module: ModuleOp, *, keep_calls: bool = False) -> None:
+    """Replace each call by its callee's ops, and each checkpoint by its own, marked as such."""
+    ops = functions.bodies(module)
+    marks = (op.attributes.get(CHECKPOINT) for op in ops)
+    taken = [mark.value.data for mark in marks if isinstance(mark, IntegerAttr)]
+    numbers = itertools.count(max(taken, default=-1) + 1)
+    wanted = (control.checkpoint,) if keep_calls else (control.checkpoint, calls.call)
+    waiting = [op for func in functions.functions(module) for op in functions.body(func)][::-1]
+    while waiting:
+        if (op := waiting.pop()).operator not in wanted:
+            continue
+        mark = op.attributes.get(CHECKPOINT)
+        if op.operator is control.checkpoint and mark is None:
+            mark = IntegerAttr(next(numbers), i64)
+        body = op.regions[0].block if op.regions else calls.callee(op, module).body.block
+        waiting += reversed(_splice(op, body, mark))
+    if any(op.operator in wanted for op in ops):
+        erase_unused_functions(module)
+
+
+def _splice(op: Op, body: Block, checkpoint: Attribute | None) -> list[Op]:
+    assert op.parent is not None
+    mapping: dict[SSAValue, SSAValue] = dict(zip(body.args, op.operands, strict=True))
+    *copies, end = (inner.clone(mapping) for inner in body.ops)
+    if checkpoint is not None:
+        for copy in copies:
+            copy.attributes[CHECKPOINT] = checkpoint
+    op.parent.insert_ops_before(copies, op)
+    functions.replace_op(op, end.operands)
+    end.erase()
+    return [copy for copy in copies if isinstance(copy, Op)]
+
+
+def erase_unused_functions(module: ModuleOp) -> None:
+    """Without a @main, every function counts as used."""
+    by_name = {func.sym_name.data: func for func in functions.all_functions(module)}
+    waiting = ["main"] if "main" in by_name else list(by_name)
+    while waiting:
+        if func := by_name.pop(waiting.pop(), None):
+            ops = (op for block in functions.blocks(func) for op in functions.ops_of(block))
+            firsts = (op.literals[0] for op in ops if op.literals)
+            waiting += [first.name for first in firsts if isinstance(first, FunctionRef)]
+    for func in by_name.values():
+        module.body.block.erase_op(func)
+    fusion.erase_unused_kernels(module)

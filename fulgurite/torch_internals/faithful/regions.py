@@ -1,0 +1,36 @@
+"""`torch.compiler.nested_compile_region`, which does nothing in eager.
+
+Dynamo would trace it once and reuse that graph for other layers, without guarding all of their
+attributes. Here each call is traced like any other, and its nodes are marked.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx
+from torch._dynamo.utils import build_invoke_subgraph_variable
+
+from fulgurite.torch_internals.faithful.patching import Correction, around
+
+_REGION = "fulgurite_region"
+_numbers = itertools.count()
+
+
+def corrections() -> Iterator[Correction]:
+    yield around(type(build_invoke_subgraph_variable()), "_call_function", _trace_in_line)
+
+
+def region_of(node: fx.Node) -> int | None:
+    """The number of the outermost call of a region that made the node."""
+    return node.meta.get(_REGION)
+
+
+def _trace_in_line(_: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    graph = tx.output.current_tracer.graph
+    earlier, number = set(graph.nodes), next(_numbers)
+    result = args[0].call_function(tx, args[1:], kwargs)
+    for node in graph.nodes:
+        if node not in earlier and node.op.startswith("call_"):
+            node.meta[_REGION] = number
+    return result
