@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fulgurite.dialects.text import format_module, parse_module
     from fulgurite.dialects.torch.aten import aten
     from fulgurite.dialects.torch.custom.kernels import kernel_op
+    from fulgurite.dialects.torch.decompositions import decomposition
     from fulgurite.explain import Explanation
     from fulgurite.frontend.fallbacks import FellBack
     from fulgurite.integrations import register_with_accelerate, register_with_lightning
@@ -18,13 +19,14 @@ if TYPE_CHECKING:
     from fulgurite.ir.errors import CheckFailed, Diagnostic, InvalidIR, PassFailed
     from fulgurite.ir.op import Op, producer
     from fulgurite.ir.remarks import remark
+    from fulgurite.ir.rewrite import replace
     from fulgurite.ir.types import TensorType
     from fulgurite.ir.value import Value
-    from fulgurite.passes.editing import ops, replace, users
+    from fulgurite.passes.editing import ops, users
     from fulgurite.pipelines import run_pipeline
     from fulgurite.pipelines.decorators import module_pass, rewrite
     from fulgurite.pipelines.executable import Executable
-    from fulgurite.pipelines.rules import decomposition, gradient
+    from fulgurite.pipelines.rules import gradient
     from fulgurite.program import Program, lower
 
 __all__ = [
@@ -42,10 +44,12 @@ _HOMES = {
     "dialects.text": ("format_module", "parse_module"),
     "dialects.torch.aten": ("aten",),
     "explain": ("Explanation",),
-    "passes.editing": ("ops", "replace", "users"),
+    "passes.editing": ("ops", "users"),
+    "ir.rewrite": ("replace",),
+    "dialects.torch.decompositions": ("decomposition",),
     "dialects.torch.custom.kernels": ("kernel_op",),
     "pipelines.decorators": ("module_pass", "rewrite"),
-    "pipelines.rules": ("decomposition", "gradient"),
+    "pipelines.rules": ("gradient",),
     "frontend.fallbacks": ("FellBack",),
     "integrations": ("register_with_accelerate", "register_with_lightning"),
     "ir.builder": ("Builder",),

@@ -6,6 +6,7 @@ from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects import prim
 from fulgurite.ir import functions, layouts, sizes
+from fulgurite.ir.interfaces import index_map
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
@@ -17,16 +18,9 @@ def natural_strides(op: Op, known: Mapping[SSAValue, Strides], shape_env: ShapeE
     """A view's own strides. Any other op follows its operand that has the most elements."""
     shape = op.values[0].shape
     if op.operator.is_view:
-        x, *arguments = op.arguments
-        strides = known[x.ssa]
-        if op.operator is prim.permute:
-            return tuple(strides[dim] for dim in arguments[0])
-        if op.operator is prim.slice:
-            dim, step = arguments[0], arguments[3]
-            return (*strides[:dim], sizes.normalize(strides[dim] * step), *strides[dim + 1 :])
-        if op.operator is prim.broadcast:
-            kept = (0 if size == 1 else step for size, step in zip(x.shape, strides, strict=True))
-            return (*[0] * (len(shape) - x.ndim), *kept)
+        x, strides = Value(op.operands[0]), known[op.operands[0]]
+        if (axes := index_map(op)) is not None:
+            return axes.strides(strides, len(shape))
         viewed = layouts.reshaped_strides(x.shape, strides, shape)
         return layouts.dense_strides(shape) if viewed is None else viewed
 

@@ -17,8 +17,8 @@ from fulgurite.capture.locations import innermost
 from fulgurite.frontend import progress
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.graph import Graph, Restart
+from fulgurite.ir import rules
 from fulgurite.ir.errors import Location
-from fulgurite.pipelines import rules
 from fulgurite.torch_internals import dynamo
 from fulgurite.torch_internals.guards import guarding
 

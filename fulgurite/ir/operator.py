@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 from xdsl.ir import Attribute, OpTraits, SSAValue
@@ -14,6 +14,7 @@ from fulgurite.ir.builder import current_builder
 from fulgurite.ir.errors import InvalidIR, Unsupported
 from fulgurite.ir.literals import OPERAND, LiteralAttr, is_literal
 from fulgurite.ir.op import REQUIRED, Effect, Op, Parameter, effect_of_region
+from fulgurite.ir.rules import call_rule, checked_cotangents
 from fulgurite.ir.traits import EffectOfOp
 from fulgurite.ir.value import OPERATORS, Value
 
@@ -46,6 +47,8 @@ class Operator:
     infers_slowly: bool = False
     # The class whose `print` and `parse` its ops use.
     syntax: type[Op] = Op
+    # Whether PyTorch can differentiate it where we have no rule.
+    has_autograd_formula: ClassVar[bool] = False
 
     def __attrs_post_init__(self) -> None:
         OPERATORS[self.name] = self
@@ -171,15 +174,22 @@ GRADIENTS: dict[str, Rule] = {}
 
 
 def gradient(*operators: Operator) -> Callable[[Rule], Rule]:
-    """Register `rule(grad, out, *arguments)`, which returns a gradient for each leading argument.
-
-    With several results, `grad` and `out` are tuples, and a missing gradient is None.
-    The rule may return None for an argument, or `NotImplemented` for PyTorch's own formula.
-    Broadcast dimensions are summed and dtypes restored afterwards.
-    """
+    """Register the VJP `rule(grad, out, *arguments)`, as `fulgurite.gradient` describes it."""
 
     def register(rule: Rule) -> Rule:
-        GRADIENTS.update({each.name: rule for each in operators})
+        GRADIENTS.update({op.name: checked_gradient(op, rule) for op in operators})
         return rule
 
     return register
+
+
+def checked_gradient(operator: Operator, rule: Rule) -> Rule:
+    """The rule, giving a tuple that fits the arguments, or `NotImplemented`."""
+
+    def checked(grad: Any, out: Any, *arguments: Any) -> Any:
+        grads = call_rule(rule, f"the gradient of {operator.name}", grad, out, *arguments)
+        if grads is NotImplemented and operator.has_autograd_formula:
+            return grads
+        return checked_cotangents(grads, dict(zip(operator.positions, arguments, strict=True)))
+
+    return checked

@@ -7,10 +7,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch import head_loss
-from fulgurite.dialects.torch.aten import Aten, aten, view
-from fulgurite.ir import functions
-from fulgurite.ir.builder import Builder, shape_env
+from fulgurite.dialects.torch.aten import aten, view
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.op import Op, producer
+from fulgurite.ir.remarks import remark
+from fulgurite.ir.rewrite import apply_patterns
 from fulgurite.ir.value import Value
 
 _MIN_CLASSES = 1024
@@ -28,43 +29,44 @@ class ChunkLoss(ModulePass):
     name = "chunk-loss"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for func in functions.functions(op):
-            for each in functions.body(func):
-                if each.operator is aten("nll_loss_forward") and each.results[1].first_use is None:
-                    with Builder(op, each):
-                        _chunk(each)
-            functions.erase_dead_ops(func.body.block)
+        apply_patterns(op, {aten("nll_loss_forward"): [_chunk]})
 
 
-def _chunk(loss: Op) -> None:
-    scores, target, class_weights, reduction, ignored = loss.arguments
+def _chunk(
+    loss: Op, scores: Value, target: Value, class_weights: Any, reduction: int, ignored: Any
+) -> tuple[Value, None] | None:
+    if loss.results[1].first_use is not None:
+        return None
     softmax = _sole_source(scores)
     if class_weights is not None or scores.ndim != 2 or target.dtype != torch.int64:
-        return
-    if _name(softmax) != "_log_softmax" or softmax.argument("dim") not in (1, -1):
-        return
+        return None
+    if not softmax or softmax.operator is not aten("_log_softmax"):
+        return None
+    if softmax.argument("dim") not in (1, -1):
+        return None
     if (head := _head(softmax.arguments[0])) is None:
-        return
+        return None
     x, weight, bias = head
     rows, classes, width = map(shape_env().hint, (*scores.shape, x.shape[1]))
     # With few rows, the logits are small beside the weight, and beside its gradient.
     # That of a half-precision weight is also summed in f32.
     fewest = width // 4 if not weight.grad else width if x.dtype.itemsize > 2 else 4 * width
     if classes < _MIN_CLASSES or rows < max(32, fewest):
-        return
+        return None
     if scores.dtype == torch.float64 and x.dtype != torch.float64:
-        return
-    # Gradients that forward computes take no second product, but know no scale for the loss.
+        return None
+    # Gradients that forward computes take no second matmul, but know no scale for the loss.
     early = reduction != head_loss.NONE and x.dtype != torch.float16
-    gradients = [early and each is not None and each.grad for each in head]
+    gradients = [early and part is not None and part.grad for part in head]
     unrounded = gradients[1] and x.dtype.itemsize < 4
     arguments = [x, weight, bias, target, reduction, ignored, gradients, None, unrounded]
-    if loss.values[0].grad != any(each is not None and each.grad for each in head):
-        return
+    if loss.values[0].grad != any(part is not None and part.grad for part in head):
+        return None
     value = head_loss.linear_cross_entropy.emit(arguments).values[0]
     if value.dtype != scores.dtype:
         value = aten("_to_copy")(value, dtype=scores.dtype)
-    loss.results[0].replace_all_uses_with(value.ssa)
+    remark(loss, f"computes the logits of {classes} classes a few rows at a time")
+    return value, None
 
 
 def _sole_source(value: Value) -> Any:
@@ -72,22 +74,24 @@ def _sole_source(value: Value) -> Any:
     return producer(value) if value.ssa.has_one_use() else None
 
 
-def _name(op: Op | None) -> str | None:
-    return op.operator.short_name if op is not None and isinstance(op.operator, Aten) else None
-
-
 def _head(logits: Value) -> Head | None:
     """Views of the leading dimensions of the logits become views of the layer's input."""
     op = _sole_source(logits)
-    name = _name(op)
+    operator = op and op.operator
     arguments: Any = op.arguments if op else []
-    if name == "linear" and (arguments[2] is None or arguments[2].shape == logits.shape[-1:]):
+    if operator is aten("linear") and (
+        arguments[2] is None or arguments[2].shape == logits.shape[-1:]
+    ):
         return tuple(arguments) if arguments[1].ndim == 2 else None
-    if name == "mm":
+    if operator is aten("mm"):
         return arguments[0], aten("t")(arguments[1]), None
-    if name == "addmm" and arguments[3:] == [1, 1] and arguments[0].shape == logits.shape[-1:]:
+    if (
+        operator is aten("addmm")
+        and arguments[3:] == [1, 1]
+        and arguments[0].shape == logits.shape[-1:]
+    ):
         return arguments[1], aten("t")(arguments[2]), arguments[0]
-    if name not in ("view", "clone", "_to_copy", "slice.Tensor"):
+    if operator not in map(aten, ("view", "clone", "_to_copy", "slice.Tensor")):
         return None
     whole: Value = arguments[0]
     is_exact = logits.dtype == torch.promote_types(whole.dtype, logits.dtype)
@@ -95,8 +99,8 @@ def _head(logits: Value) -> Head | None:
     if not (is_exact and same_rows and whole.dtype.is_floating_point) or not (head := _head(whole)):
         return None
     x, weight, bias = head
-    if name == "view" and logits.shape != whole.shape:
+    if operator is aten("view") and logits.shape != whole.shape:
         x = view(x, (*logits.shape[:-1], x.shape[-1]))
-    elif name == "slice.Tensor" and logits.shape != whole.shape:
+    elif operator is aten("slice.Tensor") and logits.shape != whole.shape:
         x = aten("slice.Tensor")(x, *arguments[1:])
     return x, weight, bias

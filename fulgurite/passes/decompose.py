@@ -24,9 +24,11 @@ from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.remarks import remark, remarks_of
+from fulgurite.ir.rules import call_rule, checked_results
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import ScalarType, TensorType, has_grad
 from fulgurite.ir.value import Value, is_tensor
+from fulgurite.passes.narrow_indices import READS_INDICES, narrow_indices
 from fulgurite.runtime.functions import flatten
 
 # Beside a device's tensors, these take a CPU tensor with no dimensions as a scalar.
@@ -75,6 +77,8 @@ class Decompose(ModulePass):
                     continue
                 elif (reason := _decompose(op, current, self.target)) and not prim.kind_of(current):
                     remark(current, reason, unfused=True)
+                    if current.operator is READS_INDICES:
+                        narrow_indices(current, self.target)
             functions.erase_dead_ops(func.body.block)
 
 
@@ -103,8 +107,9 @@ def _decompose(module: ModuleOp, op: Op, wanted: str | None) -> str | None:
             decline_if(not _integers_fit(op))
             moved = {x: on_device(x, device) for x in from_host}
             arguments = [moved.get(x, x) if is_tensor(x) else x for x in op.arguments]
-            made = rule(types[0] if len(types) == 1 else tuple(types), *arguments)
-            made = [made] if isinstance(made, Value) else made
+            what, out = f"the decomposition of {op.name}", types[0] if len(types) == 1 else types
+            decline_if((made := call_rule(rule, what, out, *arguments)) is None)
+            made = checked_results(made, types, what)
             values = [_as_result(*pair) for pair in zip(made, op.results, strict=True)]
         prims = [new for new in functions.ops_of(scratch) if prim.kind_of(new)]
         if target and (refusal := next(filter(None, map(target.refusal, prims)), None)):

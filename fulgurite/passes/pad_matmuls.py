@@ -1,7 +1,9 @@
 from dataclasses import dataclass
+from typing import Any, cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
@@ -10,9 +12,11 @@ from fulgurite.dialects.prim.base import HALVES
 from fulgurite.dialects.torch import boundary
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import functions, sizes
-from fulgurite.ir.builder import Builder
+from fulgurite.ir.builder import current_builder
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.operator import Operator
+from fulgurite.ir.remarks import remark
+from fulgurite.ir.rewrite import apply_patterns
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Shape, Size
 from fulgurite.ir.value import Value
@@ -21,8 +25,8 @@ from fulgurite.passes.autodiff.partition import Split
 # Tensor cores load 16 bytes at a time, which is this many elements.
 _ALIGNMENT = 8
 _LINEAR = aten("linear")
-# The positions of each product's two factors, and of what it adds to them.
-_PRODUCTS: dict[Operator, tuple[int, int, int | None]] = {
+# The positions of each matmul's two factors, and of what it adds to them.
+_MATMULS: dict[Operator, tuple[int, int, int | None]] = {
     aten("mm"): (0, 1, None),
     aten("addmm"): (1, 2, 0),
     _LINEAR: (0, 1, 2),
@@ -33,7 +37,7 @@ _PRODUCTS: dict[Operator, tuple[int, int, int | None]] = {
 class PadProducts(ModulePass):
     """Pad half-precision matrix products with zeros, until their rows start at aligned addresses.
 
-    It takes products on `device` whose three sizes are all at least `smallest`, since the copies
+    It takes matmuls on `device` whose three sizes are all at least `smallest`, since the copies
     of a thinner one cost more than they gain. Run it after `rematerialize`, so that backward pads
     a weight again instead of holding a padded copy, and before `fuse`.
     """
@@ -45,19 +49,15 @@ class PadProducts(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         split = Split.of(op)
-        for func in functions.functions(op):
-            padder = _Padder(returns_saved=split is not None and func is split.forward)
-            products = [each for each in functions.body(func) if self._takes(each, ShapeEnv(op))]
-            for product in products:
-                with Builder(op, product):
-                    padder.rewrite(product)
-            if products:
-                functions.erase_dead_ops(func.body.block)
+        padder = _Padder(split.forward if split else None)
+
+        def pad_matmul(matmul: Op, *arguments: Any) -> Value | None:
+            return padder.rewrite(matmul) if self._takes(matmul, ShapeEnv(op)) else None
+
+        apply_patterns(op, dict.fromkeys(_MATMULS, (pad_matmul,)))
 
     def _takes(self, op: Op, shape_env: ShapeEnv) -> bool:
-        if op.operator not in _PRODUCTS:
-            return False
-        out, (a, b) = op.values[0], (op.arguments[index] for index in _PRODUCTS[op.operator][:2])
+        out, (a, b) = op.values[0], (op.arguments[index] for index in _MATMULS[op.operator][:2])
         if out.grad or out.dtype not in HALVES or out.device.type != self.device or b.ndim != 2:
             return False
         extents = (sizes.product(a.shape[:-1]), *b.shape)
@@ -78,15 +78,16 @@ def _untransposed(x: Value) -> Value | None:
 
 
 class _Padder:
-    """Rewrites the products of one function, which share the operands that they pad alike."""
+    """The matmuls of a block share the operands that they pad alike."""
 
-    def __init__(self, returns_saved: bool) -> None:
-        self._returns_saved = returns_saved
-        self._made: dict[tuple[Value, Shape], Value] = {}
+    def __init__(self, forward: FuncOp | None) -> None:
+        # What this function returns is saved for backward, and never seen by the caller.
+        self._forward = forward
+        self._made: dict[tuple[object, Value, Shape], Value] = {}
 
-    def rewrite(self, op: Op) -> None:
+    def rewrite(self, op: Op) -> Value | None:
         arguments, out, is_linear = op.arguments, op.values[0], op.operator is _LINEAR
-        first, second, added = _PRODUCTS[op.operator]
+        first, second, added = _MATMULS[op.operator]
         a, b = arguments[first], arguments[second]
         # Only a size along which some matrix is contiguous decides where its rows start.
         a_by_rows = _untransposed(a) is None
@@ -96,7 +97,7 @@ class _Padder:
         columns = _aligned(out.shape[-1])
         shape = (*rows, columns)
         if (shape, inner) == (out.shape, a.shape[-1]):
-            return
+            return None
         # Along `inner` zeros meet only zeros. Elsewhere they may meet infinity, but are cut off.
         arguments[first] = self._padded(a, (*rows, inner))
         arguments[second] = self._padded(b, (columns, inner) if is_linear else (inner, columns))
@@ -109,28 +110,30 @@ class _Padder:
             if size != shape[dim]:
                 value = prim.slice(value, dim, 0, size)
         if shape != out.shape and self._is_seen(out.ssa, has_gaps=columns != out.shape[-1]):
-            # A pad of nothing is a copy, which the kernel that reads the product can write.
+            # A pad of nothing is a copy, which the kernel that reads the matmul can write.
             value = prim.pad(value, 0, 0, 0, 0.0)
-        functions.replace_op(op, [value.ssa])
+        remark(op, f"pads its sizes to multiples of {_ALIGNMENT}, for the tensor cores")
+        return value
 
     def _padded(self, x: Value, shape: Shape) -> Value:
         if x.shape == shape:
             return x
         if (source := _untransposed(x)) is not None:
             return prim.permute(self._padded(source, shape[::-1]), (1, 0))
-        if (x, shape) not in self._made:
+        key = cast(Op, current_builder().place).parent, x, shape
+        if key not in self._made:
             padded = x
             for dim, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
                 if old != new:
                     padded = prim.pad(padded, dim, 0, new - old, 0.0)
-            self._made[x, shape] = padded
-        return self._made[x, shape]
+            self._made[key] = padded
+        return self._made[key]
 
     def _is_seen(self, value: SSAValue, has_gaps: bool) -> bool:
         """Whether the caller would notice a slice in place of a tensor with its own memory."""
         for user in functions.users(value):
             if not isinstance(user, Op):
-                seen = has_gaps and not self._returns_saved
+                seen = has_gaps and user.parent_op() is not self._forward
             elif user.operator.is_view:
                 seen = any(self._is_seen(result, has_gaps) for result in user.results)
             else:

@@ -1,15 +1,29 @@
 """What PyTorch's dispatcher knows about its operators."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
 from torch._ops import OpOverload
+
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
 def is_dispatched(overload: OpOverload) -> bool:
     """False for TorchScript's builtins, such as `aten.save`, which run even on fake tensors."""
     return torch._C._dispatch_has_kernel(overload.name())
+
+
+def is_composite(overload: OpOverload) -> bool:
+    """Whether autograd never sees the op itself, but only those that it calls."""
+    if not is_dispatched(overload):
+        return False
+    own = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    in_python = overload.py_kernels.keys() & {DispatchKey.Autograd, _COMPOSITE}
+    return bool(in_python) or (has_kernel(_COMPOSITE) and not any(map(has_kernel, own)))
 
 
 def operator_names() -> list[str]:

@@ -220,3 +220,57 @@ def test_entry_point_that_is_no_pass(tmp_path, monkeypatch):
     install("math:sin", tmp_path, monkeypatch)
     with pytest.raises(ValueError, match=r"math:sin, .* is neither a module nor a pass"):
         parse_pipeline("from-afar")
+
+
+def test_a_rewrite_sees_every_function_and_region():
+    module = fulgurite.parse_module("""!t = !torch.tensor<[4], f32, "cpu">
+        func.func @callee(%x: !t) -> !t {
+          %0 = prim.neg(%x) : !t
+          func.return %0 : !t
+        }
+        func.func @main(%x: !t) -> !t {
+          %0 = func.call @callee(%x) : (!t) -> !t
+          %1 = fusion.region(%0) : !t {
+          ^bb0(%y: !t):
+            %2 = prim.neg(%y) : !t
+            fusion.yield(%2)
+          }
+          func.return %1 : !t
+        }""")
+    fulgurite.run_pipeline(module, fulgurite.rewrite(prim.neg)(lambda op, x: x * -1))
+    names = [op.name for op in module.walk()]
+    assert (names.count("prim.neg"), names.count("prim.mul")) == (0, 2)
+
+
+def test_a_region_that_a_rewrite_has_emptied_still_runs():
+    @fulgurite.rewrite(prim.neg, keeps_values=True)
+    def cancel(op, x):
+        source = fulgurite.producer(x)
+        return source.arguments[0] if source and source.operator is prim.neg else None
+
+    x = torch.randn(4)
+    program = fulgurite.lower(lambda x: x.neg().neg()).run_passes(
+        ["decompose,fuse", cancel, "lower"]
+    )
+    assert torch.equal(y := program(x), x) and y.data_ptr() != x.data_ptr()
+    assert program.explain().fusions == 1 and "prim.neg" not in str(program)
+
+
+@pytest.mark.parametrize("decorator", [fulgurite.rewrite, fulgurite.gradient])
+@pytest.mark.parametrize(
+    ("name", "instead", "model"),
+    [
+        ("clip", "clamp", lambda x: x.clip(0, 1)),
+        ("relu6", "hardtanh", torch.nn.functional.relu6),
+        ("square", "pow.Tensor_Scalar", torch.square),
+        ("matmul", "mm", lambda x: x @ x),
+        ("layer_norm", "native_layer_norm", lambda x: torch.layer_norm(x, [3])),
+        ("relu_", "relu", lambda x: (x + 1).relu_()),
+    ],
+)
+def test_an_op_that_capture_expands_cannot_be_matched(decorator, name, instead, model):
+    with pytest.raises(ValueError, match=rf'never apply.*match aten\("{instead}"\)'):
+        decorator(aten(name))
+    decorator(aten(instead))
+    captured = fulgurite.lower(lambda x: model(x), (torch.ones(3, 3),)).ir
+    assert list(fulgurite.ops(captured, instead)) and not list(fulgurite.ops(captured, name))

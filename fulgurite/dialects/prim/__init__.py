@@ -1,14 +1,14 @@
 """The `prim` dialect: what kernels are made of.
 
 There is no implicit broadcasting or promotion, and no arithmetic in half precision.
-Each op's type rule, meaning and gradient stand together, by family.
+Each op's type rule, reference implementation, gradient, cost and folds stand together, by family.
 """
 
-from fulgurite.dialects.prim.base import Kind, Prim, can_fail, kind_of
+from fulgurite.dialects.prim.base import Kind, Prim, is_exact, kind_of
 from fulgurite.dialects.prim.creation import full, full_like, iota, uniform
+from fulgurite.dialects.prim.elementwise import Pointwise
 from fulgurite.dialects.prim.movement import cat, gather, pad
 from fulgurite.dialects.prim.pointwise import (
-    Pointwise,
     abs,
     acos,
     add,
@@ -60,11 +60,13 @@ from fulgurite.dialects.prim.pointwise import (
 )
 from fulgurite.dialects.prim.reductions import amax, amin, sum
 from fulgurite.dialects.prim.views import broadcast, permute, reshape, slice
+from fulgurite.ir.interfaces import may_fail as can_fail
 
 __all__ = [
     "Kind", "Pointwise", "Prim", "abs", "acos", "add", "amax", "amin", "and_", "asin", "atan",
     "atan2", "broadcast", "can_fail", "cast", "cat", "ceil", "copysign", "cos", "cosh", "div", "eq",
     "erf", "exp", "exp2", "expm1", "floor", "full", "full_like", "gather", "ge", "gt", "iota",
+    "is_exact",
     "kind_of", "le", "log", "log1p", "log2", "log10", "lt", "maximum", "minimum", "mul", "ne",
     "neg", "not_", "or_", "pad", "permute", "pow", "rem", "reshape", "round", "rsqrt", "sign",
     "sin", "sinh", "slice", "sqrt", "sub", "sum", "tan", "tanh", "trunc", "uniform", "where", "xor",

@@ -9,7 +9,7 @@ import torch
 from xdsl.ir import Operation
 
 from fulgurite import torch_internals as internals
-from fulgurite.ir import sizes
+from fulgurite.ir import interfaces, sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.literals import ENUM_NAMES
 from fulgurite.ir.op import Op
@@ -24,6 +24,8 @@ NUMBERS = (*FLOATS, *INTEGERS)
 BITS = (*INTEGERS, torch.bool)
 COMPUTED = (*NUMBERS, torch.bool)
 STORED = (*COMPUTED, *HALVES)
+# The cost of a function such as `exp`.
+EXPENSIVE = 10
 
 
 class Kind(enum.Enum):
@@ -37,17 +39,25 @@ class Kind(enum.Enum):
 @attrs.frozen(eq=False, slots=False, repr=False)
 class Prim(Operator):
     kind: Kind = attrs.field(kw_only=True)
+    # In simple instructions for each element.
+    cost: int = attrs.field(kw_only=True, default=EXPENSIVE)
+    # Whether IEEE 754 fixes every bit of the result, so that two evaluations of it agree.
+    exact: bool = attrs.field(kw_only=True, default=False)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        interfaces.cost.of(self)(lambda op: self.cost)
 
 
 def primitive(
-    name: str, kind: Kind, impl: Rule, scalars: Sequence[str] = ()
+    name: str, kind: Kind, impl: Rule, scalars: Sequence[str] = (), **facts: Any
 ) -> Callable[[Rule], Prim]:
-    """Define a `prim` op by its type rule."""
+    """Define a `prim` op by its type rule. `facts` are fields of `Prim`."""
 
     def define(infer: Rule) -> Prim:
         parameters = parameters_of(infer, scalars)
-        is_view = kind is Kind.VIEW
-        return Prim(f"prim.{name}", parameters, infer, impl, is_view=is_view, kind=kind)
+        view: dict[str, Any] = {"is_view": True, "cost": 0} if kind is Kind.VIEW else {}
+        return Prim(f"prim.{name}", parameters, infer, impl, kind=kind, **view, **facts)
 
     return define
 
@@ -57,10 +67,8 @@ def kind_of(op: Operation | None) -> Kind | None:
     return op.operator.kind if isinstance(op, Op) and isinstance(op.operator, Prim) else None
 
 
-def can_fail(op: Op) -> bool:
-    """Whether a `prim` op raises on some values: at a bad index, or a zero divisor."""
-    divides = op.name in ("prim.div", "prim.rem") and not op.values[0].dtype.is_floating_point
-    return divides or op.name == "prim.gather"
+def is_exact(op: Op) -> bool:
+    return isinstance(op.operator, Prim) and op.operator.exact
 
 
 def check_dtype(dtype: object, allowed: Collection[torch.dtype]) -> None:

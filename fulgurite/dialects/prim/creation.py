@@ -1,6 +1,7 @@
 """Ops that make a tensor out of its own indices."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -14,7 +15,10 @@ from fulgurite.dialects.prim.base import (
     primitive,
     scalar_as_tensor,
 )
+from fulgurite.dialects.prim.views import broadcast, permute, reshape, slice
 from fulgurite.ir.errors import require
+from fulgurite.ir.interfaces import fold, made_by
+from fulgurite.ir.op import Op
 from fulgurite.ir.sizes import Shape, Size
 from fulgurite.ir.types import TensorType, tensor_type
 from fulgurite.ir.value import Number, Operand, Value
@@ -26,8 +30,9 @@ def _full(value: Number, shape: Shape, dtype: torch.dtype, device: torch.device)
     )
 
 
-@primitive("full", Kind.CREATION, _full, scalars=("value",))
+@primitive("full", Kind.CREATION, _full, scalars=("value",), cost=0)
 def full(value: Operand, shape: Shape, dtype: torch.dtype, device: torch.device) -> TensorType:
+    """`value` in every element."""
     check_dtype(dtype, STORED)
     check_scalar(value, dtype)
     check_sizes(shape)
@@ -39,7 +44,15 @@ def full_like(like: Value | TensorType, value: Operand) -> Value:
     return full(value, like.shape, like.dtype, like.device)
 
 
-@primitive("iota", Kind.CREATION, lambda length, device: torch.arange(length, device=device))
+@fold(reshape, broadcast, slice, permute)
+def _view_of_constant(op: Op, x: Value, *_: Any) -> Value | None:
+    inner = made_by(x, full)
+    return full_like(op.values[0], inner[0]) if inner else None
+
+
+@primitive(
+    "iota", Kind.CREATION, lambda length, device: torch.arange(length, device=device), cost=0
+)
 def iota(length: Size, device: torch.device) -> TensorType:
     """0, 1, ... up to `length - 1`, in i64."""
     check_sizes((length,))
@@ -71,9 +84,9 @@ def _uniform(seed: torch.Tensor, shape: Shape) -> torch.Tensor:
 
 @primitive("uniform", Kind.CREATION, _uniform)
 def uniform(seed: Value, shape: Shape) -> TensorType:
-    """Draws in [0, 1): the top 24 bits of SplitMix64 at `seed` and the element's number.
+    """Samples of [0, 1): the top 24 bits of SplitMix64 at `seed` and the element's number.
 
-    Being a pure function, it gives the same draws on every target, and backward can repeat it.
+    Being a pure function, it gives the same samples on every target, and backward can repeat it.
     """
     check_tensor(seed, (torch.int64,))
     check_sizes(shape)

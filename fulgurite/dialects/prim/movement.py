@@ -16,10 +16,12 @@ from fulgurite.dialects.prim.base import (
     scalar_as_tensor,
 )
 from fulgurite.dialects.prim.creation import full_like
-from fulgurite.dialects.prim.views import slice, with_size
+from fulgurite.dialects.prim.views import reshape, slice, with_size
 from fulgurite.dialects.torch.aten import aten
+from fulgurite.ir import sizes
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, require
+from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.operator import gradient
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
@@ -31,8 +33,9 @@ def _check_same_except(a: Value, b: Value, dim: int) -> None:
         raise InvalidIR(f"needs operands that differ only in dimension {dim}, got {a} and {b}")
 
 
-@primitive("cat", Kind.MOVEMENT, torch.cat)
+@primitive("cat", Kind.MOVEMENT, torch.cat, cost=1)
 def cat(parts: Sequence[Value], dim: int) -> TensorType:
+    """The parts, one after another along `dim`."""
     require(isinstance(parts, tuple | list) and parts, "needs a list of tensors")
     check_tensor(parts[0])
     for part in parts:
@@ -60,8 +63,9 @@ def _pad(x: torch.Tensor, dim: int, before: int, after: int, value: Number) -> t
     return torch.cat((low, x, high), dim)
 
 
-@primitive("pad", Kind.MOVEMENT, _pad, scalars=("value",))
+@primitive("pad", Kind.MOVEMENT, _pad, scalars=("value",), cost=1)
 def pad(x: Value, dim: int, before: Size, after: Size, value: Operand) -> TensorType:
+    """`x`, with `before` and `after` elements of `value` around it along `dim`."""
     check_tensor(x)
     check_dim(x, dim)
     check_sizes((before, after))
@@ -77,7 +81,19 @@ def _(grad: Value, out: Value, x: Value, dim: int, before: Size, after: Size, va
     return slice(grad, dim, before, before + x.shape[dim])
 
 
-@primitive("gather", Kind.MOVEMENT, torch.gather)
+@gradient(slice)
+def _(grad: Value, out: Value, x: Value, dim: int, start: Size, stop: Size, step: int) -> Value:
+    if not shape_env().at_most(1, length := grad.shape[dim]):
+        return full_like(x, 0.0)
+    span = sizes.normalize((length - 1) * step + 1)
+    if step != 1:  # Zeros go between the elements.
+        column = reshape(grad, (*grad.shape[: dim + 1], 1, *grad.shape[dim + 1 :]))
+        spaced = pad(column, dim + 1, 0, step - 1, 0.0)
+        grad = slice(reshape(spaced, with_size(grad.shape, dim, length * step)), dim, 0, span)
+    return pad(grad, dim, start, sizes.normalize(x.shape[dim] - start - span), 0.0)
+
+
+@primitive("gather", Kind.MOVEMENT, torch.gather, cost=2)
 def gather(x: Value, dim: int, index: Value) -> TensorType:
     """Along `dim`, the element at `index`. An index outside [0, size) is an error."""
     check_tensor(x)
@@ -88,6 +104,10 @@ def gather(x: Value, dim: int, index: Value) -> TensorType:
     return x.type.replace(shape=index.shape)
 
 
+may_fail.of(gather)(lambda op: True)
+
+
 @gradient(gather)
 def _(grad: Value, out: Value, x: Value, dim: int, index: Value) -> Value:
+    # `prim` has no scatter, so this is the one ATen op that it emits.
     return aten("scatter_add")(full_like(x, 0.0), dim, index, grad)

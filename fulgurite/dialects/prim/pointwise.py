@@ -2,140 +2,90 @@
 
 import functools
 import math
-from collections.abc import Collection
 from typing import Any
 
-import attrs
 import torch
 
 from fulgurite.dialects.prim.base import (
     BITS,
     COMPUTED,
-    FLOATS,
+    HALVES,
     NUMBERS,
     STORED,
     Kind,
-    Prim,
     check_dtype,
-    check_scalar,
     check_tensor,
+    converted,
     primitive,
-    scalar_as_tensor,
-    tensors_among,
 )
-from fulgurite.dialects.prim.creation import full_like
-from fulgurite.dialects.prim.views import broadcast_to, common_shape
+from fulgurite.dialects.prim.creation import full, full_like
+from fulgurite.dialects.prim.elementwise import Pointwise, common_type, on_tensors, pointwise
+from fulgurite.dialects.prim.views import same_type
 from fulgurite.ir.errors import InvalidIR
-from fulgurite.ir.op import Parameter
+from fulgurite.ir.interfaces import fold, made_by, may_fail
+from fulgurite.ir.op import Op
 from fulgurite.ir.operator import Rule, gradient, parameters_of
 from fulgurite.ir.types import TensorType
-from fulgurite.ir.value import Operand, Value, is_tensor
+from fulgurite.ir.value import Operand, Value
+
+_SIMPLE: dict[str, Any] = {"cost": 1, "exact": True}
 
 
-@attrs.frozen(eq=False, slots=False, repr=False)
-class Pointwise(Prim):
-    """Calling it first emits the broadcasts that the op itself would refuse to imply."""
-
-    def __call__(self, *operands: Any, **named: Any) -> Value:
-        operands = tuple(self.bind(operands, named))
-        if len(shapes := [x.shape for x in tensors_among(operands)]) > 1:
-            shape = common_shape(shapes)
-            operands = tuple(broadcast_to(x, shape) if is_tensor(x) else x for x in operands)
-        return self.emit(operands).values[0]
+def _unary(name: str, doc: str, vjp: Rule, **facts: Any) -> Pointwise:
+    return pointwise(name, doc, getattr(torch, name), vjp, **facts)
 
 
-def _common_type(operands: tuple[Any, ...], dtypes: Collection[torch.dtype]) -> TensorType:
-    tensors = tensors_among(operands)
-    if not tensors:
-        raise InvalidIR("needs a tensor among its operands")
-    first = tensors[0].type
-    check_dtype(first.dtype, dtypes)
-    for operand in operands:
-        if not is_tensor(operand):
-            check_scalar(operand, first.dtype)
-        elif operand.type.data[:3] != first.data[:3]:
-            raise InvalidIR(f"needs one shape, dtype and device, got {first} and {operand}")
-    return next((tensor.type for tensor in tensors if tensor.grad), first)
+def _binary(name: str, doc: str, impl: Rule, vjp: Rule | None, **facts: Any) -> Pointwise:
+    return pointwise(name, doc, impl, vjp, operands="ab", **facts)
 
 
-def _on_tensors(function: Rule) -> Rule:
-    def impl(*operands: Any) -> torch.Tensor:
-        like = next(x for x in operands if isinstance(x, torch.Tensor))
-
-        def as_tensor(x: Any) -> torch.Tensor:
-            if isinstance(x, torch.Tensor):
-                return x
-            return scalar_as_tensor(x, like.dtype, like.device)
-
-        return function(*map(as_tensor, operands))
-
-    return impl
+def _bitwise(name: str, operands: str) -> Pointwise:
+    doc, impl = (
+        f"Bitwise {name} of integers, logical of booleans.",
+        getattr(torch, f"bitwise_{name}"),
+    )
+    return pointwise(name, doc, impl, operands=operands, dtypes=BITS, **_SIMPLE)
 
 
-def _define(
-    name: str,
-    function: Rule,
-    dtypes: Collection[torch.dtype],
-    operands: str,
-    vjp: Rule | None,
-    result: torch.dtype | None = None,
-) -> Pointwise:
-    def infer(*arguments: Any) -> TensorType:
-        common = _common_type(arguments, dtypes)
-        return common if result is None else common.replace(dtype=result)
-
-    parameters = tuple(Parameter(operand, takes_scalar=True) for operand in operands)
-    prim = Pointwise(f"prim.{name}", parameters, infer, _on_tensors(function), kind=Kind.POINTWISE)
-    if vjp is not None:
-        gradient(prim)(vjp)
-    return prim
-
-
-def _unary(name: str, vjp: Rule, dtypes: Collection[torch.dtype] = FLOATS) -> Pointwise:
-    return _define(name, getattr(torch, name), dtypes, "x", vjp)
-
-
-def _binary(name: str, function: Rule, dtypes: Collection[torch.dtype], vjp: Rule) -> Pointwise:
-    def with_tensors(grad: Value, out: Value, a: Operand, b: Operand) -> Any:
-        return vjp(grad, out, *(x if is_tensor(x) else full_like(out, x) for x in (a, b)))
-
-    return _define(name, function, dtypes, "ab", with_tensors)
-
-
-def _comparison(name: str) -> Pointwise:
-    return _define(name, getattr(torch, name), COMPUTED, "ab", None, torch.bool)
+def _comparison(name: str, sign: str) -> Pointwise:
+    doc, impl = f"Whether `a {sign} b`.", getattr(torch, name)
+    return _binary(name, doc, impl, None, dtypes=COMPUTED, result=torch.bool, **_SIMPLE)
 
 
 def _flat(grad: Value, out: Value, x: Value) -> Value:
     return full_like(x, 0.0)
 
 
-neg = _unary("neg", lambda grad, out, x: -grad, NUMBERS)
-abs = _unary("abs", lambda grad, out, x: grad * sign(x), NUMBERS)
-sign = _unary("sign", _flat, NUMBERS)
-floor = _unary("floor", _flat)
-ceil = _unary("ceil", _flat)
-trunc = _unary("trunc", _flat)
-round = _unary("round", _flat)
-sqrt = _unary("sqrt", lambda grad, out, x: grad / (2 * out))
-rsqrt = _unary("rsqrt", lambda grad, out, x: -0.5 * grad * (out * out * out))
-exp = _unary("exp", lambda grad, out, x: grad * out)
-exp2 = _unary("exp2", lambda grad, out, x: grad * out * math.log(2))
-expm1 = _unary("expm1", lambda grad, out, x: grad * (out + 1))
-log = _unary("log", lambda grad, out, x: grad / x)
-log2 = _unary("log2", lambda grad, out, x: grad / (x * math.log(2)))
-log10 = _unary("log10", lambda grad, out, x: grad / (x * math.log(10)))
-log1p = _unary("log1p", lambda grad, out, x: grad / (x + 1))
-sin = _unary("sin", lambda grad, out, x: grad * cos(x))
-cos = _unary("cos", lambda grad, out, x: grad * -sin(x))
-tan = _unary("tan", lambda grad, out, x: grad * (1 + out * out))
-asin = _unary("asin", lambda grad, out, x: grad * rsqrt(1 - x * x))
-acos = _unary("acos", lambda grad, out, x: grad * -rsqrt(1 - x * x))
-atan = _unary("atan", lambda grad, out, x: grad / (x * x + 1))
-sinh = _unary("sinh", lambda grad, out, x: grad * cosh(x))
-cosh = _unary("cosh", lambda grad, out, x: grad * sinh(x))
-tanh = _unary("tanh", lambda grad, out, x: grad * (1 - out * out))
-erf = _unary("erf", lambda grad, out, x: 2 / math.sqrt(math.pi) * exp(-(x * x)) * grad)
+neg = _unary("neg", "`-x`.", lambda grad, out, x: -grad, dtypes=NUMBERS, **_SIMPLE)
+abs = _unary(
+    "abs", "The magnitude.", lambda grad, out, x: grad * sign(x), dtypes=NUMBERS, **_SIMPLE
+)
+sign = _unary("sign", "-1, 0 or 1, and 0 for NaN.", _flat, dtypes=NUMBERS, **_SIMPLE)
+floor = _unary("floor", "Rounds down.", _flat, **_SIMPLE)
+ceil = _unary("ceil", "Rounds up.", _flat, **_SIMPLE)
+trunc = _unary("trunc", "Rounds toward zero.", _flat, **_SIMPLE)
+round = _unary("round", "Rounds to the nearest whole number, and a tie to even.", _flat, exact=True)
+sqrt = _unary("sqrt", "The square root.", lambda grad, out, x: grad / (2 * out), exact=True)
+rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.", lambda grad, out, x: -0.5 * grad * (out * out * out))
+exp = _unary("exp", "`e ** x`.", lambda grad, out, x: grad * out)
+exp2 = _unary("exp2", "`2 ** x`.", lambda grad, out, x: grad * out * math.log(2))
+expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0.", lambda grad, out, x: grad * (out + 1))
+log = _unary("log", "The natural logarithm.", lambda grad, out, x: grad / x)
+log2 = _unary("log2", "The logarithm to base 2.", lambda grad, out, x: grad / (x * math.log(2)))
+log10 = _unary("log10", "The logarithm to base 10.", lambda grad, out, x: grad / (x * math.log(10)))
+log1p = _unary("log1p", "`log(1 + x)`, accurate near 0.", lambda grad, out, x: grad / (x + 1))
+sin = _unary("sin", "The sine of radians.", lambda grad, out, x: grad * cos(x))
+cos = _unary("cos", "The cosine of radians.", lambda grad, out, x: grad * -sin(x))
+tan = _unary("tan", "The tangent of radians.", lambda grad, out, x: grad * (1 + out * out))
+asin = _unary("asin", "The inverse sine.", lambda grad, out, x: grad * rsqrt(1 - x * x))
+acos = _unary("acos", "The inverse cosine.", lambda grad, out, x: grad * -rsqrt(1 - x * x))
+atan = _unary("atan", "The inverse tangent.", lambda grad, out, x: grad / (x * x + 1))
+sinh = _unary("sinh", "The hyperbolic sine.", lambda grad, out, x: grad * cosh(x))
+cosh = _unary("cosh", "The hyperbolic cosine.", lambda grad, out, x: grad * sinh(x))
+tanh = _unary("tanh", "The hyperbolic tangent.", lambda grad, out, x: grad * (1 - out * out))
+erf = _unary(
+    "erf", "The error function.", lambda grad, out, x: 2 / math.sqrt(math.pi) * exp(-(x * x)) * grad
+)
 
 
 def _divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -152,62 +102,97 @@ def _extremum_gradient(grad: Value, a: Value, b: Value, a_loses: Value, b_loses:
     return where(a_loses, 0, shared), where(b_loses, 0, shared)
 
 
-add = _binary("add", torch.add, NUMBERS, lambda grad, out, a, b: (grad, grad))
-sub = _binary("sub", torch.sub, NUMBERS, lambda grad, out, a, b: (grad, -grad))
-mul = _binary("mul", torch.mul, NUMBERS, lambda grad, out, a, b: (grad * b, grad * a))
-# For integers both round toward zero, and a zero divisor is an error on the CPU.
-div = _binary("div", _divide, NUMBERS, lambda grad, out, a, b: (grad / b, -grad * (a / b / b)))
-rem = _binary("rem", torch.fmod, NUMBERS, lambda grad, out, a, b: (grad, -grad * trunc(a / b)))
-pow = _binary("pow", torch.pow, FLOATS, _pow_gradient)
+_ARITHMETIC: dict[str, Any] = {"dtypes": NUMBERS, **_SIMPLE}
+add = _binary("add", "`a + b`.", torch.add, lambda grad, out, a, b: (grad, grad), **_ARITHMETIC)
+sub = _binary("sub", "`a - b`.", torch.sub, lambda grad, out, a, b: (grad, -grad), **_ARITHMETIC)
+mul = _binary(
+    "mul", "`a * b`.", torch.mul, lambda grad, out, a, b: (grad * b, grad * a), **_ARITHMETIC
+)
+div = _binary(
+    "div",
+    "`a / b`. Integers round toward zero, and a zero divisor is an error on the CPU.",
+    _divide,
+    lambda grad, out, a, b: (grad / b, -grad * (a / b / b)),
+    **_ARITHMETIC | {"cost": 3},
+)
+rem = _binary(
+    "rem",
+    "The remainder of `div`, with the sign of `a`.",
+    torch.fmod,
+    lambda grad, out, a, b: (grad, -grad * trunc(a / b)),
+    dtypes=NUMBERS,
+    exact=True,
+)
+may_fail.of(div, rem)(lambda op: not op.values[0].dtype.is_floating_point)
+pow = _binary("pow", "`a ** b`.", torch.pow, _pow_gradient)
 atan2 = _binary(
     "atan2",
+    "The angle of the point `(b, a)`.",
     torch.atan2,
-    FLOATS,
     lambda grad, out, a, b: (grad * b / (a * a + b * b), grad * -a / (a * a + b * b)),
 )
 copysign = _binary(
     "copysign",
+    "The magnitude of `a` with the sign of `b`.",
     torch.copysign,
-    FLOATS,
     lambda grad, out, a, b: (grad * where(eq(a, 0), 0, out / a), full_like(b, 0.0)),
+    exact=True,
 )
-# Both give NaN if either operand is NaN.
 maximum = _binary(
     "maximum",
+    "The larger, or NaN if either is.",
     torch.maximum,
-    COMPUTED,
     lambda grad, out, a, b: _extremum_gradient(grad, a, b, a < b, a > b),
+    dtypes=COMPUTED,
+    **_SIMPLE,
 )
 minimum = _binary(
     "minimum",
+    "The smaller, or NaN if either is.",
     torch.minimum,
-    COMPUTED,
     lambda grad, out, a, b: _extremum_gradient(grad, a, b, a > b, a < b),
+    dtypes=COMPUTED,
+    **_SIMPLE,
 )
 
-# Bitwise on integers, logical on booleans.
-and_ = _define("and", torch.bitwise_and, BITS, "ab", None)
-or_ = _define("or", torch.bitwise_or, BITS, "ab", None)
-xor = _define("xor", torch.bitwise_xor, BITS, "ab", None)
-not_ = _define("not", torch.bitwise_not, BITS, "x", None)
+and_, or_, xor = (_bitwise(name, "ab") for name in ("and", "or", "xor"))
+not_ = _bitwise("not", "x")
+eq, ne, lt, le, gt, ge = map(
+    _comparison, ("eq", "ne", "lt", "le", "gt", "ge"), ("==", "!=", "<", "<=", ">", ">=")
+)
 
-eq, ne, lt, le, gt, ge = map(_comparison, ("eq", "ne", "lt", "le", "gt", "ge"))
+
+@fold(neg, not_)
+def own_inverse(op: Op, x: Value) -> Value | None:
+    inner = made_by(x, op.operator)
+    return inner[0] if inner else None
+
+
+@fold(mul, div)
+def _by_one(op: Op, x: Any, factor: Any) -> Value | None:
+    return x if factor == 1 and not x.grad else None
 
 
 def _where_type(condition: Value, a: Operand, b: Operand) -> TensorType:
+    """`a` where the condition holds, and `b` elsewhere."""
     check_tensor(condition, (torch.bool,))
-    common = _common_type((a, b), COMPUTED)
+    common = common_type((a, b), COMPUTED)
     if (condition.shape, condition.device) != (common.shape, common.device):
         raise InvalidIR(f"needs one shape and device, got {condition} and {common}")
     return common
 
 
 def _select(condition: torch.Tensor, a: Any, b: Any) -> torch.Tensor:
-    return _on_tensors(functools.partial(torch.where, condition))(a, b)
+    return on_tensors(functools.partial(torch.where, condition))(a, b)
 
 
 where = Pointwise(
-    "prim.where", parameters_of(_where_type, ("a", "b")), _where_type, _select, kind=Kind.POINTWISE
+    "prim.where",
+    parameters_of(_where_type, ("a", "b")),
+    _where_type,
+    _select,
+    kind=Kind.POINTWISE,
+    **_SIMPLE,
 )
 
 
@@ -216,7 +201,7 @@ def _(grad: Value, out: Value, condition: Value, a: Operand, b: Operand) -> Any:
     return None, where(condition, grad, 0), where(condition, 0, grad)
 
 
-@primitive("cast", Kind.POINTWISE, lambda x, dtype: x.to(dtype, copy=True))
+@primitive("cast", Kind.POINTWISE, lambda x, dtype: x.to(dtype, copy=True), cost=0, exact=True)
 def cast(x: Value, dtype: torch.dtype) -> TensorType:
     """Convert each element. A cast to a narrower float rounds, even if it is widened again."""
     check_tensor(x)
@@ -227,3 +212,23 @@ def cast(x: Value, dtype: torch.dtype) -> TensorType:
 @gradient(cast)
 def _(grad: Value, out: Value, x: Value, dtype: torch.dtype) -> Value:
     return grad.to(x.dtype)
+
+
+fold(cast)(same_type)
+
+
+@fold(cast)
+def _cast_of_widened(op: Op, x: Value, dtype: torch.dtype) -> Value | None:
+    if not (inner := made_by(x, cast)) or x.grad:
+        return None
+    narrow = inner[0].dtype
+    widened = narrow == torch.bool or (narrow in HALVES and x.dtype == torch.float32)
+    return inner[0].to(dtype) if widened else None
+
+
+@fold(cast)
+def _cast_of_constant(op: Op, x: Value, dtype: torch.dtype) -> Value | None:
+    inner = made_by(x, full)
+    if not inner or isinstance(inner[0], Value):
+        return None
+    return full_like(op.values[0], converted(converted(inner[0], x.dtype), dtype))

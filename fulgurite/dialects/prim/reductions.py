@@ -23,10 +23,9 @@ from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 
 
-def _reduction(name: str, dtypes: Collection[torch.dtype], *, of_nothing: bool) -> Prim:
+def _reduction(name: str, doc: str, dtypes: Collection[torch.dtype], *, of_nothing: bool) -> Prim:
     function = getattr(torch, name)
 
-    @primitive(name, Kind.REDUCTION, lambda x, dims: function(x, dims, keepdim=True))
     def infer(x: Value, dims: Sequence[int]) -> TensorType:
         check_tensor(x, dtypes)
         check_sizes(dims)
@@ -38,13 +37,13 @@ def _reduction(name: str, dtypes: Collection[torch.dtype], *, of_nothing: bool) 
             raise InvalidIR(f"needs dimensions in rising order, got {list(dims)}")
         return x.type.replace(shape=[1 if d in dims else size for d, size in enumerate(x.shape)])
 
-    return infer
+    infer.__doc__ = doc
+    return primitive(name, Kind.REDUCTION, lambda x, dims: function(x, dims, keepdim=True))(infer)
 
 
-sum = _reduction("sum", (*FLOATS, torch.int64), of_nothing=True)
-# Both give NaN if any element is NaN.
-amax = _reduction("amax", COMPUTED, of_nothing=False)
-amin = _reduction("amin", COMPUTED, of_nothing=False)
+sum = _reduction("sum", "The sum over `dims`.", (*FLOATS, torch.int64), of_nothing=True)
+amax = _reduction("amax", "The largest over `dims`, or NaN if any is.", COMPUTED, of_nothing=False)
+amin = _reduction("amin", "The least over `dims`, or NaN if any is.", COMPUTED, of_nothing=False)
 
 
 @gradient(sum)

@@ -1,14 +1,16 @@
 """Ops that only renumber elements. Outside a kernel they cost nothing."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from fulgurite.dialects.prim.base import Kind, check_dim, check_sizes, check_tensor, primitive
-from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import sizes
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.interfaces import Axis, IndexMap, fold, index_map, made_by
+from fulgurite.ir.op import Op
 from fulgurite.ir.operator import gradient
 from fulgurite.ir.sizes import Shape, Size, format_shape
 from fulgurite.ir.types import TensorType
@@ -31,6 +33,13 @@ def _(grad: Value, out: Value, x: Value, shape: Shape) -> Value:
     return grad
 
 
+@index_map.of(broadcast)
+def _(op: Op) -> IndexMap:
+    x, shape = op.arguments
+    dims = enumerate(x.shape, len(shape) - x.ndim)
+    return IndexMap(Axis(None if size == 1 else dim) for dim, size in dims)
+
+
 @primitive("reshape", Kind.VIEW, torch.reshape)
 def reshape(x: Value, shape: Shape) -> TensorType:
     """The same elements in the same order. Copies where the strides allow no view."""
@@ -48,6 +57,7 @@ def _(grad: Value, out: Value, x: Value, shape: Shape) -> Value:
 
 @primitive("permute", Kind.VIEW, torch.permute)
 def permute(x: Value, dims: Sequence[int]) -> TensorType:
+    """The dimensions of `x`, in the order `dims`."""
     check_tensor(x)
     check_sizes(dims)
     if len(dims) != x.ndim or set(dims) != set(range(x.ndim)):
@@ -58,6 +68,12 @@ def permute(x: Value, dims: Sequence[int]) -> TensorType:
 @gradient(permute)
 def _(grad: Value, out: Value, x: Value, dims: Sequence[int]) -> Value:
     return permute(grad, [dims.index(dim) for dim in range(x.ndim)])
+
+
+@index_map.of(permute)
+def _(op: Op) -> IndexMap:
+    x, dims = op.arguments
+    return IndexMap(Axis(dims.index(dim)) for dim in range(x.ndim))
 
 
 def with_size(shape: Shape, dim: int, size: Size) -> Shape:
@@ -77,9 +93,35 @@ def slice(x: Value, dim: int, start: Size, stop: Size, step: int = 1) -> TensorT
     return x.type.replace(shape=with_size(x.shape, dim, length))
 
 
-@gradient(slice)
-def _(grad: Value, out: Value, x: Value, dim: int, start: Size, stop: Size, step: int) -> Value:
-    return aten("slice_backward")(grad, x.shape, dim, start, stop, step)
+@index_map.of(slice)
+def _(op: Op) -> IndexMap:
+    x, sliced, start, _, step = op.arguments
+    return IndexMap(Axis(dim, step, start) if dim == sliced else Axis(dim) for dim in range(x.ndim))
+
+
+@fold(reshape, broadcast, slice)
+def same_type(op: Op, x: Value, *_: Any) -> Value | None:
+    """For an op that changes nothing unless it changes the type."""
+    return x if x.type == op.values[0].type else None
+
+
+@fold(reshape)
+def _reshape_twice(op: Op, x: Value, shape: Shape) -> Value | None:
+    inner = made_by(x, reshape)
+    return reshape_to(inner[0], shape) if inner else None
+
+
+@fold(broadcast)
+def _broadcast_twice(op: Op, x: Value, shape: Shape) -> Value | None:
+    inner = made_by(x, broadcast)
+    return broadcast(inner[0], shape) if inner else None
+
+
+@fold(permute)
+def _permute_twice(op: Op, x: Value, dims: Sequence[int]) -> Value | None:
+    if inner := made_by(x, permute):
+        return permute(inner[0], [inner[1][dim] for dim in dims])
+    return x if list(dims) == sorted(dims) else None
 
 
 def reshape_to(x: Value, shape: Sequence[Size]) -> Value:
@@ -89,7 +131,7 @@ def reshape_to(x: Value, shape: Sequence[Size]) -> Value:
 
 
 def broadcast_to(x: Value, shape: Shape) -> Value:
-    """`broadcast`, unless `x` has that shape. Equal sizes may be spelled differently."""
+    """`broadcast`, unless `x` has that shape. Equal sizes may be written differently."""
     if x.shape == shape:
         return x
     trailing = zip(x.shape, shape[len(shape) - x.ndim :], strict=True)

@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
@@ -74,6 +74,7 @@ class Aten(Operator):
     written: tuple[int, ...] = attrs.field(kw_only=True)
     # The position of the first argument that has to be passed by name.
     first_keyword: int = attrs.field(kw_only=True)
+    has_autograd_formula: ClassVar[bool] = True
 
     @property
     def short_name(self) -> str:
@@ -195,6 +196,22 @@ def aten(short_name: str) -> Aten:
     if not isinstance(operator, Aten):
         raise InvalidIR(f"ATen has no operator {short_name}")
     return operator
+
+
+def as_operator(given: Operator | str) -> Operator:
+    """An operator, from its name in the text or from what `aten` takes."""
+    if isinstance(given, str):
+        return find(given) or aten(given)
+    if not isinstance(given, Operator):
+        raise TypeError(f'expected an operator, such as aten("mm") or prim.add, got {given!r}')
+    return given
+
+
+def operators_for(decorator: str, given: Sequence[Operator | str]) -> list[Operator]:
+    """The arguments of a decorator, which would do nothing if it had none or stood bare."""
+    if not given:
+        raise TypeError(f'{decorator} needs the operators to match, as in @{decorator}(aten("mm"))')
+    return list(map(as_operator, given))
 
 
 def view(x: Value, shape: Sequence[Any]) -> Value:

@@ -12,6 +12,7 @@ from fulgurite.dialects.torch.aten import aten, view
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.calls import callee
 from fulgurite.ir.errors import InvalidIR, require
+from fulgurite.ir.interfaces import fold
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Effect, Op, Parameter, producer
 from fulgurite.ir.operator import Operator, gradient, operator
@@ -56,8 +57,13 @@ def with_data(old: Value, new: Value) -> TensorType:
 
 
 @gradient(with_data)
-def _(grad: Value, out: Value, old: Value, new: Value) -> Value:
-    return grad
+def _(grad: Value, out: Value, old: Value, new: Value) -> tuple[Value, None]:
+    return grad, None
+
+
+@fold(with_data)
+def _no_history(op: Op, old: Value, new: Value) -> Value | None:
+    return None if old.grad or new.grad else new
 
 
 # Runs a function with autograd off: its arguments and results have no `grad`.

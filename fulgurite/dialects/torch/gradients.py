@@ -108,14 +108,7 @@ def _(grad: Value, out: Value, x: Value, dim: int, index: Value, value: Value) -
 
 @gradient(aten("max_pool2d_with_indices"))
 def _(grad: Any, out: Any, x: Value, *window: Any) -> Any:
-    """The indices pass through a narrower integer, which is then all that has to be saved."""
-    positions = sizes.product(x.shape[-2:])
-    if sizes.is_symbolic(positions) or positions > 2**31:
-        return NotImplemented
-    # nvFuser has no 16-bit integers.
-    narrow = torch.int16 if positions <= 2**15 and x.device.type == "cpu" else torch.int32
-    indices = aten("_to_copy")(aten("_to_copy")(out[1], dtype=narrow), dtype=torch.int64)
-    return aten("max_pool2d_with_indices_backward")(grad[0], x, *window, indices)
+    return aten("max_pool2d_with_indices_backward")(grad[0], x, *window, out[1])
 
 
 def _resampling(name: str) -> None:

@@ -190,4 +190,5 @@ def _(grad: Any, out: Any, x: Value, weight: Value, bias: Value | None, *rest: A
     else:
         wanted = (True, True, bias is not None)
         found = iter(linear_cross_entropy(x, weight, bias, *targets, wanted, grad)[1:])
-    return tuple(next(found) if each else None for each in wanted)
+    grads = [next(found) if is_wanted else None for is_wanted in wanted]
+    return *grads, *[None] * len(rest)

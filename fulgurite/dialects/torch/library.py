@@ -1,36 +1,121 @@
-"""Which ATen ops are meant to stay calls, and which of them care about layout."""
+"""The one table of what we know about ATen's ops besides their schemas."""
 
-import math
+import enum
+import functools
+import itertools
 
-from fulgurite.dialects.torch.aten import Aten
+from fulgurite.dialects.torch.aten import Aten, aten
+from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
+from fulgurite.ir import sizes
+from fulgurite.ir.interfaces import cost, may_fail
 from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.operator import Operator
 from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
 
-_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "linear")
-_OTHER_CALLS = ("embedding_dense_backward", "cumsum", "sort", "topk")
-_LAYOUT_FREE = (
-    *_MATMULS,
-    *("_to_copy", "clone", "copy_", "cat", "embedding", "sum", "mean", "amax", "amin"),
-    *("slice_backward", "select_backward", "slice_scatter", "select_scatter", "constant_pad_nd"),
-    *("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"),
-)
+
+class Fact(enum.Flag):
+    # A tuned library does it better than a generated kernel would.
+    LIBRARY = enum.auto()
+    # Strides cannot affect its values.
+    ANY_LAYOUT = enum.auto()
+    # It reads the types of its operands, but not their elements.
+    ONLY_SHAPES = enum.auto()
+    # On integers it fails at a zero.
+    DIVIDES = enum.auto()
+    # These three do far more than read their operands once.
+    MATMUL = enum.auto()
+    CONVOLUTION = enum.auto()
+    ATTENTION = enum.auto()
+    # A matmul whose first operand is added to the result.
+    ADDS = enum.auto()
 
 
-def _packet(operator: Aten) -> str | None:
-    overload = operator.overload
-    return overload.overloadpacket.__name__ if overload.namespace == "aten" else None
+def _joined(*parts: str) -> list[str]:
+    """Each way to pick one of the alternatives, between bars, from each part."""
+    return ["".join(picked) for picked in itertools.product(*(part.split("|") for part in parts))]
+
+
+_MATMUL = Fact.MATMUL | Fact.LIBRARY | Fact.ANY_LAYOUT
+_BOTH_WAYS, _RANKS = "|_backward", "1d|2d|3d"
+_ROWS: dict[Fact, list[str]] = {
+    _MATMUL: _joined("mm|bmm|mv|dot|linear"),
+    _MATMUL | Fact.ADDS: _joined("addmm|baddbmm|addbmm|addmv"),
+    Fact.CONVOLUTION | Fact.LIBRARY: [
+        *_joined("convolution", _BOTH_WAYS, "|_overrideable"),
+        *_joined("cudnn|miopen", "_convolution", "|_transpose|_relu|_add_relu"),
+        *_joined("|mkldnn|_nnpack_spatial|miopen_depthwise", "_convolution"),
+    ],
+    Fact.ATTENTION | Fact.LIBRARY: [
+        *_joined("_scaled_dot_product_", "flash|efficient|cudnn", "_attention", _BOTH_WAYS),
+        *_joined("_scaled_dot_product_", "flash_attention_for_cpu", _BOTH_WAYS),
+        *_joined("_scaled_dot_product_", "fused_attention_overrideable", _BOTH_WAYS),
+        *_joined("_flash|_efficient|_cudnn", "_attention", "_forward|_backward"),
+        "_native_multi_head_attention",
+    ],
+    Fact.LIBRARY: [
+        *_joined("embedding_dense_backward|cumsum|sort|topk"),
+        *_joined("avg|_adaptive_avg|adaptive_max|fractional_max", "_pool", _RANKS, _BOTH_WAYS),
+        *_joined("max_pool", _RANKS, "|_with_indices", _BOTH_WAYS),
+        *_joined("upsample_nearest|_upsample_nearest_exact", _RANKS, _BOTH_WAYS),
+        *_joined("upsample_", "linear1d|bilinear2d|bicubic2d|trilinear3d", _BOTH_WAYS),
+        *_joined("_upsample_", "bilinear2d|bicubic2d|lanczos2d", "_aa", _BOTH_WAYS),
+    ],
+    Fact.ANY_LAYOUT: [
+        *_joined("_to_copy|clone|copy_|cat|embedding|sum|mean|amax|amin|constant_pad_nd"),
+        *_joined("slice|select", "_backward|_scatter"),
+    ],
+    Fact.ANY_LAYOUT | Fact.ONLY_SHAPES: [
+        *_joined("zeros|ones|full|empty", "_like"),
+        *_joined("new_", "zeros|ones|full"),
+    ],
+    Fact.ONLY_SHAPES: _joined("rand_like|randn_like|randint_like|new_empty|new_empty_strided"),
+    Fact.DIVIDES: _joined("div|floor_divide|fmod|remainder"),
+}
+_BY_NAME = {name: facts for facts, names in _ROWS.items() for name in names}
+_RANDINTS = (aten("randint"), aten("randint.low"))
+
+
+@functools.cache
+def facts_of(operator: Operator) -> Fact:
+    """The overloads of an op share a row."""
+    if not isinstance(operator, Aten) or operator.overload.namespace != "aten":
+        return Fact(0)
+    return _BY_NAME.get(operator.overload.overloadpacket.__name__, Fact(0))
 
 
 def is_custom(op: Op) -> bool:
-    return isinstance(op.operator, Aten) and _packet(op.operator) is None
+    return isinstance(op.operator, Aten) and op.operator.overload.namespace != "aten"
 
 
-def is_costly(operator: Aten) -> bool:
-    """Whether the op does far more than read its operands once."""
-    name = _packet(operator) or ""
-    return name in _MATMULS or "convolution" in name or "_attention" in name
+def is_costly(operator: Operator) -> bool:
+    return bool(facts_of(operator) & (Fact.MATMUL | Fact.CONVOLUTION | Fact.ATTENTION))
+
+
+def is_library_call(op: Op) -> bool:
+    samples_seed = op.operator in _RANDINTS and op.values[0].shape == ()
+    return (
+        Fact.LIBRARY in facts_of(op.operator) or samples_seed or op.operator is linear_cross_entropy
+    )
+
+
+def takes_any_layout(operator: Aten) -> bool:
+    """Many of ATen's inner ops trust their caller to have made an operand contiguous, and custom
+    ops may do so too. So any op not known to be safe gets its operands in eager's layout."""
+    pointwise = operator.is_pointwise and operator.effect is Effect.NONE
+    return pointwise or operator.is_view or Fact.ANY_LAYOUT in facts_of(operator)
+
+
+@cost.of(Aten)
+def _(op: Op) -> Size:
+    facts, shapes = facts_of(op.operator), [x.shape for x in map(Value, op.operands) if x.is_tensor]
+    if Fact.ATTENTION in facts:
+        return 4 * shapes[1][-2]
+    if Fact.CONVOLUTION in facts:
+        return 2 * sizes.product(shapes[1][1:])
+    return 2 * shapes[Fact.ADDS in facts][-1] if Fact.MATMUL in facts else 0
 
 
 def operations_in(op: Op, shape_env: ShapeEnv) -> int:
@@ -38,38 +123,18 @@ def operations_in(op: Op, shape_env: ShapeEnv) -> int:
     if op.operator is linear_cross_entropy:
         x, weight = op.arguments[:2]
         return 2 * len(op.results) * shape_env.hint(x.shape[0] * weight.numel)
-    if not isinstance(op.operator, Aten) or not is_costly(op.operator):
-        return 0
-    name = _packet(op.operator) or ""
-    out = shape_env.hint(next(y.numel for y in op.values if y.is_tensor))
-    shapes = [[shape_env.hint(n) for n in x.shape] for x in map(Value, op.operands) if x.is_tensor]
-    if "_attention" in name:
-        return 4 * out * shapes[1][-2]
-    if "convolution" in name:
-        return 2 * out * math.prod(shapes[1][1:])
-    first_factor = shapes[1 if "add" in name else 0]
-    return 2 * out * first_factor[-1]
+    return shape_env.hint(cost(op) * next((y.numel for y in op.values if y.is_tensor), 0))
 
 
-def is_library_call(op: Op) -> bool:
-    """Whether a tuned library does this op better than a generated kernel would."""
-    if not isinstance(op.operator, Aten) or (name := _packet(op.operator)) is None:
-        return op.operator is linear_cross_entropy
-    draws_seed = name == "randint" and op.values[0].shape == ()
-    return (
-        draws_seed
-        or is_costly(op.operator)
-        or name in _OTHER_CALLS
-        or "_pool" in name
-        or "upsample" in name
-    )
-
-
-def takes_any_layout(operator: Aten) -> bool:
-    """Whether strides cannot affect the op's values.
-
-    Many of ATen's inner ops trust their caller to have made an operand contiguous, and custom ops
-    may do so too. So any op not known to be safe gets its operands in eager's layout.
-    """
-    pointwise = operator.is_pointwise and operator.effect is Effect.NONE
-    return pointwise or operator.is_view or _packet(operator) in _LAYOUT_FREE
+@may_fail.of(Aten)
+def _(op: Op) -> bool:
+    assert isinstance(op.operator, Aten)
+    operands = list(map(Value, op.operands))
+    if op.operator.is_view or not op.results or not any(x.is_tensor for x in operands):
+        return False
+    if Fact.DIVIDES in facts_of(op.operator):
+        return not op.values[0].dtype.is_floating_point
+    if op.operator.is_pointwise:
+        return False
+    takes_indices = any(x.is_tensor and not x.dtype.is_floating_point for x in operands[1:])
+    return takes_indices or not (op.name in DECOMPOSITIONS or is_library_call(op))

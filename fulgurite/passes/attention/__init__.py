@@ -15,19 +15,21 @@ from xdsl.passes import ModulePass
 from fulgurite import torch_internals as internals
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.text import format_module
-from fulgurite.dialects.torch.aten import Aten, aten, view
+from fulgurite.dialects.torch.aten import aten, view
 from fulgurite.dialects.torch.random import keeps_eager_rng
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.builder import Builder, current_builder
 from fulgurite.ir.op import Effect, Op, producer
+from fulgurite.ir.remarks import remark
+from fulgurite.ir.rewrite import apply_patterns, replace
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
 from fulgurite.passes.attention.masks import Mask, classify
-from fulgurite.passes.attention.unfused import Attention, attention_around
+from fulgurite.passes.attention.unfused import LAST_OPS, Attention, attention_ending_in
 from fulgurite.passes.decompose import Decompose
 
 _KERNELS = tuple(
-    f"torch.aten._scaled_dot_product_{name}.default"
+    aten(f"_scaled_dot_product_{name}")
     for name in (
         "flash_attention_for_cpu",
         "flash_attention",
@@ -50,60 +52,83 @@ class RecoverAttention(ModulePass):
     name = "recover-attention"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        known: dict[str, Mask] = {}
-        for func in functions.functions(op):
-            replaced: list[Op] = []
-            for each in functions.body(func):
-                if each.name in _KERNELS and all(y.first_use is None for y in each.results[1:]):
-                    with Builder(op, each):
-                        replaced += [each] if _recover(ctx, each, known) else []
-                elif each.operator is aten("_safe_softmax") and (found := attention_around(each)):
-                    with Builder(op, found.ops[-1]):
-                        replaced += found.ops if _recover_kernel(ctx, found, known) else []
-            # With dropout they have an effect, and so would not count as dead.
-            for each in reversed(replaced):
-                func.body.block.erase_op(each)
-            functions.erase_dead_ops(func.body.block)
+        recoverer = _Recoverer(ctx)
+        patterns: dict[Any, Any] = dict.fromkeys(_KERNELS, (recoverer.in_kernel,))
+        patterns.update(dict.fromkeys(LAST_OPS, (recoverer.in_expansion,)))
+        apply_patterns(op, patterns)
 
 
-def _recover(ctx: Context, op: Op, known: dict[str, Mask]) -> bool:
+class _Recoverer:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx, self._known = ctx, dict[str, Mask]()
+        # A proof is slow, and PyTorch's own choice is final. So no op is looked at twice.
+        self._seen: set[Op] = set()
+
+    def in_kernel(self, op: Op, *arguments: Any) -> Any:
+        if op in self._seen or any(y.first_use is not None for y in op.results[1:]):
+            return None
+        value = _recover(self._ctx, op, self._known)
+        self._note(op, value, "has lost its mask or its repeated keys")
+        return value and [value, *[None] * len(op.results[1:])]
+
+    def in_expansion(self, op: Op, *arguments: Any) -> Value | None:
+        if op in self._seen or not (found := attention_ending_in(op)):
+            return None
+        value = _recover_kernel(self._ctx, found, self._known)
+        self._note(op, value, "is one kernel again, since its mask hides nothing")
+        if value is not None and found.ops[1].operator is aten("native_dropout"):
+            # A random op would not count as dead.
+            replace(found.ops[1], [found.ops[0].values[0], None])
+        return value
+
+    def _note(self, op: Op, value: Value | None, message: str) -> None:
+        self._seen.add(op)
+        if value is not None:
+            remark(op, f"this attention {message}")
+            kernel = producer(value)
+            while kernel is not None and kernel.operator not in _KERNELS:
+                kernel = producer(kernel.operands[0])
+            self._seen.update([kernel] if kernel else [])
+
+
+def _recover(ctx: Context, op: Op, known: dict[str, Mask]) -> Value | None:
     named = dict(zip(op.operator.positions, op.arguments, strict=True))
     q, k, v = op.arguments[:3]
     mask = named.get("attn_mask", named.get("attn_bias"))
     # PyTorch asks the device which of its kernels it can run.
     if not torch.get_device_module(q.device).is_available():
-        return False
+        return None
     kind = Mask.HIDES_NOTHING if mask is None else _classify(ctx, _spread(mask, q, k), known)
     if kind is Mask.UNKNOWN:
-        return False
+        return None
     options = {key: named[key] for key in ("dropout_p", "scale")}
     options["is_causal"] = named["is_causal"] or kind is Mask.CAUSAL
     if any(isinstance(value, Value) for value in options.values()):
-        return False
+        return None
     if options["scale"] is not None and options["scale"] <= 0:
         # A causal kernel scales the hidden scores too, which turns -inf into NaN or inf.
-        return False
+        return None
     shared = _unrepeated(k), _unrepeated(v)
     is_grouped = shared[0] and shared[1] and shared[0].shape[1] == shared[1].shape[1]
     result, stated = op.values[0], layouts.operand_strides(op)
     strides = [
-        each or layouts.dense_strides(x.shape) for each, x in zip(stated, (q, k, v), strict=False)
+        given or layouts.dense_strides(x.shape) for given, x in zip(stated, (q, k, v), strict=False)
     ]
     if is_grouped:
         order = layouts.order_of(q.shape, strides[0], current_builder().facts)
         fewer = [strides[0], *(layouts.dense_strides(x.shape, order) for x in shared if x)]
-        if _dispatch_again(result, [q, *shared], fewer, options | {"enable_gqa": True}):
-            return True
-    return mask is not None and _dispatch_again(result, [q, k, v], strides, options)
+        if value := _dispatch_again(result, [q, *shared], fewer, options | {"enable_gqa": True}):
+            return value
+    return mask and _dispatch_again(result, [q, k, v], strides, options)
 
 
-def _recover_kernel(ctx: Context, found: Attention, known: dict[str, Mask]) -> bool:
+def _recover_kernel(ctx: Context, found: Attention, known: dict[str, Mask]) -> Value | None:
     """While they are traced, Hugging Face models pass a mask where they would pass none."""
     q, k, v, mask, dropout_p, scale, ops = found
     if not torch.get_device_module(q.device).is_available():
-        return False
+        return None
     if _classify(ctx, _spread(mask, q, k), known) is not Mask.HIDES_NOTHING:
-        return False
+        return None
     strides = [layouts.dense_strides(x.shape, _likely_order(x)) for x in (q, k, v)]
     options = {"dropout_p": dropout_p, "scale": scale}
     return _dispatch_again(ops[-1].values[0], [q, k, v], strides, options)
@@ -165,11 +190,11 @@ def _unrepeated(x: Value) -> Value | None:
 
 def _dispatch_again(
     old: Value, operands: list[Any], strides: list[layouts.Strides], options: dict[str, Any]
-) -> bool:
-    """Replace `old` by what PyTorch makes of the simpler call, if that is one kernel again."""
+) -> Value | None:
+    """For `old`, what PyTorch makes of the simpler call, if that is one kernel again."""
     outer, block = current_builder(), Block()
     if options["dropout_p"] and keeps_eager_rng(outer.module):
-        return False  # Another kernel would drop other elements.
+        return None  # Another kernel would drop other elements.
     builder = Builder(outer.module, block)
     builder.provenance = outer.provenance
     recorder = Recorder(builder, tracks_grad=True, sees_user_code=False)
@@ -177,12 +202,11 @@ def _dispatch_again(
         fakes: list[Any] = list(map(recorder.bind, operands, strides))
         result = recorder.read(F.scaled_dot_product_attention(*fakes, **options))
     emitted = functions.ops_of(block)
-    is_kernel = any(isinstance(new.operator, Aten) and new.name in _KERNELS for new in emitted)
+    is_kernel = any(new.operator in _KERNELS for new in emitted)
     if not is_kernel or result.type != old.type:
         block.erase(safe_erase=False)
-        return False
+        return None
     for new in emitted:
         new.detach()
         outer.insert(new)
-    old.ssa.replace_all_uses_with(result.ssa)
-    return True
+    return result

@@ -14,7 +14,9 @@ from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import converted
 from fulgurite.dialects.prim.movement import offsets
 from fulgurite.dialects.torch import scalars
+from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import layouts, sizes
+from fulgurite.ir.interfaces import index_map
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
@@ -131,7 +133,7 @@ class _Formulas:
             raise _NoFormula
         if op.operator in (scalars.constant, scalars.size):
             return op.literals[0]
-        if op.name == "torch.aten.cumsum.default" and not self._uniform(op.arguments[0]):
+        if op.operator is aten("cumsum") and not self._uniform(op.arguments[0]):
             return 0
         if op.operator is prim.gather:
             return self._gathered(position, *op.arguments)
@@ -152,15 +154,9 @@ class _Formulas:
         return self.element(x, _moved(position, dim, _integer(self.element(index, position))))
 
     def _viewed(self, op: Op, position: tuple[Size, ...]) -> Element:
-        x, *arguments = op.arguments
-        if op.operator is prim.permute:
-            return self.element(x, tuple(position[arguments[0].index(d)] for d in range(x.ndim)))
-        if op.operator is prim.slice:
-            dim, start, _, step = arguments
-            return self.element(x, _moved(position, dim, position[dim] * step + start))
-        if op.operator is prim.broadcast:
-            trailing = zip(x.shape, position[len(position) - x.ndim :], strict=True)
-            return self.element(x, tuple(0 if size == 1 else index for size, index in trailing))
+        x = Value(op.operands[0])
+        if (axes := index_map(op)) is not None:
+            return self.element(x, tuple(map(sizes.normalize, axes.position(position))))
         steps = zip(position, layouts.dense_strides(op.values[0].shape), strict=True)
         flat, inner = sum(index * step for index, step in steps), []
         for size, step in zip(x.shape, layouts.dense_strides(x.shape), strict=True):

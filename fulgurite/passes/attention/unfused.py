@@ -9,6 +9,9 @@ from fulgurite.ir.value import Value
 
 # These keep the elements and their order, wherever they keep their number.
 _RESHAPES = (aten("view"), aten("expand"), aten("clone"))
+LAST_OPS = (aten("view"), aten("_to_copy"))
+_AFTER_SOFTMAX = (*_RESHAPES, *LAST_OPS, aten("bmm"), aten("native_dropout"))
+_MAX_STEPS = 16
 
 
 class Attention(NamedTuple):
@@ -26,12 +29,18 @@ class _NoMatch(Exception):
     pass
 
 
-def attention_around(softmax: Op) -> Attention | None:
-    """`softmax` is a `_safe_softmax`, which nothing but that expansion emits."""
+def attention_ending_in(last: Op) -> Attention | None:
+    """It has a `_safe_softmax`, which nothing but that expansion emits."""
+    op: Op | None = last
+    for _ in range(_MAX_STEPS):
+        if op is None or op.operator not in _AFTER_SOFTMAX:
+            break
+        op = producer(op.operands[0])
     try:
-        return _match(softmax)
+        found = _match(op) if op and op.operator is aten("_safe_softmax") else None
     except _NoMatch:
         return None
+    return found if found and found.ops[-1] is last else None
 
 
 def _match(softmax: Op) -> Attention:

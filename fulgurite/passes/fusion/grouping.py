@@ -11,6 +11,7 @@ from fulgurite.dialects import prim
 from fulgurite.dialects.torch import scalars
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import functions
+from fulgurite.ir.interfaces import cost
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
@@ -20,10 +21,6 @@ _MAX_OPS = 200
 # How many library calls an op may move ahead of, to join a kernel that cannot wait for it.
 _MAX_CALLS_PASSED = 2
 _MAX_REPEATED = 10
-_SIMPLE = (
-    *(prim.cast, prim.add, prim.sub, prim.mul, prim.neg, prim.where, prim.and_, prim.not_),
-    *(prim.eq, prim.ne, prim.lt, prim.le, prim.gt, prim.ge),
-)
 
 
 def _is_plain_prim(op: Operation) -> bool:
@@ -49,8 +46,12 @@ def is_free(op: Operation | None) -> bool:
     """Views, constants and widening casts belong to no group: whoever needs one gets a copy."""
     if not isinstance(op, Op):
         return False
-    cheap = op.operator.is_view or op.operator in (prim.full, prim.iota) or _only_widens(op)
-    return op.operator in (scalars.constant, scalars.size) or (cheap and _is_plain_prim(op))
+    cheap = (
+        _only_widens(op)
+        if prim.kind_of(op) is prim.Kind.POINTWISE
+        else prim.kind_of(op) and cost(op) == 0
+    )
+    return op.operator in (scalars.constant, scalars.size) or bool(cheap and _is_plain_prim(op))
 
 
 def needs_a_kernel(op: Operation) -> bool:
@@ -202,6 +203,10 @@ class Partition:
         return ordered
 
 
+def _is_simple(op: Op) -> bool:
+    return prim.kind_of(op) is prim.Kind.POINTWISE and cost(op) <= 1
+
+
 def _repeatable(block: Block) -> set[Operation | Block]:
     """The ops that are quicker to repeat in each kernel than to pass through memory.
 
@@ -209,7 +214,7 @@ def _repeatable(block: Block) -> set[Operation | Block]:
     """
     fan_ins: dict[Operation | Block, set[SSAValue]] = {}
     for op in functions.ops_of(block):
-        if is_free(op) or not _is_plain_prim(op) or op.operator not in _SIMPLE:
+        if is_free(op) or not _is_plain_prim(op) or not _is_simple(op):
             continue
         read = [source for operand in op.operands for source in sources(operand)]
         if all(x.owner is block or x.owner in fan_ins for x in read):

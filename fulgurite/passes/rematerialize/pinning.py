@@ -19,12 +19,6 @@ from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.value import Value
 
-# IEEE 754 fixes every bit of these, and no target contracts them. It fixes no other function's.
-_EXACT = (
-    *(prim.add, prim.sub, prim.mul, prim.div, prim.rem, prim.sqrt, prim.neg, prim.abs, prim.sign),
-    *(prim.floor, prim.ceil, prim.trunc, prim.round, prim.copysign, prim.maximum, prim.minimum),
-    *(prim.cast, prim.where),
-)
 _COMPARISONS = (
     *(prim.eq, prim.ne, prim.lt, prim.le, prim.gt, prim.ge),
     *(aten(f"{name}.Tensor") for name in ("eq", "ne", "lt", "le", "gt", "ge")),
@@ -107,7 +101,7 @@ class _Analysis:
             return _Sources()
         kind, own = prim.kind_of(op), 1 << len(self.equals)
         if result.dtype.is_floating_point:
-            if kind is prim.Kind.POINTWISE and op.operator not in _EXACT:
+            if kind is prim.Kind.POINTWISE and not prim.is_exact(op):
                 return _Sources(own, own)
             if op.operator is prim.sum or (
                 isinstance(op.operator, Aten) and is_costly(op.operator)

@@ -9,18 +9,19 @@ from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import HALVES
 from fulgurite.dialects.prim.views import reshape_to
 from fulgurite.dialects.torch import scalars
-from fulgurite.dialects.torch.aten import full_name
+from fulgurite.dialects.torch.aten import operators_for
 from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.op import producer
-from fulgurite.ir.operator import Rule
+from fulgurite.ir.operator import Operator, Rule
+from fulgurite.ir.rules import note_defined
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Operand, Value, is_tensor
 
 
 class Declined(Exception):
-    """Raised by a rule that leaves this op to ATen."""
+    """As if the rule returned None, from however deep inside of it."""
 
 
 class Decomposition(NamedTuple):
@@ -33,18 +34,22 @@ DECOMPOSITIONS: dict[str, Decomposition] = {}
 
 
 def decomposition(
-    *names: str, exact_gradient: bool = False, takes_empty: bool = False
+    *operators: Operator | str, exact_gradient: bool = False, takes_empty: bool = False
 ) -> Callable[[Rule], Rule]:
-    """Register `rule(out, *arguments)` for ATen ops, such as `"add.Tensor"`.
+    """Let `decompose` use `rule(out, *arguments)`, which writes an op in `prim` ops.
 
-    `out` is the type of the result, or a tuple for several. What the rule returns is cast and
-    broadcast to it. A rule sees only tensors of `prim`'s dtypes on one device, none of them empty
-    unless it `takes_empty`. With `exact_gradient` it may also run before `autodiff`.
+    `out` is the type of the result, or a tuple of several. The rule returns a value for each,
+    which is cast and broadcast to it, or None to leave the op. It sees only tensors of `prim`'s
+    dtypes on one device, none of them empty unless it `takes_empty`. With `exact_gradient` it also
+    applies before `autodiff`.
     """
+    names = [operator.name for operator in operators_for("decomposition", operators)]
 
     def register(rule: Rule) -> Rule:
-        entry = Decomposition(rule, exact_gradient, takes_empty)
-        DECOMPOSITIONS.update({full_name(name): entry for name in names})
+        DECOMPOSITIONS.update(
+            dict.fromkeys(names, Decomposition(rule, exact_gradient, takes_empty))
+        )
+        note_defined(names)
         return rule
 
     return register

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.dialects.torch.decompositions.base import DECOMPOSITIONS, decomposition
+from fulgurite.dialects.torch.decompositions.base import DECOMPOSITIONS, decline_if, decomposition
 from fulgurite.ir.types import TensorType
 
 _BY_SCALAR = ("Scalar", "ScalarList")
@@ -39,6 +39,7 @@ def _repeat(single: str, names: Sequence[str]) -> None:
             own = [each[index] if isinstance(each, tuple) else each for each in arguments]
             own = own[:2] if single == "linalg_vector_norm" else own  # `out` has the dtype.
             results.append(DECOMPOSITIONS[operator.name].rule(out, *operator.bind(own, {})))
+        decline_if(None in results)
         return results
 
 

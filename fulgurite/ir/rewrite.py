@@ -1,0 +1,128 @@
+"""The one driver of local rewrites, for our passes and for users'.
+
+A pattern is called as `pattern(op, *arguments)`, with a builder before the op. It returns a value
+for each result of the op, or None to leave it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, cast
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+
+from fulgurite.ir import functions
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.errors import InvalidIR, PassFailed
+from fulgurite.ir.op import Op, location_of
+from fulgurite.ir.operator import Operator, Rule
+from fulgurite.ir.value import OPERATORS, Value
+from fulgurite.ir.verifier import type_mismatch
+
+# The patterns of an operator are tried in order, until one applies.
+Patterns: TypeAlias = Mapping[Operator, Sequence[Rule]]
+
+# How long a chain of rewrites may be, and how often a block may be visited.
+MAX_ROUNDS = 100
+
+
+def apply_patterns(module: ModuleOp, patterns: Patterns) -> None:
+    """Rewrite every function, and the regions in it, until no pattern applies."""
+    for func in functions.functions(module):
+        Rewriter(module, patterns).settle(func.body.block)
+
+
+def replace(op: Op, values: Value | Sequence[Value | None]) -> None:
+    """Use `values` in place of the op's results, and erase it. Their types must be the same.
+
+    None may stand for a result that nothing uses.
+    """
+    given: Any = values if isinstance(values, tuple | list) else [values]
+    old = op.values
+    if len(given) == len(old):
+        kept = [at for at, y in enumerate(old) if given[at] is not None or y.ssa.first_use]
+        given, old = (cast(Any, [side[at] for at in kept]) for side in (given, old))
+    with Builder.before(op) as builder:
+        if not all(isinstance(value, Value) for value in given):
+            problem = f"must be values, got {values!r}"
+        elif any(value.ssa.owner is op for value in given):
+            problem = "cannot be its own result"
+        else:
+            types, wanted = ([value.ssa.type for value in side] for side in (given, old))
+            difference = type_mismatch(types, wanted, builder.facts)
+            problem = difference and f"is {difference}"
+        if problem:
+            raise InvalidIR(f"the replacement for {op.name} {problem}", location_of(op))
+        for new, result in zip(given, old, strict=True):
+            if new.ssa.type != result.ssa.type:  # Equal sizes may be written differently.
+                name = "prim.reshape" if op.name.startswith("prim.") else "torch.aten.view.default"
+                (new,) = OPERATORS[name].emit([new, result.shape], [result.type]).values
+            result.ssa.replace_all_uses_with(new.ssa)
+    assert op.parent is not None
+    op.parent.erase_op(op)
+
+
+class Rewriter:
+    def __init__(self, module: ModuleOp, patterns: Patterns) -> None:
+        self._module, self._patterns = module, patterns
+        # For each op that a pattern made, the length of the chain of rewrites behind it.
+        self._rounds: dict[Operation, int] = {}
+        # The pattern that applied last, and its op.
+        self._last: tuple[Rule, Op] | None = None
+
+    def settle(self, block: Block) -> bool:
+        """Rewrite a block until no pattern applies, and say whether any did."""
+        for rounds in range(MAX_ROUNDS):
+            if not self._visit(block):
+                return rounds > 0
+            functions.erase_dead_ops(block)
+        raise self._endless()
+
+    def _visit(self, block: Block) -> bool:
+        op, changed = block.first_op, False
+        while op is not None:
+            if isinstance(op, Op):
+                before, patterns = op.prev_op, self._patterns.get(op.operator)
+                if patterns and any(self._apply(pattern, op, block) for pattern in patterns):
+                    # New ops come next, so that a cycle shows before it can multiply.
+                    changed, op = True, before.next_op if before else block.first_op
+                    continue
+                for region in op.regions:
+                    changed |= self.settle(region.block)
+            op = op.next_op
+        return changed
+
+    def _apply(self, pattern: Rule, op: Op, block: Block) -> bool:
+        before, made = op.prev_op, []
+        try:
+            with Builder(self._module, op):
+                values = pattern(op, *op.arguments)
+        except InvalidIR as error:
+            raise error.at(location_of(op)) from error.__cause__
+        if op.parent is None or (before is not None and before.parent is None):
+            message = f"{pattern.__name__} must return the replacement, not erase the op"
+            raise PassFailed(f"{message} or the one before it", location_of(op))
+        new = op.prev_op
+        while new is not None and new is not before:
+            made.append(new)
+            new = new.prev_op
+        if values is None:
+            for new in made:
+                block.erase_op(new)
+            return False
+        if any(operand.owner is op for new in made for operand in new.operands):
+            raise InvalidIR(f"the replacement for {op.name} cannot use its result", location_of(op))
+        self._last, rounds = (pattern, op), self._rounds.get(op, 0) + 1
+        if rounds > MAX_ROUNDS:
+            raise self._endless()
+        self._rounds.update(dict.fromkeys((inner for new in made for inner in new.walk()), rounds))
+        replace(op, values)
+        return True
+
+    def _endless(self) -> PassFailed:
+        assert self._last is not None
+        pattern, op = self._last
+        return PassFailed(
+            f"the rewrite {pattern.__name__} never settles: it still replaces {op.name} "
+            f"after {MAX_ROUNDS} rounds; return None for what it has made itself",
+            location_of(op),
+        )

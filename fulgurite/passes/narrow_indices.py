@@ -1,0 +1,33 @@
+"""Part of `decompose`: a pooling's indices pass through the narrowest integer that holds them.
+
+`rematerialize` then saves that in place of the int64 tensor.
+"""
+
+import torch
+
+from fulgurite import targets
+from fulgurite.dialects import prim
+from fulgurite.dialects.torch.aten import aten
+from fulgurite.ir import sizes
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.interfaces import made_by
+from fulgurite.ir.op import Op
+
+READS_INDICES = aten("max_pool2d_with_indices_backward")
+
+
+def narrow_indices(op: Op, wanted: str | None) -> None:
+    x, indices = op.argument("self"), op.argument("indices")
+    target = None if wanted is None else targets.choose(wanted, x.device)
+    count = sizes.product(x.shape[-2:])
+    if isinstance(target, str) or sizes.is_symbolic(count) or made_by(indices, prim.cast):
+        return
+    with Builder.before(op) as builder:
+        if builder.facts.is_empty(indices.type):
+            return
+        for dtype in (torch.int16, torch.int32):
+            # What the target refuses stays unused, and is erased.
+            narrow = prim.cast.emit([indices, dtype])
+            if count - 1 <= torch.iinfo(dtype).max and not (target and target.refusal(narrow)):
+                op.operands[len(op.operands) - 1] = prim.cast(narrow.values[0], torch.int64).ssa
+                return
