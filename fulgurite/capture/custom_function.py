@@ -91,8 +91,10 @@ def record_custom_function(
     functions.erase_dead_ops(block)
     func = functions.add_function(recorder.builder.module, "custom_backward", block)
 
-    arguments = [FunctionRef(func.sym_name.data), values, [x for x, _ in reached], passed, None, 0]
-    node = attach.emit(arguments, [value.type.replace(grad=True) for value in values])
+    arguments = [FunctionRef(func.sym_name.data), values, [x for x, _ in reached], passed]
+    node = attach.emit(
+        attach.bind(arguments, {}), [value.type.replace(grad=True) for value in values]
+    )
     for index, value in zip(joined, node.values, strict=True):
         slot = recorder.slot(outputs[index])
         if index in dirty:

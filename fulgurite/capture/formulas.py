@@ -28,7 +28,9 @@ class _Formula(NamedTuple):
 class Formulas:
     """Records each distinct op once, since a model repeats a few dozen of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, create_graph: bool = False) -> None:
+        """With `create_graph`, some formulas avoid kernels that have no derivative."""
+        self._create_graph = create_graph
         self._recorded: dict[Any, _Formula] = {}
 
     def emit(
@@ -38,14 +40,14 @@ class Formulas:
         given = tuple(cotangent is not None for cotangent in cotangents)
         key = op.operator, signature_of(op.arguments), op.attributes.get(layouts.STRIDES), given
         if key not in self._recorded:
-            self._recorded[key] = _record(op, given)
+            self._recorded[key] = _record(op, given, self._create_graph)
         block, operands = self._recorded[key]
         actual = (*forward, *(cotangent.ssa for cotangent in cotangents if cotangent is not None))
         gradients = current_builder().inline(block, dict(zip(block.args, actual, strict=True)))
         return dict(zip(operands, map(Value, gradients), strict=True))
 
 
-def _record(op: Op, given: Sequence[bool]) -> _Formula:
+def _record(op: Op, given: Sequence[bool], create_graph: bool) -> _Formula:
     operator = op.operator
     if not isinstance(operator, Aten):
         raise Unsupported(f"{source_line(op)}: {op.name} has no gradient rule")
@@ -84,7 +86,13 @@ def _record(op: Op, given: Sequence[bool]) -> _Formula:
         outputs = [output for output, has in zip(outputs, given, strict=True) if has]
         cotangents = [recorder.bind(next(parameters), _layout(recorder, y)) for y in outputs]
         try:
-            grads = torch.autograd.grad(outputs, [*leaves.values()], cotangents, allow_unused=True)
+            grads = torch.autograd.grad(
+                outputs,
+                [*leaves.values()],
+                cotangents,
+                allow_unused=True,
+                create_graph=create_graph,
+            )
         except (RuntimeError, TypeError) as error:
             reason = str(error).splitlines()[0]
             raise Unsupported(

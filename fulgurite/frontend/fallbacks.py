@@ -20,7 +20,7 @@ class FellBack(Diagnostic):
 class Kind(enum.Enum):
     CALL = "a call"
     GRAPH = "a graph"
-    # Autograd differentiates the graph as it was before `autodiff`.
+    # Autograd differentiates the graph's `@reference`, op by op.
     BACKWARD = "the backward of the graph"
 
 
@@ -56,13 +56,10 @@ class Fallbacks:
     def _objection(self, kind: Kind) -> str | None:
         if not self._allowed:
             return "that is an error with fallback=False"
-        passes = list(self._passes)
-        autodiff = next(
-            (index for index, each in enumerate(passes) if isinstance(each, Autodiff)), None
-        )
-        rules = [] if autodiff is None else rules_of_the_process()
-        if kind is Kind.BACKWARD:
-            passes, rules = passes[autodiff:], []
+        if kind is Kind.BACKWARD:  # Passes and rules hold there too.
+            return None
+        passes = self._passes
+        rules = rules_of_the_process() if any(isinstance(x, Autodiff) for x in passes) else []
         dropped = [f"the pass '{name_of(each)}'" for each in passes if not keeps_values(each)]
         dropped += [f"the gradient rule for {r.operator}" for r in rules if not r.keeps_values]
         if not dropped:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import fx
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from fulgurite import torch_internals as internals
@@ -21,12 +20,12 @@ from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.frontend import eager, progress
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.ir import functions, sizes
-from fulgurite.ir.errors import UnsoundTrace, Unsupported
+from fulgurite.ir.errors import PassFailed, UnsoundTrace, Unsupported
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.verifier import verify
 from fulgurite.pipelines import run_pipeline
 from fulgurite.pipelines.executable import Executable
-from fulgurite.runtime.functions import FailedWithoutEffect, Function
+from fulgurite.runtime.functions import FailedWithoutEffect
 from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.torch_internals import dynamo
 
@@ -35,20 +34,6 @@ _REPLAYED = "as it is under create_graph=True, a dispatch mode or batched gradie
 
 class Restart(Exception):
     """The call failed, as it does in eager, and has changed nothing. The message says how."""
-
-
-class _Watched(Executable):
-    """Says when a backward runs `@reference` in place of compiled code."""
-
-    def __init__(self, module: ModuleOp, on_replay: Callable[[], None]) -> None:
-        self._on_replay = on_replay
-        super().__init__(module)
-
-    def _write(self, func: FuncOp, copied: set[int]) -> Function:
-        function, on_replay = super()._write(func, copied), self._on_replay
-        if functions.REFERENCE not in func.attributes:
-            return function
-        return lambda *arguments: on_replay() or function(*arguments)
 
 
 class Graph:
@@ -105,10 +90,16 @@ class Graph:
             raise ValueError("check=True runs a graph many times, so it cannot have collectives")
         checker = Checker(captured.module, self._example_arguments(examples)) if check else None
         progress.enter_stage("running passes")
+        arity = _arity(captured.module)
         run_pipeline(captured.module, self.passes, checker)
+        if _arity(captured.module) != arity:
+            raise PassFailed(
+                "a pass has changed what @main takes or returns, so it no longer fits the model; "
+                "run such a pass on a parsed module, and call fulgurite.Executable"
+            )
         progress.enter_stage("building kernels")
         note = functools.partial(self._fallbacks.note, Kind.BACKWARD, _REPLAYED, self.place)
-        self.executable = _Watched(captured.module, note)
+        self.executable = Executable(captured.module, note)
         for condition in self.executable.signature.assumptions:
             # On Dynamo's own symbolic numbers, asking is what installs the guard.
             holds = bool(sizes.evaluate(condition, captured.symbols))
@@ -175,6 +166,11 @@ class Graph:
                 raise
             states.restore()
             raise Restart(f"an op raised {type(error).__name__}") from None
+
+
+def _arity(module: ModuleOp) -> tuple[int, int]:
+    main = functions.lookup(module, "main")
+    return len(main.args), len(functions.returned(main))
 
 
 def _unsound(executable: Executable, inputs: Sequence[Any]) -> str | None:

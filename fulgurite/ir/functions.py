@@ -17,6 +17,8 @@ from fulgurite.ir.types import TensorType
 SYMBOL = "torch.symbol"
 # On a tensor argument of a forward function: backward may hold it, as eager does.
 SAVED = "torch.saved"
+# On an argument of a backward function: it is the caller's own tensor, as it is in eager.
+SHARED = "torch.shared"
 # On a function that only a tape runs. Passes leave it as it was captured.
 REFERENCE = "torch.reference"
 

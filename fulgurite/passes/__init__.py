@@ -2,6 +2,7 @@
 
 from fulgurite.passes.attention import RecoverAttention
 from fulgurite.passes.autodiff import Autodiff
+from fulgurite.passes.autodiff.vjp import VJP
 from fulgurite.passes.block_softmax import BlockSoftmax
 from fulgurite.passes.canonicalize import Canonicalize
 from fulgurite.passes.chunk_loss import ChunkLoss
@@ -21,6 +22,7 @@ from fulgurite.passes.rematerialize import Rematerialize
 __all__ = [
     "CSE",
     "DCE",
+    "VJP",
     "Autodiff",
     "BlockSoftmax",
     "Canonicalize",

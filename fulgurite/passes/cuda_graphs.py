@@ -17,7 +17,7 @@ from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import TapeType, TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.partition import add_forward
+from fulgurite.passes.autodiff.partition import copy_forward
 from fulgurite.runtime.cuda_graphs.warm_up import synchronizes
 
 # On a function that runs as CUDA graphs: how many of them it may keep.
@@ -75,7 +75,8 @@ def _outline(module: ModuleOp, main: FuncOp) -> str | None:
         for result in op.results
         if not is_static(result.type) and not moved.issuperset(functions.users(result))
     ]
-    forward, _ = add_forward(module, main, ops, used_later)
+    forward = functions.add_function(module, "forward", copy_forward(main, ops, used_later)[0])
+    forward.arg_attrs = main.arg_attrs
     with Builder(module, ops[0]):
         arguments = [FunctionRef(forward.sym_name.data), list(map(Value, main.args))]
         call = autograd.call.emit(arguments, [value.type for value in used_later])

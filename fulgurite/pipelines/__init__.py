@@ -1,5 +1,6 @@
 """Pipelines: what can stand in one, and running one."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
@@ -14,6 +15,7 @@ from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported
 from fulgurite.ir.op import location_of
 from fulgurite.ir.remarks import remarks_by
 from fulgurite.ir.verifier import Verifier
+from fulgurite.passes.autodiff.mirroring import apply_to_both
 from fulgurite.pipelines.contracts import check_established, check_required
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.pipelines.syntax import parse_passes
@@ -67,8 +69,10 @@ def run_pipeline(
             with remarks_by(name_of(step)):
                 if is_ours:
                     _apply_ours(step, context, module)
-                else:
+                elif keeps_values(step):
                     step.apply(context, module)
+                else:
+                    apply_to_both(functools.partial(step.apply, context), module)
             doing = "after"
             verifier.run(thorough=not is_ours)
             check_established(step, module)

@@ -12,7 +12,6 @@ from xdsl.dialects.func import FuncOp
 from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch import autograd, boundary, collectives, outlining
-from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.ir import functions
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, location_of
@@ -21,26 +20,27 @@ from fulgurite.lowering.host import ownership
 from fulgurite.lowering.host.arguments import Signature
 from fulgurite.lowering.host.codegen import write_function, write_stages
 from fulgurite.lowering.host.cuda_graphs import link_replayer
-from fulgurite.lowering.host.kernels import load_call, load_kernels
-from fulgurite.lowering.host.nodes import link_attach
+from fulgurite.lowering.host.kernels import launcher_like, load_call, load_kernels
+from fulgurite.lowering.host.nodes import link_attach, link_replay, link_tape
 from fulgurite.lowering.host.stages import stages_of
 from fulgurite.passes.cuda_graphs import RECORDINGS
 from fulgurite.passes.inlining import nested_op
+from fulgurite.runtime import links
 from fulgurite.runtime.cuda_graphs import Replayer
 from fulgurite.runtime.functions import FailedWithoutEffect, Function
 from fulgurite.runtime.pool import POOL
 from fulgurite.runtime.staged_backward import StagedBackward
-from fulgurite.runtime.tape import Tape
 
 
 class Executable:
     """Calls @main of a verified module, at any stage of compilation."""
 
-    def __init__(self, module: ModuleOp) -> None:
+    def __init__(self, module: ModuleOp, on_replay: Callable[[], None] = lambda: None) -> None:
+        """`on_replay` is called when a backward runs `@reference` in place of compiled code."""
         if foreign := functions.foreign_op(module):
             message = f"{foreign.name} is of an unknown dialect, and cannot run"
             raise InvalidIR(message, location_of(foreign))
-        self.module = module
+        self.module, self._on_replay = module, on_replay
         if nested_op(module):
             outlining.inline(module := module.clone())
         # What runs: a copy, if the module needed more passes for that.
@@ -105,7 +105,7 @@ class Executable:
 
     def _link(self, op: Op) -> Callable[..., Sequence[Any]] | None:
         if fusion.is_fused(op):
-            return self.launchers[op]
+            return self.launchers.get(op) or launcher_like(op, self.launchers.values())
         if collectives.has_to_block(op):
             return functools.partial(collectives.run_blocking, op.operator)  # pyright: ignore
         if op.operator not in (autograd.call, autograd.attach, autograd.tape):
@@ -115,17 +115,22 @@ class Executable:
             copied = ownership.unsafe_to_save(callee)
             return functools.partial(_call, self._write_callee(op, callee, copied))
         if op.operator is autograd.attach:
-            return link_attach(op, self._write_backward(op, callee), self.loaded)
-        return self._link_tape(op, callee)
+            replay = link_replay(op, self.loaded, self._write_for_replay, self._on_replay)
+            return link_attach(op, self._write_backward(op, callee), replay, self.loaded)
+        main = functions.lookup(self.loaded, "main")
+        return link_tape(op, {main.args[index] for index in self.writes}, self.loaded)
 
-    def _link_tape(self, op: Op, callee: FuncOp) -> Callable[..., Sequence[Tape]]:
-        communicates = any(map(collectives.communicates, functions.body(callee)))
-        reference = None if communicates else functools.cache(lambda: self._write(callee, set()))
-        main_args = op.parent.args  # pyright: ignore[reportOptionalMemberAccess]
-        written = {main_args[index] for index in self.writes}
-        overwritten = {index for index, operand in enumerate(op.operands) if operand in written}
-        devices = generator_devices(functions.body(callee))
-        return lambda *operands: [Tape(reference, overwritten, devices, *operands)]
+    def _write_for_replay(self, func: FuncOp) -> Function:
+        """Here `torch.with_data` need not copy: no result of it reaches the caller."""
+
+        def link(op: Op) -> Callable[..., Sequence[Any]] | None:
+            return _with_data if op.operator is autograd.with_data else self._link(op)
+
+        return write_function(func.body.block, func.sym_name.data, link)
+
+
+def _with_data(old: torch.Tensor, new: torch.Tensor) -> Sequence[torch.Tensor]:
+    return [links.with_data(old, new)]
 
 
 def _call(function: Function, symbols: Mapping[str, Any], *arguments: Any) -> Sequence[Any]:

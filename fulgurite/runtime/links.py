@@ -19,3 +19,29 @@ class _Link(torch.autograd.Function):
 
 # The memory of a tensor and its present history, in a tensor that is neither a leaf nor a view.
 linked_alias: Callable[[torch.Tensor], Any] = _Link.apply
+
+
+class _History(_Link):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return x.new_zeros(()).expand(x.shape).detach()
+
+
+# The present history of a tensor, without its memory.
+history_of: Callable[[torch.Tensor], Any] = _History.apply
+
+
+class _WithData(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, history: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return data.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return grads[0], None
+
+
+# The memory of the second tensor, with the history of the first.
+with_data: Callable[[torch.Tensor, torch.Tensor], Any] = _WithData.apply

@@ -8,8 +8,11 @@ import torch
 
 from fulgurite import torch_internals as internals
 from fulgurite.runtime.functions import Function
+from fulgurite.runtime.replay import Replay
 from fulgurite.runtime.snapshots import Snapshots
 from fulgurite.runtime.staged_backward import StagedBackward
+from fulgurite.runtime.tape import Tape
+from fulgurite.torch_internals.modes import caller_hooks_saved_tensors
 
 # Without an input that requires grad, a node's outputs would not require it either.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -33,10 +36,11 @@ class Attach:
     backward: Function | StagedBackward
     results: Sequence[TensorSpec]
     input_count: int
-    # Where its values start among the results of the tape's function. None without a tape.
-    tape_offset: int | None
+    # None without a tape.
+    replay: Replay | None
     # Positions among the results.
     without_data: Sequence[int]
+    own_results: Sequence[int]
     # Positions among the operands.
     first_input: int
     first_saved: int
@@ -45,6 +49,8 @@ class Attach:
     scalars: Sequence[int]
     # Positions among the saved tensors.
     snapshots: Sequence[int]
+    # Those among them that are of an argument, whose address the caller may know.
+    snapshots_of_arguments: Sequence[int]
     # ATen may keep these on the host whatever their type says, as it does attention's seed.
     rank_zero: Sequence[int]
     saved_dtypes: Sequence[torch.dtype]
@@ -53,19 +59,27 @@ class Attach:
 
     def __call__(self, symbols: Mapping[str, Any], *operands: Any) -> Sequence[torch.Tensor]:
         inputs = operands[self.first_input : self.first_saved] or [_ANCHOR]
+        histories = self.replay.histories(inputs) if self.replay else ()
         if isinstance(self.backward, StagedBackward):
             inputs = self.backward.attach_later_stages(inputs)
-        return _apply((self, symbols, operands), *inputs)
+        results = _apply((self, symbols, operands, histories), *inputs)
+        if self.own_results and not caller_hooks_saved_tensors():
+            for position, index in enumerate(self.own_results, len(self.tensors)):
+                zeros = self.results[index].zeros(symbols)
+                internals.replace_saved_tensor(results[index].grad_fn, position, zeros)
+        return results
 
-    def save(self, ctx: Any, operands: Sequence[Any]) -> None:
-        ctx.tape = operands[-1] if self.tape_offset is not None else None
+    def save(self, ctx: Any, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+        ctx.tape = operands[-1] if self.replay is not None else None
         if self.scalars:
             ctx.scalars = [operands[self.first_saved + index] for index in self.scalars]
-        if self.tensors:
-            tensors = [operands[index] for index in self.tensors]
-            if self.snapshots:
-                ctx.snapshots = Snapshots(tensors, self.snapshots)
-            ctx.save_for_backward(*tensors)
+        tensors = [operands[index] for index in self.tensors]
+        if self.snapshots:
+            ours = (*operands, *(ctx.tape.arguments if ctx.tape else ()))
+            ctx.snapshots = Snapshots(tensors, self.snapshots, self.snapshots_of_arguments, ours)
+        if tensors or self.own_results:
+            # Saving a result is the only way to get a tensor with its history in backward.
+            ctx.save_for_backward(*tensors, *(results[index] for index in self.own_results))
         if self.rank_zero:
             ctx.devices = [operands[self.tensors[index]].device for index in self.rank_zero]
 
@@ -75,14 +89,16 @@ class Attach:
             outputs.insert(index, self.results[index].zeros(symbols))
         return outputs
 
-    def restore(self, ctx: Any) -> list[Any]:
-        """What `save` kept. Kernels trust its types, which a hook or `.data = ...` can change."""
+    def restore(self, ctx: Any) -> tuple[list[Any], Sequence[torch.Tensor]]:
+        """The saved values and results. Kernels trust types, which a hook or `.data =` changes."""
         saved: list[Any] = []
-        if self.tensors:
+        # Asking would raise in a second backward, even if nothing was saved.
+        tensors = list(ctx.saved_tensors) if self.tensors or self.own_results else []
+        if tensors:
             shapes, devices = self.saved_shapes(ctx.symbols), self.saved_devices.copy()
             for index, position in enumerate(self.rank_zero):
                 devices[position] = ctx.devices[index]
-            tensors, is_last_time = list(ctx.saved_tensors), not internals.backward_keeps_graph()
+            is_last_time = not internals.backward_keeps_graph()
             if self.snapshots:
                 ctx.snapshots.restore(tensors, is_last_time=is_last_time)
             saved += map(_as_saved, tensors, self.saved_dtypes, devices, shapes)
@@ -90,7 +106,33 @@ class Attach:
                 ctx.tape = None
         for index, position in enumerate(self.scalars):
             saved.insert(position, ctx.scalars[index])
-        return saved
+        return saved, tensors[len(self.tensors) :]
+
+    def with_zeros(self, ctx: Any, grads: Sequence[Any]) -> list[torch.Tensor]:
+        pairs = zip(grads, self.results, strict=True)
+        return [spec.zeros(ctx.symbols) if grad is None else grad for grad, spec in pairs]
+
+    def replayed(
+        self, ctx: Any, tape: Tape | None, saved: list[Any], results: Any, grads: Sequence[Any]
+    ) -> Sequence[Any] | str:
+        """The gradients, from ops that autograd and dispatch modes see. Or why there are none."""
+        if tape is None or (replay := self.replay) is None:
+            return "it has a custom autograd.Function; exclude it with torch.compiler.disable"
+        if refusal := replay.refusal(tape, saved):
+            return refusal
+        if not replay.is_outdated:
+            return replay.gradients(tape, ctx.histories, results, grads)
+        if not (torch.is_grad_enabled() and _are_plain(grads)):
+            return "a pass has changed its code after autodiff"
+        cotangents, backward = self.with_zeros(ctx, grads), self.backward
+        run = backward.at_once if isinstance(backward, StagedBackward) else backward
+        with torch.no_grad(), internals.without_autocast():
+            values = run(ctx.symbols, [*saved, *cotangents])
+        return replay.with_history(tape, ctx.histories, cotangents, values)
+
+
+def _are_plain(grads: Sequence[Any]) -> bool:
+    return all(grad is None or internals.has_plain_storage(grad) for grad in grads)
 
 
 def _as_saved(
@@ -107,12 +149,13 @@ class Compiled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, state: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        node, symbols, operands = state
-        ctx.node, ctx.symbols = node, symbols
-        node.save(ctx, operands)
+        node, ctx.symbols, operands, ctx.histories = state
+        ctx.node = node
         ctx.set_materialize_grads(False)
         # New tensors on the same memory: a saved output then has no path back to this node.
-        return tuple(map(torch.Tensor.detach, node.outputs(symbols, operands)))
+        results = tuple(map(torch.Tensor.detach, node.outputs(ctx.symbols, operands)))
+        node.save(ctx, operands, results)
+        return results
 
     @staticmethod
     @torch.compiler.disable
@@ -120,26 +163,25 @@ class Compiled(torch.autograd.Function):
         node: Attach = ctx.node
         grads = given[0] if isinstance(given[0], list) else list(given)
         tape = ctx.tape
-        arguments = node.restore(ctx)
+        arguments, results = node.restore(ctx)
         if not node.input_count or all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         grads[:] = [grad if grad is None else _resolved(grad) for grad in grads]
-        is_plain = all(grad is None or internals.has_plain_storage(grad) for grad in grads)
+        needs_replay = torch.is_grad_enabled() or not _are_plain(grads)
         # A dispatch mode, such as a counter of flops, sees nothing of a kernel.
-        is_watched = internals.dispatch_modes_active() and tape is not None and tape.can_run()
-        if torch.is_grad_enabled() or not is_plain or is_watched:
-            if tape is None:
+        if needs_replay or internals.dispatch_modes_active():
+            gradients = node.replayed(ctx, tape, arguments, results, grads)
+            if not isinstance(gradients, str):
+                if isinstance(node.backward, StagedBackward):
+                    gradients = node.backward.deal_out(gradients)
+                return None, *gradients
+            if needs_replay:
                 raise RuntimeError(
-                    "a compiled custom autograd.Function supports neither create_graph=True nor "
-                    "batched gradients; exclude it with torch.compiler.disable"
+                    "create_graph=True and batched gradients run the forward of a compiled graph "
+                    f"again, but {gradients}"
                 )
-            gradients = tape.gradients(node.tape_offset, grads, node.input_count)
-            if isinstance(node.backward, StagedBackward):
-                gradients = node.backward.deal_out(gradients)
-            return None, *gradients
-        pairs = zip(grads, node.results, strict=True)
-        arguments += [spec.zeros(ctx.symbols) if grad is None else grad for grad, spec in pairs]
-        del tape, pairs
+        arguments += node.with_zeros(ctx, grads)
+        del tape, results
         grads.clear()
         ctx.maybe_clear_saved_tensors()
         with internals.without_autocast():

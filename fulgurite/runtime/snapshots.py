@@ -4,12 +4,13 @@ A write through `.data`, by batch norm or by a fused optimizer bumps no version,
 noticed afterwards. A small tensor is copied at once, and a large one only when it is written to.
 """
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from fulgurite import torch_internals as internals
 from fulgurite.runtime.memory import copy_as
@@ -23,13 +24,20 @@ _MIN_LAZY_BYTES = 1 << 16
 class Snapshots:
     """Those of one autograd node."""
 
-    def __init__(self, tensors: list[Tensor], positions: Iterable[int]) -> None:
-        """Replaces those of `tensors`, which the node then saves."""
+    def __init__(
+        self,
+        tensors: list[Tensor],
+        positions: Iterable[int],
+        of_arguments: Collection[int],
+        ours: Sequence[Any],
+    ) -> None:
+        """Replaces those of `tensors`, which the node then saves. `ours` are the call's values."""
         self._clones: dict[int, tuple[Tensor, Tensor]] = {}
         batches: defaultdict[Any, list[int]] = defaultdict(list)
         for index in positions:
             x = tensors[index]
-            if _is_worth_deferring(x) and (clone := lazy_clone(x)) is not None:
+            may_defer = _is_worth_deferring(x) and (index not in of_arguments or _may_move(x, ours))
+            if may_defer and (clone := lazy_clone(x)) is not None:
                 if caller_hooks_saved_tensors():  # They are there to let go of the memory.
                     tensors[index] = clone
                 else:
@@ -58,19 +66,29 @@ class Snapshots:
             originals = [original for original, _ in self._clones.values()]
             self._clones.clear()
             for original in originals:
-                original.data_ptr()
+                with contextlib.suppress(RuntimeError):  # It has been resized already.
+                    original.data_ptr()
 
 
 def _is_worth_deferring(x: Tensor) -> bool:
     """A write copies the whole storage, however little of it `x` is."""
     if not _MIN_LAZY_BYTES <= x.untyped_storage().nbytes() <= 2 * x.nbytes:
         return False
-    # Sharded training frees a weight by resizing its storage.
-    is_weight = isinstance(x, nn.Parameter) or isinstance(internals.view_base(x), nn.Parameter)
-    may_be_resized = is_weight and distributed.is_available() and distributed.is_initialized()
-    if may_be_resized and not survives_resizing():
-        return False
     # The copy would be made on the default stream, which waits for no other, nor joins a capture.
     return x.is_cpu or (
         x.is_cuda and torch.cuda.current_stream(x.device) == torch.cuda.default_stream(x.device)
     )
+
+
+def _may_move(x: Tensor, ours: Sequence[Any]) -> bool:
+    """Whether no one can have kept the address of an argument: a write gives it new memory.
+
+    A weight's address is kept in many ways. DLPack, NumPy and CuPy take a tensor that requires grad
+    only through `detach()`, which then shows as another user of the storage.
+    """
+    base = x if (viewed := internals.view_base(x)) is None else viewed
+    if isinstance(base, nn.Parameter) or not base.requires_grad:
+        return False
+    sharers = [y for y in ours if isinstance(y, Tensor) and internals.shares_storage(x, y)]
+    bases = [viewed for y in sharers if (viewed := internals.view_base(y)) is not None]
+    return internals.is_held_only_by([x, *sharers, *bases])

@@ -54,6 +54,13 @@ class StagedBackward:
         ]
         return _Run(self._function(symbols, arguments), [[], *watched], self._device).step()
 
+    def at_once(self, symbols: Mapping[str, Any], arguments: list[Any]) -> list[Any]:
+        """All the gradients, in the order of the function's results."""
+        found: dict[int, Any] = {}
+        for stage, handed in zip(self._stages, self._function(symbols, arguments), strict=True):
+            found.update(zip(stage.gradients, handed, strict=True))
+        return [found[index] for index in sorted(found)]
+
     def deal_out(self, gradients: Sequence[Any]) -> list[Any]:
         """Pass gradients that are all known already down the same chain."""
         shares = [[gradients[index] for index in stage.gradients] for stage in self._stages]

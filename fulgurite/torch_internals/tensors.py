@@ -60,3 +60,13 @@ def has_plain_storage(tensor: torch.Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_quantized)
         and not is_functorch_wrapped_tensor(tensor)
     )
+
+
+def replace_saved_tensor(node: Any, position: int, data: torch.Tensor) -> None:
+    """Give other data to what a Function has saved. Only one pair of hooks can be set on that."""
+    node._raw_saved_tensors[position].register_hooks(lambda _: data, lambda packed: packed)
+
+
+def is_held_only_by(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether no other tensor uses the one storage of `tensors`."""
+    return holders([tensors[0].untyped_storage()])[0] == len({x._cdata for x in tensors})

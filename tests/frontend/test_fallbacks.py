@@ -245,5 +245,5 @@ def test_rule_is_not_lost_to_a_pass_that_merges_its_op():
 
 def test_pass_after_autodiff_is_not_dropped_under_create_graph():
     program = fulgurite.lower(lambda x: x.tanh()).run_passes(["autodiff", to_relu()])
-    with pytest.raises(FellBack, match="create_graph"):
-        torch.autograd.grad(program(x := two()), x, create_graph=True)
+    (slope,) = torch.autograd.grad(program(x := two()), x, create_graph=True)
+    assert slope == torch.autograd.grad(program(x), x)[0] == 1 - x**2

@@ -102,18 +102,6 @@ def test_gradient_is_right_where_eager_objects_to_a_write_to_an_updated_input():
     assert torch.autograd.grad(loss, w)[0].tolist() == [2] * 4
 
 
-def test_second_derivative_bypasses_a_hook_on_an_output():
-    def hooks_run(wrap):
-        x, seen = leaf(), []
-        hidden, loss = wrap(lambda x: (hidden := x.exp(), hidden.sin()))(x)
-        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
-        hidden.register_hook(seen.append)
-        slope.backward()
-        return len(seen)
-
-    assert (hooks_run(lambda function: function), hooks_run(compile)) == (1, 0)
-
-
 def test_float_that_an_operator_takes_as_a_constant_compiles_once_for_each_value():
     program = compile(lambda x, p: F.dropout(x, p))
     for p in (0.1, 0.2, 0.3):

@@ -85,18 +85,59 @@ def test_large_tensor_that_nobody_writes_to_is_never_copied():
     assert (x.data_ptr(), w.data_ptr()) == addresses
 
 
+@parity
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.Tensor.requires_grad_, lambda w: w])
+def test_memory_that_the_caller_has_exported_stays_where_it_is(compile, device, kind):
+    x, w = leaf(160, 160, device=device), kind(torch.randn(160, 160, device=device))
+    alias, f = torch.from_dlpack(w.detach()), compile(lambda x, w: (x * w).tanh().sum())
+    f(x, w).backward()
+    loss = f(x, w) + f(x, w)
+    w.data.mul_(2)
+    torch.autograd.grad(loss, x)
+    return alias.data_ptr() == w.data_ptr(), alias
+
+
+@parity
+@pytest.mark.parametrize("copy", [torch.clone, lambda w: w * 1.0, lambda w: w.double().float()])
+def test_copy_keeps_its_value_beside_a_tensor_that_backward_holds(compile, device, copy):
+    a, b, w = (leaf(4, device=device) for _ in range(3))
+    loss = compile(lambda a, b, w: (a * copy(w) + b * w).sum())(a, b, w)
+    w.data.zero_()
+    return torch.autograd.grad(loss, a)
+
+
+@parity
+def test_value_that_equals_a_result_keeps_its_own(compile, device):
+    x, w = leaf(4, device=device), leaf(4, device=device)
+    shown, loss = compile(lambda x, w: (x.tanh(), (x.detach().tanh() * w).sum()))(x, w)
+    shown.data.zero_()
+    return torch.autograd.grad(loss, w)
+
+
+@parity
+def test_dispatch_mode_around_backward_after_a_bias_is_changed(compile, device):
+    x, bias = leaf(4, 4, device=device), leaf(4, device=device)
+    loss = compile(lambda x, bias: (x @ x + bias).tanh().sum())(x, bias)
+    bias.data.add_(1)
+    with FlopCounterMode(display=False):
+        return torch.autograd.grad(loss, x)
+
+
+@pytest.mark.parametrize("function", [torch.tanh, torch.relu, lambda y: y.max(0).values])
+def test_create_graph_refuses_after_a_bias_is_changed(function):
+    x, bias = leaf(16, 16, device="cpu"), leaf(16, 16, device="cpu")
+    program = fulgurite.lower(lambda x, bias: function(x @ x + bias).sum()).run_passes("default")
+    loss = program(x, bias)
+    torch.autograd.grad(loss, x, create_graph=True)
+    bias.data.normal_(0, 4)
+    with pytest.raises(RuntimeError, match=r"has been modified since, as through \.data"):
+        torch.autograd.grad(loss, x, create_graph=True)
+
+
 def test_input_can_be_resized_after_a_forward_without_backward():
     program = fulgurite.lower(lambda x, w: (x * w).tanh().sum()).run_passes("default")
     program(x := torch.ones(160, 160), leaf(160, 160, device="cpu"))
     assert not x.resize_(200, 200).zero_().any()
-
-
-@parity
-def test_clone_keeps_its_value_beside_a_tensor_that_backward_holds(compile, device):
-    a, b, w = (leaf(4, device=device) for _ in range(3))
-    loss = compile(lambda a, b, w: (a * w.clone() + b * w).sum())(a, b, w)
-    w.data.zero_()
-    return torch.autograd.grad(loss, a)
 
 
 @parity

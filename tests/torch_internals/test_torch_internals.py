@@ -46,6 +46,23 @@ def test_old_torch_is_refused_with_the_versions_that_work(monkeypatch):
         runpy.run_path(internals.version.__file__)
 
 
+def test_saved_tensor_is_given_other_data():
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ctx.save_for_backward(y := x + 0) or y)
+
+    y = Same.apply(torch.ones(2, requires_grad=True))
+    internals.replace_saved_tensor(y.grad_fn, 0, torch.zeros(2))
+    (saved,) = y.grad_fn.saved_tensors
+    assert saved.grad_fn is y.grad_fn and not saved.any()
+
+
+def test_users_of_a_storage_are_counted():
+    x = torch.ones(2)
+    assert internals.is_held_only_by([x, x])
+    alias = x.detach()
+    assert not internals.is_held_only_by([x]) and internals.is_held_only_by([x, alias])
+
+
 def test_operators():
     assert isinstance(aten.mm, internals.OpOverloadPacket) and isinstance(
         aten.mm.out, internals.OpOverload

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
-import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fulgurite.dialects.torch.aten import aten, view
+from fulgurite.ir import functions
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.calls import callee
 from fulgurite.ir.errors import InvalidIR, require
@@ -19,6 +19,7 @@ from fulgurite.ir.operator import Operator, gradient, operator
 from fulgurite.ir.types import TapeType, TensorType, has_grad, is_static, without_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.ir.verifier import format_types, verifier
+from fulgurite.runtime import links
 from fulgurite.runtime.links import linked_alias
 
 
@@ -38,17 +39,7 @@ def history(x: Value) -> TensorType:
     return x.type
 
 
-class _WithData(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        return new.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grads[0], None
-
-
-@operator("torch.with_data", _WithData.apply)
+@operator("torch.with_data", lambda old, new: links.with_data(old, new.clone()))
 def with_data(old: Value, new: Value) -> TensorType:
     """The value of `new`, with the gradient going to `old`: a write that autograd did not see."""
     require(is_tensor(old) and is_tensor(new), "needs two tensors")
@@ -73,8 +64,11 @@ call = Operator(
 
 
 @operator("torch.tape", effect=Effect.OBSERVABLE)
-def tape(reference: FunctionRef, arguments: Sequence[Value]) -> TapeType:
-    """Keeps the arguments and the generator's state, so that `reference` can run later."""
+def tape(reference: FunctionRef, arguments: Sequence[Value], outdated: bool = False) -> TapeType:
+    """Keeps the arguments and the generator's state, so that `reference` can run later.
+
+    It is `outdated` once a pass has changed what forward or backward computes.
+    """
     return TapeType()
 
 
@@ -83,13 +77,16 @@ def tape(reference: FunctionRef, arguments: Sequence[Value]) -> TapeType:
 # each result, and returns one for each of `inputs`.
 #
 # A gradient that is itself to be differentiated comes from `tape` instead. Starting at `at`, its
-# function returns this node's results and then its inputs.
+# function returns this node's results and then its inputs. `own_results` has the positions of the
+# results that eager's backward would read. If the tape is outdated, the function `vjp` is used.
 attach = Operator(
     "torch.attach",
     (
         *map(Parameter, ("backward", "outputs", "inputs", "saved")),
         Parameter("tape", None),
         Parameter("at", 0),
+        Parameter("own_results", ()),
+        Parameter("vjp", None),
     ),
     None,
 )
@@ -185,7 +182,7 @@ def _(op: Op, module: ModuleOp) -> None:
 @verifier(attach)
 def _(op: Op, module: ModuleOp) -> None:
     backward = callee(op, module)
-    _, outputs, inputs, saved, recording, index = op.arguments
+    _, outputs, inputs, saved, recording, index, own_results, vjp = op.arguments
     results, inputs = list(op.result_types), _types(inputs, "the inputs of torch.attach")
     require(all(map(has_grad, (*results, *inputs))), "torch.attach joins only tensors with grad")
     require(len(outputs) == len(results), "torch.attach needs one output a result")
@@ -204,3 +201,11 @@ def _(op: Op, module: ModuleOp) -> None:
         reference, wanted = callee(source, module), results + inputs
         returned = reference.function_type.outputs.data[index:]
         _match(reference, "returns", returned[: len(wanted)], wanted)
+        are_results = all(position in range(len(results)) for position in own_results)
+        require(are_results, f"own_results needs positions of results, got {own_results}")
+        if vjp is not None:
+            joint = functions.lookup(module, vjp.name)
+            taken = [*reference.function_type.inputs.data, *inputs, *results]
+            _match(joint, "takes", joint.function_type.inputs.data, taken)
+            given = list(map(without_grad, joint.function_type.outputs.data))
+            _match(joint, "returns", given, cotangents + gradients)

@@ -190,8 +190,7 @@ def erase_unused_functions(module: ModuleOp) -> None:
     while waiting:
         if func := by_name.pop(waiting.pop(), None):
             ops = (op for block in functions.blocks(func) for op in functions.ops_of(block))
-            firsts = (op.literals[0] for op in ops if op.literals)
-            waiting += [first.name for first in firsts if isinstance(first, FunctionRef)]
+            waiting += [x.name for op in ops for x in op.literals if isinstance(x, FunctionRef)]
     for func in by_name.values():
         module.body.block.erase_op(func)
     fusion.erase_unused_kernels(module)

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -161,3 +161,10 @@ def load_kernels(module: ModuleOp) -> dict[Op, Launcher]:
         for kernel, function in zip(waiting, built, strict=True):
             shared[kernel].take(function)
     return launchers
+
+
+def launcher_like(op: Op, launchers: Iterable[Launcher]) -> Launcher:
+    """For a copy of a region or a launch."""
+    if op.operator is fusion.region:
+        return Launcher(op)
+    return next(launcher for launcher in launchers if launcher.op.literals[0] == op.literals[0])

@@ -1,40 +1,125 @@
-"""Describes a `torch.attach` op to the runtime."""
+"""Describes `torch.attach` and `torch.tape` ops to the runtime."""
 
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import OpResult, SSAValue
 
-from fulgurite.dialects.torch import autograd
+from fulgurite.dialects.torch import autograd, collectives
+from fulgurite.dialects.torch.aten import Aten
+from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.dialects.torch.saving import is_snapshot
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.op import Op, producer
+from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.reference import node_function
 from fulgurite.runtime.functions import Function
 from fulgurite.runtime.nodes import Attach, TensorSpec
+from fulgurite.runtime.replay import Replay
 from fulgurite.runtime.staged_backward import StagedBackward
+from fulgurite.runtime.tape import Tape
+
+Write = Callable[[FuncOp], Function]
 
 
-def link_attach(op: Op, backward: Function | StagedBackward, module: ModuleOp) -> Attach:
-    _, outputs, inputs, saved, tape, offset = op.arguments
+def link_attach(
+    op: Op, backward: Function | StagedBackward, replay: Replay | None, module: ModuleOp
+) -> Attach:
+    _, outputs, inputs, saved, *_ = op.arguments
     first_input = sum(output is not None for output in outputs)
     first_saved = first_input + len(inputs)
     tensors = [x for x in saved if x.is_tensor]
+    sources = enumerate(_in_forward(x.ssa, module) for x in tensors)
+    snapshots = {index: functions.storage_root(x) for index, x in sources if is_snapshot(x)}
     return Attach(
         backward=backward,
         results=[TensorSpec(y.dtype, y.device, sizes.evaluator(y.shape)) for y in op.values],
         input_count=len(inputs),
-        tape_offset=None if tape is None else offset,
+        replay=replay,
         without_data=[index for index, output in enumerate(outputs) if output is None],
+        own_results=replay.own_results if replay else (),
         first_input=first_input,
         first_saved=first_saved,
         tensors=[index for index, x in enumerate(saved, first_saved) if x.is_tensor],
         scalars=[index for index, x in enumerate(saved) if not x.is_tensor],
-        snapshots=[
-            index for index, x in enumerate(tensors) if is_snapshot(_in_forward(x.ssa, module))
-        ],
+        snapshots=list(snapshots),
+        snapshots_of_arguments=[index for index, root in snapshots.items() if not producer(root)],
         rank_zero=[index for index, x in enumerate(tensors) if not x.shape],
         saved_dtypes=[x.dtype for x in tensors],
         saved_devices=[x.device for x in tensors],
         saved_shapes=sizes.evaluator([x.shape for x in tensors]),
     )
+
+
+def link_tape(op: Op, written: Collection[SSAValue], module: ModuleOp) -> Callable[..., list[Tape]]:
+    """`written` are the arguments that @main overwrites."""
+    reference = autograd.callee(op, module)
+    tensors = [x for x in reference.args if Value(x).is_tensor]
+    read = [x.index for x in tensors if x.first_use is not None]
+    unread = [x.index for x in tensors if x.first_use is None]
+    overwritten = {index for index in read if op.operands[index] in written}
+    devices = generator_devices(functions.body(reference))
+    return lambda *operands: [Tape(read, unread, overwritten, devices, *operands)]
+
+
+def link_replay(
+    op: Op, module: ModuleOp, write: Write, on_use: Callable[[], None]
+) -> Replay | None:
+    if (tape := producer(op.argument("tape"))) is None:
+        return None
+    ops = functions.body(autograd.callee(tape, module))
+    communicates = any(map(collectives.communicates, ops))
+    obstacle = "that would repeat its collectives; exclude those with torch.compiler.disable"
+    vjp = (name := op.argument("vjp")) and functions.lookup(module, name.name)
+    positions = {x: index for index, x in enumerate(tape.operands)}
+    return Replay(
+        primal=functools.cache(lambda: write(node_function(op, module))),
+        vjp=vjp and functools.cache(lambda: write(vjp)),
+        is_outdated=tape.argument("outdated"),
+        saved_again=functools.cache(lambda: _saved_again(op, tape, module, write)),
+        obstacle=obstacle if communicates else None,
+        arguments=[positions.get(_before_writes(x.ssa)) for x in op.argument("inputs")],
+        own_results=op.argument("own_results"),
+        on_use=on_use,
+    )
+
+
+def _before_writes(x: SSAValue) -> SSAValue:
+    op = producer(x)
+    return op.operands[0] if op is not None and op.operator is autograd.history else x
+
+
+def _saved_again(node: Op, tape: Op, module: ModuleOp, write: Write) -> Function:
+    saved = [x.ssa for x in node.argument("saved")]
+    call = next(filter(None, map(producer, saved)), None)
+    if call is None or call.operator is not autograd.call or call.operands != tape.operands:
+        return lambda symbols, arguments: [None] * len(saved)
+    forward = write(autograd.callee(call, module))
+    positions = [
+        call.results.index(x) if x.owner is call and _is_repeatable(x, module) else None
+        for x in saved
+    ]
+
+    def run(symbols: Any, arguments: list[Any]) -> Sequence[Any]:
+        results = forward(symbols, arguments)
+        return [None if position is None else results[position] for position in positions]
+
+    return run
+
+
+def _is_repeatable(value: SSAValue, module: ModuleOp) -> bool:
+    """The further results of a library call may be its scratch memory, unless they are indices."""
+    root = functions.storage_root(_in_forward(value, module))
+    if not Value(root).is_tensor:
+        return False
+    is_further = isinstance(root, OpResult) and root.index > 0
+    if is_further and isinstance(root.owner, Op) and isinstance(root.owner.operator, Aten):
+        return Value(root).dtype is torch.int64 and Value(root).ndim > 0
+    return True
 
 
 def _in_forward(value: SSAValue, module: ModuleOp) -> SSAValue:

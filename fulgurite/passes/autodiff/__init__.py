@@ -8,20 +8,22 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from fulgurite.capture.formulas import Formulas
 from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.dialects.torch.outlining import erase_unused_functions
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
+from fulgurite.ir.calls import reference_to
 from fulgurite.ir.contracts import Property
-from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.escaping import Escaping
-from fulgurite.passes.autodiff.partition import Split, add_forward
+from fulgurite.passes.autodiff.joint import Joint
+from fulgurite.passes.autodiff.partition import Split, copy_forward
 from fulgurite.passes.autodiff.reference import add_reference
 from fulgurite.passes.autodiff.saved_by_eager import mark_what_eager_saves
-from fulgurite.passes.autodiff.vjp import Sweep
+from fulgurite.passes.autodiff.sweep import Sweep
 
 
 def _undifferentiated(module: ModuleOp) -> Op | None:
@@ -56,27 +58,35 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
     visible = Escaping(main)
     outputs = _outputs(module, main)
     ops = boundary.computation(main)
-    forward, in_forward = add_forward(module, main, ops, outputs)
-    sweep = Sweep(module, in_forward)
+    block, in_forward = copy_forward(main, ops, outputs)
+    sweep = Sweep(module, in_forward, Formulas())
     nodes = sweep.run(ops, outputs, main.args, visible.viewed_outputs())
-    backwards = [functions.add_function(module, "backward", node.block) for node in nodes]
-    reference, needed = add_reference(module, main, ops, nodes)
+    parts = Joint.of(module, block, [node.block for node in nodes]).partition()
+    forward = functions.add_function(module, "forward", parts.forward)
+    forward.arg_attrs = main.arg_attrs
+    backwards = [functions.add_function(module, "backward", block) for block in parts.backwards]
+    reference = add_reference(module, main, ops, nodes)
 
     with Builder(module, ops[0]):
-        arguments = [_name(forward), list(map(Value, main.args))]
-        tape = autograd.tape(_name(reference), list(map(Value, needed)))
-        call = autograd.call.emit(arguments, forward.function_type.outputs.data)
-        data: dict[SSAValue, SSAValue] = dict(zip(outputs, call.results, strict=True))
+        given = list(map(Value, main.args))
+        tape = autograd.tape(reference_to(reference), given)
+        call = autograd.call.emit(
+            [reference_to(forward), given], forward.function_type.outputs.data
+        )
+        results, in_block = call.values, functions.returned(forward)
+        data: dict[SSAValue, SSAValue] = dict(zip(outputs, call.results, strict=False))
         linked: dict[SSAValue, SSAValue] = {arg: visible.before_writes(arg) for arg in main.args}
         attached, index = {}, 0
-        for node, backward in zip(nodes, backwards, strict=True):
+        for node, backward, positions in zip(nodes, backwards, parts.saved, strict=True):
             seeds = [sweep.seeds.get(value) for value in node.outputs]
             values = [None if seed is None else Value(data[seed]) for seed in seeds]
             inputs = [
                 Value(visible.tensor(x, sweep.seeds.get(x)) or linked[x]) for x in node.inputs
             ]
-            types = [value.type for value in node.outputs]
-            op = autograd.attach.emit([_name(backward), values, inputs, [], tape, index], types)
+            saved, read = [results[x] for x in positions], {in_block[x] for x in positions}
+            own = [i for i, y in enumerate(node.outputs) if seeds[i] and in_forward[y] in read]
+            arguments = [reference_to(backward), values, inputs, saved, tape, index, own, None]
+            op = autograd.attach.emit(arguments, [value.type for value in node.outputs])
             linked.update(zip(node.outputs, op.results, strict=True))
             data.update((s, r) for s, r in zip(seeds, op.results, strict=True) if s is not None)
             attached[backward], index = op, index + len(node.outputs) + len(node.inputs)
@@ -85,15 +95,8 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
     for op in reversed(ops):
         if not any(is_static(r.type) and r.first_use is not None for r in op.results):
             main.body.block.erase_op(op)
-
-    split = Split(module, call, attached)
-    split.close()
-    mark_what_eager_saves(split, main)
+    mark_what_eager_saves(Split(module, call, attached), main)
     erase_unused_functions(module)
-
-
-def _name(func: FuncOp) -> FunctionRef:
-    return FunctionRef(func.sym_name.data)
 
 
 def _outputs(module: ModuleOp, main: FuncOp) -> list[SSAValue]:

@@ -6,23 +6,20 @@ from typing import Self
 import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, OpResult, SSAValue
+from xdsl.ir import Block, SSAValue
 
-from fulgurite.dialects.torch import autograd
-from fulgurite.dialects.torch.outlining import isolate
+from fulgurite.dialects.torch import autograd, control
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import without_grad
 from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.joint import Joint, Parts
 
 
 @attrs.define
 class Split:
-    """While open, backward functions use forward's values directly, and nothing is saved.
-
-    That is not valid IR, but it lets a pass treat both directions as one graph.
-    """
+    """The `torch.call` and the `torch.attach` ops of @main, which run the two directions."""
 
     module: ModuleOp
     call: Op
@@ -44,71 +41,79 @@ class Split:
     def forward(self) -> FuncOp:
         return autograd.callee(self.call, self.module)
 
-    def saved_for(self, backward: FuncOp) -> list[SSAValue]:
-        """The values of forward that are the first arguments of a backward function."""
-        returned = functions.returned(self.forward)
-        return [returned[value.ssa.index] for value in self.nodes[backward].argument("saved")]
+    def positions_saved_for(self, backward: FuncOp) -> list[int]:
+        """The positions among forward's results of the first arguments of a backward function."""
+        return [value.ssa.index for value in self.nodes[backward].argument("saved")]
 
-    def open(self) -> dict[FuncOp, list[SSAValue]]:
-        """Returns the values of forward that each backward function was given."""
-        given = {backward: self.saved_for(backward) for backward in self.nodes}
-        for backward, saved in given.items():
-            block = backward.body.block
-            for arg, value in reversed(list(zip(block.args, saved, strict=False))):
+    def saved_for(self, backward: FuncOp) -> list[SSAValue]:
+        returned = functions.returned(self.forward)
+        return [returned[position] for position in self.positions_saved_for(backward)]
+
+    def join(self) -> tuple[Joint, Mapping[Block, Sequence[SSAValue]]]:
+        """Add a joint function of both directions. Also gives what is saved for each pullback."""
+        copies: dict[SSAValue, SSAValue] = {}
+        forward = self.forward.clone(copies).body.detach_block(0)
+        given: dict[Block, Sequence[SSAValue]] = {}
+        for backward in self.nodes:
+            block = backward.body.clone().detach_block(0)
+            given[block] = [copies[value] for value in self.saved_for(backward)]
+            for arg, value in reversed(list(zip(block.args, given[block], strict=False))):
                 arg.replace_all_uses_with(value)
                 block.erase_arg(arg)
-            self._set_saved(backward, [])
-        self._extend_forward([])
-        return given
+            end = functions.terminator(block)
+            block.add_op(control.yield_.create([list(map(Value, end.operands))], ()))
+            block.erase_op(end)
+        end = functions.terminator(forward)
+        end.operands = [end.operands[index] for index in self._outputs()]
+        joint = Joint.of(self.module, forward, list(given))
+        joint.func.arg_attrs = self.forward.arg_attrs
+        return joint, given
 
-    def close(self, also: Mapping[FuncOp, Sequence[SSAValue]] | None = None) -> None:
-        """Save what each backward function uses of forward, and what `also` lists for it."""
-        saved: dict[FuncOp, list[SSAValue]] = {}
-        for backward in self.nodes:
-            functions.erase_dead_ops(backward.body.block)
-            extra = (also or {}).get(backward, ())
-            saved[backward] = isolate(backward.body.block, extra)
-            backward.update_function_type()
-        outside = self._extend_forward([value for values in saved.values() for value in values])
-        for backward, values in saved.items():
-            self._set_saved(backward, [Value(outside[value]) for value in values])
-        functions.erase_dead_ops(self.forward.body.block)
+    def _outputs(self) -> list[int]:
+        """The positions of the results that @main uses for more than saving them."""
+        nodes = self.nodes.values()
+        shown = {y.ssa for node in nodes for y in node.argument("outputs") if y is not None}
+        return [
+            y.index
+            for y in self.call.results
+            if y in shown or any(user not in nodes for user in functions.users(y))
+        ]
 
-    def _set_saved(self, backward: FuncOp, saved: Sequence[Value]) -> None:
-        old = self.nodes[backward]
-        arguments = old.arguments
-        arguments[autograd.attach.positions["saved"]] = saved
+    def replace(self, parts: Parts) -> None:
+        """Use the parts of what `join` gave, in place of the present functions."""
+        old, outputs = self.call, self._outputs()
+        _set_block(self.forward, parts.forward)
         with Builder(self.module, old):
-            self.nodes[backward] = autograd.attach.emit(arguments, old.result_types)
-        functions.replace_op(old, self.nodes[backward].results)
-
-    def _extend_forward(self, saved: Sequence[SSAValue]) -> dict[SSAValue, OpResult]:
-        """Make forward return what @main uses of it, then `saved`. Maps those into @main."""
-        old, forward = self.call, self.forward
-        pairs = zip(old.results, functions.returned(forward), strict=True)
-        used = {result: value for result, value in pairs if result.first_use is not None}
-        values = list(dict.fromkeys((*used.values(), *saved)))
-        functions.set_returned(forward, values)
-        with Builder(self.module, old):
-            self.call = autograd.call.emit(old.arguments, [value.type for value in values])
-        outside = dict(zip(values, self.call.results, strict=True))
-        for result, value in used.items():
-            result.replace_all_uses_with(outside[value])
+            self.call = autograd.call.emit(old.arguments, self.forward.function_type.outputs.data)
+        for index, result in zip(outputs, self.call.results, strict=False):
+            old.results[index].replace_all_uses_with(result)
+        values = self.call.values
+        for backward, block, saved in zip(self.nodes, parts.backwards, parts.saved, strict=True):
+            _set_block(backward, block)
+            backward.arg_attrs, node = None, self.nodes[backward]
+            arguments = node.arguments
+            arguments[autograd.attach.positions["saved"]] = [values[index] for index in saved]
+            with Builder(self.module, node):
+                self.nodes[backward] = autograd.attach.emit(arguments, node.result_types)
+            functions.replace_op(node, self.nodes[backward].results)
         old.detach()
         old.erase()
-        return outside
 
 
-def add_forward(
-    module: ModuleOp, main: FuncOp, ops: Sequence[Op], outputs: Sequence[SSAValue]
-) -> tuple[FuncOp, dict[SSAValue, SSAValue]]:
-    """Copy `ops` of @main, without `grad`, into a new function. Also maps their values into it."""
+def _set_block(func: FuncOp, block: Block) -> None:
+    func.body.erase_block(0, safe_erase=False)
+    func.body.add_block(block)
+    func.update_function_type()
+
+
+def copy_forward(
+    main: FuncOp, ops: Sequence[Op], outputs: Sequence[SSAValue]
+) -> tuple[Block, dict[SSAValue, SSAValue]]:
+    """Copy `ops` of @main, without `grad`, into a new block. Also maps their values into it."""
     block = Block(arg_types=[without_grad(arg.type) for arg in main.args])
     mapping: dict[SSAValue, SSAValue] = dict(zip(main.args, block.args, strict=True))
     for old, new in mapping.items():
         new.name_hint = old.name_hint
     autograd.copy_without_gradients(ops, block, mapping)
     block.add_op(ReturnOp(*(mapping[output] for output in outputs)))
-    forward = functions.add_function(module, "forward", block)
-    forward.arg_attrs = main.arg_attrs
-    return forward, mapping
+    return block, mapping

@@ -6,19 +6,22 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, SSAValue
 
+from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
+from fulgurite.ir.errors import require
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.vjp import Node
+from fulgurite.passes.autodiff.sweep import Node
 
 
 def add_reference(
     module: ModuleOp, main: FuncOp, ops: Sequence[Op], nodes: Sequence[Node]
-) -> tuple[FuncOp, Sequence[SSAValue]]:
-    """The computation as it is now, for gradients of gradients, and the arguments that it needs.
+) -> FuncOp:
+    """The computation as it is now, for gradients of gradients.
 
+    @forward would not do: decomposing keeps values, but not the derivative at a tie or a zero.
     Each node reads its inputs through aliases of its own. Differentiating by those gives the
     node's share of a gradient, even where one input was computed from another.
     """
@@ -59,11 +62,34 @@ def add_reference(
     functions.erase_dead_ops(block)
     for op in functions.ops_of(block):
         _drop_running_statistics(module, op)
-    needed = [arg for arg in main.args if mapping[arg].first_use is not None]
-    for arg in reversed(block.args):
-        if arg.first_use is None:
-            block.erase_arg(arg)
-    return functions.add_function(module, "reference", block, reference=True), needed
+    return functions.add_function(module, "reference", block, reference=True)
+
+
+def node_function(node: Op, module: ModuleOp) -> FuncOp:
+    """The part of the reference that a `torch.attach` stands for, in a module of its own.
+
+    It takes the tape's arguments, and then for each of the node's inputs a tensor with that
+    input's history. It returns the node's results, and then its inputs as it has read them.
+    """
+    tape = producer(node.argument("tape"))
+    assert tape is not None
+    ModuleOp([func := autograd.callee(tape, module).clone()], dict(module.attributes))
+    block, start, count = func.body.block, node.argument("at"), len(node.results)
+    returned = list(functions.returned(func)[start:][: count + len(node.argument("inputs"))])
+    for index, alias in enumerate(returned[count:], count):
+        history, op = Value(block.insert_arg(alias.type, len(block.args))), producer(alias)
+        require(op and op.operands, "a reference reads each input through aten.alias")
+        assert op is not None
+        with Builder(module, op):
+            if producer(data := Value(op.operands[0])):
+                new = autograd.with_data(history, autograd.detach(data))
+            else:
+                (new,) = aten("alias").emit([history], [alias.type]).values
+        alias.replace_all_uses_with(new.ssa)
+        returned[index] = new.ssa
+    functions.set_returned(func, returned)
+    functions.erase_dead_ops(block)
+    return func
 
 
 def _drop_running_statistics(module: ModuleOp, op: Op) -> None:

@@ -3,20 +3,23 @@
 The caller may overwrite any other argument or result, so backward must not share its memory.
 """
 
+from collections.abc import Iterator
+
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from fulgurite.dialects.torch import boundary
+from fulgurite.dialects.torch.saving import is_snapshot, snapshot
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT, Builder
 from fulgurite.ir.functions import storage_root
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType
+from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.partition import Split
 
-_CLONE = "torch.aten.clone.default"
-_COPIES = ("torch.aten._to_copy.default", _CLONE)
+_COPIES = ("torch.aten._to_copy.default", "torch.aten.clone.default")
 
 
 def mark_what_eager_saves(split: Split, main: FuncOp) -> None:
@@ -27,9 +30,6 @@ def mark_what_eager_saves(split: Split, main: FuncOp) -> None:
         held |= {root for root in map(storage_root, op.operands) if enters_checkpoint(root, op)}
         if CHECKPOINT not in op.attributes and _is_cross_entropy(op) and op.results[0] in held:
             held.add(_uncopied(op.operands[0]))
-    # Passes may turn a clone into an alias, but the one that eager holds is safe from writes.
-    clones = (op for op in ops if op.name == _CLONE and CHECKPOINT not in op.attributes)
-    held -= {storage_root(op.operands[0]) for op in clones if op.results[0] in held}
 
     writes = (op for op in functions.body(main) if op.operator is boundary.write_back)
     overwritten = {op.operands[0] for op in writes}
@@ -50,6 +50,54 @@ def mark_what_eager_saves(split: Split, main: FuncOp) -> None:
             x, strides, _, inference = op.arguments
             with Builder(split.module, op):
                 functions.replace_op(op, [boundary.result(x, strides, True, inference).ssa])
+    mark_shared(split)
+
+
+def callers_tensors(forward: FuncOp) -> dict[SSAValue, bool]:
+    """For each tensor whose memory the caller sees, whether eager holds it for backward."""
+    stated = zip(forward.args, functions.argument_attributes(forward), strict=True)
+    found: dict[SSAValue, bool] = {x: functions.SAVED in attributes for x, attributes in stated}
+    for op in functions.body(forward):
+        if op.operator is boundary.result:
+            found.setdefault(storage_root(op.operands[0]), op.argument("saved"))
+    return found
+
+
+def _saved_in_callers_memory(split: Split) -> Iterator[tuple[FuncOp, list[tuple[int, int]]]]:
+    """For each backward, their positions among its arguments and among forward's results."""
+    held, returned = callers_tensors(split.forward), functions.returned(split.forward)
+    for backward in split.nodes:
+        yield (
+            backward,
+            [
+                (index, position)
+                for index, position in enumerate(split.positions_saved_for(backward))
+                if held.get(storage_root(returned[position]))
+                and not is_snapshot(returned[position])
+            ],
+        )
+
+
+def mark_shared(split: Split) -> None:
+    """Note where backward is meant to read the caller's own tensor."""
+    for backward, places in _saved_in_callers_memory(split):
+        attributes = functions.argument_attributes(backward)
+        for index, _ in places:
+            attributes[index][functions.SHARED] = UnitAttr()
+        functions.set_argument_attributes(backward, attributes)
+
+
+def snapshot_unshared(split: Split) -> None:
+    """Eager saves `w * 1.0` in memory of its own. Folded to `w`, it needs a snapshot instead."""
+    end = functions.terminator(split.forward.body.block)
+    for backward, places in _saved_in_callers_memory(split):
+        attributes = functions.argument_attributes(backward)
+        for index, position in places:
+            if functions.SHARED not in attributes[index] and not is_snapshot(
+                end.operands[position]
+            ):
+                with Builder(split.module, end):
+                    end.operands[position] = snapshot(Value(end.operands[position])).ssa
 
 
 def enters_checkpoint(value: SSAValue, op: Op) -> bool:

@@ -1,164 +1,120 @@
-"""The walk from outputs to arguments that emits the backward functions."""
+"""The vector-Jacobian product, from function to function."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
-import attrs
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import ReturnOp
-from xdsl.ir import Block, SSAValue
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
 
 from fulgurite.capture.formulas import Formulas
-from fulgurite.dialects.torch import autograd
+from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.dialects.torch.aten import aten, zeros
-from fulgurite.ir.builder import Builder, Provenance, current_builder
-from fulgurite.ir.errors import InvalidIR
-from fulgurite.ir.op import Op, argument_for, producer, source_line
-from fulgurite.ir.operator import GRADIENTS
+from fulgurite.dialects.torch.head_loss import linear_cross_entropy
+from fulgurite.ir import functions
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.errors import PassFailed
+from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value, tensor_type_of
-
-# A set of outputs, as bits.
-Reach = int
+from fulgurite.passes.autodiff.sweep import Node, Sweep
 
 
-@attrs.define(eq=False)
-class Node:
-    """The ops that reach one set of outputs. Its block still uses forward's values directly."""
+@dataclass(frozen=True)
+class VJP(ModulePass):
+    """Replace @main by its joint function, which also computes its gradients.
 
-    block: Block = attrs.Factory(Block)
-    ops: list[Op] = attrs.Factory(list)
-    # The values whose gradients come in, in the order of the block's arguments.
-    outputs: list[SSAValue] = attrs.Factory(list)
-    # The gradients that go out, by their values.
-    inputs: dict[SSAValue, Value] = attrs.Factory(dict)
+    That takes the arguments, and then a cotangent for each result with `grad`. It returns the
+    results, and then a gradient for each argument with `grad`. With `create_graph`, the cotangents
+    and gradients have `grad` too, so that `vjp` or `autodiff` can differentiate it again.
+    """
 
+    name = "vjp"
 
-class Sweep:
-    def __init__(self, module: ModuleOp, in_forward: Mapping[SSAValue, SSAValue]) -> None:
-        self._module, self._in_forward = module, in_forward
-        self._formulas = Formulas()
-        self._nodes: defaultdict[Reach, Node] = defaultdict(Node)
-        # Each node's share of a value's gradient so far. A missing share is zero.
-        self._shares: defaultdict[SSAValue, dict[Reach, Value]] = defaultdict(dict)
-        # For a value that the caller sees, its `torch.result`.
-        self.seeds: dict[SSAValue, SSAValue] = {}
+    create_graph: bool = True
 
-    def run(
-        self,
-        ops: Sequence[Op],
-        outputs: Sequence[SSAValue],
-        arguments: Sequence[SSAValue],
-        views: Mapping[SSAValue, SSAValue | None],
-    ) -> list[Node]:
-        """The nodes, each before those that take its outputs.
-
-        PyTorch's autograd takes the gradient of each of `views` on, to the output that it views.
-        """
-        for output in outputs:
-            if has_grad(output.type):
-                self._add_seed(output)
-        bits = {value: 1 << index for index, value in enumerate(self.seeds)}
-        seed_of = {output: value for value, output in self.seeds.items()}
-        for op in reversed(ops):
-            reach = 0
-            for result in op.results:
-                if result in views and result not in self.seeds:
-                    if (base := views[result]) is not None and base in seed_of:
-                        for each in self._shares[result]:
-                            bits[seed_of[base]] |= each
-                    self._hand_over(result)
-                for each in (bits.get(result, 0), *self._shares.get(result, ())):
-                    reach |= each
-            if reach:
-                self._differentiate(op, reach)
-        for argument in arguments:
-            self._hand_over(argument)
-        nodes = [self._nodes[reach] for reach in sorted(self._nodes, key=lambda r: -r.bit_count())]
-        for node in nodes:
-            node.block.add_op(ReturnOp(*(grad.ssa for grad in node.inputs.values())))
-        return nodes
-
-    def _add_seed(self, output: SSAValue) -> None:
-        result = producer(output)
-        assert result is not None
-        # The output is the value itself, so that hooks on it see every use of it.
-        value = result.operands[0]
-        is_available = producer(value) is not None and value not in self.seeds
-        self.seeds[value if is_available else output] = output
-
-    def _hand_over(self, value: SSAValue) -> bool:
-        """Let the nodes that have a share of the gradient return it. False if none has."""
-        shares = self._shares.pop(value, {})
-        for reach, share in shares.items():
-            self._nodes[reach].inputs[value] = share
-        return bool(shares)
-
-    def _differentiate(self, op: Op, reach: Reach) -> None:
-        node = self._nodes[reach]
-        node.ops.append(op)
-        with Builder(self._module, node.block) as builder:
-            builder.provenance = Provenance(op.location)
-            cotangents = [self._cotangent(result, node, reach) for result in op.results]
-            for operand, grad in self._gradients(op, cotangents):
-                if grad is not None and has_grad(operand.type):
-                    grad = autograd.fit_gradient(grad, tensor_type_of(operand))
-                    shares = self._shares[operand]
-                    shares[reach] = _add(shares.get(reach), grad)
-
-    def _cotangent(self, result: SSAValue, node: Node, reach: Reach) -> Value | None:
-        own = self._shares[result].pop(reach, None)
-        if not self._hand_over(result) and result not in self.seeds:
-            return own
-        node.outputs.append(result)
-        incoming = node.block.insert_arg(without_grad(result.type), len(node.block.args))
-        incoming.name_hint = "grad"
-        return _add(own, Value(incoming))
-
-    def _gradients(
-        self, op: Op, cotangents: Sequence[Value | None]
-    ) -> Iterator[tuple[SSAValue, Value | None]]:
-        if op.operator is autograd.attach:
-            return self._inline_backward(op, cotangents)
-        forward = self._in_forward
-        if rule := GRADIENTS.get(op.name):
-            outs = [Value(forward[result]) for result in op.results]
-            leading = (
-                (cotangents[0], outs[0]) if len(outs) == 1 else (tuple(cotangents), tuple(outs))
-            )
-            try:
-                grads = rule(*leading, *op.substitute(lambda x: argument_for(forward[x])))
-            except InvalidIR as error:
-                raise InvalidIR(
-                    f"{source_line(op)}: in the gradient of {op.name}, {error}"
-                ) from None
-            if grads is not NotImplemented:
-                grads = grads if isinstance(grads, tuple) else (grads,)
-                return _pair_up(op.substitute(lambda operand: operand), grads)
-        values = [forward[value] for value in (*op.operands, *op.results)]
-        recorded = self._formulas.emit(op, values, cotangents)
-        return ((op.operands[index], grad) for index, grad in recorded.items())
-
-    def _inline_backward(
-        self, op: Op, cotangents: Sequence[Value | None]
-    ) -> Iterator[tuple[SSAValue, Value]]:
-        block = autograd.callee(op, self._module).body.block
-        saved = [self._in_forward[value.ssa] for value in op.argument("saved")]
-        given = [(c or zeros(y.type)).ssa for c, y in zip(cotangents, op.values, strict=True)]
-        grads = current_builder().inline(block, dict(zip(block.args, saved + given, strict=True)))
-        return zip((x.ssa for x in op.argument("inputs")), map(Value, grads), strict=True)
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        outlining.inline(op)
+        main = functions.lookup(op, "main")
+        joint = vjp(op, main, create_graph=self.create_graph)
+        op.body.block.erase_op(main)
+        joint.sym_name = main.sym_name
+        functions.move_to_front(joint)
+        outlining.erase_unused_functions(op)
 
 
-def _add(total: Value | None, share: Value) -> Value:
-    if total is None:
-        return share
-    return aten("add.Tensor").emit([total, share, 1], [share.type]).values[0]
+def vjp(
+    module: ModuleOp, func: FuncOp, wrt: Collection[int] | None = None, *, create_graph: bool = True
+) -> FuncOp:
+    """Add the joint function of `func` to the module. It must hold no call.
+
+    `wrt` has the positions of the arguments to give gradients for. By default, all with `grad`.
+    """
+    _require_differentiable(func, create_graph)
+    block = func.body.clone().detach_block(0)
+    ops, end = functions.ops_of(block), functions.terminator(block)
+    primals = [x for x in block.args if has_grad(x.type) and (wrt is None or x.index in wrt)]
+    with Builder(module, end):
+        seeds = [boundary.result(Value(y)).ssa for y in end.operands if has_grad(y.type)]
+        # Gradient rules take values without `grad`.
+        values = (*block.args, *(y for op in ops for y in op.results))
+        plain: dict[SSAValue, SSAValue] = {
+            x: _detached(x) if has_grad(x.type) else x for x in values
+        }
+        plain.update((seed, _detached(seed)) for seed in seeds)
+    sweep = Sweep(module, plain, Formulas(create_graph=create_graph))
+    nodes = sweep.run(functions.ops_of(block), seeds, block.args, {}, as_one_node=True)
+    node, stated = nodes[0] if nodes else Node(), functions.argument_attributes(func)
+
+    incoming = dict(zip(map(sweep.seeds.get, node.outputs), node.block.args, strict=True))
+    for seed in seeds:
+        type = seed.type if create_graph else without_grad(seed.type)
+        cotangent = block.insert_arg(type, len(block.args))
+        cotangent.name_hint = "cotangent"
+        incoming[seed].replace_all_uses_with(cotangent)
+    backward = functions.ops_of(node.block)
+    for op in backward:
+        op.detach()
+        block.insert_op_before(op, end)
+    with Builder(module, end):
+        gradients = [(node.inputs.get(x) or zeros(tensor_type_of(x))).ssa for x in primals]
+        end.operands = [*end.operands, *gradients]
+        node.block.erase(safe_erase=False)
+        if create_graph:
+            for original, stand_in in plain.items():
+                if stand_in is not original:
+                    stand_in.replace_all_uses_with(original)
+            _infer_grad(backward)
+    functions.erase_dead_ops(block)
+    joint = functions.add_function(module, f"{func.sym_name.data}_vjp", block)
+    functions.set_argument_attributes(joint, stated + [{} for _ in seeds])
+    return joint
 
 
-def _pair_up(arguments: Sequence[Any], grads: Sequence[Any]) -> Iterator[tuple[SSAValue, Any]]:
-    for argument, grad in zip(arguments, grads, strict=False):
-        if isinstance(argument, SSAValue):
-            yield argument, grad
-        elif isinstance(argument, tuple) and grad is not None:
-            yield from _pair_up(argument, grad)
+def _detached(x: SSAValue) -> SSAValue:
+    return aten("detach").emit([Value(x)], [without_grad(x.type)]).results[0]
+
+
+def _infer_grad(ops: Sequence[Op]) -> None:
+    for op in ops:
+        if any(map(has_grad, op.operand_types)):
+            inferred = op.operator.result_types(op.arguments)
+            for result, type in zip(op.results, inferred, strict=True):
+                if has_grad(type):
+                    Rewriter.replace_value_with_new_type(
+                        result, tensor_type_of(result).replace(grad=True)
+                    )
+
+
+def _require_differentiable(func: FuncOp, create_graph: bool) -> None:
+    for op in functions.body(func):
+        if boundary.is_epilogue(op) or op.operator is autograd.call:
+            reason = "it takes a function before autodiff, that neither writes nor returns a view"
+        elif create_graph and op.operator in (autograd.attach, linear_cross_entropy):
+            reason = "its gradient has no derivative, so it needs create-graph=false"
+        else:
+            continue
+        raise PassFailed(f"vjp cannot differentiate {op.name}: {reason}", location_of(op))

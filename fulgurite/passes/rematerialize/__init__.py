@@ -8,9 +8,11 @@ from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.dialects.torch.outlining import free_values
+from fulgurite.dialects.torch.saving import is_snapshot
 from fulgurite.ir import functions
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.saved_by_eager import mark_shared, snapshot_unshared
 from fulgurite.passes.rematerialize.budget import meet_budget, parse_budget
 from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.cut import Network
@@ -44,16 +46,17 @@ class Rematerialize(ModulePass):
             for func in functions.functions(op):
                 pin_compared_values([func.body.block])
             return
-        given = split.open()
-        blocks = [backward.body.block for backward in split.nodes]
-        for block in (*blocks, split.forward.body.block):
+        snapshot_unshared(split)
+        joint, given = split.join()
+        forward, blocks = joint.forward, joint.pullbacks
+        for block in (*blocks, forward):
             functions.erase_dead_ops(block)
-        pin_compared_values([split.forward.body.block, *blocks])
-        in_eagers_forward = set(functions.body(split.forward))
+        pin_compared_values([forward, *blocks])
+        in_eagers_forward = set(functions.ops_of(forward))
         for block in blocks:
-            offer_compressed_residuals(block, split.forward.body.block)
+            offer_compressed_residuals(block, forward)
             functions.erase_dead_ops(block)
-        costs = Costs(split.forward, blocks, ShapeEnv(op))
+        costs = Costs(joint, ShapeEnv(op))
         needed = list(dict.fromkeys(x for block in blocks for x in free_values(block)))
         network = Network(needed, costs.fuses_or_must)
         saved = without_cheap_recomputations(*network.walk(network.cut(costs.of_saving)), costs)
@@ -64,8 +67,13 @@ class Rematerialize(ModulePass):
             repeated = [each for each in recomputer.complete(block) if each in in_eagers_forward]
             # The gradient of a chunked loss computes the logits again by itself.
             repeated += (x for x in functions.ops_of(block) if x.operator is linear_cross_entropy)
-            take_snapshots(block, repeated, set(saved), costs)
+            take_snapshots(joint, block, repeated, set(saved), costs)
         # Backward has to notice a write to a tensor that eager holds, as eager's does.
-        roots = {f: map(functions.storage_root, values) for f, values in given.items()}
-        watched = costs.is_held if self.budget is None else costs.is_held_argument
-        split.close({f: list(filter(watched, each)) for f, each in roots.items()})
+        is_watched = costs.is_held if self.budget is None else costs.is_held_argument
+        watched = {
+            block: list(filter(is_watched, map(functions.storage_root, exposed)))
+            for block, values in given.items()
+            if (exposed := [value for value in values if not is_snapshot(value)])
+        }
+        split.replace(joint.partition(watched))
+        mark_shared(split)

@@ -1,10 +1,9 @@
 """What may be recomputed, and what saving or recomputing costs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch import boundary, saving
@@ -16,25 +15,22 @@ from fulgurite.ir.functions import storage_root
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.joint import Joint
+from fulgurite.passes.autodiff.saved_by_eager import callers_tensors
 from fulgurite.passes.fusion.grouping import Partition
 
 # The cost of saving a value, as a multiple of its bytes.
 _HELD_ANYWAY, _IN_MEMORY, _EXTRA_WRITE, _EXTRA_COPY, _CHECKPOINTED = 0, 1, 2, 3, 1 << 20
 # About how many arithmetic operations take as long as moving one byte.
 _OPERATIONS_A_BYTE = 16
+_AS_SAVED = (saving.pin, saving.snapshot)
 
 
 class Costs:
-    def __init__(self, forward: FuncOp, backwards: Sequence[Block], shape_env: ShapeEnv) -> None:
-        self.shape_env, self.block = shape_env, forward.body.block
-        self._in_memory = Partition(self.block).escaping
-        stated = zip(forward.args, functions.argument_attributes(forward), strict=True)
-        # For each tensor that the caller sees, whether eager holds it for backward.
-        self._visible: dict[SSAValue, bool] = {x: functions.SAVED in each for x, each in stated}
-        for op in functions.body(forward):
-            if op.operator is boundary.result:
-                self._visible.setdefault(storage_root(op.operands[0]), op.argument("saved"))
-        readers = [op for block in backwards for op in block.ops if not _is_view(op)]
+    def __init__(self, joint: Joint, shape_env: ShapeEnv) -> None:
+        self.shape_env, self.block = shape_env, joint.forward
+        self._in_memory, self._visible = Partition(self.block).escaping, callers_tensors(joint.func)
+        readers = [op for block in joint.pullbacks for op in block.ops if not _is_view(op)]
         self._read_unfused = _roots_read_by(op for op in readers if not prim.kind_of(op))
         self.read_by_kernels = _roots_read_by(filter(prim.kind_of, readers))
 
@@ -51,7 +47,7 @@ class Costs:
     def can_repeat(self, op: Op) -> bool:
         if op.effect is Effect.RANDOM:  # A seed is smaller than the state that would redraw it.
             return any(value.is_tensor and value.shape for value in op.values)
-        return op.effect is Effect.NONE and op.operator not in (boundary.result, saving.pin)
+        return op.effect is Effect.NONE and op.operator not in (boundary.result, *_AS_SAVED)
 
     def fuses(self, op: Op) -> bool:
         is_cheap = prim.kind_of(op) not in (None, prim.Kind.REDUCTION)
@@ -127,7 +123,7 @@ def _is_sum_of_two(op: Op | None) -> bool:
 
 
 def _costs_nothing(op: Op) -> bool:
-    is_view = op.operator.is_view and op.effect is Effect.NONE and op.operator is not saving.pin
+    is_view = op.operator.is_view and op.effect is Effect.NONE and op.operator not in _AS_SAVED
     return is_view or any(map(is_known_everywhere, op.results))
 
 

@@ -1,4 +1,4 @@
-"""Moves computation between the directions of an opened `Split`."""
+"""Moves computation between the directions of a joint function."""
 
 from collections.abc import Collection, Sequence
 

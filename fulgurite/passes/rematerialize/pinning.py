@@ -40,7 +40,7 @@ class _Sources(NamedTuple):
 
 
 def pin_compared_values(blocks: Sequence[Block]) -> None:
-    """`blocks` is a function's block, and then those of an opened `Split` that use its values."""
+    """`blocks` is a function's block, and then those of its pullbacks."""
     analysis = _Analysis(blocks)
     for number in dict.fromkeys(analysis.forks()):
         value, *twins = analysis.equals[number]

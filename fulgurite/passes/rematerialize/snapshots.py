@@ -12,12 +12,13 @@ from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.saved_by_eager import enters_checkpoint
 from fulgurite.passes.rematerialize.costs import Costs
 
 
 def take_snapshots(
-    backward: Block, repeated: Iterable[Op], saved: Collection[SSAValue], costs: Costs
+    joint: Joint, backward: Block, repeated: Iterable[Op], saved: Collection[SSAValue], costs: Costs
 ) -> None:
     """`repeated` are the ops that `backward` runs where eager reads a saved result."""
     exposed: dict[SSAValue, None] = {}
@@ -30,7 +31,7 @@ def take_snapshots(
                 exposed[value] = None
     for value in filter(lambda x: not saving.is_snapshot(x), exposed):
         uses = [use for use in value.uses if use.operation.parent is backward]
-        with Builder.before(functions.terminator(costs.block)):  # pyright: ignore
+        with Builder.before(joint.end_of_forward):
             snapshot = saving.snapshot(Value(value)).ssa
         snapshot.name_hint = value.name_hint
         for use in uses:

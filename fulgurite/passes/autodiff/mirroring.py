@@ -1,0 +1,113 @@
+"""Makes a pass that changes values after `autodiff` hold under `create_graph=True` too.
+
+The gradient's value then always comes from the rewritten backward. Its history comes from a joint
+function of each node, on which the pass runs as well. Where that function could not show the pass
+the same ops, the node gets none, and differentiating its gradient raises.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
+from xdsl.dialects.func import FuncOp
+
+from fulgurite.dialects.text import format_module
+from fulgurite.dialects.torch import autograd
+from fulgurite.dialects.torch.outlining import erase_unused_functions
+from fulgurite.ir import functions
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.errors import Diagnostic, Unsupported
+from fulgurite.ir.literals import FunctionRef
+from fulgurite.ir.op import Op
+from fulgurite.ir.remarks import remark
+from fulgurite.ir.verifier import verify
+from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.reference import node_function
+from fulgurite.passes.autodiff.vjp import vjp
+
+
+def apply_to_both(apply: Callable[[ModuleOp], None], module: ModuleOp) -> None:
+    """Apply a pass to the module, and if it changes that, to the functions of second order."""
+    if not _nodes(module):
+        return apply(module)
+    before = module.clone()
+    apply(module)
+    if format_module(module) == format_module(before):
+        return
+    mirror = _mirror(before, apply)
+    is_mirrored = isinstance(mirror, ModuleOp) and len(_nodes(module)) == len(_nodes(before))
+    for index, node in enumerate(_nodes(module)):
+        name = None
+        if isinstance(mirror, ModuleOp) and is_mirrored:
+            block = functions.lookup(mirror, f"node{index}").body.detach_block(0)
+            joint = functions.add_function(module, "reference_vjp", block, reference=True)
+            name = FunctionRef(joint.sym_name.data)
+        elif index == 0:
+            remark(node, f"gradients cannot be differentiated again: {mirror}")
+        _set(node, vjp=name)
+    for tape in [op for op in functions.bodies(module) if op.operator is autograd.tape]:
+        _set(tape, outdated=True)
+    if isinstance(mirror, ModuleOp):
+        module.attributes |= mirror.attributes  # Formulas may have made assumptions.
+    erase_unused_functions(module)
+
+
+def _mirror(module: ModuleOp, apply: Callable[[ModuleOp], None]) -> ModuleOp | str:
+    """A module with a rewritten joint function for each node, or why there can be none."""
+    try:
+        joints = [_joint_of(node, module) for node in _nodes(module)]
+    except (Diagnostic, Unsupported) as error:
+        return str(error)
+    if unseen := _names_behind_gradients(module) - _names_in(joints):
+        return f"put the pass directly after autodiff, before {min(unseen)} appears"
+    for index, joint in enumerate(joints):
+        joint.detach()
+        joint.sym_name = StringAttr(f"node{index}")
+        del joint.attributes[functions.REFERENCE]
+    mirror = ModuleOp(joints, dict(module.attributes))
+    text = format_module(mirror)
+    try:
+        apply(mirror)
+        verify(mirror, thorough=True)
+    except Exception as error:  # noqa: BLE001  It may look for @backward, and raise anything.
+        return f"the pass fails on a joint function with {type(error).__name__}: {error}"
+    return mirror if format_module(mirror) != text else "the pass changes no joint function"
+
+
+def _joint_of(node: Op, module: ModuleOp) -> FuncOp:
+    if (name := node.argument("vjp")) is not None:
+        return functions.lookup(module, name.name)
+    if node.argument("tape").ssa.owner.argument("outdated"):
+        raise Unsupported("an earlier pass has changed forward or backward")
+    func, results = node_function(node, module), len(node.results)
+    functions.set_returned(func, functions.returned(func)[:results])
+    joint = vjp(module, func, range(len(func.args))[-len(node.argument("inputs")) :])
+    joint.attributes[functions.REFERENCE] = UnitAttr()
+    return joint
+
+
+def _nodes(module: ModuleOp) -> list[Op]:
+    nodes = (op for op in functions.bodies(module) if op.operator is autograd.attach)
+    return [node for node in nodes if node.argument("tape") and node.argument("inputs")]
+
+
+def _names_in(funcs: Iterable[FuncOp]) -> set[str]:
+    return {op.name for func in funcs for op in functions.body(func)}
+
+
+def _names_behind_gradients(module: ModuleOp) -> set[str]:
+    """The ops of backward, and those of forward that it depends on. It changes the module."""
+    if (split := Split.of(module)) is None:
+        return _names_in(functions.functions(module))
+    saved = [value for backward in split.nodes for value in split.saved_for(backward)]
+    functions.set_returned(split.forward, saved)
+    functions.erase_dead_ops(split.forward.body.block)
+    return _names_in((split.forward, *split.nodes))
+
+
+def _set(op: Op, **changes: Any) -> None:
+    arguments = op.arguments
+    for name, value in changes.items():
+        arguments[op.operator.positions[name]] = value
+    with Builder.before(op):
+        functions.replace_op(op, op.operator.emit(arguments, op.result_types).results)
