@@ -82,7 +82,7 @@ class Rewriter:
         while op is not None:
             if isinstance(op, Op):
                 before, patterns = op.prev_op, self._patterns.get(op.operator)
-                if patterns and any(self._apply(pattern, op, block) for pattern in patterns):
+                if patterns and self._apply_any(patterns, op, block):
                     # New ops come next, so that a cycle shows before it can multiply.
                     changed, op = True, before.next_op if before else block.first_op
                     continue
@@ -91,13 +91,17 @@ class Rewriter:
             op = op.next_op
         return changed
 
-    def _apply(self, pattern: Rule, op: Op, block: Block) -> bool:
-        before, made = op.prev_op, []
+    def _apply_any(self, patterns: Sequence[Rule], op: Op, block: Block) -> bool:
+        arguments = op.arguments
         try:
             with Builder(self._module, op):
-                values = pattern(op, *op.arguments)
+                return any(self._apply(pattern, op, arguments, block) for pattern in patterns)
         except InvalidIR as error:
             raise error.at(location_of(op)) from error.__cause__
+
+    def _apply(self, pattern: Rule, op: Op, arguments: Sequence[Any], block: Block) -> bool:
+        before, made = op.prev_op, []
+        values = pattern(op, *arguments)
         if op.parent is None or (before is not None and before.parent is None):
             message = f"{pattern.__name__} must return the replacement, not erase the op"
             raise PassFailed(f"{message} or the one before it", location_of(op))

@@ -7,20 +7,27 @@ import torch
 
 from fulgurite import targets
 from fulgurite.dialects import prim
+from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.ir import sizes
+from fulgurite.ir import calls, functions, sizes
 from fulgurite.ir.builder import Builder
-from fulgurite.ir.interfaces import made_by
-from fulgurite.ir.op import Op
+from fulgurite.ir.op import Op, module_of
+from fulgurite.ir.value import Value
 
 READS_INDICES = aten("max_pool2d_with_indices_backward")
+
+
+def _is_residual(indices: Value, op: Op) -> bool:
+    """Whether it is an argument of a backward function, which forward has to save."""
+    nodes = (node for node in functions.bodies(module_of(op)) if node.operator is autograd.attach)
+    return any(indices.ssa.owner is calls.callee(node).body.block for node in nodes)
 
 
 def narrow_indices(op: Op, wanted: str | None) -> None:
     x, indices = op.argument("self"), op.argument("indices")
     target = None if wanted is None else targets.choose(wanted, x.device)
     count = sizes.product(x.shape[-2:])
-    if isinstance(target, str) or sizes.is_symbolic(count) or made_by(indices, prim.cast):
+    if isinstance(target, str) or sizes.is_symbolic(count) or not _is_residual(indices, op):
         return
     with Builder.before(op) as builder:
         if builder.facts.is_empty(indices.type):

@@ -46,12 +46,13 @@ def is_free(op: Operation | None) -> bool:
     """Views, constants and widening casts belong to no group: whoever needs one gets a copy."""
     if not isinstance(op, Op):
         return False
-    cheap = (
-        _only_widens(op)
-        if prim.kind_of(op) is prim.Kind.POINTWISE
-        else prim.kind_of(op) and cost(op) == 0
+    if (kind := prim.kind_of(op)) is None:
+        return op.operator in (scalars.constant, scalars.size)
+    return (
+        cost(op) == 0
+        and (kind is not prim.Kind.POINTWISE or _only_widens(op))
+        and _is_plain_prim(op)
     )
-    return op.operator in (scalars.constant, scalars.size) or bool(cheap and _is_plain_prim(op))
 
 
 def needs_a_kernel(op: Operation) -> bool:
