@@ -1,6 +1,7 @@
 """How an op on one element at a time is defined. An operand is a tensor or a scalar."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -22,12 +23,17 @@ from fulgurite.ir.interfaces import fold, made_by
 from fulgurite.ir.op import Op, Parameter
 from fulgurite.ir.operator import Rule, gradient
 from fulgurite.ir.types import TensorType
-from fulgurite.ir.value import Operand, Value, is_tensor
+from fulgurite.ir.value import OPERATORS, Operand, Value, is_tensor
 
 
 @attrs.frozen(eq=False, slots=False, repr=False)
 class Pointwise(Prim):
     """Calling it first emits the broadcasts that the op itself would refuse to imply."""
+
+    # For a target, by its name, how its source writes the op. None if every target's table has it.
+    spellings: Mapping[str, str] | None = attrs.field(kw_only=True, default=None)
+    # The same in other `prim` ops, for the targets that have no spelling.
+    expansion: Rule | None = attrs.field(kw_only=True, default=None)
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -79,7 +85,7 @@ def _constant_operand(op: Op, *operands: Any) -> Value | None:
     return None
 
 
-def pointwise(
+def define(
     name: str,
     doc: str,
     impl: Rule,
@@ -106,9 +112,41 @@ def pointwise(
         f"prim.{name}", parameters, infer, on_tensors(impl), kind=Kind.POINTWISE, **facts
     )
     if vjp is not None:
-
-        @gradient(prim)
-        def _(grad: Value, out: Value, *given: Operand) -> Any:
-            return vjp(grad, out, *(x if is_tensor(x) else full_like(out, x) for x in given))
-
+        gradient(prim)(lambda grad, out, *given: vjp(grad, out, *_as_tensors(given)))
     return prim
+
+
+def pointwise_op(
+    name: str,
+    doc: str,
+    impl: Rule,
+    vjp: Rule | None = None,
+    *,
+    spellings: Mapping[str, str] | None = None,
+    expansion: Rule | None = None,
+    **options: Any,
+) -> Pointwise:
+    """Add `prim.<name>`, which no target's table has. `options` are those of `define`."""
+    known = OPERATORS.get(f"prim.{name}")
+    is_built_in = known is not None and getattr(known, "spellings", None) is None
+    if is_built_in or not re.fullmatch(r"[a-z]\w*", name, re.ASCII):
+        raise ValueError(f"name the op by a word that no built-in prim has, not {name!r}")
+    if not spellings and expansion is None:
+        raise ValueError(f"prim.{name} needs an expansion in other prims, or spellings")
+    return define(name, doc, impl, vjp, spellings=spellings or {}, expansion=expansion, **options)
+
+
+def expand(op: Op, *operands: Operand) -> Value:
+    """A pattern that replaces an op by its expansion."""
+    assert isinstance(op.operator, Pointwise) and op.operator.expansion is not None
+    return op.operator.expansion(*_as_tensors(operands))
+
+
+def spelling(name: str, target: str) -> str:
+    """For a target's printer, whose own table lacks `prim.<name>`."""
+    return OPERATORS[f"prim.{name}"].spellings[target]
+
+
+def _as_tensors(operands: Sequence[Operand]) -> list[Any]:
+    like = tensors_among(operands)[0]
+    return [x if is_tensor(x) else full_like(like, x) for x in operands]

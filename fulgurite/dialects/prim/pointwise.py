@@ -19,7 +19,7 @@ from fulgurite.dialects.prim.base import (
     primitive,
 )
 from fulgurite.dialects.prim.creation import full, full_like
-from fulgurite.dialects.prim.elementwise import Pointwise, common_type, on_tensors, pointwise
+from fulgurite.dialects.prim.elementwise import Pointwise, common_type, define, on_tensors
 from fulgurite.dialects.prim.views import same_type
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.interfaces import fold, made_by, may_fail
@@ -32,11 +32,11 @@ _SIMPLE: dict[str, Any] = {"cost": 1, "exact": True}
 
 
 def _unary(name: str, doc: str, vjp: Rule, **facts: Any) -> Pointwise:
-    return pointwise(name, doc, getattr(torch, name), vjp, **facts)
+    return define(name, doc, getattr(torch, name), vjp, **facts)
 
 
 def _binary(name: str, doc: str, impl: Rule, vjp: Rule | None, **facts: Any) -> Pointwise:
-    return pointwise(name, doc, impl, vjp, operands="ab", **facts)
+    return define(name, doc, impl, vjp, operands="ab", **facts)
 
 
 def _bitwise(name: str, operands: str) -> Pointwise:
@@ -44,7 +44,7 @@ def _bitwise(name: str, operands: str) -> Pointwise:
         f"Bitwise {name} of integers, logical of booleans.",
         getattr(torch, f"bitwise_{name}"),
     )
-    return pointwise(name, doc, impl, operands=operands, dtypes=BITS, **_SIMPLE)
+    return define(name, doc, impl, operands=operands, dtypes=BITS, **_SIMPLE)
 
 
 def _comparison(name: str, sign: str) -> Pointwise:
