@@ -72,7 +72,7 @@ def main() -> None:
         batch = windows[torch.randint(len(windows), (options.batch,))].to(device)
         tqdm.write(f"{step:4} {eager.step(batch)} {compiled.step(batch)}")
 
-    before, after = (1000 * statistics.median(each.seconds[1:]) for each in (eager, compiled))
+    before, after = (1000 * statistics.median(run.seconds[1:]) for run in (eager, compiled))
     gap = max(abs(a - b) for a, b in zip(eager.losses, compiled.losses, strict=True))
     print(f"Median step: eager {before:.0f} ms, fulgurite {after:.0f} ms ({before / after:.2f}x)")
     print(f"Largest gap between the losses: {gap:.1e}\n\n{program.explain()}")

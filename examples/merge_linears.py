@@ -16,7 +16,7 @@ from fulgurite import Op, Value, aten, producer
 
 @fulgurite.module_pass(keeps_values=True)
 def merge_linears(module: ModuleOp, *, at_least: int = 2) -> None:
-    """Turn linear layers with one input into one wider product, and split its result."""
+    """Turn linear layers with one input into one wider matmul, and split its result."""
     siblings = defaultdict(list)
     for op in fulgurite.ops(module, aten("linear")):
         x, weight, bias = op.arguments
@@ -58,7 +58,7 @@ def main() -> None:
     model, x = Attention(), torch.randn(4, 16, 32)
     program = fulgurite.lower(model, (x,))
     merged = program.run_passes(merge_linears, check=True)
-    before, after = (len([*fulgurite.ops(each.ir, aten("linear"))]) for each in (program, merged))
+    before, after = (len([*fulgurite.ops(stage.ir, aten("linear"))]) for stage in (program, merged))
     print(f"{before} linear layers became {after}")
     torch.testing.assert_close(merged.run_passes("default")(x), model(x))
 

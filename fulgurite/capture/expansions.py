@@ -4,20 +4,42 @@ import contextlib
 import itertools
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from xdsl.dialects.builtin import ModuleOp
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.calls import RENAMED
 from fulgurite.capture.functionalize.out_of_place import out_of_place_variant
 from fulgurite.dialects.torch.aten import Aten, aten, operator_of, operators_for
-from fulgurite.ir.op import REQUIRED
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.errors import Location, PassFailed
+from fulgurite.ir.op import REQUIRED, location_in
 from fulgurite.ir.operator import Operator
 from fulgurite.torch_internals import dispatcher
 
 _KEPT_WHOLE = ("linear", "one_hot")
+# The modules in which capture could not keep a `linear` whole, with the line of the first.
+_EXPANDED_LINEAR: WeakKeyDictionary[ModuleOp, Location | None] = WeakKeyDictionary()
+
+
+def note_expanded_linear(builder: Builder) -> None:
+    place = builder.provenance.location
+    _EXPANDED_LINEAR.setdefault(builder.module, location_in(place))
+
+
+def require_whole(module: ModuleOp, operators: Collection[Operator]) -> None:
+    """For a rule that changes values, and so must not miss an op."""
+    if module in _EXPANDED_LINEAR and aten("linear") in operators:
+        raise PassFailed(
+            "a rule for linear would miss this call, which is recorded as other ops under "
+            "autocast, under a selective checkpoint, or for a weight that is no matrix; "
+            'match aten("addmm") and aten("mm") instead',
+            _EXPANDED_LINEAR[module],
+        )
 
 
 def captured_operators(decorator: str, given: Sequence[Operator | str]) -> list[Operator]:

@@ -16,6 +16,7 @@ from xdsl.ir import Block
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.custom_function import record_custom_function
+from fulgurite.capture.expansions import note_expanded_linear
 from fulgurite.capture.locations import blame, location_of_node
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.torch.aten import aten
@@ -146,6 +147,7 @@ class GraphRecorder:
     def _linear(self, input: Any, weight: Any, bias: Any = None) -> Any:
         """One op, not its transposes and reshapes. Autocast and checkpoint policies see those."""
         if internals.any_autocast_enabled() or weight.ndim != 2 or self.recorder.keeps is not None:
+            note_expanded_linear(self.recorder.builder)
             return F.linear(input, weight, bias)
         return self.recorder.record_whole(aten("linear"), input, weight, bias)
 

@@ -63,7 +63,7 @@ class Checker:
     def _difference(self, outcome: Outcome) -> str | None:
         expected = self._expected
         for name in expected.traits | outcome.traits:
-            old, new = (each.traits.get(name, "nothing") for each in (expected, outcome))
+            old, new = (run.traits.get(name, "nothing") for run in (expected, outcome))
             if old != new:
                 return f"{name} from {old} to {new}"
         for name, old in expected.values.items():

@@ -42,7 +42,7 @@ def suspects(before: ModuleOp, after: ModuleOp, run: Runner) -> list[Op]:
 
 
 def changed_ops(before: ModuleOp, after: ModuleOp) -> list[Op]:
-    """The ops of the earlier stage that have no twin in the later one."""
+    """The ops of the earlier stage that have no equal in the later one."""
 
     def keyed(module: ModuleOp) -> list[tuple[Op, Any]]:
         ops = functions.bodies(module)
@@ -69,7 +69,7 @@ class _Samples:
         by_count = defaultdict(list)
         for count, sample in (*self.values.values(), *self.gradients.values()):
             by_count[count].append(sample)
-        self._by_count = {count: torch.stack(each) for count, each in by_count.items()}
+        self._by_count = {count: torch.stack(samples) for count, samples in by_count.items()}
 
     def _add_watchers(self) -> list[Op]:
         """Put an op that samples it right behind the definition of each tensor."""

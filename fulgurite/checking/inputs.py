@@ -117,7 +117,7 @@ def _index_bound(op: Op, parameter: str, index: Value, shape_env: ShapeEnv) -> i
         return None
     shape = [shape_env.hint(size) for size in source.shape or (1,)]
     if parameter == "indices" and isinstance(given["indices"], tuple):
-        return min(n for n, each in zip(shape, given["indices"], strict=False) if each == index)
+        return min(n for n, entry in zip(shape, given["indices"], strict=False) if entry == index)
     if parameter == "index":
         return shape[given["dim"]] if isinstance(given.get("dim"), int) else math.prod(shape)
     if parameter == "target":
@@ -153,11 +153,11 @@ def _floats(
         is_square = family == "pow" and op.arguments[1] == 2
         positive = (family in _NEED_POSITIVE and not is_square) or parameter == "running_var"
         if positive or family in _NEED_FRACTION:
-            draws = torch.rand(shape, generator=generator, device="cpu", dtype=torch.float64)
-            return draws * 0.8 + 0.1
+            samples = torch.rand(shape, generator=generator, device="cpu", dtype=torch.float64)
+            return samples * 0.8 + 0.1
         is_weight = parameter in ("weight", "mat2") and len(shape) > 1
         if is_weight and isinstance(op.operator, Aten) and is_costly(op.operator):
             # As layers are initialized, so that a deep model stays finite.
             scale = max(math.prod(shape[1:]), 1) ** -0.5
-    drawn = torch.complex128 if dtype.is_complex else torch.promote_types(dtype, torch.float32)
-    return torch.randn(shape, generator=generator, device="cpu", dtype=drawn) * scale
+    wide = torch.complex128 if dtype.is_complex else torch.promote_types(dtype, torch.float32)
+    return torch.randn(shape, generator=generator, device="cpu", dtype=wide) * scale

@@ -35,11 +35,11 @@ class Outcome:
 
 
 def with_same_samples(module: ModuleOp) -> ModuleOp:
-    """A copy whose random ops are decomposed: they draw other numbers than ATen's do."""
+    """A copy whose random ops are decomposed: they sample other numbers than ATen's do."""
     outlining.inline(copy := module.clone())
     funcs = functions.functions(copy)
     if any(op.effect is Effect.RANDOM for op in functions.bodies(copy)):
-        # In a reference function, `decompose` touches only the draws.
+        # In a reference function, `decompose` touches only random ops.
         for func in funcs:
             func.attributes[functions.REFERENCE] = UnitAttr()
         Decompose().apply(TorchContext(), copy)
@@ -49,7 +49,7 @@ def with_same_samples(module: ModuleOp) -> ModuleOp:
 
 
 class Runner:
-    """Gives every run the same arguments, draws and cotangents."""
+    """Gives every run the same arguments, random numbers and cotangents."""
 
     def __init__(self, module: ModuleOp, arguments: Sequence[Any]) -> None:
         main = functions.lookup(module, "main")
@@ -64,13 +64,17 @@ class Runner:
         self._promised = {index: source for index, source in enumerate(sources) if source}
         types = (type for op in module.walk() for type in op.result_types)
         devices = {type.device for type in types if isinstance(type, TensorType)}
-        self._draws = GeneratorStates(
+        self._generators = GeneratorStates(
             [d for d in devices | {torch.device("cpu")} if d.type != "meta"]
         )
 
     def __call__(self, module: ModuleOp, mode: Any = None) -> Outcome:
         """`mode` is a dispatch mode to run under, which also gets to `adjust` the arguments."""
-        with internals.on_real_tensors(), internals.autograd_available(), self._draws.revisited():
+        with (
+            internals.on_real_tensors(),
+            internals.autograd_available(),
+            self._generators.revisited(),
+        ):
             executable = Executable(module)
             leaves = [
                 self._copy(x, grad, mode) if isinstance(x, torch.Tensor) else x

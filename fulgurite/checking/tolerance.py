@@ -61,7 +61,7 @@ def measure(expected: torch.Tensor, actual: torch.Tensor) -> Error:
 
 def worst_element(expected: torch.Tensor, actual: torch.Tensor) -> str:
     flat = _relative_errors(expected, actual).argmax()
-    index = tuple(int(each) for each in torch.unravel_index(flat, expected.shape))
+    index = tuple(int(at) for at in torch.unravel_index(flat, expected.shape))
     return f"at {list(index)} it is {actual[index].item():.6g}, not {expected[index].item():.6g}"
 
 
@@ -82,7 +82,7 @@ class CoarseRounding(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         returned = func(*args, **(kwargs or {}))
-        is_new = all(each.alias_info is None for each in internals.schema(func).returns)
+        is_new = all(declared.alias_info is None for declared in internals.schema(func).returns)
         if not is_new or "empty" in func.name() or "rand" in func.name():
             return returned
         rounded = map_arguments(self.adjust, returned)
@@ -112,15 +112,15 @@ class Tolerance:
 
     def allowed(self, name: str) -> Error:
         floor = tolerated(self._expected[name].dtype)
-        return Error(*(floor + _MARGIN * each for each in self._noise[name]))
+        return Error(*(floor + _MARGIN * noise for noise in self._noise[name]))
 
     def explains(self, name: str, error: Error) -> bool:
         while any(a > b for a, b in zip(error, self.allowed(name), strict=True)):
             if self._probes == _MAX_PROBES:
                 return False
             self._probes += 1
-            for each, value in self._probe(CoarseRounding(self._probes)).items():
-                if each in self._noise:
-                    noise = measure(self._expected[each], value)
-                    self._noise[each] = Error(*map(max, self._noise[each], noise))
+            for probed, value in self._probe(CoarseRounding(self._probes)).items():
+                if probed in self._noise:
+                    noise = measure(self._expected[probed], value)
+                    self._noise[probed] = Error(*map(max, self._noise[probed], noise))
         return True

@@ -62,12 +62,12 @@ class Explanation:
 
     @property
     def unfused(self) -> tuple[Unfused, ...]:
-        return merged(each for graph in self.graphs for each in graph.unfused)
+        return merged(record for graph in self.graphs for record in graph.unfused)
 
     @property
     def cuda_graphs(self) -> tuple[Replayed, ...]:
         """Empty unless the pipeline has `cuda-graphs`."""
-        return tuple(each for graph in self.graphs for each in graph.cuda_graphs)
+        return tuple(record for graph in self.graphs for record in graph.cuda_graphs)
 
     @property
     def remarks(self) -> tuple[Remark, ...]:
@@ -76,7 +76,7 @@ class Explanation:
 
     @property
     def saved(self) -> tuple[Saved, ...]:
-        return largest_first(merged(each for graph in self.graphs for each in graph.saved))
+        return largest_first(merged(record for graph in self.graphs for record in graph.saved))
 
     @property
     def saved_bytes(self) -> int:
@@ -111,12 +111,12 @@ def explain(frontend: Frontend) -> Explanation:
     in_eager = {str(fallback): count for fallback, count in frontend.fallbacks.counts.items()}
     fallbacks = Counter(in_eager)
     findings: list[GraphFindings] = []
-    for graph, each in zip(graphs, compiled, strict=True):
-        if each is None:
+    for graph, looked_at in zip(graphs, compiled, strict=True):
+        if looked_at is None:
             findings.append(GraphFindings(graph.eager_reason))
             continue
-        findings.append(findings_of(each))
-        for op, reason in each.reasons.items():
+        findings.append(findings_of(looked_at))
+        for op, reason in looked_at.reasons.items():
             if fusion.is_fused(op):
                 fallbacks[f"the fusion at {source_line(op)}: {reason}"] += 1
             elif role_of(op) is Role.LIBRARY:

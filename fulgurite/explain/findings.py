@@ -159,7 +159,7 @@ def findings_of(compiled: Compiled) -> GraphFindings:
 
 
 def largest_first(saved: Iterable[Saved]) -> tuple[Saved, ...]:
-    return tuple(sorted(saved, key=lambda each: -each.bytes))
+    return tuple(sorted(saved, key=lambda record: -record.bytes))
 
 
 def _kernel(region: Op, direction: Direction, target: str) -> Kernel:

@@ -54,15 +54,17 @@ class GraphPage(NamedTuple):
 
 
 def render_page(report: "Explanation", graphs: Sequence[Compiled | None]) -> str:
-    preludes, sources = _sources([each for each in graphs if each is not None])
+    preludes, sources = _sources([entry for entry in graphs if entry is not None])
     return _template().render(
         report=report,
         headline=headline(report),
         tables=tables(report),
-        graphs=[each and _graph_page(each) for each in graphs],
+        graphs=[entry and _graph_page(entry) for entry in graphs],
         preludes=preludes,
         sources=sources,
-        source_of={region: index for index, each in enumerate(sources) for region in each.regions},
+        source_of={
+            region: index for index, entry in enumerate(sources) for region in entry.regions
+        },
     )
 
 

@@ -55,8 +55,8 @@ def name_of(op: Op) -> str:
 def work_of(op: Op) -> list[Op]:
     """The ops that compute for a region, or else the op itself."""
     blocks = [fusion.own_body(op)] if fusion.is_fused(op) else [r.block for r in op.regions]
-    inner = (each for block in blocks for each in functions.ops_of(block))
-    return [each for each in inner if role_of(each) is Role.UNFUSED] or [op]
+    inner = (part for block in blocks for part in functions.ops_of(block))
+    return [part for part in inner if role_of(part) is Role.UNFUSED] or [op]
 
 
 def lines_of(op: Op) -> tuple[Location, ...]:

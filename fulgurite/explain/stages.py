@@ -62,8 +62,10 @@ def stages_of(module: ModuleOp, passes: Sequence[ModulePass]) -> list[Stage]:
         listings = [
             _listing(name, before.get(name, ()), after.get(name, ())) for name in after | before
         ]
-        changed = [each for each in listings if each.added or each.removed]
-        unchanged = [each.function for each in listings if not (each.added or each.removed)]
+        changed = [listing for listing in listings if listing.added or listing.removed]
+        unchanged = [
+            listing.function for listing in listings if not (listing.added or listing.removed)
+        ]
         stages.append(Stage(name_of(applied), len(functions.bodies(module)), changed, unchanged))
         before = after
 

@@ -70,7 +70,9 @@ def tables(report: "Explanation") -> list[Table]:
             ],
         ),
         Table(
-            "Graphs", "graphs", [(f"{index}:", _graph(each)) for index, each in enumerate(graphs)]
+            "Graphs",
+            "graphs",
+            [(f"{index}:", _graph(record)) for index, record in enumerate(graphs)],
         ),
         Table("Not fused", "unfused", _fallbacks(e for e in unfused if not e.is_library_call)),
         Table("Remarks", "remarks", _remarks(report.remarks)),
@@ -82,7 +84,7 @@ def tables(report: "Explanation") -> list[Table]:
         Table(
             "Library calls, by design",
             "unfused",
-            _library_calls(each for each in unfused if each.is_library_call),
+            _library_calls(record for record in unfused if record.is_library_call),
         ),
         Table(
             "Saved for backward",
@@ -123,13 +125,13 @@ def _remarks(remarks: Iterable[Remark]) -> list[Sequence[Cell]]:
 
 def _cuda_graphs(functions: Iterable[Replayed]) -> list[Sequence[Cell]]:
     refused, counts = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for each in functions:
-        if each.refusal is not None:
-            refused[each.direction, f"a function is not recorded, since {each.refusal}"] += 1
-        counts[each.direction, "replayed"] += each.replays
-        counts[each.direction, "captured"] += each.captures
-        for why, count in each.plain_calls.items():
-            counts[each.direction, f"ran without a graph, since {why}"] += count
+    for record in functions:
+        if record.refusal is not None:
+            refused[record.direction, f"a function is not recorded, since {record.refusal}"] += 1
+        counts[record.direction, "replayed"] += record.replays
+        counts[record.direction, "captured"] += record.captures
+        for why, count in record.plain_calls.items():
+            counts[record.direction, f"ran without a graph, since {why}"] += count
     return [(_times(n), *what) for what, n in (*refused.items(), *counts.most_common()) if n]
 
 
@@ -154,7 +156,7 @@ def _alike(
 ) -> dict[tuple[str, str, str], tuple[int, tuple[Location, ...]]]:
     """The count and the lines for each op, direction and reason, the most frequent first."""
     groups: dict[tuple[str, str, str], tuple[int, tuple[Location, ...]]] = {}
-    for each in unfused:
-        count, places = groups.get(key := (each.name, each.direction, each.reason), (0, ()))
-        groups[key] = count + each.count, tuple(dict.fromkeys((*places, *each.places)))
+    for record in unfused:
+        count, places = groups.get(key := (record.name, record.direction, record.reason), (0, ()))
+        groups[key] = count + record.count, tuple(dict.fromkeys((*places, *record.places)))
     return dict(sorted(groups.items(), key=lambda group: -group[1][0]))

@@ -46,7 +46,7 @@ class Effect(enum.IntEnum):
     """What an op does besides giving results, from the weakest to the strongest."""
 
     NONE = enum.auto()
-    # Draws from a generator: never merged, dropped, repeated or reordered.
+    # Samples from a generator: never merged, dropped, repeated or reordered.
     RANDOM = enum.auto()
     # Seen from outside in some other way, and treated likewise.
     OBSERVABLE = enum.auto()
@@ -201,7 +201,10 @@ def module_of(op: Operation) -> ModuleOp:
 
 def location_of(op: Operation) -> Location | None:
     """Where in the user's code or text an op came from."""
-    place = op.location
+    return location_in(op.location)
+
+
+def location_in(place: object) -> Location | None:
     if isinstance(place, FusedLoc):
         place = next(iter(place.locations), None)  # pyright: ignore
     if isinstance(place, FileLineColLoc):

@@ -1,4 +1,4 @@
-"""An operator: the name, parameters, type rule and meaning that its ops share."""
+"""An operator: the name, parameters, type rule and implementation that its ops share."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence

@@ -102,7 +102,7 @@ def _expanded_length(size: Any) -> tuple[int, int]:
     if size.is_Mul:
         count = math.prod(terms for terms, _ in parts)
         return count, sum(count // terms * factors for terms, factors in parts)
-    return sum(terms for terms, _ in parts) if size.is_Add else 1, sum(each for _, each in parts)
+    return sum(terms for terms, _ in parts) if size.is_Add else 1, sum(part for _, part in parts)
 
 
 def _is_too_long(size: Any) -> bool:
@@ -210,7 +210,7 @@ def _compiled(text: str) -> Any:
 def python_source(nested: Any) -> str:
     """Sizes, in tuples of any depth."""
     if isinstance(nested, tuple | list):
-        return f"({''.join(python_source(each) + ',' for each in nested)})"
+        return f"({''.join(python_source(part) + ',' for part in nested)})"
     return format_size(nested)
 
 

@@ -68,7 +68,7 @@ def format_types(types: Sequence[Attribute]) -> str:
 def type_mismatch(
     actual: Sequence[Attribute], wanted: Sequence[Attribute], shape_env: ShapeEnv
 ) -> str | None:
-    """How types differ, if in more than the spelling of equal sizes."""
+    """How types differ, if in more than how equal sizes are written."""
     return None if _agree(actual, wanted, shape_env.equal) else _difference(actual, wanted)
 
 

@@ -10,9 +10,10 @@ from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import FLOATS, HALVES
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.decompositions.base import widen
-from fulgurite.ir import functions
-from fulgurite.ir.builder import Builder
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.op import Op
+from fulgurite.ir.remarks import remark
+from fulgurite.ir.rewrite import apply_patterns
 from fulgurite.ir.value import Value
 
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 512, 8192
@@ -34,12 +35,13 @@ class BlockSoftmax(ModulePass):
     target: str = "auto"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for func in functions.functions(op):
-            for each in functions.body(func):
-                if each.operator is aten("_log_softmax") and (block := self._block_length(each)):
-                    with Builder(op, each):
-                        y = _log_softmax(widen(each.arguments[0]), block).to(each.values[0].dtype)
-                    functions.replace_op(each, [y.ssa])
+        def in_blocks(softmax: Op, x: Value, *_: object) -> Value | None:
+            if not (block := self._block_length(softmax)):
+                return None
+            remark(softmax, f"reads each row once, in blocks of {block}")
+            return _log_softmax(widen(x), block).to(softmax.values[0].dtype)
+
+        apply_patterns(op, {aten("_log_softmax"): [in_blocks]})
 
     def _block_length(self, op: Op) -> int | None:
         x, dim, _ = op.arguments
@@ -47,7 +49,7 @@ class BlockSoftmax(ModulePass):
         if not is_plain or x.grad or x.device.type != self.device:
             return None
         target = targets.choose(self.target, x.device)
-        if isinstance(target, str) or Builder.before(op).facts.is_empty(x.type):
+        if isinstance(target, str) or shape_env().is_empty(x.type):
             return None
         widest = target.longest_row(x.device) if self.widest is None else self.widest
         if not isinstance(width := x.shape[-1], int) or width <= widest:
@@ -62,6 +64,6 @@ def _log_softmax(x: Value, block: int) -> Value:
     peaks = prim.amax(blocks, [last + 1])
     # A block that is all masked adds nothing, rather than NaN.
     sums = prim.sum(prim.exp(blocks - prim.where(prim.eq(peaks, -math.inf), 0, peaks)), [last + 1])
-    peaks, sums = (prim.reshape(each, blocks.shape[:-1]) for each in (peaks, sums))
+    peaks, sums = (prim.reshape(part, blocks.shape[:-1]) for part in (peaks, sums))
     peak = prim.amax(peaks, [last])
     return x - peak - prim.log(prim.sum(sums * prim.exp(peaks - peak), [last]))

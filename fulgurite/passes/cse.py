@@ -42,5 +42,5 @@ def _merge_equal_ops(block: Block) -> None:
             continue
         region = op.attributes.get(CHECKPOINT) if op.operands else None
         key = op.operator, tuple(op.operands), op.properties["args"], op.result_types, region
-        if (twin := first.setdefault(key, op)) is not op:
-            functions.replace_op(op, twin.results)
+        if (earlier := first.setdefault(key, op)) is not op:
+            functions.replace_op(op, earlier.results)

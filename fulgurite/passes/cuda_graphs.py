@@ -50,7 +50,7 @@ class CudaGraphs(ModulePass):
         for func in _callees(op, main):
             func.attributes.pop(NOT_RECORDED, None)
             func.attributes.pop(RECORDINGS, None)
-            if reason := obstacle(func):
+            if reason := why_unsupported(func):
                 func.attributes[NOT_RECORDED] = StringAttr(reason)
             else:
                 func.attributes[RECORDINGS] = IntegerAttr(self.recordings, i64)
@@ -66,7 +66,7 @@ def _outline(module: ModuleOp, main: FuncOp) -> str | None:
     ops = boundary.computation(main)
     if any(has_grad(type) for op in ops for type in op.result_types):
         return "autograd has to see its ops: run autodiff before cuda-graphs"
-    if reason := obstacle(main):
+    if reason := why_unsupported(main):
         return reason
     moved = set(ops)
     used_later = [
@@ -96,14 +96,14 @@ def devices_of(func: FuncOp) -> list[torch.device]:
     return list(dict.fromkeys(type.device for type in types if isinstance(type, TensorType)))
 
 
-def obstacle(func: FuncOp) -> str | None:
+def why_unsupported(func: FuncOp) -> str | None:
     """Why a replay of a function's launches would fail, or would not do what the function does."""
     ops, devices = boundary.computation(func), devices_of(func)
-    if other := next((each for each in devices if each.type != "cuda"), None):
+    if other := next((device for device in devices if device.type != "cuda"), None):
         return f"it works with tensors on {other}"
     if len(devices) > 1:
         return f"it works on several devices: {' and '.join(map(str, devices))}"
-    if reason := next(filter(None, map(_obstacle_in, ops)), None):
+    if reason := next(filter(None, map(_why_not_recorded, ops)), None):
         return reason
     return None if any(map(_launches, ops)) else "it launches no kernel"
 
@@ -113,7 +113,7 @@ def _launches(op: Op) -> bool:
     return not is_free and any(value.is_tensor for value in op.values)
 
 
-def _obstacle_in(op: Op) -> str | None:
+def _why_not_recorded(op: Op) -> str | None:
     name = op.name.removeprefix("torch.")
     if any(isinstance(type, TapeType) for type in op.result_types):
         return f"{name} needs the state of a generator on the host"

@@ -12,7 +12,7 @@ from fulgurite.ir import functions
 class DCE(ModulePass):
     """Erase ops whose results go unused, and functions that @main does not need.
 
-    Random draws, writes and custom ops stay.
+    Random ops, writes and custom ops stay.
     """
 
     name = "dce"

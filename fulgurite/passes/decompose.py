@@ -66,7 +66,7 @@ class Decompose(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in functions.all_functions(op):
-            # A reference stays as captured, except that it must draw what forward draws.
+            # A reference stays as captured, except that it must sample what forward does.
             is_reference = functions.REFERENCE in func.attributes
             # Last to first, so that a rule still sees the ATen ops that feed it.
             for current in reversed(functions.body(func)):

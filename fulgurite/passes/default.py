@@ -58,5 +58,5 @@ class Default(ModulePass):
         )
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for each in self.passes():
-            each.apply(ctx, op)
+        for step in self.passes():
+            step.apply(ctx, op)

@@ -35,7 +35,7 @@ _MATMULS: dict[Operator, tuple[int, int, int | None]] = {
 
 @dataclass(frozen=True)
 class PadProducts(ModulePass):
-    """Pad half-precision matrix products with zeros, until their rows start at aligned addresses.
+    """Pad half-precision matmuls with zeros, until their rows start at aligned addresses.
 
     It takes matmuls on `device` whose three sizes are all at least `smallest`, since the copies
     of a thinner one cost more than they gain. Run it after `rematerialize`, so that backward pads

@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fulgurite import passes
+from fulgurite.capture.expansions import require_whole
 from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch.custom import gradients
 from fulgurite.ir import functions
@@ -26,7 +27,7 @@ _LOCAL = (passes.Canonicalize, passes.CSE, passes.DCE, passes.Decompose)
 
 
 def parse_pipeline(pipeline: Pipeline) -> tuple[ModulePass, ...]:
-    """The passes of a pipeline, with `default` spelled out. Raises `ValueError`."""
+    """The passes of a pipeline, with `default` written out. Raises `ValueError`."""
     if isinstance(pipeline, type) and issubclass(pipeline, ModulePass):
         pipeline = pipeline()
     if isinstance(pipeline, passes.Default):
@@ -40,16 +41,16 @@ def parse_pipeline(pipeline: Pipeline) -> tuple[ModulePass, ...]:
             f"a pipeline is a string, a pass or a list of those, got {pipeline!r}; to make a pass "
             "of a function, use fulgurite.rewrite or fulgurite.module_pass"
         )
-    return tuple(each for part in pipeline for each in parse_pipeline(part))
+    return tuple(step for part in pipeline for step in parse_pipeline(part))
 
 
-def name_of(each: ModulePass) -> str:
-    return getattr(each, "name", type(each).__name__)
+def name_of(step: ModulePass) -> str:
+    return getattr(step, "name", type(step).__name__)
 
 
-def keeps_values(each: ModulePass) -> bool:
+def keeps_values(step: ModulePass) -> bool:
     """Whether the pass changes nothing but rounding. Ours do not, and another has to say so."""
-    return type(each) in BUILT_IN.values() or getattr(each, "keeps_values", False)
+    return type(step) in BUILT_IN.values() or getattr(step, "keeps_values", False)
 
 
 def run_pipeline(
@@ -88,14 +89,16 @@ def run_pipeline(
             after_each(step)
 
 
-def _apply_ours(each: ModulePass, context: TorchContext, module: ModuleOp) -> None:
+def _apply_ours(step: ModulePass, context: TorchContext, module: ModuleOp) -> None:
     """It must not fold or merge an op that has a user's rule, as if that were PyTorch's."""
-    if not isinstance(each, _LOCAL) and (op := functions.foreign_op(module)):
+    if not isinstance(step, _LOCAL) and (op := functions.foreign_op(module)):
         raise PassFailed(f"{op.name} is of an unknown dialect; rewrite it first", location_of(op))
-    if isinstance(each, passes.Autodiff):
+    if isinstance(step, passes.Autodiff):
         kept = set()
     else:
         kept = {op for op in functions.bodies(module) if isinstance(op.operator, gradients.Tied)}
-    gradients.tie(module, gradients.rules_of_the_process())
-    each.apply(context, module)
+    rules = gradients.rules_of_the_process()
+    require_whole(module, [rule.operator for rule in rules if not rule.keeps_values])
+    gradients.tie(module, rules)
+    step.apply(context, module)
     gradients.untie(module, kept)

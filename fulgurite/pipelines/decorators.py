@@ -11,7 +11,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from fulgurite.capture.expansions import captured_operators
+from fulgurite.capture.expansions import captured_operators, require_whole
 from fulgurite.ir.contracts import Property
 from fulgurite.ir.errors import PassFailed, Unsupported, suggest
 from fulgurite.ir.op import Op, location_of
@@ -65,6 +65,8 @@ def rewrite(
                 except Unsupported as error:
                     raise PassFailed(str(error), location_of(op)) from error
 
+            if not declared.get("keeps_values"):
+                require_whole(module, wanted)
             apply_patterns(module, dict.fromkeys(wanted, (configured,)))
 
         return define_pass(pattern, apply, **declared)
@@ -82,7 +84,11 @@ def define_pass(
         raise TypeError("establishes takes a fulgurite.Property(claim, counterexample)")
     hints = typing.get_type_hints(function)
     parameters = inspect.signature(function).parameters.values()
-    fields = [_field(each, hints) for each in parameters if each.kind is each.KEYWORD_ONLY]
+    fields = [
+        _field(parameter, hints)
+        for parameter in parameters
+        if parameter.kind is parameter.KEYWORD_ONLY
+    ]
 
     def apply(self: ModulePass, ctx: Context, op: ModuleOp) -> None:
         run(op, **{name: getattr(self, name) for name, _, _ in fields})

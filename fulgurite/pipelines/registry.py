@@ -16,7 +16,7 @@ from fulgurite.ir.errors import suggest
 
 ENTRY_POINTS = "fulgurite.passes"
 BUILT_IN: dict[str, type[ModulePass]] = {
-    each.name: each for each in (getattr(passes, name) for name in passes.__all__)
+    kind.name: kind for kind in (getattr(passes, name) for name in passes.__all__)
 }
 ADDED: dict[str, type[ModulePass]] = {}
 

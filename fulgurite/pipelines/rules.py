@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from xdsl.dialects.builtin import ModuleOp
 
-from fulgurite.capture.expansions import captured_operators
+from fulgurite.capture.expansions import captured_operators, require_whole
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.custom.gradients import UserRule, tie
 from fulgurite.ir import functions
@@ -50,4 +50,5 @@ def gradient(
 def _apply(rules: Sequence[UserRule], module: ModuleOp) -> None:
     if any(op.operator is autograd.call for op in functions.bodies(module)):
         raise PassFailed("a gradient rule has to come before autodiff")
+    require_whole(module, [rule.operator for rule in rules if not rule.keeps_values])
     tie(module, rules)

@@ -80,7 +80,7 @@ def _configure(kind: type[ModulePass], text: str) -> ModulePass:
     for key, values in _scan(_OPTION, text.strip(), "options are written as in {a=1 b=text}"):
         name = key.replace("-", "_")
         if name not in options:
-            known = [each.replace("_", "-") for each in options]
+            known = [known_name.replace("_", "-") for known_name in options]
             hint = suggest(key, known) if known else "it takes none"
             raise ValueError(f"the pass {kind.name} has no option {key!r}; {hint}")
         if name in given:
@@ -108,7 +108,7 @@ def _convert(words: Sequence[str], wanted: Any) -> Any:
     if len(words) == 1:
         is_quoted = words[0][0] in "\"'"
         word = words[0][1:-1] if is_quoted else words[0]
-        literals = (each for each in choices if typing.get_origin(each) is typing.Literal)
+        literals = (choice for choice in choices if typing.get_origin(choice) is typing.Literal)
         for value in itertools.chain(*map(typing.get_args, literals)):
             if str(value) == word:
                 return value

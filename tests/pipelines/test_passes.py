@@ -274,3 +274,18 @@ def test_an_op_that_capture_expands_cannot_be_matched(decorator, name, instead, 
     decorator(aten(instead))
     captured = fulgurite.lower(lambda x: model(x), (torch.ones(3, 3),)).ir
     assert list(fulgurite.ops(captured, instead)) and not list(fulgurite.ops(captured, name))
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        lambda: fulgurite.rewrite("linear")(lambda op, *_: None),
+        lambda: fulgurite.gradient("linear", scope="pipeline")(lambda *_: NotImplemented),
+        lambda: fulgurite.gradient("linear")(lambda *_: NotImplemented) and "autodiff",
+    ],
+)
+def test_a_rule_does_not_miss_a_linear_that_autocast_expands(pipeline):
+    program, x = fulgurite.lower(torch.nn.Linear(3, 3)).run_passes(pipeline()), torch.ones(2, 3)
+    program(x)
+    with torch.autocast("cpu"), pytest.raises(PassFailed, match=r'match aten\("addmm"\)'):
+        program(x)

@@ -73,7 +73,7 @@ def is_exact(op: Op) -> bool:
 
 def check_dtype(dtype: object, allowed: Collection[torch.dtype]) -> None:
     if dtype not in allowed:
-        names = ", ".join(ENUM_NAMES[each] for each in allowed)
+        names = ", ".join(ENUM_NAMES[choice] for choice in allowed)
         raise InvalidIR(f"takes {names}, got {ENUM_NAMES.get(dtype, dtype)}")
 
 

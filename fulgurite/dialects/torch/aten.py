@@ -103,7 +103,7 @@ class Aten(Operator):
     @functools.cached_property
     def _is_fresh(self) -> list[bool]:
         declared = internals.schema(self.overload).returns
-        return ["Tensor" in str(each.type) and not _is_written(each) for each in declared]
+        return ["Tensor" in str(result.type) and not _is_written(result) for result in declared]
 
     def run(self, *arguments: Any) -> list[Any]:
         """The op's results, as a flat list."""
@@ -215,7 +215,7 @@ def operators_for(decorator: str, given: Sequence[Operator | str]) -> list[Opera
 
 
 def view(x: Value, shape: Sequence[Any]) -> Value:
-    """`aten.view`, with the type stated: inferring it could spell equal sizes differently."""
+    """`aten.view`, with the type stated: inferring it could write equal sizes differently."""
     type = x.type.replace(shape=shape)
     return x if type == x.type else aten("view").emit([x, type.shape], [type]).values[0]
 
@@ -288,7 +288,7 @@ def _static_inferences(default_dtype: torch.dtype) -> dict[Any, Sequence[Attribu
 
 
 def _run_on_fakes(operator: Aten, arguments: Sequence[Any], fakes: Fakes) -> Sequence[Attribute]:
-    def stand_in(leaf: Any) -> Any:
+    def as_fake(leaf: Any) -> Any:
         if isinstance(leaf, Value) and leaf.is_tensor:
             return fakes.tensor(leaf.type)
         if isinstance(leaf, Value) and (leaf.dtype != torch.int64 or expression_of(leaf) is None):
@@ -298,7 +298,7 @@ def _run_on_fakes(operator: Aten, arguments: Sequence[Any], fakes: Fakes) -> Seq
 
     try:
         with internals.without_dispatch_modes(), internals.autograd_available(), fakes.active():
-            results = operator.run(*map_arguments(stand_in, arguments))
+            results = operator.run(*map_arguments(as_fake, arguments))
     except Unsupported:
         raise
     except Exception as error:  # PyTorch's shape functions raise classes of every kind.

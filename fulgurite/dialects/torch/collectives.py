@@ -35,7 +35,7 @@ def has_to_block(op: Op) -> bool:
     if not communicates(op) or _is_wait(op):
         return False
     readers = [list(users(result)) for result in op.results]
-    return not all(len(each) == 1 and _is_wait(each[0]) for each in readers)
+    return not all(len(found) == 1 and _is_wait(found[0]) for found in readers)
 
 
 def run_blocking(operator: Aten, *arguments: Any) -> Sequence[torch.Tensor]:

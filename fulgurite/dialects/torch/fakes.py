@@ -146,7 +146,9 @@ class Fakes:
     def tensor(self, type: TensorType, strides: Strides | None = None) -> torch.Tensor:
         """A leaf, contiguous unless `strides` says otherwise."""
         strides = layouts.dense_strides(type.shape) if strides is None else strides
-        shape, steps = ([self.number(size) for size in each] for each in (type.shape, strides))
+        shape, steps = (
+            [self.number(size) for size in extents] for extents in (type.shape, strides)
+        )
         with self.mode:
             fake = torch.empty_strided(shape, steps, dtype=type.dtype, device=type.device)
         return fake.requires_grad_(type.grad)

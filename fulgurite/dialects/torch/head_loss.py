@@ -20,7 +20,7 @@ from fulgurite.ir.value import Value, is_tensor
 
 # ATen's numbers for `reduction`.
 NONE, MEAN, SUM = range(3)
-# Fewer rows than these leave a device's matrix products inefficient.
+# Fewer rows than these leave a device's matmuls inefficient.
 _MIN_ROWS = {"cpu": 128}
 _MIN_ROWS_ELSEWHERE = 1024
 
@@ -88,7 +88,7 @@ def in_chunks(
     scale = torch.where(counts, scale / counts.sum() if reduction == MEAN else scale, 0)[:, None]
     by_x, by_weight, by_bias = (
         x.new_empty(x.shape if gradients[0] else 0),
-        # Like eager's one product, the sum over the chunks is rounded only once.
+        # Like eager's one matmul, the sum over the chunks is rounded only once.
         x.new_empty(weight.shape if gradients[1] else 0, dtype=wide),
         x.new_zeros(weight.shape[0] if gradients[2] else 0, dtype=wide),
     )
@@ -118,7 +118,7 @@ def in_chunks(
         loss = loss.sum() / (counts.sum() if reduction == MEAN else 1)
     by_weight = by_weight if unrounded else by_weight.to(x.dtype)
     found = zip((by_x, by_weight, by_bias.to(x.dtype)), gradients, strict=True)
-    return [loss, *(each for each, wanted in found if wanted)]
+    return [loss, *(tensor for tensor, wanted in found if wanted)]
 
 
 def _impl(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Any:
@@ -149,7 +149,7 @@ def linear_cross_entropy(
     loss has the gradient `grad`, or else 1. With `unrounded`, that of `weight` is in at least f32,
     so that it can still be scaled.
     """
-    given = [each for each in (x, weight, bias) if each is not None]
+    given = [tensor for tensor in (x, weight, bias) if tensor is not None]
     require(all(map(is_tensor, (*given, target))), "needs tensors")
     require(reduction in (NONE, MEAN, SUM), f"needs a reduction of 0, 1 or 2, got {reduction}")
     require(
@@ -159,16 +159,16 @@ def linear_cross_entropy(
         and (bias is None or bias.shape == weight.shape[:1]),
         f"needs [rows, width], [classes, width] and [rows] of i64, got {x}, {weight} and {target}",
     )
-    kinds = {(each.dtype, each.device) for each in given}
+    kinds = {(tensor.dtype, tensor.device) for tensor in given}
     require(len(kinds) == 1 and x.dtype.is_floating_point, "needs one float dtype and device")
     asks = isinstance(gradients, tuple | list) and len(gradients) == 3
     require(asks and not any(gradients[len(given) :]), "needs a flag for x, weight and bias")
     loss = x.type.replace(shape=x.shape[:1] if reduction == NONE else (), dtype=_wide(x.dtype))
     require(grad is None or (is_tensor(grad) and grad.shape == loss.shape), "needs a fitting grad")
-    types = [each.type for each in given]
+    types = [tensor.type for tensor in given]
     types[1] = types[1].replace(dtype=_wide(x.dtype) if unrounded else x.dtype)
     asked = itertools.compress(types, gradients)
-    has_grad = any(each.grad for each in given)
+    has_grad = any(tensor.grad for tensor in given)
     return [loss.replace(grad=has_grad), *(type.replace(grad=False) for type in asked)]
 
 

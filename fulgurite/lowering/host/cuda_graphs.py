@@ -22,7 +22,7 @@ def link_replayer(function: Function, op: Op, module: ModuleOp, limit: int) -> R
     device = next(iter(cuda_graphs.devices_of(func)), torch.device("cpu"))
     is_random = bool(generator_devices(functions.body(func)))
     # A later pass may have changed what `cuda-graphs` approved.
-    refusal = cuda_graphs.obstacle(func)
+    refusal = cuda_graphs.why_unsupported(func)
     return Replayer(function, _edges(op, module), device, limit, is_random, refusal)
 
 

@@ -203,7 +203,7 @@ class _Formulas:
             return _converted(operands[0], dtype)
         if operator is prim.where:
             test, *branches = operands
-            a, b = (_converted(each, dtype) for each in branches)
+            a, b = (_converted(branch, dtype) for branch in branches)
             if isinstance(test, bool) or a == b:
                 return a if test else b
             if dtype != torch.bool:
@@ -218,7 +218,7 @@ class _Formulas:
             return sizes.normalize(_ARITHMETIC[operator](*map(_integer, operands)))
         elif operator in (prim.eq, prim.ne) and isinstance(operands[0], _Choice):
             test, a, b = operands[0]
-            if all(isinstance(each, int | float) for each in (a, b, operands[1])) and a != b:
+            if all(isinstance(branch, int | float) for branch in (a, b, operands[1])) and a != b:
                 found = _as_test(test, a == operands[1], b == operands[1])
                 return found if operator is prim.eq else _negated(found)
         elif operator in (*_MARGINS, prim.eq, prim.ne):
@@ -253,7 +253,7 @@ def _converted(element: Element, dtype: torch.dtype) -> Element:
     if isinstance(element, _AtLeastZero):
         element = _Choice(element, True, False)
     if isinstance(element, _Choice):
-        test, a, b = element.test, *(_converted(each, dtype) for each in element[1:])
+        test, a, b = element.test, *(_converted(branch, dtype) for branch in element[1:])
         if dtype != torch.bool:
             return _Choice(test, a, b)
         if isinstance(a, bool) and isinstance(b, bool):
