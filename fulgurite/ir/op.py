@@ -88,10 +88,11 @@ class Op(Operation):
 
     def verify_(self) -> None:
         """Called by xDSL's `module.verify()`."""
-        from fulgurite.ir.verifier import verify_op  # It imports this module.
+        from fulgurite.ir.op_verifier import OpVerifier  # It imports this module.
 
+        module = self.get_toplevel_object()
         try:
-            verify_op(self)
+            OpVerifier(module if isinstance(module, ModuleOp) else ModuleOp([])).run_on(self)
         except InvalidIR as error:
             raise VerifyException(error.message) from error
 

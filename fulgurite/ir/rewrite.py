@@ -14,9 +14,9 @@ from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, PassFailed
 from fulgurite.ir.op import Op, location_of
+from fulgurite.ir.op_verifier import type_mismatch
 from fulgurite.ir.operator import Operator, Rule
 from fulgurite.ir.value import OPERATORS, Value
-from fulgurite.ir.verifier import type_mismatch
 
 # The patterns of an operator are tried in order, until one applies.
 Patterns: TypeAlias = Mapping[Operator, Sequence[Rule]]

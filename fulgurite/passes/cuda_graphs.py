@@ -10,7 +10,7 @@ from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import autograd, boundary, scalars
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
-from fulgurite.dialects.torch.library import is_custom
+from fulgurite.dialects.torch.library import Fact, facts_of, is_custom
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.literals import FunctionRef
@@ -123,11 +123,10 @@ def _why_not_recorded(op: Op) -> str | None:
         return None if is_plain else f"{name} may do work on the host"
     if is_custom(op):
         return f"{name} is a custom op, which may do work on the host"
-    if "efficient_attention" in name and op.argument("dropout_p") != 0:
-        # Its backward looks for the seed on the device if it is captured, and else on the host.
+    if Fact.HOST_SEED in facts_of(op.operator) and op.argument("dropout_p") != 0:
         return f"{name} keeps the seed of its dropout on the host"
     masks = (torch.bool, torch.uint8)
-    if "index" in name and "indices" in op.operator.positions:
+    if "indices" in op.operator.positions and isinstance(op.argument("indices"), tuple):
         uses_mask = any(x is not None and x.dtype in masks for x in op.argument("indices"))
         return f"{name} waits for the device, to count a mask" if uses_mask else None
     return f"{name} waits for the device" if synchronizes(op.operator.overload) else None

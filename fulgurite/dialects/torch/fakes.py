@@ -185,9 +185,9 @@ def expression_of(scalar: Any) -> Size | None:
         return None
     if op.operator is scalars.size:
         return op.literals[0]
-    if not op.name.startswith("torch.scalar."):
+    if op.operator not in scalars.FUNCTION_OF:
         return None
     operands = [expression_of(operand) for operand in op.arguments[0]]
     if any(operand is None for operand in operands):
         return None
-    return sizes.call(op.name.removeprefix("torch.scalar."), *operands)
+    return sizes.call(scalars.FUNCTION_OF[op.operator], *operands)

@@ -29,6 +29,8 @@ class Fact(enum.Flag):
     MATMUL = enum.auto()
     CONVOLUTION = enum.auto()
     ATTENTION = enum.auto()
+    # With dropout, its backward looks for the seed on the host, unless a CUDA graph is capturing.
+    HOST_SEED = enum.auto()
     # A matmul whose first operand is added to the result.
     ADDS = enum.auto()
 
@@ -49,11 +51,15 @@ _ROWS: dict[Fact, list[str]] = {
         *_joined("|mkldnn|_nnpack_spatial|miopen_depthwise", "_convolution"),
     ],
     Fact.ATTENTION | Fact.LIBRARY: [
-        *_joined("_scaled_dot_product_", "flash|efficient|cudnn", "_attention", _BOTH_WAYS),
+        *_joined("_scaled_dot_product_", "flash|cudnn", "_attention", _BOTH_WAYS),
         *_joined("_scaled_dot_product_", "flash_attention_for_cpu", _BOTH_WAYS),
         *_joined("_scaled_dot_product_", "fused_attention_overrideable", _BOTH_WAYS),
-        *_joined("_flash|_efficient|_cudnn", "_attention", "_forward|_backward"),
+        *_joined("_flash|_cudnn", "_attention", "_forward|_backward"),
         "_native_multi_head_attention",
+    ],
+    Fact.ATTENTION | Fact.LIBRARY | Fact.HOST_SEED: [
+        *_joined("_scaled_dot_product_efficient_attention", _BOTH_WAYS),
+        *_joined("_efficient_attention", "_forward|_backward"),
     ],
     Fact.LIBRARY: [
         *_joined("embedding_dense_backward|cumsum|sort|topk"),

@@ -58,6 +58,7 @@ def _arithmetic(name: str) -> Operator:
 
 # Python's own arithmetic on symbolic scalars: `torch.scalar.mul(%k, 0.5)`.
 ARITHMETIC = {name: _arithmetic(name) for name in sizes.FUNCTIONS}
+FUNCTION_OF = {operator: name for name, operator in ARITHMETIC.items()}
 
 
 @operator("torch.item", torch.Tensor.item)

@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from fulgurite.dialects.torch import boundary
+from fulgurite.dialects.torch import boundary, scalars
 from fulgurite.ir import functions
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
@@ -73,7 +73,7 @@ class _Order:
         # Hooks and other ranks wait for a gradient, so it is never put off.
         gradients = set(map(memory_of, functions.returned(func))) if given else set()
         for op in ops:
-            stays = op.effect is not Effect.NONE or op.name.startswith("torch.scalar.")
+            stays = op.effect is not Effect.NONE or op.operator in scalars.FUNCTION_OF
             stays = stays or not gradients.isdisjoint(op.results)
             if stays or (self._freeable(op) and not self._is_view(op)):
                 self._run(op)

@@ -87,7 +87,7 @@ class _Analysis:
 
     def _number(self, op: Op, known: dict[Hashable, Op]) -> None:
         key = op.operator, *self._operands(op), op.properties["args"], op.result_types
-        is_plain = op.effect is Effect.NONE and not op.regions and op.name != "torch.result"
+        is_plain = op.effect is Effect.NONE and not op.regions and not op.operator.has_identity
         if is_plain and (twin := known.setdefault(key, op)) is not op:
             for result, same in zip(op.results, twin.results, strict=True):
                 self._numbers[result] = self._numbers[same]
