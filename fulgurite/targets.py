@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import StringAttr
 
 from fulgurite.dialects import fusion
 from fulgurite.dialects.fusion import Kernel
-from fulgurite.ir.errors import PassFailed
+from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, location_of
 
 # Called with the symbols' values by name, then a kernel's operands in its stated strides.
@@ -123,7 +123,7 @@ def remaining_passes(kernel: Kernel) -> Sequence[KernelPass]:
     names = [None, *(step.name for step in passes)]
     if kernel.target and kernel.stage not in names:
         message = f"the {kernel.target} target has no pass {kernel.stage!r}"
-        raise PassFailed(f"{fusion.STAGE} is wrong: {message}", location_of(kernel.op))
+        raise InvalidIR(f"{fusion.STAGE} is wrong: {message}", location_of(kernel.op))
     return passes[names.index(kernel.stage) :] if passes else ()
 
 

@@ -1,6 +1,6 @@
-"""The `torch`, `prim` and `fusion` dialects. Importing this registers their ops and rules."""
+"""The dialects. Importing this registers their ops and rules."""
 
-from fulgurite.dialects import fusion, prim
+from fulgurite.dialects import fusion, loop, nvfuser, prim
 from fulgurite.dialects.torch import (
     autograd,
     boundary,
@@ -25,6 +25,8 @@ __all__ = [
     "gradients",
     "head_loss",
     "library",
+    "loop",
+    "nvfuser",
     "prim",
     "random",
     "saving",

@@ -138,7 +138,7 @@ class Op(Operation):
             if name in named or (name is None and named):
                 parser.raise_error("an argument is repeated, or lacks a name after a named one")
             operands: list[SSAValue] = []
-            literal = parse_literal(parser, lambda: _parse_operand(parser, operands))
+            literal = parse_literal(parser, lambda: parse_operand(parser, operands))
             argument = _fill(literal, map(Value, operands))
             if name is None:
                 positional.append(argument)
@@ -237,7 +237,7 @@ def _parse_argument_name(parser: Parser, operator: "Operator") -> str | None:
     return None
 
 
-def _parse_operand(parser: Parser, found: list[SSAValue]) -> bool:
+def parse_operand(parser: Parser, found: list[SSAValue]) -> bool:
     operand = parser.parse_optional_unresolved_operand()
     if operand is None:
         return False

@@ -13,6 +13,18 @@ from fulgurite.passes.decompose import Decompose
 from fulgurite.passes.default import Default
 from fulgurite.passes.fusion.fuse import Fuse
 from fulgurite.passes.inlining import Inline, Outline
+from fulgurite.passes.kernels import (
+    ConvertToLoops,
+    ConvertToNvFuser,
+    Distribute,
+    Hoist,
+    InsertBarriers,
+    LoopCSE,
+    LoopDCE,
+    Prefetch,
+    SplitReductions,
+    Tile,
+)
 from fulgurite.passes.lower import Lower, LowerToC, LowerToNvFuser, LowerToTriton, OutlineKernels
 from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
@@ -27,11 +39,18 @@ __all__ = [
     "BlockSoftmax",
     "Canonicalize",
     "ChunkLoss",
+    "ConvertToLoops",
+    "ConvertToNvFuser",
     "CudaGraphs",
     "Decompose",
     "Default",
+    "Distribute",
     "Fuse",
+    "Hoist",
     "Inline",
+    "InsertBarriers",
+    "LoopCSE",
+    "LoopDCE",
     "Lower",
     "LowerToC",
     "LowerToNvFuser",
@@ -39,8 +58,11 @@ __all__ = [
     "Outline",
     "OutlineKernels",
     "PadProducts",
+    "Prefetch",
     "RecoverAttention",
     "Rematerialize",
     "Reuse",
     "Schedule",
+    "SplitReductions",
+    "Tile",
 ]

@@ -10,6 +10,7 @@ from fulgurite import targets
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import functions
+from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Op
 from fulgurite.passes.memory.layouts import assign_layouts
 
@@ -40,6 +41,10 @@ def _outline(module: ModuleOp, wanted: str) -> None:
     fusion.outline(module)
 
 
+def _not_outlined(module: ModuleOp) -> Op | None:
+    return next((op for op in fusion.regions(module) if fusion.REFUSAL not in op.attributes), None)
+
+
 def _refusal(target: targets.Target, region: Op) -> str | None:
     prims = filter(prim.kind_of, functions.ops_of(region.regions[0].block))
     return next(filter(None, map(target.refusal, prims)), None)
@@ -54,6 +59,7 @@ class OutlineKernels(ModulePass):
 
     name = "outline-kernels"
     requires = ("decompose", "fuse")
+    establishes = Property("each region that a target takes is a kernel", _not_outlined)
 
     target: str = "auto"
 

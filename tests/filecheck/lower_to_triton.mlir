@@ -9,11 +9,11 @@
 // CHECK-SAME: fusion.target = "triton"
 
 // Each program sums some of the rows, and a second kernel adds up their parts.
-// SOURCE: def fused_exp_sum_0_0(in0, out0_parts,
-// SOURCE: for first_row in range(
+// SOURCE: def fused_exp_sum_0_0(in0, tmp0,
+// SOURCE: for tile0 in range(
 // SOURCE: libdevice.exp(
-// SOURCE: tl.store(out0_parts +
-// SOURCE: def fused_exp_sum_0_1(out0_parts, out0,
+// SOURCE: tl.store(tmp0 +
+// SOURCE: def fused_exp_sum_0_1(tmp0, out0,
 // SOURCE: tl.store(out0 +
 func.func @main(%x: !matrix) -> !row {
   %0 = prim.exp(%x) : !matrix

@@ -11,20 +11,30 @@ from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
-from fulgurite.lowering.c import products
+from fulgurite.lowering.c import products, reductions, threads, tiling
 from fulgurite.lowering.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
 from fulgurite.lowering.c.launch import launcher
 from fulgurite.lowering.c.printer import Printed, print_kernel
-from fulgurite.lowering.loops import overwritable, to_loops
-from fulgurite.lowering.loops.form import LoopKernel
+from fulgurite.lowering.loops.convert import convert
+from fulgurite.lowering.loops.hoisting import hoist
+from fulgurite.lowering.loops.machine import CPU
+from fulgurite.lowering.loops.overwriting import overwritable
 from fulgurite.lowering.workers import Workers
 from fulgurite.runtime import pool
-from fulgurite.targets import KernelFunction, KernelRefused, Target
+from fulgurite.targets import KernelFunction, KernelPass, KernelRefused, Target
 
 
 class CTarget(Target):
     name = "c"
     device_type = "cpu"
+    passes = (
+        KernelPass("convert-to-loops", lambda kernel: convert(kernel, CPU)),
+        KernelPass("distribute", threads.distribute),
+        KernelPass("split-reductions", reductions.split_reductions),
+        KernelPass("tile", tiling.tile, required=False),
+        KernelPass("prefetch", tiling.prefetch, required=False),
+        KernelPass("hoist", hoist, required=False),
+    )
 
     def missing(self) -> str | None:
         found = find_compiler()
@@ -33,23 +43,20 @@ class CTarget(Target):
     def refusal(self, op: Op) -> str | None:
         return None
 
-    def source(self, regions: Sequence[Kernel]) -> str:
-        kernels = enumerate(map(to_loops, regions))
-        sources = [print_kernel(kernel, f"{kernel.name}_{at}").source for at, kernel in kernels]
-        return "\n".join((PRELUDE, *sources))
+    def source(self, kernels: Sequence[Kernel]) -> str:
+        printed = (print_kernel(kernel, f"_{number}") for number, kernel in enumerate(kernels))
+        return "\n".join((PRELUDE, *(each.source for each in printed)))
 
-    def build(self, regions: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
+    def build(self, kernels: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
         compiler = _compiler()
         with Workers() as workers:
-            # One kernel compiles while the next is being written.
-            jobs = []
-            for kernel in map(to_loops, regions):
-                printed = print_kernel(kernel, kernel.name)
-                jobs.append((kernel, printed, workers.submit(compiler.load, printed.source)))
+            # One kernel compiles while the next is being printed.
+            printed = map(print_kernel, kernels)
+            jobs = [(each, workers.submit(compiler.load, each.source)) for each in printed]
         return [_finished(*job) for job in jobs]
 
-    def overwritable(self, region: Kernel) -> Sequence[Collection[int]]:
-        return overwritable(to_loops(region))
+    def overwritable(self, kernel: Kernel) -> Sequence[Collection[int]]:
+        return overwritable(kernel)
 
     def improves(self, call: Op) -> bool:
         is_large = is_library_call(call) and _result_bytes(call) >= pool.SMALLEST_BYTES
@@ -62,11 +69,9 @@ class CTarget(Target):
         return functools.partial(implementation, products.multiplier(_compiler()))
 
 
-def _finished(
-    kernel: LoopKernel, printed: Printed, job: Future[ctypes.CDLL]
-) -> KernelFunction | KernelRefused:
+def _finished(printed: Printed, job: Future[ctypes.CDLL]) -> KernelFunction | KernelRefused:
     try:
-        return launcher(kernel, printed, getattr(job.result(), kernel.name))
+        return launcher(printed, job.result())
     except CompilerFailed as failure:
         return KernelRefused(str(failure), f"{PRELUDE}\n{printed.source}", ".c")
 

@@ -3,9 +3,10 @@
 import attrs
 import torch
 
+from fulgurite.dialects.loop import COMBINERS
 from fulgurite.ir.literals import ENUM_NAMES
 from fulgurite.lowering.c import expressions
-from fulgurite.lowering.loops.elements import COMBINERS
+from fulgurite.lowering.loops.emitter import identity
 
 _KEY_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
 _CLAUSES = {"sum": "+", "amax": "max", "amin": "min"}
@@ -24,7 +25,7 @@ class Accumulator:
 
     @property
     def declaration(self) -> str:
-        start = expressions.identity(self.reduction, self._held_dtype)
+        start = expressions.constant(identity(self.reduction, self._held_dtype))
         return f"{expressions.TYPES[self._held_dtype]} {self.name} = {start};"
 
     @property
@@ -39,7 +40,8 @@ class Accumulator:
     def add(self, term: str) -> str:
         held = self._held_dtype
         if held != self.dtype:
-            winner = expressions.identity("amin" if self.reduction == "amax" else "amax", held)
+            opposite = "amin" if self.reduction == "amax" else "amax"
+            winner = expressions.constant(identity(opposite, held))
             term = f"key_of_{ENUM_NAMES[self.dtype]}({term}, {winner})"
         combined = expressions.apply(COMBINERS[self.reduction], held, self.name, "term")
         return f"{{ const {expressions.TYPES[held]} term = {term}; {self.name} = {combined}; }}"

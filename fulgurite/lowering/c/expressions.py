@@ -96,16 +96,3 @@ def constant(value: bool | int | float) -> str:
         sign = "-" if math.copysign(1, value) < 0 else ""
         return sign + ("NAN" if math.isnan(value) else "INFINITY")
     return str(int(value)) if abs(value) < 2**63 else f"(int64_t){value % 2**64}u"
-
-
-def identity(reduction: str, dtype: torch.dtype) -> str:
-    """The value that a reduction starts from."""
-    if reduction == "sum":
-        return "0"
-    if dtype.is_floating_point:
-        low, high = -math.inf, math.inf
-    elif dtype == torch.bool:
-        low, high = 0, 1
-    else:
-        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-    return constant(low if reduction == "amax" else high)

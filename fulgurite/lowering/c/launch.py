@@ -7,8 +7,9 @@ import torch
 
 from fulgurite import torch_internals as internals
 from fulgurite.ir import sizes
-from fulgurite.lowering.c.printer import Printed, Status
-from fulgurite.lowering.loops.form import Buffer, LoopKernel, Scope
+from fulgurite.lowering.c.printer import Printed
+from fulgurite.lowering.c.statements import Status
+from fulgurite.lowering.loops.form import Buffer, Scope
 from fulgurite.runtime import pool
 from fulgurite.targets import KernelFunction
 
@@ -18,12 +19,12 @@ def _number_type(is_float: bool) -> Any:
 
 
 def _failure(status: int, name: str) -> Exception:
-    if status == Status.OUT_OF_MEMORY:
+    if status & Status.OUT_OF_MEMORY:
         return torch.OutOfMemoryError(f"{name} cannot allocate its temporary buffers")
     return RuntimeError(f"an index is out of range or a divisor is zero, in {name}")
 
 
-def _allocation(buffer: Buffer, at: int) -> str:
+def _allocation(buffer: Buffer, position: int) -> str:
     is_result = buffer.scope is Scope.RESULT
     layout = (buffer.shape, buffer.strides) if is_result else ((buffer.length,), (1,))
     arguments = f"{', '.join(map(sizes.python_source, layout))}, {buffer.dtype}"
@@ -31,13 +32,15 @@ def _allocation(buffer: Buffer, at: int) -> str:
     if not sizes.is_symbolic(size) and size < pool.SMALLEST_BYTES:
         return f"empty({arguments})"
     if is_result:
-        arguments += f", into and into[{at}]"
+        arguments += f", into and into[{position}]"
     return f"take({sizes.format_size(size)}, {arguments})"
 
 
-def launcher(kernel: LoopKernel, printed: Printed, function: Any) -> KernelFunction:
-    allocated = (*kernel.results, *kernel.shared)
-    passed = (*kernel.operands, *allocated)
+def launcher(printed: Printed, library: ctypes.CDLL) -> KernelFunction:
+    function, passed = getattr(library, printed.name), printed.passed
+    allocated = [x for x in passed if isinstance(x, Buffer) and x.scope is not Scope.OPERAND]
+    operands = [x for x in passed if x not in allocated]
+    results = [x for x in allocated if x.scope is Scope.RESULT]
     extents = [size for size, _ in printed.sizes]
     function.argtypes = [
         ctypes.c_int64,
@@ -51,12 +54,12 @@ def launcher(kernel: LoopKernel, printed: Printed, function: Any) -> KernelFunct
     arguments = [f"{x.name}.data_ptr()" if isinstance(x, Buffer) else x.name for x in passed]
     arguments += map(sizes.format_size, extents)
     lines = [
-        f"def launch(symbols, {''.join(x.name + ', ' for x in kernel.operands)}into=None):",
+        f"def launch(symbols, {''.join(x.name + ', ' for x in operands)}into=None):",
         *(f"{name} = symbols[{name!r}]" for name in sorted(symbols)),
-        *(f"{buffer.name} = {_allocation(buffer, at)}" for at, buffer in enumerate(allocated)),
+        *(f"{x.name} = {_allocation(x, position)}" for position, x in enumerate(allocated)),
         f"if status := function(threads(), {', '.join(arguments)}):",
-        f"    raise failure(status, {kernel.name!r})",
-        f"return [{', '.join(result.name for result in kernel.results)}]",
+        f"    raise failure(status, {printed.name!r})",
+        f"return [{', '.join(result.name for result in results)}]",
     ]
     scope = sizes.NAMESPACE | {
         "torch": torch,
@@ -66,5 +69,5 @@ def launcher(kernel: LoopKernel, printed: Printed, function: Any) -> KernelFunct
         "function": function,
         "failure": _failure,
     }
-    exec(compile("\n    ".join(lines), f"<fulgurite {kernel.name}>", "exec"), scope)
+    exec(compile("\n    ".join(lines), f"<fulgurite {printed.name}>", "exec"), scope)
     return scope["launch"]

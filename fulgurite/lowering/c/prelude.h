@@ -113,11 +113,15 @@ INLINE void prefetch(const void *start, int bytes) {
 
 /* How many threads to use for `work` elements in `parts` parts. */
 INLINE int64_t team_size(int64_t threads, int64_t parts, int64_t work, int64_t least_work) {
-  return least(least(work / least_work + 1, parts), threads);
+  return parts ? least(least(work / least_work + 1, parts), threads) : 1;
 }
 
-/* Rounded up, so that the buffers of two threads share no cache line. */
-INLINE int64_t padded(int64_t length) { return (length + 63) / 64 * 64; }
+/* A variable that is OWNED frees its memory at the end of its block. */
+#define OWNED __attribute__((cleanup(release)))
+INLINE void release(void *variable) { free(*(void **)variable); }
+INLINE void *allocate(size_t size, int64_t count) {
+  return aligned_alloc(64, size * ((count + 63) / 64 * 64));
+}
 
 /* PyTorch's own OpenMP runtime, which the loader fills in. A second runtime, such as the one that
    clang would link, has threads of its own, and the two would spin on each other's cores. */

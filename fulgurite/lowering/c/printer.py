@@ -1,141 +1,101 @@
-"""Prints a kernel as a C function, which starts a team of threads for each nest.
+"""Prints a `loop.kernel` as a C function.
 
-    int name(int64_t threads, operands..., results..., shared temporaries..., sizes...)
+    int name(int64_t threads, operands..., results..., temporaries..., sizes...)
 
-It returns a `Status`. Each nest is a function that does the share of one thread.
+It returns a `Status`. The block of each `loop.spawn` is a function of its own.
 """
 
-import enum
 from collections.abc import Sequence
 
 import attrs
+from xdsl.ir import SSAValue
 
-from fulgurite.ir import sizes
+from fulgurite.dialects import fusion, loop, low
+from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.loop.types import BufferType
+from fulgurite.dialects.low import LowOp
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.c.expressions import STORAGE_TYPES
-from fulgurite.lowering.c.nests import print_nest
-from fulgurite.lowering.c.partials import finish_partials, start_partials
-from fulgurite.lowering.c.writer import Writer
-from fulgurite.lowering.loops.form import Buffer, LoopKernel, Nest, ScalarOperand, Scope
+from fulgurite.lowering.c.statements import Statements, number_type, type_of
+from fulgurite.lowering.loops.form import Buffer, ScalarOperand
 from fulgurite.lowering.loops.overwriting import overwritable
-from fulgurite.lowering.loops.placement import PARALLEL_WORK
-
-# These stand for the lists of sizes, which are known only once all else is printed.
-_SIZES, _DECLARED_SIZES, _GIVEN_SIZES = "/* sizes */", "/* declared sizes */", "/* given sizes */"
-
-
-class Status(enum.IntEnum):
-    DONE = 0
-    CHECK_FAILED = 1
-    OUT_OF_MEMORY = 2
+from fulgurite.lowering.loops.signature import signature
 
 
 @attrs.frozen
 class Printed:
+    name: str
     source: str
-    # The values to pass after the buffers, each with whether it is a float.
+    passed: Sequence[Buffer | ScalarOperand]
+    # The values to pass after those, each with whether it is a float.
     sizes: Sequence[tuple[Size, bool]]
 
 
-def print_kernel(kernel: LoopKernel, name: str) -> Printed:
-    return _Printer(kernel, name).print()
+def print_kernel(kernel: Kernel, suffix: str = "") -> Printed:
+    return _Printer(kernel, fusion.label(kernel.body) + suffix).print()
 
 
 class _Printer:
-    def __init__(self, kernel: LoopKernel, name: str) -> None:
-        self._kernel, self._name = kernel, name
-        self._out = Writer()
-        # What every nest is passed, besides the sizes.
-        self._given = [*kernel.operands, *kernel.results, *kernel.temporaries]
-        self._may_alias: set[Buffer | ScalarOperand] = set()
-        for result, positions in zip(kernel.results, overwritable(kernel), strict=True):
-            for at in positions:
-                self._may_alias |= {result, kernel.operands[at]}
+    def __init__(self, kernel: Kernel, name: str) -> None:
+        self._top, self._name = low.implementation(kernel, loop.kernel), name
+        self._passed, arguments = signature(kernel), self._top.body.args
+        self._read_only = set(arguments[: len(kernel.strides)])
+        self._may_alias: set[SSAValue] = set()
+        results = arguments[len(kernel.strides) :]
+        for result, positions in zip(results, overwritable(kernel), strict=True):
+            for position in positions:
+                self._may_alias |= {result, arguments[position]}
+        self._entry = Statements({value: x.name for value, x in self._passed.items()}, self._spawn)
+        self._functions: list[str] = []
 
     def print(self) -> Printed:
-        for number, nest in enumerate(self._kernel.nests):
-            self._nest_function(number, nest)
-            self._share_function(number)
-        self._entry()
-        names = self._out.size_names
-        declared = [f"{_number_type(is_float)} {name}" for (_, is_float), name in names.items()]
-        fields = "".join(f"{each}; " for each in (*map(self._parameter, self._given), *declared))
-        struct = f"typedef struct {{ {fields}}} {self._name}_given;"
-        text = "\n".join((struct, *self._out.lines, ""))
-        for placeholder, items in (
-            (_DECLARED_SIZES, declared),
-            (_GIVEN_SIZES, [f"given->{name}" for name in names.values()]),
-            (_SIZES, names.values()),
-        ):
-            text = text.replace(placeholder, "".join(f", {item}" for item in items))
-        return Printed(text, list(names))
+        entry = self._entry
+        entry.ops(self._top.body)
+        parameters = ["int64_t threads", *map(self._passed_parameter, self._passed)]
+        parameters += entry.size_parameters
+        source = "\n".join((*self._functions, _function(f"int {self._name}", parameters, entry)))
+        return Printed(self._name, source, list(self._passed.values()), list(entry.sizes))
 
-    def _nest_function(self, number: int, nest: Nest) -> None:
-        parameters = ", ".join(map(self._parameter, self._given)) + _DECLARED_SIZES
-        head = f"NEST int {self._name}_{number}(int64_t thread, int64_t team, {parameters})"
-        with self._out.block(head):
-            print_nest(self._out, nest)
+    def _spawn(self, op: LowOp) -> None:
+        """Compilers honour `restrict` only on parameters, so a second function unpacks them."""
+        name, entry = f"{self._name}_{len(self._functions)}", self._entry
+        inside = list(low.walk(op))
+        used = dict.fromkeys(x for inner in inside for x in inner.operands if x in entry.names)
+        body = Statements({x: entry.names[x] for x in used}, self._spawn, entry)
+        thread = body.define(op.body.args[0])
+        body.ops(op.body)
+        parameters = [*map(self._parameter, used), *body.size_parameters]
+        fields = [*(entry.names[x] for x in used), *body.sizes.values()]
+        unpacked = "".join(f", given->{field}" for field in fields)
+        self._functions.append(
+            f"typedef struct {{ {''.join(each + '; ' for each in parameters)}}} {name}_given;\n"
+            + _function(f"NEST int {name}", [f"int64_t {thread}", *parameters], body)
+            + f"static int {name}_share(int64_t thread, int64_t team, const void *all) {{\n"
+            f"  const {name}_given *given = all;\n  return {name}(thread{unpacked});\n}}\n"
+        )
+        given, count = f"&({name}_given){{{', '.join(fields)}}}", entry.index(op.args[0])
+        entry.line(f"status |= in_parallel({name}_share, {given}, {count}, threads);")
 
-    def _share_function(self, number: int) -> None:
-        """Unpacks the buffers, since compilers honour `restrict` only on parameters."""
-        out, name = self._out, self._name
-        arguments = ", ".join(map(self._unpacked, self._given))
-        head = f"static int {name}_share{number}(int64_t thread, int64_t team, const void *all)"
-        with out.block(head):
-            out.line(f"const {name}_given *given = all;")
-            out.line(f"return {name}_{number}(thread, team, {arguments}{_GIVEN_SIZES});")
+    def _passed_parameter(self, value: SSAValue) -> str:
+        """A scalar operand arrives in 64 bits."""
+        if isinstance(passed := self._passed[value], Buffer):
+            return self._parameter(value)
+        return f"{number_type(passed.dtype.is_floating_point)} {passed.name}"
 
-    def _unpacked(self, each: Buffer | ScalarOperand) -> str:
-        if isinstance(each, ScalarOperand) or each.scope is not Scope.THREAD:
-            return f"given->{each.name}"
-        length = self._out.size(each.length)
-        if sizes.is_symbolic(each.length):
-            length = f"given->{length}"
-        return f"given->{each.name} + thread * padded({length})"
-
-    def _entry(self) -> None:
-        out, kernel = self._out, self._kernel
-        passed = (*kernel.operands, *kernel.results, *kernel.shared)
-        parameters = ", ".join(map(self._parameter, passed))
-        private = [buffer for buffer in kernel.temporaries if buffer.scope is Scope.THREAD]
-        with out.block(f"int {self._name}(int64_t threads, {parameters}{_DECLARED_SIZES})"):
-            out.line("int status = 0;")
-            out.line("int64_t team;")
-            for buffer in private:
-                type = STORAGE_TYPES[buffer.dtype]
-                length = f"padded({out.size(buffer.length)}) * threads"
-                out.line(f"{type} *{buffer.name} = aligned_alloc(64, sizeof({type}) * {length});")
-            names = ", ".join(each.name for each in self._given)
-            out.line(f"const {self._name}_given given = {{{names}{_SIZES}}};")
-            give_up = f"{{ status = {Status.OUT_OF_MEMORY.value}; goto done; }}"
-            for buffer in private:
-                out.line(f"if (!{buffer.name}) {give_up}")
-            for number, nest in enumerate(kernel.nests):
-                self._run_nest(number, nest)
-            if private:
-                out.label("done")
-            for buffer in private:
-                out.line(f"free({buffer.name});")
-            out.line("return status;")
-
-    def _run_nest(self, number: int, nest: Nest) -> None:
-        out = self._out
-        for partials in nest.partials:
-            if partials.running.scope is not Scope.THREAD:
-                start_partials(out, partials)
-        parts = "threads" if nest.splits_row else out.size(nest.row.extent)
-        out.line(f"team = team_size(threads, {parts}, {out.size(nest.work)}, {PARALLEL_WORK});")
-        out.line(f"status |= in_parallel({self._name}_share{number}, &given, team, threads);")
-        for partials in nest.partials:
-            finish_partials(out, partials)
-
-    def _parameter(self, each: Buffer | ScalarOperand) -> str:
-        if isinstance(each, ScalarOperand):
-            return f"{_number_type(each.dtype.is_floating_point)} {each.name}"
-        const = "const " if each.scope is Scope.OPERAND else ""
-        restrict = "" if each in self._may_alias else "restrict "
-        return f"{const}{STORAGE_TYPES[each.dtype]} *{restrict}{each.name}"
+    def _parameter(self, value: SSAValue) -> str:
+        name = self._entry.names[value]
+        if not isinstance(value.type, BufferType):
+            return f"{type_of(value)} {name}"
+        const = "const " if value in self._read_only else ""
+        restrict = "" if value in self._may_alias else "restrict "
+        return f"{const}{STORAGE_TYPES[loop.dtype_of(value)]} *{restrict}{name}"
 
 
-def _number_type(is_float: bool) -> str:
-    return "double" if is_float else "int64_t"
+def _function(head: str, parameters: Sequence[str], body: Statements) -> str:
+    lines = (
+        f"{head}({', '.join(parameters)}) {{",
+        "int status = 0;",
+        *body.lines,
+        "return status;",
+    )
+    return "\n  ".join(lines) + "\n}\n"

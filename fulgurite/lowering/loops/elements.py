@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 from fulgurite.analysis import indexing
 from fulgurite.analysis.indexing import ZERO, Computed, Index
 from fulgurite.dialects import prim
+from fulgurite.dialects.loop import COMBINERS
 from fulgurite.dialects.prim.movement import offsets
 from fulgurite.dialects.torch import scalars
 from fulgurite.ir import sizes
@@ -25,12 +26,10 @@ Position = tuple[Index, ...]
 # Where it is false, an element is not wanted and its position may be out of bounds.
 Mask = Scalar | None
 
-COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
-
 
 def address(buffer: Buffer, position: Position) -> Index:
     offset = indexing.dot(position, buffer.strides)
-    return offset.divide(buffer.length)[1] if buffer.scope is Scope.THREAD else offset
+    return offset.divide(buffer.length)[1] if buffer.scope is Scope.ROW else offset
 
 
 class Elements:

@@ -1,19 +1,18 @@
-"""The loop-nest form of a kernel.
-
-A kernel is a sequence of nests. A nest shares its rows among threads, and passes over each row
-in one or more sweeps while the row is in cache.
-"""
+"""Buffers and scalar expressions, in which a conversion tries out ways to compute a kernel."""
 
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
 import torch
+from xdsl.ir import SSAValue
 
-from fulgurite.analysis.indexing import Computed, Index, Variable
+from fulgurite.analysis.indexing import Computed, Index
+from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.sizes import Shape, Size
+from fulgurite.ir.value import Value
 
 
 class Scope(enum.Enum):
@@ -21,8 +20,8 @@ class Scope(enum.Enum):
     RESULT = enum.auto()
     # Passes a whole tensor from one nest to another.
     KERNEL = enum.auto()
-    # Each thread has its own.
-    THREAD = enum.auto()
+    # Each row has its own.
+    ROW = enum.auto()
 
 
 @attrs.define(eq=False)
@@ -32,7 +31,7 @@ class Buffer:
     shape: Shape
     strides: Strides
     scope: Scope
-    # In elements. A thread's buffer may hold just one row.
+    # In elements. That of one row, if each has its own.
     length: Size
 
 
@@ -80,72 +79,18 @@ def loads_in(scalars: Iterable[Scalar]) -> list[tuple[Buffer, Index]]:
     return [scalar.detail for scalar in scalars if scalar.op == "load"]
 
 
-@attrs.frozen(eq=False)
-class Total:
-    """A reduction over one row, held in a register and stored when the sweep ends."""
-
-    reduction: str
-    dtype: torch.dtype
-    buffer: Buffer
-    offset: Index
+def buffer_for(name: str, value: SSAValue, strides: Strides, scope: Scope) -> Buffer:
+    tensor = Value(value)
+    return Buffer(name, tensor.dtype, tensor.shape, strides, scope, tensor.numel)
 
 
-@attrs.frozen(eq=False)
-class Partials:
-    """A reduction across rows. It accumulates in `running`, and fills `result` after the nest."""
-
-    reduction: str
-    running: Buffer
-    result: Buffer
-
-
-@attrs.frozen
-class Write:
-    """Stores `value` in a buffer, or adds it to a reduction."""
-
-    target: Buffer | Total | Partials
-    offset: Index
-    value: Scalar
-
-
-@attrs.frozen
-class Loop:
-    """Nested loops, outermost first. Iterations of the innermost are independent."""
-
-    variables: Sequence[Variable]
-    # Each after its inputs.
-    scalars: Sequence[Scalar]
-    writes: Sequence[Write]
-
-
-@attrs.frozen
-class Sweep:
-    """One pass over a row, cut into a loop for each part that a `cat` or `pad` selects."""
-
-    loops: Sequence[Loop]
-    totals: Sequence[Total]
-
-
-@attrs.frozen
-class Nest:
-    row: Variable
-    sweeps: Sequence[Sweep]
-    partials: Sequence[Partials]
-    # How many elements it visits.
-    work: Size
-    # With one long row, threads share the outermost variable of each loop instead.
-    splits_row: bool
-
-
-@attrs.frozen
-class LoopKernel:
-    name: str
-    operands: Sequence[Buffer | ScalarOperand]
-    results: Sequence[Buffer]
-    temporaries: Sequence[Buffer]
-    nests: Sequence[Nest]
-
-    @property
-    def shared(self) -> list[Buffer]:
-        """The temporaries that all threads share. The caller provides them."""
-        return [buffer for buffer in self.temporaries if buffer.scope is Scope.KERNEL]
+def interface_of(kernel: Kernel) -> tuple[list[Buffer | ScalarOperand], list[Buffer]]:
+    """Its operands and its results."""
+    operands = [
+        ScalarOperand(f"in{position}", Value(x).dtype)
+        if strides is None
+        else buffer_for(f"in{position}", x, strides, Scope.OPERAND)
+        for position, (x, strides) in enumerate(zip(kernel.body.args, kernel.strides, strict=True))
+    ]
+    results = enumerate(zip(kernel.results, kernel.result_strides, strict=True))
+    return operands, [buffer_for(f"out{position}", *y, Scope.RESULT) for position, y in results]

@@ -14,11 +14,9 @@ class Machine:
     stored_if_shared: int = 10
     # From this cost on, loading a value beats computing it for each element it is broadcast to.
     stored_if_repeated: int = 1
-    # Whether loops are nested to save divisions, and cut to save tests. If not, each sweep has
-    # one loop, over one variable at most.
-    refines_loops: bool = True
-    # Long sums then stay accurate, whatever their order.
-    sums_in_double: bool = True
+    # On a CPU, loops are nested to save divisions and cut to save tests, sums are in double
+    # precision, and a zero divisor is an error. On a GPU, a nest has two levels, for tiling.
+    is_gpu: bool = False
 
 
 CPU = Machine()

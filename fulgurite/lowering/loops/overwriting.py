@@ -1,56 +1,67 @@
 """Which operands a kernel may write its results over."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from xdsl.ir import SSAValue
 
 from fulgurite.analysis import indexing
-from fulgurite.analysis.indexing import Index
+from fulgurite.dialects import loop, low
+from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.low import LowOp
 from fulgurite.ir import sizes
-from fulgurite.lowering.loops.form import Buffer, Loop, LoopKernel, Nest, ScalarOperand, loads_in
+from fulgurite.ir.value import Value
+from fulgurite.lowering.loops.accesses import accesses_to, offset_of, variable
 
 
-class _Access(NamedTuple):
-    # The numbers of the nest and of the sweep.
-    time: tuple[int, int]
-    nest: Nest
-    loop: Loop
-    offset: Index
-
-
-def overwritable(kernel: LoopKernel) -> list[set[int]]:
+def overwritable(kernel: Kernel) -> list[set[int]]:
     """For each result, the operands of its size that are done with each element it writes."""
-    loads: defaultdict[object, list[_Access]] = defaultdict(list)
-    stores: defaultdict[object, list[_Access]] = defaultdict(list)
-    for outer, nest in enumerate(kernel.nests):
-        for inner, sweep in enumerate(nest.sweeps):
-            for loop in sweep.loops:
-                for buffer, offset in loads_in(loop.scalars):
-                    loads[buffer].append(_Access((outer, inner), nest, loop, offset))
-                for write in loop.writes:
-                    stores[write.target].append(_Access((outer, inner), nest, loop, write.offset))
-
-    def may_overwrite(result: Buffer, operand: Buffer | ScalarOperand) -> bool:
-        if not isinstance(operand, Buffer) or not stores[result]:
-            return False
-        is_alike = (operand.length, operand.dtype) == (result.length, result.dtype)
-        return is_alike and all(
-            _comes_first(load, stores[result], result) for load in loads[operand]
+    top = low.implementation(kernel, loop.kernel)
+    order = {op: number for number, op in enumerate(low.walk(top))}
+    operands = list(zip(map(Value, kernel.body.args), top.body.args, strict=False))
+    found: list[set[int]] = []
+    for result, buffer in zip(kernel.results, top.body.args[len(operands) :], strict=True):
+        stores, like = accesses_to(buffer, loop.store), Value(result)
+        # What is stored outside of the threads is small, and not worth the loss of `restrict`.
+        is_threaded = all(_spawn_of(store) for store in stores)
+        found.append(
+            {
+                position
+                for position, (x, operand) in enumerate(operands)
+                if stores and is_threaded and x.is_tensor
+                if (x.numel, x.dtype) == (like.numel, like.dtype)
+                if all(
+                    _comes_first(load, stores, order) for load in accesses_to(operand, loop.load)
+                )
+            }
         )
-
-    return [
-        {at for at, operand in enumerate(kernel.operands) if may_overwrite(result, operand)}
-        for result in kernel.results
-    ]
+    return found
 
 
-def _comes_first(load: _Access, stores: Sequence[_Access], result: Buffer) -> bool:
-    """Whether a load sees none of the stores, which are all in one sweep."""
-    time, nest = stores[0].time, stores[0].nest
-    if load.time == time:
-        # Each element is stored once, so by no other iteration than the one that loads it.
-        return any(store.loop is load.loop and store.offset == load.offset for store in stores)
-    if load.time > time or load.nest is not nest or nest.row.extent == 1:
-        return load.time < time
-    length, row = sizes.quotient(result.length, nest.row.extent), indexing.of(nest.row)
-    return length is not None and all(x.offset.divide(length)[0] == row for x in (load, *stores))
+def _spawn_of(op: LowOp) -> LowOp | None:
+    return next((each for each in low.parents(op) if each.operator is loop.spawn), None)
+
+
+def _comes_first(load: LowOp, stores: Sequence[LowOp], order: dict[LowOp, int]) -> bool:
+    """Whether a load sees none of the stores."""
+    beside = (each for each in stores if each.parent is load.parent and order[load] < order[each])
+    # Each element is stored once, so by no other iteration than the one that loads it.
+    if any(offset_of(store) == offset_of(load) for store in beside):
+        return True
+    return all(order[load] < order[store] and _stays_ahead(load, store) for store in stores)
+
+
+def _stays_ahead(load: LowOp, store: LowOp) -> bool:
+    """Whether neither another thread nor a later iteration loads what `store` has written."""
+    if _spawn_of(load) is not _spawn_of(store):
+        return True
+    around = set(low.parents(store))
+    common = [op for op in low.parents(load) if op in around and loop.is_loop(op)]
+    repeating = [op.body.args[0] for op in common if op.literals[0] != 1]
+    if len(repeating) != 1:
+        return bool(common) and not repeating
+    return all(_is_in_own_slice(x, repeating[0], store.operands[0]) for x in (load, store))
+
+
+def _is_in_own_slice(access: LowOp, row: SSAValue, buffer: SSAValue) -> bool:
+    length = sizes.quotient(loop.length_of(buffer), loop.extent_of(row))
+    return length is not None and offset_of(access).divide(length)[0] == indexing.of(variable(row))

@@ -10,35 +10,22 @@ from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
-from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope
+from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope, buffer_for, interface_of
 from fulgurite.lowering.loops.machine import Machine
 from fulgurite.lowering.loops.placement import Kind, Task
 from fulgurite.lowering.loops.storing import is_looped_reduction, values_to_store
-
-
-def _buffer(name: str, value: SSAValue, strides: Strides | None, scope: Scope) -> Buffer:
-    tensor = Value(value)
-    strides = strides or layouts.dense_strides(tensor.shape)
-    return Buffer(name, tensor.dtype, tensor.shape, strides, scope, tensor.numel)
 
 
 class Work:
     def __init__(self, kernel: Kernel, shape_env: ShapeEnv, machine: Machine) -> None:
         self._shape_env, block = shape_env, kernel.body
         self._strides = strides_inside(block, kernel.strides, shape_env)
+        self.operands, self.results = interface_of(kernel)
         # Where each value is found that is loaded, and not computed by its reader.
-        self.stored: dict[SSAValue, Buffer | ScalarOperand] = {
-            arg: _buffer(f"in{at}", arg, self._strides[arg], Scope.OPERAND)
-            if Value(arg).is_tensor
-            else ScalarOperand(f"in{at}", Value(arg).dtype)
-            for at, arg in enumerate(block.args)
-        }
-        self.operands = list(self.stored.values())
+        self.stored = dict[SSAValue, Buffer | ScalarOperand](
+            zip(block.args, self.operands, strict=True)
+        )
         yielded = kernel.results
-        stated = zip(yielded, kernel.result_strides, strict=True)
-        self.results = [
-            _buffer(f"out{at}", y, strides, Scope.RESULT) for at, (y, strides) in enumerate(stated)
-        ]
         # Each after those whose buffers it loads.
         self.tasks: list[Task] = []
 
@@ -58,7 +45,7 @@ class Work:
         shape = Value(value).shape
         order = layouts.order_of(shape, self._strides[value], self._shape_env)
         strides = layouts.dense_strides(shape, order)
-        return _buffer(f"tmp{len(self.tasks)}", value, strides, Scope.KERNEL)
+        return buffer_for(f"tmp{len(self.tasks)}", value, strides, Scope.KERNEL)
 
     def order(self, value: SSAValue, strides: Strides | None = None) -> list[int]:
         """The dimensions other than those of size 1, by `strides` or else the value's own."""

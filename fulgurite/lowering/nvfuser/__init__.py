@@ -1,4 +1,4 @@
-"""The nvFuser target: each region becomes a `FusionDefinition` of `nvfuser_direct`."""
+"""The nvFuser target: a kernel becomes one or a few `FusionDefinition`s of `nvfuser_direct`."""
 
 from fulgurite.lowering.nvfuser.target import NvFuser
 

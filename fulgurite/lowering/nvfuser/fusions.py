@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 import torch
 
 from fulgurite.ir import layouts
-from fulgurite.lowering.nvfuser.definition import Definition
 from fulgurite.lowering.nvfuser.failures import NVFUSER_ERRORS, reason_for
+from fulgurite.lowering.nvfuser.printer import Definition
 from fulgurite.lowering.nvfuser.script import DISABLED, IMPORTS, reproducer, script
 from fulgurite.targets import KernelRefused
 

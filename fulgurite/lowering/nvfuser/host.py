@@ -1,36 +1,35 @@
-"""Writes the Python function that makes a region's views and executes its definitions."""
+"""Writes the Python function that makes a kernel's views and executes its definitions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
 import torch
+from xdsl.ir import SSAValue
 
+from fulgurite.dialects import low, nvfuser
 from fulgurite.dialects.fusion import Kernel, label
-from fulgurite.ir import layouts, sizes
+from fulgurite.dialects.low import LowOp
+from fulgurite.ir import functions, layouts, sizes
+from fulgurite.ir.layouts import Strides
 from fulgurite.ir.sizes import Size, format_size, python_source
 from fulgurite.ir.types import TensorType
-from fulgurite.lowering.loops.form import Buffer, ScalarOperand
-from fulgurite.lowering.nvfuser.definition import Definition, define
+from fulgurite.ir.value import Value
 from fulgurite.lowering.nvfuser.fusions import fusion_for
-from fulgurite.lowering.nvfuser.plan import Plan, plan
-from fulgurite.lowering.nvfuser.views import View
-from fulgurite.lowering.nvfuser.writer import Input
+from fulgurite.lowering.nvfuser.printer import Input, print_definition
 from fulgurite.targets import KernelFunction
 
 
-def kernel_for(region: Kernel) -> KernelFunction:
+def function_for(kernel: Kernel) -> KernelFunction:
     """Raises `KernelRefused`."""
-    types = (type for op in region.body.walk() for type in (*op.operand_types, *op.result_types))
+    types = (type for op in kernel.body.ops for type in (*op.operand_types, *op.result_types))
     extents = {size for type in types if isinstance(type, TensorType) for size in type.shape}
     if 0 in extents:
         return lambda *_: None
-    planned, name, device = plan(region), label(region.body), region.device
-    definitions = define(planned)
-    scope = sizes.NAMESPACE | {"check_indices": check_indices}
-    scope |= {f"fusion{at}": fusion_for(each, name, device) for at, each in enumerate(definitions)}
+    host = _Host(kernel)
     doubtful = sorted((n for n in extents if not sizes.provably_le(1, n)), key=format_size)
-    text = "\n    ".join(_lines(planned, definitions, doubtful))
-    exec(compile(text, f"<fulgurite {name}>", "exec"), scope)
-    return scope["run"]
+    text = "\n    ".join(host.lines(doubtful))
+    exec(compile(text, f"<fulgurite {host.name}>", "exec"), host.scope)
+    return host.scope["run"]
 
 
 def check_indices(indices: torch.Tensor, size: int) -> None:
@@ -39,61 +38,69 @@ def check_indices(indices: torch.Tensor, size: int) -> None:
     anything.expand((*indices.shape[:-1], size)).gather(-1, indices)
 
 
-def _lines(plan: Plan, definitions: Sequence[Definition], doubtful: list[Size]) -> Iterator[str]:
-    inputs = [each for definition in definitions for each in definition.inputs]
-    views = [each for each in inputs if isinstance(each, View)]
-    views += [output for definition in definitions for output in definition.outputs]
-    used = [
-        doubtful,
-        inputs,
-        [(view.shape, view.strides, view.start) for view in views],
-        [(view.buffer.shape, view.buffer.strides) for view in views],
-        [size for _, size in plan.checks],
-    ]
-    yield f"def run({', '.join(('symbols', *(operand.name for operand in plan.operands)))}):"
-    for name in sorted(sizes.symbols_in(used)):
-        yield f"{name} = symbols[{name!r}]"
-    if doubtful:
-        yield f"if 0 in {python_source(doubtful)}: return None"
-    for at, definition in enumerate(definitions):
-        outputs = "".join(f"{view.buffer.name}, " for view in definition.outputs)
-        strides = python_source(list(map(_dense, definition.outputs)))
-        arguments = ", ".join(map(_argument, definition.inputs))
-        yield f"{outputs}*_ = fusion{at}([{arguments}], {strides})"
-        for view in definition.outputs:
-            yield from _as_buffer(view)
-    for buffer, size in plan.checks:
-        yield f"check_indices({buffer.name}, {format_size(size)})"
-    yield f"return [{', '.join(result.name for result in plan.results)}]"
+class _Host:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self._top = kernel, low.implementation(kernel, nvfuser.kernel)
+        self.name, self.scope = label(kernel.body), sizes.NAMESPACE | {"check": check_indices}
+        self._names: dict[SSAValue, str] = {x: f"in{x.index}" for x in self._top.body.args}
+        self._strides = dict[SSAValue, Any](zip(self._top.body.args, kernel.strides, strict=True))
+
+    def lines(self, doubtful: list[Size]) -> Iterator[str]:
+        """An empty tensor, which nvFuser mishandles, has a size among `doubtful`."""
+        yield f"def run({', '.join(('symbols', *self._names.values()))}):"
+        for name in sorted(functions.symbols_of(self._kernel.op)):
+            yield f"{name} = symbols[{name!r}]"
+        if doubtful:
+            yield f"if 0 in {python_source(doubtful)}: return None"
+        *ops, last = self._top.body.ops
+        for op in ops:
+            if isinstance(op, LowOp) and op.operator is nvfuser.definition:
+                yield from self._execute(op)
+            elif isinstance(op, LowOp) and op.operator is nvfuser.check_indices:
+                yield f"check({self._names[op.operands[0]]}, {format_size(op.literals[1])})"
+            else:
+                raise low.unsupported(op, "this op outside of a definition")
+        yield f"return [{', '.join(self._names[result] for result in last.operands)}]"
+
+    def _execute(self, op: LowOp) -> Iterator[str]:
+        definition, fusion = print_definition(op), f"fusion{len(self.scope)}"
+        self.scope[fusion] = fusion_for(definition, self.name, self._kernel.device)
+        inputs = ", ".join(map(self._argument, definition.inputs))
+        for result in op.results:
+            self._names[result] = f"t{len(self._names)}"
+            self._strides[result] = nvfuser.strides_of(result)
+        ops = low.ops_in(op.body)
+        orders = {
+            x.operands[0]: x.literals[1] for x in ops if x.operator is nvfuser.set_allocation_domain
+        }
+        outputs = [x.args for x in ops if x.operator is nvfuser.add_output][: len(op.results)]
+        dense = [layouts.dense_strides(shape, orders.get(x)) for x, shape, _ in outputs]
+        targets = "".join(f"{self._names[result]}, " for result in op.results)
+        yield f"{targets}*_ = {fusion}([{inputs}], {python_source(dense)})"
+        for result, (_, shape, strides), given in zip(op.results, outputs, dense, strict=True):
+            name, whole = self._names[result], self._layout_of(result)
+            if strides != given:
+                yield f"dense, {name} = {name}, {name}.new_empty_strided({_source(*whole)})"
+                yield f"{self._view(result, shape, strides, 0)}.copy_(dense)"
+            elif (shape, strides) != whole:
+                # In place, so that autograd does not take a result for a view.
+                yield f"{name}.as_strided_({_source(*whole)})"
+
+    def _layout_of(self, tensor: SSAValue) -> tuple[sizes.Shape, Strides]:
+        return Value(tensor).shape, self._strides[tensor]
+
+    def _argument(self, passed: Input) -> str:
+        if isinstance(passed, LowOp):
+            return self._view(*passed.args[:4])
+        return self._names[passed] if isinstance(passed, SSAValue) else format_size(passed)
+
+    def _view(self, tensor: SSAValue, shape: sizes.Shape, strides: Strides, start: Size) -> str:
+        name = self._names[tensor]
+        if (shape, strides) == self._layout_of(tensor) and start == 0:
+            return name
+        offset = f", {name}.storage_offset() + {format_size(start)}" if start != 0 else ""
+        return f"{name}.as_strided({_source(shape, strides)}{offset})"
 
 
-def _is_whole(view: View) -> bool:
-    return (view.shape, view.strides, view.start) == (view.buffer.shape, view.buffer.strides, 0)
-
-
-def _layout(of: Buffer | View) -> str:
-    return f"{python_source(of.shape)}, {python_source(of.strides)}"
-
-
-def _argument(passed: Input) -> str:
-    if isinstance(passed, ScalarOperand):
-        return passed.name
-    if not isinstance(passed, View):
-        return format_size(passed)
-    name = passed.buffer.name
-    start = f", {name}.storage_offset() + {format_size(passed.start)}" if passed.start != 0 else ""
-    return name if _is_whole(passed) else f"{name}.as_strided({_layout(passed)}{start})"
-
-
-def _dense(view: View) -> layouts.Strides:
-    return layouts.dense_strides(view.shape, view.order)
-
-
-def _as_buffer(output: View) -> Iterator[str]:
-    name, layout = output.buffer.name, _layout(output.buffer)
-    if output.strides != _dense(output):
-        yield f"dense, {name} = {name}, {name}.new_empty_strided({layout})"
-        yield f"{_argument(output)}.copy_(dense)"
-    elif not _is_whole(output):
-        # In place, so that autograd does not take a result for a view.
-        yield f"{name}.as_strided_({layout})"
+def _source(shape: sizes.Shape, strides: Strides) -> str:
+    return f"{python_source(shape)}, {python_source(strides)}"

@@ -11,15 +11,15 @@ from fulgurite.ir import sizes
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.form import Buffer, Scalar, Scope
+from fulgurite.lowering.nvfuser.builder import Builder, Operand, Tensor
 from fulgurite.lowering.nvfuser.groups import is_linear
 from fulgurite.lowering.nvfuser.views import View, span_of
-from fulgurite.lowering.nvfuser.writer import Operand, Tensor, Writer
 
 
 class Loads:
     """`values` holds what has been written for the scalars that a load depends on."""
 
-    def __init__(self, fd: Writer, values: Mapping[Scalar, Operand], shape_env: ShapeEnv) -> None:
+    def __init__(self, fd: Builder, values: Mapping[Scalar, Operand], shape_env: ShapeEnv) -> None:
         self._fd, self._values, self._shape_env = fd, values, shape_env
 
     def load(self, scalar: Scalar) -> Tensor:

@@ -1,4 +1,4 @@
-"""Cuts a region into groups, each of a form that one of nvFuser's schedulers is made for.
+"""Cuts a kernel into groups, each of a form that one of nvFuser's schedulers is made for.
 
 nvFuser can cut a fusion itself, but it then stores what we would recompute, and it compiles some
 mixtures of shapes wrongly. So all outputs of a group have either all of its axes, or those that
@@ -54,21 +54,21 @@ def longest_row(device: torch.device) -> int:
     return _ROW_OF_A_CLUSTER if has_clusters else ROW_OF_A_BLOCK
 
 
-def plan(region: Kernel) -> Plan:
-    shape_env = region.shape_env
-    work = Work(region, shape_env, _MACHINE)
-    checks = _checks(region, work)
-    planner = _Planner(work, shape_env, longest_row(region.device))
+def plan(kernel: Kernel) -> Plan:
+    shape_env = kernel.shape_env
+    work = Work(kernel, shape_env, _MACHINE)
+    checks = _checks(kernel, work)
+    planner = _Planner(work, shape_env, longest_row(kernel.device))
     tasks = [attrs.evolve(task, order=work.order(task.value)) for task in work.tasks]
     for task in _columns_last(tasks, work.stored):
         planner.place(task)
     return Plan(work.operands, work.results, planner.groups, checks, shape_env)
 
 
-def _checks(region: Kernel, work: Work) -> list[tuple[Buffer, Size]]:
+def _checks(kernel: Kernel, work: Work) -> list[tuple[Buffer, Size]]:
     """Adds a task for the indices of each gather that are not in memory yet."""
     bounds: dict[tuple[SSAValue, Size], None] = {}
-    for op in functions.ops_of(region.body):
+    for op in functions.ops_of(kernel.body):
         if op.operator is prim.gather:
             x, dim, index = op.arguments
             while inner := _arguments(index, prim.broadcast, prim.reshape, prim.permute):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fulgurite.lowering.nvfuser.writer import spell
+from fulgurite.lowering.nvfuser.printer import spell
 
 IMPORTS = "from nvfuser_direct import DataType, FusionDefinition\n"
 # A product that is fused into a sum in one kernel and not in another would round differently,

@@ -2,19 +2,12 @@
 
 from collections.abc import Mapping
 
+from fulgurite.dialects.nvfuser import BINARY_PRIMS, UNARY_PRIMS
 from fulgurite.lowering.nvfuser import arithmetic
 from fulgurite.lowering.nvfuser.arithmetic import Lowering, pointwise, wrapping
 
-# These have the same name and the same meaning in nvFuser.
-_ALIKE = (
-    *("floor", "ceil", "trunc", "round", "sqrt", "rsqrt", "erf"),
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
-    *("div", "pow", "atan2", "eq", "ne", "lt", "le", "gt", "ge"),
-)
-
 LOWERINGS: Mapping[str, Lowering] = {
-    **{name: pointwise(name) for name in _ALIKE},
+    **{name: pointwise(name) for name in (*UNARY_PRIMS, *BINARY_PRIMS)},
     **{name: wrapping(name) for name in ("add", "sub", "mul")},
     "rem": pointwise("fmod"),
     "maximum": pointwise("maximum", on_bools="logical_or"),

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 
 import torch
 
+from fulgurite.dialects import low, nvfuser
 from fulgurite.dialects.fusion import Kernel, label
 from fulgurite.ir.literals import ENUM_NAMES
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import TensorType
-from fulgurite.lowering.nvfuser.definition import define
-from fulgurite.lowering.nvfuser.host import kernel_for
-from fulgurite.lowering.nvfuser.plan import longest_row, plan
+from fulgurite.lowering.nvfuser.convert import convert
+from fulgurite.lowering.nvfuser.host import function_for
+from fulgurite.lowering.nvfuser.plan import longest_row
+from fulgurite.lowering.nvfuser.printer import definitions, print_definition
 from fulgurite.lowering.nvfuser.script import script
-from fulgurite.lowering.nvfuser.writer import DATA_TYPES
-from fulgurite.targets import KernelFunction, KernelRefused, Target
+from fulgurite.targets import KernelFunction, KernelPass, KernelRefused, Target
 
 _MAX_DIMENSIONS = 8
 
@@ -33,13 +34,14 @@ def _import_failure() -> str | None:
 class NvFuser(Target):
     name = "nvfuser"
     device_type = "cuda"
+    passes = (KernelPass("convert-to-nvfuser", convert),)
 
     def missing(self) -> str | None:
         return _import_failure()
 
     def refusal(self, op: Op) -> str | None:
         for type in (*op.operand_types, *op.result_types):
-            if isinstance(type, TensorType) and type.dtype not in DATA_TYPES:
+            if isinstance(type, TensorType) and type.dtype not in nvfuser.DATA_TYPES:
                 return f"nvFuser has no {ENUM_NAMES[type.dtype]} tensors"
             if isinstance(type, TensorType) and len(type.shape) > _MAX_DIMENSIONS:
                 return f"nvFuser takes at most {_MAX_DIMENSIONS} dimensions"
@@ -48,17 +50,20 @@ class NvFuser(Target):
     def longest_row(self, device: torch.device) -> int:
         return longest_row(device)
 
-    def source(self, regions: Sequence[Kernel]) -> str:
-        found = [(label(region.body), each) for region in regions for each in define(plan(region))]
-        named = {f"{name}_{at}": each for at, (name, each) in enumerate(found)}
-        return script({name: each.function(name) for name, each in named.items()})
+    def source(self, kernels: Sequence[Kernel]) -> str:
+        functions: dict[str, str] = {}
+        for kernel in kernels:
+            for op in definitions(low.implementation(kernel, nvfuser.kernel)):
+                name = f"{label(kernel.body)}_{len(functions)}"
+                functions[name] = print_definition(op).function(name)
+        return script(functions)
 
-    def build(self, regions: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
-        return [_kernel(region) for region in regions]
+    def build(self, kernels: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
+        return list(map(_built, kernels))
 
 
-def _kernel(region: Kernel) -> KernelFunction | KernelRefused:
+def _built(kernel: Kernel) -> KernelFunction | KernelRefused:
     try:
-        return kernel_for(region)
+        return function_for(kernel)
     except KernelRefused as refusal:
         return refusal

@@ -30,15 +30,6 @@ class View:
         shape, strides = (tuple(dim[at] for dim in dims) for at in range(2))
         return View(buffer, shape, strides, start, layouts.order_of(shape, strides, shape_env))
 
-    def contiguity(self) -> list[bool | None]:
-        """In memory order, whether each dimension starts where the next ends. None for size 1."""
-        flags: list[bool | None] = []
-        span: Size = 1
-        for size, stride in ((self.shape[dim], self.strides[dim]) for dim in reversed(self.order)):
-            flags.append(None if size == 1 else stride == span)
-            span = span if size == 1 else sizes.normalize(stride * size)
-        return flags[::-1]
-
 
 def span_of(shape: Shape, strides: Strides) -> Size:
     """From the first element to the last."""

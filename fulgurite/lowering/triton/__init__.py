@@ -1,4 +1,4 @@
-"""The Triton target: each loop nest of a region becomes a kernel over tiles of rows and columns."""
+"""The Triton target: each loop nest becomes a Triton kernel over tiles of rows and columns."""
 
 from fulgurite.lowering.triton.target import Triton
 

@@ -1,4 +1,4 @@
-"""Writes the Python function that allocates a region's buffers and launches its kernels."""
+"""Writes the Python function that allocates a kernel's buffers and launches its programs."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,15 +12,15 @@ from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope
 from fulgurite.lowering.triton import script
 from fulgurite.lowering.triton.device import DeviceKernel
 from fulgurite.lowering.triton.plan import Plan, plan
-from fulgurite.lowering.triton.writer import NARROW_LIMIT, Parameter
+from fulgurite.lowering.triton.printer import NARROW_LIMIT, Parameter
 
 
 class Host:
-    """Runs one region. See `fulgurite.targets.KernelFunction`."""
+    """Runs one kernel. See `fulgurite.targets.KernelFunction`."""
 
-    def __init__(self, region: Kernel, *, wide: bool = False) -> None:
-        self._region = region
-        device, planned = region.device, plan(region, wide=wide)
+    def __init__(self, kernel: Kernel, *, wide: bool = False) -> None:
+        self._kernel = kernel
+        device, planned = kernel.device, plan(kernel, wide=wide)
         loaded = script.load(planned)
         self.kernels = [DeviceKernel(planned, x, loaded, device) for x in planned.launches]
         scope = sizes.NAMESPACE | {
@@ -29,10 +29,10 @@ class Host:
             "min": min,
             "max": max,
             "widened": lambda *arguments: self._wide(*arguments),
-            **{x.name: kernel for x, kernel in zip(planned.launches, self.kernels, strict=True)},
+            **{x.name: each for x, each in zip(planned.launches, self.kernels, strict=True)},
         }
         text = "\n    ".join(_lines(planned, device))
-        exec(compile(text, f"<fulgurite {planned.loops.name}>", "exec"), scope)
+        exec(compile(text, f"<fulgurite {planned.name}>", "exec"), scope)
         self._run: Callable[..., Sequence[torch.Tensor]] = scope["run"]
 
     def __call__(self, symbols: Mapping[str, Any], *operands: Any) -> Sequence[torch.Tensor]:
@@ -40,7 +40,7 @@ class Host:
 
     @functools.cached_property
     def _wide(self) -> "Host":
-        return Host(self._region, wide=True)
+        return Host(self._kernel, wide=True)
 
 
 def _argument(parameter: Parameter) -> str:
@@ -51,14 +51,11 @@ def _argument(parameter: Parameter) -> str:
 
 
 def _lines(plan: Plan, device: torch.device) -> Iterator[str]:
-    results = plan.loops.results
-    layouts = {buffer: (buffer.shape, buffer.strides) for buffer in results} | {
-        buffer: ((length,), (1,))
-        for buffer, length in plan.lengths.items()
-        if buffer.scope in (Scope.KERNEL, Scope.THREAD)
-    }
+    layouts = {x: (x.shape, x.strides) for x in plan.lengths if x.scope is not Scope.OPERAND}
+    operands = [x for x in plan.passed if x not in layouts]
+    results = [x for x in layouts if x.scope is Scope.RESULT]
     launched = [[x.programs, *(each.passed for each in x.parameters)] for x in plan.launches]
-    arguments = ", ".join(("symbols", *(operand.name for operand in plan.loops.operands)))
+    arguments = ", ".join(("symbols", *(operand.name for operand in operands)))
     yield f"def run({arguments}):"
     if device.index is not None:
         # Triton launches on the current device.

@@ -96,10 +96,4 @@ class TiledPlacement(Placement):
 
 
 # Arithmetic is cheap here, next to traffic to memory and to launches.
-GPU = Machine(
-    TiledPlacement,
-    stored_if_shared=64,
-    stored_if_repeated=24,
-    refines_loops=False,
-    sums_in_double=False,
-)
+GPU = Machine(TiledPlacement, stored_if_shared=64, stored_if_repeated=24, is_gpu=True)

@@ -1,23 +1,19 @@
-"""The kernels of a region, and the order in which they are launched."""
+"""The Triton kernels of one `loop.kernel`, and the order in which they are launched."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects import loop, low
+from fulgurite.dialects.fusion import Kernel, label
 from fulgurite.ir import sizes
-from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
-from fulgurite.lowering.loops import to_loops
-from fulgurite.lowering.loops.form import Buffer, LoopKernel, Nest, Partials, Scope
-from fulgurite.lowering.triton.finishing import finishing_nests, parts_of
-from fulgurite.lowering.triton.machine import GPU
-from fulgurite.lowering.triton.printer import NestPrinter
-from fulgurite.lowering.triton.tiling import Tiling, tile
-from fulgurite.lowering.triton.writer import NARROW_LIMIT, Parameter, Writer
+from fulgurite.lowering.loops.form import Buffer, ScalarOperand
+from fulgurite.lowering.loops.signature import signature
+from fulgurite.lowering.triton.printer import NARROW_LIMIT, Parameter, Printer
 
 
 @attrs.frozen
@@ -35,9 +31,11 @@ class Launch:
 
 @attrs.frozen
 class Plan:
-    loops: LoopKernel
+    name: str
+    # The operands, the results and the temporaries.
+    passed: Sequence[Buffer | ScalarOperand]
     launches: Sequence[Launch]
-    # The elements in the memory of each buffer that is passed.
+    # The elements in the memory of each buffer.
     lengths: Mapping[Buffer, Size]
     # The plan is valid while these symbolic sizes are below `NARROW_LIMIT`.
     bounds: Sequence[Size]
@@ -45,59 +43,29 @@ class Plan:
     hints: Any
 
 
-def plan(region: Kernel, name: str | None = None, *, wide: bool = False) -> Plan:
+def plan(kernel: Kernel, suffix: str = "", *, wide: bool = False) -> Plan:
     """Indices have 64 bits if `wide`, or if the example needs them."""
-    loops, shape_env = to_loops(region, GPU), region.shape_env
+    name, passed, shape_env = label(kernel.body) + suffix, signature(kernel), kernel.shape_env
+    lengths = {x: loop.length_of(value) for value, x in passed.items() if isinstance(x, Buffer)}
+    # Also a tensor that is never stored has its elements numbered.
+    types = (type for op in kernel.body.ops for type in op.result_types)
+    extents = {*lengths.values(), *(type.numel for type in types if isinstance(type, TensorType))}
     launches: list[Launch] = []
-    lengths: dict[Buffer, Size] = {}
-    wanted, extents = set(loops.results), _extents(region)
-    # Last to first, so that it is known by then which temporaries have to reach memory.
-    for at, (nest, tiling, parts) in reversed(list(enumerate(_tiled_nests(loops, shape_env)))):
-        writer = Writer(torch.int64 if wide else torch.int32)
-        printer = NestPrinter(writer, nest, tiling, parts)
-        printer.print()
-        wanted |= printer.memory.loaded
-        own_name = f"{name or loops.name}_{at}"
-        source, parameters = writer.function(own_name, wanted)
-        launches.insert(0, Launch(own_name, source, parameters, tiling.programs, tiling.warps))
-        for buffer in (each.passed for each in parameters if isinstance(each.passed, Buffer)):
-            lengths[buffer] = _length(buffer, nest)
-        extents |= {*writer.sizes, *lengths.values()}
+    for op in low.ops_in(low.implementation(kernel, loop.kernel).body):
+        if op.operator is loop.alloc and op.results[0] in passed:
+            continue
+        if op.operator is not loop.spawn or op.operands:
+            raise low.unsupported(op, "work on the host, or a count of programs that needs it")
+        (programs,), warps = op.args
+        printer = Printer(passed, torch.int64 if wide else torch.int32)
+        own_name = f"{name}_{len(launches)}"
+        launches.append(Launch(own_name, *printer.function(own_name, op), programs, warps or 4))
+        extents |= printer.sizes
     bounds = [] if wide else _largest(extents)
     if any(shape_env.hint(bound) >= NARROW_LIMIT for bound in bounds):
-        return plan(region, name, wide=True)
-    return Plan(loops, launches, lengths, list(filter(sizes.is_symbolic, bounds)), shape_env)
-
-
-def _tiled_nests(
-    loops: LoopKernel, shape_env: ShapeEnv
-) -> Iterator[tuple[Nest, Tiling, Mapping[Partials, Buffer]]]:
-    waiting = [nest for nest in loops.nests if any(x.loops[0].writes for x in nest.sweeps)]
-    while waiting:
-        nest = waiting.pop(0)
-        tiling = tile(nest, shape_env)
-        parts = parts_of(nest, tiling)
-        if tiling.programs != 0:
-            yield nest, tiling, parts
-        finishing, absorbed = finishing_nests(parts, next(iter(waiting), None))
-        if absorbed:
-            del waiting[0]
-        waiting = [*finishing, *waiting]
-
-
-def _length(buffer: Buffer, nest: Nest) -> Size:
-    if buffer.scope is Scope.THREAD:
-        return sizes.normalize(buffer.length * nest.row.extent)
-    if buffer.scope is Scope.OPERAND and 0 not in buffer.shape:
-        pairs = zip(buffer.shape, buffer.strides, strict=True)
-        return sizes.normalize(1 + sum((size - 1) * stride for size, stride in pairs))
-    return buffer.length
-
-
-def _extents(region: Kernel) -> set[Size]:
-    """Also a tensor that is never stored has its elements numbered."""
-    types = (type for op in region.body.walk() for type in op.result_types)
-    return {type.numel for type in types if isinstance(type, TensorType)}
+        return plan(kernel, suffix, wide=True)
+    symbolic = list(filter(sizes.is_symbolic, bounds))
+    return Plan(name, list(passed.values()), launches, lengths, symbolic, shape_env)
 
 
 def _largest(extents: set[Size]) -> list[Size]:

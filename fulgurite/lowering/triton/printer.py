@@ -1,174 +1,186 @@
-"""Prints one loop nest as a Triton kernel."""
+"""Prints one `loop.spawn` as a Triton kernel."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import attrs
 import torch
+from xdsl.ir import Block, SSAValue
 
+from fulgurite.dialects import loop, low
+from fulgurite.dialects.loop import COMBINERS, Affine, dtype_of, shape_of
+from fulgurite.dialects.low import LowOp
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
-from fulgurite.lowering.loops.elements import COMBINERS
-from fulgurite.lowering.loops.form import Buffer, Loop, Nest, Partials, Sweep, Total, Write
+from fulgurite.lowering.loops.form import Buffer, ScalarOperand
+from fulgurite.lowering.loops.source import Source
 from fulgurite.lowering.triton import table
-from fulgurite.lowering.triton.tiles import Axis, Memory, Tile, Tiles, mask_of, shape_of
-from fulgurite.lowering.triton.tiling import Kept, Tiling, count_tiles, kept_axes, width_of
-from fulgurite.lowering.triton.writer import Writer
+from fulgurite.lowering.triton.table import SIGNATURES, TEMPLATES, TYPES
 
-_REDUCED_DIMS = {Kept.ROWS: (1,), Kept.COLUMNS: (0,), Kept.NEITHER: (1, 0)}
+# Indices of 32 bits serve below this. The margin is for tiles that reach past the end.
+NARROW_LIMIT = 2**31 - 2**24
 
 
-class NestPrinter:
-    """A reduction accumulates a whole tile, and threads exchange values only once, at its end."""
+@attrs.frozen
+class Parameter:
+    name: str
+    # As in a Triton signature.
+    type: str
+    passed: Buffer | ScalarOperand | Size
+    # Whether it is part of addresses, so that its alignment decides how wide loads can be.
+    is_address: bool
+
+
+class Printer(Source):
+    """`passed` has what the host can pass, and `index_dtype` says how wide an `index` is."""
 
     def __init__(
-        self, writer: Writer, nest: Nest, tiling: Tiling, parts: Mapping[Partials, Buffer]
+        self, passed: Mapping[SSAValue, Buffer | ScalarOperand], index_dtype: torch.dtype
     ) -> None:
-        self._writer, self._nest, self._tiling, self._parts = writer, nest, tiling, parts
-        self._kept: dict[object, Kept] = {
-            total: Kept.ROWS for sweep in nest.sweeps for total in sweep.totals
-        }
-        self._kept.update(kept_axes(nest).items())
-        self._accumulators: dict[object, str] = {}
-        self._row = self._axis("row", 0, nest.row.extent, tiling.rows)
-        self._columns = {
-            width: self._axis(f"column{at or ''}", 1, width, side)
-            for at, (width, side) in enumerate(tiling.columns.items())
-        }
-        self.memory = Memory(writer, self._row)
+        super().__init__("    ")
+        self._passed, self._index_dtype = passed, index_dtype
+        self._parameters: dict[object, Parameter] = {}
+        # Every size that index arithmetic uses.
+        self.sizes: set[Size] = set()
 
-    def print(self) -> None:
-        writer, tiling, sweeps = self._writer, self._tiling, self._nest.sweeps
-        writer.line(f"program = {self._as_index('tl.program_id(0)')}")
-        for width, column in self._columns.items():
-            if not self._is_looped(width):
-                self._place(column, width, self._first(column))
-        for sweep in sweeps:
-            self._start(sweep, Kept.COLUMNS, Kept.NEITHER)
-        with self._walk(self._row, self._nest.row.extent, tiling.row_programs):
-            for sweep in sweeps:
-                self._sweep(sweep)
-        for sweep in sweeps:
-            self._finish(sweep, Kept.COLUMNS, Kept.NEITHER)
+    def function(self, name: str, spawn: LowOp) -> tuple[str, list[Parameter]]:
+        """Its source and its parameters, of which the pointers come first and then the sizes."""
+        self._assign(spawn.body.args[0], self._as_index("tl.program_id(0)"))
+        self._ops(spawn.body)
+        used = list(self._parameters.values())
+        used.sort(key=lambda each: (not each.is_address, not isinstance(each.passed, Buffer)))
+        head = f"@triton.jit\ndef {name}({', '.join(each.name for each in used)}):"
+        return "\n    ".join((head, *self.lines)) + "\n", used
 
-    @staticmethod
-    def _axis(name: str, dim: int, extent: Size, side: int) -> Axis:
-        is_whole = extent != 0 and sizes.quotient(extent, side) is not None
-        return Axis(name, dim, side, None if is_whole else f"in_{name}")
+    def _name(self, value: SSAValue) -> str:
+        if value not in self.names:
+            if (passed := self._passed.get(value)) is None:
+                raise low.unsupported(next(iter(value.uses)).operation, "values from outside")
+            if isinstance(passed, Buffer):
+                pointer = Parameter(passed.name, f"*{SIGNATURES[passed.dtype]}", passed, True)
+                return self._parameters.setdefault(passed, pointer).name
+            return self._number(passed, passed.dtype)
+        return self.names[value]
 
-    def _as_index(self, text: str) -> str:
-        return table.convert(text, torch.int32, self._writer.index_dtype)
+    def _size(self, size: Size) -> str:
+        self.sizes.add(size)
+        if sizes.is_symbolic(size):
+            name, type = f"size{len(self._parameters)}", SIGNATURES[self._index_dtype]
+            return self._parameters.setdefault(size, Parameter(name, type, size, True)).name
+        # Triton would take some large literals for unsigned.
+        is_large = abs(size) >= NARROW_LIMIT
+        return f"tl.full((), {size}, {TYPES[torch.int64]})" if is_large else str(size)
 
-    def _is_looped(self, width: Size) -> bool:
-        return self._tiling.column_programs != count_tiles(width, self._tiling.columns[width])
+    def _number(self, passed: ScalarOperand | Size, dtype: torch.dtype) -> str:
+        """A scalar to compute with. It arrives in 64 bits, and no binary depends on its value."""
+        is_operand = isinstance(passed, ScalarOperand)
+        name = passed.name if is_operand else f"number{len(self._parameters)}"
+        parameter = Parameter(name, "fp64" if dtype.is_floating_point else "i64", passed, False)
+        name = self._parameters.setdefault((passed, dtype), parameter).name
+        return f"({name} != 0)" if dtype == torch.bool else name
 
-    def _number_along(self, dim: int) -> str:
-        """Which of the programs along an axis this is. Neighbours work on the same rows."""
-        counts = self._tiling.row_programs, self._tiling.column_programs
-        if counts[dim] == 1:
-            return "0"
-        if counts[1 - dim] == 1:
-            return "program"
-        operator = "//" if dim == 0 else "%"
-        return f"program {operator} {self._writer.size(self._tiling.column_programs)}"
+    def _as_index(self, text: str, dtype: torch.dtype = torch.int32) -> str:
+        return table.convert(text, dtype, self._index_dtype)
 
-    def _first(self, axis: Axis) -> str:
-        number = self._number_along(axis.dim)
-        return number if number == "0" or axis.side == 1 else f"{number} * {axis.side}"
+    def _index(self, index: Affine) -> str:
+        terms = [
+            self._atom(atom) if factor == 1 else f"{self._atom(atom)} * {self._size(factor)}"
+            for atom, factor in index[1:]
+        ]
+        if index[0] != 0 or not terms:
+            terms.append(self._size(index[0]))
+        return " + ".join(terms).replace("+ -", "- ")
 
-    def _place(self, axis: Axis, extent: Size, first: str) -> None:
-        if extent == 1:
-            return
-        along = ":, None" if axis.dim == 0 else "None, :"
-        steps = self._as_index(f"tl.arange(0, {axis.side})[{along}]")
-        positions = steps if first == "0" else f"{first} + {steps}"
-        self._writer.line(f"{axis.name} = {positions}")
-        if axis.mask:
-            self._writer.line(f"{axis.mask} = {axis.name} < {self._writer.size(extent)}")
+    def _atom(self, atom: Any) -> str:
+        if type(atom) is not tuple:
+            return self._as_index(self._name(atom), dtype_of(atom) or self._index_dtype)
+        symbol = "//" if atom[0] == "div" else "%"
+        return f"{_grouped(self._index(atom[1]))} {symbol} {self._size(atom[2])}"
 
-    @contextmanager
-    def _walk(self, axis: Axis, extent: Size, programs: Size) -> Iterator[None]:
-        """What is printed meanwhile runs for each of this program's tiles along `axis`."""
-        if programs == count_tiles(extent, axis.side):
-            if axis is self._row:
-                self._place(axis, extent, self._first(axis))
-            yield
-            return
-        stop, step = map(self._writer.size, (extent, sizes.normalize(programs * axis.side)))
-        first, held = f"first_{axis.name}", dict(self.memory.held)
-        with self._writer.loop(f"for {first} in range({self._first(axis)}, {stop}, {step}):"):
-            self._place(axis, extent, first)
-            yield
-        self.memory.held = held
+    def _assign(self, value: SSAValue, expression: str) -> None:
+        self.line(f"{self.define(value)} = {expression}")
 
-    def _tiles(self, loop: Loop, column: Axis) -> Tiles:
-        axes = {self._nest.row.key: self._row} | {each.key: column for each in loop.variables}
-        return Tiles(self._writer, self.memory, axes)
+    def _ops(self, block: Block) -> None:
+        for op in low.ops_in(block):
+            if op.operator is loop.for_ and not op.arg("reductions"):
+                self._for(op)
+            elif op.operator is loop.store:
+                (value,) = op.args[2:3]
+                text = self._name(value) + ".to(tl.uint8)" * (dtype_of(value) == torch.bool)
+                self.line(f"tl.store({self._access(op, text)})")
+            elif op.operator is loop.barrier:
+                self.line("tl.debug_barrier()")
+            elif len(op.results) == 1 and op.name.startswith("loop."):
+                self._assign(op.results[0], self._expression(op))
+            elif op.operator is not loop.yield_:
+                raise low.unsupported(op, "this op in a program")
 
-    def _sweep(self, sweep: Sweep) -> None:
-        (loop,), width = sweep.loops, width_of(sweep)
-        self._start(sweep, Kept.ROWS)
-        if width != 0 and loop.writes:
-            column = self._columns[width]
-            with self.memory.sweep(), self._walk(column, width, self._tiling.column_programs):
-                tiles = self._tiles(loop, column)
-                tiles.compute(loop.scalars)
-                for write in loop.writes:
-                    self._write(write, tiles, frozenset((self._row, column)))
-        self._finish(sweep, Kept.ROWS)
+    def _for(self, op: LowOp) -> None:
+        extent, start, stops, _, step, carried = op.args
+        (variable, *states), stop = op.body.args, self._size(extent)
+        for state, first, result in zip(states, carried, op.results, strict=True):
+            self._assign(state, self._name(first))
+            self.names[result] = self.names[state]
+        for limit in stops:
+            stop = f"tl.minimum({self._index(limit)}, {stop})"
+        bounds = f"{self._index(start)}, {stop}, {self._size(step)}"
+        with self.block(f"for {self.define(variable)} in range({bounds}):"):
+            self._ops(op.body)
+            if states:
+                self.line(f"{self._listed(states)} = {self._listed(loop.yielded(op))}")
+            elif op.body.first_op is None:
+                self.line("pass")
 
-    def _write(self, write: Write, tiles: Tiles, axes: frozenset[Axis]) -> None:
-        target, value = write.target, tiles.of(write.value)
-        if isinstance(target, Buffer):
-            self.memory.store(target, tiles.index(write.offset), value, axes)
-            return
-        name, dtype = self._accumulators[target], table.accumulated_as(write.value.dtype)
-        term = table.convert(value.text, write.value.dtype, dtype)
-        combined = table.apply(COMBINERS[target.reduction], dtype, name, term)
-        mask = mask_of(axis for axis in axes if axis.dim in _REDUCED_DIMS[self._kept[target]])
-        if mask:
-            combined = f"tl.where({mask}, {combined}, {name})"
-        self._writer.line(f"{name} = {combined}")
+    def _listed(self, values: Sequence[SSAValue]) -> str:
+        return ", ".join(map(self._name, values))
 
-    def _reductions(
-        self, sweep: Sweep, kept: tuple[Kept, ...]
-    ) -> Iterator[tuple[Total | Partials, Write]]:
-        for write in sweep.loops[0].writes:
-            if not isinstance(write.target, Buffer) and self._kept[write.target] in kept:
-                yield write.target, write
+    def _access(self, op: LowOp, *stored: str) -> str:
+        """The arguments of a load or a store."""
+        buffer, index, *_, mask = op.args
+        terms, shape = [self._index(index)] * (index != (0,)), loop.common_shape(op.operands)
+        # A pointer has to have the shape of its mask and of its value.
+        if loop.common_shape(loop.indices.values_in(index)) != shape:
+            terms.append(table.constant(0, self._index_dtype, shape))
+        pointer = self._name(buffer) + (f" + {_grouped(' + '.join(terms))}" if terms else "")
+        return ", ".join((pointer, *stored, *([self._name(mask)] if mask else ())))
 
-    def _start(self, sweep: Sweep, *kept: Kept) -> None:
-        shape = shape_of((self._row, self._columns[width_of(sweep)]))
-        for target, write in self._reductions(sweep, kept):
-            dtype = write.value.dtype
-            first = table.identity(target.reduction, dtype)
-            name = self._accumulators[target] = self._writer.fresh(target.reduction)
-            self._writer.line(
-                f"{name} = {table.constant(first, table.accumulated_as(dtype), shape)}"
-            )
+    def _expression(self, op: LowOp) -> str:
+        dtype, shape = dtype_of(op.results[0]), shape_of(op.results[0])
+        match op.name:
+            case "loop.constant":
+                return table.constant(op.literals[0], dtype, shape)
+            case "loop.size":
+                return self._number(op.literals[0], dtype)
+            case "loop.index":
+                text = self._index(op.args[0])
+                return text if dtype is None else f"tl.cast({text}, tl.int64)"
+            case "loop.range":
+                along = (":" if dim == op.literals[0] else "None" for dim in range(len(shape)))
+                return self._as_index(f"tl.arange(0, {max(shape)})[{', '.join(along)}]")
+            case "loop.below":
+                return f"{self._index(op.args[0])} < {self._size(op.literals[1])}"
+            case "loop.load":
+                return f"tl.load({self._access(op)})" + " != 0" * (dtype == torch.bool)
+        operands = list(map(self._name, op.operands))
+        match op.name:
+            case "loop.check":
+                checked, holds, *masks = operands
+                condition = " | ~".join((holds, *masks))
+                self.line(f'tl.device_assert({condition}, "index out of bounds")')
+                return f"tl.where({holds}, {checked}, 0)"
+            case "loop.cast":
+                return table.convert(operands[0], dtype_of(op.operands[0]), dtype)
+            case "loop.broadcast":
+                return f"tl.broadcast_to({operands[0]}, {shape})"
+            case "loop.reduce":
+                _, reduction, dim = op.literals
+                return (
+                    f"tl.reduce({operands[0]}, {int(dim)}, {COMBINERS[reduction]}, keep_dims=True)"
+                )
+        if (name := op.name.removeprefix("loop.")) not in TEMPLATES.get(dtype, ()):
+            raise low.unsupported(op, "this op in a program")
+        return table.apply(name, dtype, *operands)
 
-    def _finish(self, sweep: Sweep, *kept: Kept) -> None:
-        column = self._columns[width_of(sweep)]
-        for target, write in self._reductions(sweep, kept):
-            text, dims = self._accumulators[target], _REDUCED_DIMS[self._kept[target]]
-            for axis in (column, self._row):
-                if axis.dim in dims and axis.side > 1:
-                    combine = COMBINERS[target.reduction]
-                    text = f"tl.reduce({text}, {axis.dim}, {combine}, keep_dims=True)"
-            text = table.convert(text, table.accumulated_as(write.value.dtype), write.value.dtype)
-            # A single number is still a tile.
-            remaining = [axis for axis in (self._row, column) if axis.dim not in dims]
-            axes = frozenset(remaining or [Axis("single", 0, 1, None)])
-            offset = self._tiles(sweep.loops[0], column).index(write.offset)
-            buffer, offset = self._destination(target, offset)
-            self.memory.store(buffer, offset, Tile(self._writer.name(text), axes), axes)
 
-    def _destination(self, target: Total | Partials, offset: Tile) -> tuple[Buffer, Tile]:
-        if isinstance(target, Total):
-            return target.buffer, offset
-        if target not in self._parts:
-            return target.result, offset
-        dims = _REDUCED_DIMS[self._kept[target]]
-        part = self._number_along(dims[0]) if len(dims) == 1 else "program"
-        if target.result.length != 1:
-            part = f"{part} * {self._writer.size(target.result.length)} + {offset.text}"
-        return self._parts[target], Tile(part, offset.axes)
+def _grouped(text: str) -> str:
+    return text if text.isalnum() else f"({text})"

@@ -111,19 +111,3 @@ def constant(value: bool | int | float, dtype: torch.dtype, shape: tuple[int, ..
     else:
         text = repr(scalar_as_tensor(value, dtype, torch.device("cpu")).item())
     return f"tl.full({shape}, {text}, {TYPES[dtype]})"
-
-
-def accumulated_as(dtype: torch.dtype) -> torch.dtype:
-    """Threads exchange whole registers."""
-    return dtype if dtype.itemsize >= 4 else torch.int32
-
-
-def identity(reduction: str, dtype: torch.dtype) -> int | float:
-    """The value that a reduction starts from."""
-    if reduction == "sum":
-        return 0
-    if dtype.is_floating_point:
-        return -math.inf if reduction == "amax" else math.inf
-    if dtype == torch.bool:
-        return int(reduction == "amin")
-    return torch.iinfo(dtype).min if reduction == "amax" else torch.iinfo(dtype).max

@@ -9,14 +9,18 @@ from typing import Any
 
 import torch
 
-from fulgurite.dialects.fusion import Kernel, label
+from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir.op import Op
+from fulgurite.lowering.loops import cleanup
+from fulgurite.lowering.loops.convert import convert
+from fulgurite.lowering.triton import barriers, programs, reductions, tiling
 from fulgurite.lowering.triton.host import Host
+from fulgurite.lowering.triton.machine import GPU
 from fulgurite.lowering.triton.plan import plan
 from fulgurite.lowering.triton.script import script
 from fulgurite.lowering.workers import Workers
 from fulgurite.runtime.garbage import without_collection
-from fulgurite.targets import KernelFunction, KernelRefused, Target
+from fulgurite.targets import KernelFunction, KernelPass, KernelRefused, Target
 
 _OLDEST = 3, 6
 
@@ -37,6 +41,15 @@ def _obstacle() -> str | None:
 class Triton(Target):
     name = "triton"
     device_type = "cuda"
+    passes = (
+        KernelPass("convert-to-loops", lambda kernel: convert(kernel, GPU)),
+        KernelPass("tile", tiling.tile),
+        KernelPass("split-reductions", reductions.split_reductions),
+        KernelPass("distribute", programs.distribute),
+        KernelPass("loop-cse", cleanup.merge_equal_ops, required=False),
+        KernelPass("loop-dce", cleanup.erase_dead_ops, required=False),
+        KernelPass("insert-barriers", barriers.insert_barriers),
+    )
 
     def missing(self) -> str | None:
         return _obstacle()
@@ -44,13 +57,11 @@ class Triton(Target):
     def refusal(self, op: Op) -> str | None:
         return None
 
-    def source(self, regions: Sequence[Kernel]) -> str:
-        return script(
-            [plan(region, f"{label(region.body)}_{at}") for at, region in enumerate(regions)]
-        )
+    def source(self, kernels: Sequence[Kernel]) -> str:
+        return script([plan(kernel, f"_{number}") for number, kernel in enumerate(kernels)])
 
-    def build(self, regions: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
-        hosts = [Host(region) for region in regions]
+    def build(self, kernels: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
+        hosts = [Host(kernel) for kernel in kernels]
         if not torch.cuda.is_available():
             return hosts
         # Triton calls `ast.parse`, which fails in Python 3.11.7 if a finalizer switches threads.

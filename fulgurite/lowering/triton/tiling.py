@@ -1,20 +1,15 @@
 """How the rows and columns of a nest are shared among programs. A heuristic, with no tuning."""
 
 import enum
-from collections.abc import Mapping
 
-import attrs
-
+from fulgurite.dialects import loop, low
+from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.low import LowOp
 from fulgurite.ir import sizes
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
-from fulgurite.lowering.loops.form import Nest, Partials, Sweep, loads_in
-from fulgurite.lowering.triton.machine import (
-    MIN_PROGRAMS,
-    fits_on_chip,
-    is_transposed,
-    variables_in,
-)
+from fulgurite.lowering.loops.accesses import WRITES, find, loops_in, offset_of, variable
+from fulgurite.lowering.triton.machine import MIN_PROGRAMS, fits_on_chip, is_transposed
 
 # Eight elements of half precision are the 16 bytes that one thread can load at once.
 _ELEMENTS_OF_A_WARP = 32 * 8
@@ -30,64 +25,53 @@ _MIN_SYMBOLIC = 128
 
 
 class Kept(enum.Enum):
-    """The axis that remains after a reduction to partial results."""
+    """The axis that remains after a `loop.accumulate`."""
 
     ROWS = enum.auto()
     COLUMNS = enum.auto()
     NEITHER = enum.auto()
 
 
-@attrs.frozen
-class Tiling:
-    """A program takes each `row_programs`-th tile of rows, and in them likewise for columns."""
-
-    rows: int
-    # For each width of a sweep, the columns in a tile.
-    columns: Mapping[Size, int]
-    row_programs: Size
-    column_programs: Size
-    warps: int
-
-    @property
-    def programs(self) -> Size:
-        return sizes.normalize(self.row_programs * self.column_programs)
-
-    def parts(self, kept: Kept) -> Size:
-        """How many programs contribute to each element of a reduction."""
-        if kept is Kept.NEITHER:
-            return self.programs
-        return self.column_programs if kept is Kept.ROWS else self.row_programs
+def levels(nest: LowOp) -> tuple[LowOp, list[LowOp]]:
+    """The loop over rows, and those over columns. This target's tiles have two dimensions."""
+    ops = low.ops_in(nest.body)
+    columns = loops_in(ops[0]) if len(ops) == 1 and ops[0].regions else None
+    if columns is None or ops[0].results or any(map(loops_in, columns)):
+        raise low.unsupported(nest, "a nest other than one loop with loops of one level inside")
+    for op in (*ops, *columns):
+        if op.operator is not loop.parallel or op.args[1:3] != [(0,), ()]:
+            raise low.unsupported(op, "tiling a loop that is serial or has a start or a stop")
+    return ops[0], columns
 
 
-def width_of(sweep: Sweep) -> Size:
-    (loop,) = sweep.loops
-    return sizes.product(variable.extent for variable in loop.variables)
-
-
-def kept_axes(nest: Nest) -> dict[Partials, Kept]:
-    kept = {}
-    for write in (write for sweep in nest.sweeps for write in sweep.loops[0].writes):
-        if isinstance(write.target, Partials):
-            names = variables_in(write.offset)
-            assert len(names) <= 1, "a reduction keeps one axis at most"
-            axis = Kept.ROWS if nest.row.key in names else Kept.COLUMNS
-            kept[write.target] = axis if names else Kept.NEITHER
-    return kept
+def kept_by(op: LowOp, rows: LowOp) -> Kept:
+    varying = {x for x in loop.indices.values_in(op.args[1]) if loop.extent_of(x) is not None}
+    if len(varying) > 1:
+        raise low.unsupported(op, "a reduction that keeps both rows and columns")
+    if not varying:
+        return Kept.NEITHER
+    return Kept.ROWS if rows.body.args[0] in varying else Kept.COLUMNS
 
 
 def count_tiles(extent: Size, side: int) -> Size:
     return sizes.call("floordiv", extent + side - 1, side)
 
 
-def tile(nest: Nest, shape_env: ShapeEnv) -> Tiling:
+def tile(kernel: Kernel) -> None:
+    for nest in find(low.implementation(kernel, loop.kernel), loop.nest):
+        tile_nest(nest, kernel.shape_env)
+
+
+def tile_nest(nest: LowOp, shape_env: ShapeEnv) -> None:
     def likely(size: Size) -> int:
         return max(shape_env.hint(size), _MIN_SYMBOLIC if sizes.is_symbolic(size) else 1)
 
-    kept, height = set(kept_axes(nest).values()), likely(nest.row.extent)
-    widths = list(map(width_of, nest.sweeps))
-    loads = loads_in(scalar for sweep in nest.sweeps for scalar in sweep.loops[0].scalars)
-    transposes = any(is_transposed(offset, nest.row.key) for _, offset in loads)
-    divides_rows = len(nest.sweeps) == 1 and not nest.sweeps[0].totals
+    outer, inner = levels(nest)
+    kept = {kept_by(op, outer) for op in find(nest, loop.accumulate)}
+    extent, widths = outer.literals[0], [op.literals[0] for op in inner] or [1]
+    height, row = likely(extent), variable(outer.body.args[0]).key
+    transposes = any(is_transposed(offset_of(load), row) for load in find(nest, loop.load))
+    divides_rows = is_divisible(outer)
     if divides_rows:
         rows, side = _free_tile(height, likely(widths[0]), kept, transposes)
         columns = {widths[0]: side}
@@ -103,7 +87,7 @@ def tile(nest: Nest, shape_env: ShapeEnv) -> Tiling:
     elements = rows * max(columns.values())
     warps = max(min(elements // _ELEMENTS_OF_A_WARP, 8 if elements <= 4096 else 16), 1)
 
-    row_programs, column_programs = count_tiles(nest.row.extent, rows), 1
+    row_programs, column_programs = count_tiles(extent, rows), 1
     if divides_rows:
         column_programs = count_tiles(widths[0], columns[widths[0]])
     if Kept.COLUMNS in kept:
@@ -111,7 +95,16 @@ def tile(nest: Nest, shape_env: ShapeEnv) -> Tiling:
         row_programs = _fewer(row_programs, _MAX_WARPS // warps // beside)
     elif kept and divides_rows:
         column_programs = _fewer(column_programs, _MAX_WARPS // warps // count_tiles(height, rows))
-    return Tiling(rows, columns, row_programs, column_programs, warps)
+    nest.update(warps=warps)
+    outer.update(tile=rows, programs=row_programs)
+    for op in inner:
+        op.update(tile=columns[op.literals[0]], programs=column_programs)
+
+
+def is_divisible(rows: LowOp) -> bool:
+    """Whether several programs can share a row, since its elements do not depend on each other."""
+    inner, writes = loops_in(rows), any(op.operator in WRITES for op in low.ops_in(rows.body))
+    return not inner or (len(inner) == 1 and not inner[0].results and not writes)
 
 
 def _power_above(size: int) -> int:

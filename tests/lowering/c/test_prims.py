@@ -1,4 +1,5 @@
-from lowering.nvfuser.checks import checked_call, each_prim_case
+from lowering.nvfuser.checks import checked_call
+from lowering.triton.cases import each_case
 
 from fulgurite.dialects import prim
 from fulgurite.ir.value import OPERATORS
@@ -10,7 +11,7 @@ def test_every_pointwise_prim_has_an_expression():
     assert names <= {f"prim.{name}" for table in expressions.TEMPLATES.values() for name in table}
 
 
-@each_prim_case
+@each_case
 def test_kernel_computes_the_meaning_of_its_region(case):
     region = case.kernel(TARGET, "cpu")
     (kernel,) = TARGET.build([region])

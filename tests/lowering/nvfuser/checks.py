@@ -19,6 +19,12 @@ each_program = pytest.mark.parametrize("case", PROGRAMS.values(), ids=PROGRAMS)
 each_variant = pytest.mark.parametrize(("dtype", "dynamic"), VARIANTS.values(), ids=VARIANTS)
 
 
+def interpreted(kernel):
+    """A launcher that has been given nothing built runs the `prim` ops."""
+    launches = fusion.fused_ops(module_of(kernel.op))
+    return Launcher(next(op for op in launches if op.literals[0] == kernel.op.literals[0]))
+
+
 def checked_call(region, kernel, symbols, operands, *, signed_zeros=False):
     results = kernel(symbols, *operands)
     if results is None:
@@ -26,10 +32,7 @@ def checked_call(region, kernel, symbols, operands, *, signed_zeros=False):
         shapes = [sizes.evaluator(getattr(type, "shape", ()))(symbols) for type in types]
         assert any(0 in shape for shape in shapes), "only empty tensors are left to ATen"
         return None
-    # A launcher that has been given nothing built interprets the `prim` ops.
-    launches = fusion.fused_ops(module_of(region.op))
-    launch = next(op for op in launches if op.literals[0] == region.op.literals[0])
-    expected = Launcher(launch)(symbols, *operands)
+    expected = interpreted(region)(symbols, *operands)
     for result, wanted, strides in zip(results, expected, region.result_strides, strict=True):
         tolerance = {"rtol": 1e-4, "atol": 1e-4} if wanted.dtype == torch.float32 else {}
         torch.testing.assert_close(result, wanted, equal_nan=True, **tolerance)

@@ -11,13 +11,13 @@ from xdsl.ir import Block, Region
 
 from fulgurite import targets
 from fulgurite.dialects import fusion, prim
+from fulgurite.dialects.nvfuser import DATA_TYPES
 from fulgurite.dialects.prim.base import BITS, COMPUTED, FLOATS, NUMBERS
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.types import SCALAR_DTYPES, scalar_type, tensor_type
 from fulgurite.ir.value import Value
-from fulgurite.lowering.nvfuser.writer import DATA_TYPES
 
 s0, s1 = sizes.symbol("s0"), sizes.symbol("s1")
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -1.0, 0.1, 3.0]

@@ -11,17 +11,15 @@ from lowering.nvfuser.programs import dropout_norm, rms_norm, rotary
 
 import fulgurite
 from fulgurite.dialects import fusion
-from fulgurite.lowering.nvfuser import TARGET
-from fulgurite.lowering.nvfuser.definition import define
-from fulgurite.lowering.nvfuser.plan import plan
+from fulgurite.lowering.nvfuser import TARGET, printer
 
 
 def definitions(function, *shapes):
     """For forward and then for backward, the source of each."""
     inputs = [torch.randn(x, requires_grad=True) if isinstance(x, tuple) else x for x in shapes]
     module = fulgurite.lower(function, inputs).run_passes(checks.PIPELINE).ir
-    found = (each for region in fusion.kernels(module) for each in define(plan(region)))
-    return ["\n".join(each.lines) for each in found]
+    found = (op for x in fusion.kernels(module) for op in printer.definitions(x.implementation))
+    return ["\n".join(printer.print_definition(op).lines) for op in found]
 
 
 def test_no_definition_moves_elements():

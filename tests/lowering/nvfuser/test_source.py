@@ -14,7 +14,7 @@ from fulgurite.dialects import fusion, prim
 from fulgurite.ir import functions
 from fulgurite.ir.value import OPERATORS
 from fulgurite.lowering.nvfuser import TARGET, target
-from fulgurite.lowering.nvfuser.writer import spell
+from fulgurite.lowering.nvfuser.printer import spell
 
 PRIMS = {name for name, operator in OPERATORS.items() if isinstance(operator, prim.Prim)}
 

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 
 import fulgurite
 from fulgurite.dialects import prim
-from fulgurite.lowering.host.kernels import Launcher
 from fulgurite.lowering.triton import TARGET, host, script
 
 pytestmark = [pytest.mark.triton, pytest.mark.cuda]
@@ -49,7 +48,7 @@ def test_program(case, dtype, dynamic, monkeypatch):
 def test_exact_result(case):
     operands = case.operands({})
     actual = kernel_of(case)({}, *tree_map_only(torch.Tensor, torch.Tensor.cuda, operands))
-    expected = Launcher(case.kernel(TARGET))({}, *operands)
+    expected = checks.interpreted(case.kernel(TARGET))({}, *operands)
     assert all(torch.equal(a.cpu(), b) for a, b in zip(actual, expected, strict=True))
 
 

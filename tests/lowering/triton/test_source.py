@@ -73,7 +73,7 @@ def test_finishing_kernel_also_casts():
 
 def test_value_of_a_row_is_loaded_once_for_it():
     (launch,) = launches("scaled-rows", Input((4096, 50257)), Input((4096, 1)))
-    assert "tl.load(in1 + row)" in launch.source
+    assert "tl.load(in1 + row0)" in launch.source
 
 
 @pytest.mark.parametrize(

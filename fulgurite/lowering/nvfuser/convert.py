@@ -1,62 +1,66 @@
-"""Turns each group of a plan into the source of a function that defines it."""
+"""Converts a kernel to the `nvfuser` dialect, with a definition for each group of its plan."""
 
 import functools
 import typing
 from collections.abc import Sequence
 
-import attrs
 import torch
+from xdsl.ir import Block, SSAValue
 
+from fulgurite.dialects import fusion, nvfuser
+from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.prim.base import converted
 from fulgurite.dialects.torch.decompositions.base import compute_dtype
 from fulgurite.ir import sizes
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.lowering.loops.form import Scalar
+from fulgurite.ir.types import tensor_type
+from fulgurite.ir.value import Value
+from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand
 from fulgurite.lowering.nvfuser import arithmetic
+from fulgurite.lowering.nvfuser.builder import Builder, Operand, Tensor
 from fulgurite.lowering.nvfuser.groups import Group, Output, elements_of, is_linear
 from fulgurite.lowering.nvfuser.loads import Loads
-from fulgurite.lowering.nvfuser.plan import ROW_OF_A_BLOCK, Plan
+from fulgurite.lowering.nvfuser.plan import ROW_OF_A_BLOCK, Plan, plan
 from fulgurite.lowering.nvfuser.table import LOWERINGS
 from fulgurite.lowering.nvfuser.views import View
-from fulgurite.lowering.nvfuser.writer import Input, Operand, Tensor, Writer
 
 # nvFuser gives a sum of fewer elements than this to one block anyway.
 _MIN_SHARED = 256
 
 
-@attrs.frozen
-class Definition:
-    # Statements that build it in `fd`.
-    lines: tuple[str, ...]
-    inputs: tuple[Input, ...]
-    # Where each belongs. nvFuser gives a dense tensor, with its dimensions in that order.
-    # The definition may have a spare output after these.
-    outputs: tuple[View, ...]
+def convert(kernel: Kernel) -> None:
+    planned, block = plan(kernel), Block(arg_types=kernel.body.arg_types)
+    host = dict[Buffer | ScalarOperand, SSAValue](zip(planned.operands, block.args, strict=True))
+    for group, outputs in _needed(planned):
+        fd, buffers = Builder(group.axes, host), [x.member.task.buffer for x in outputs]
+        _Translation(group, fd, planned.shape_env).run(outputs)
+        types = [tensor_type(x.shape, x.dtype, kernel.device) for x in buffers]
+        made = nvfuser.definition.build([x.strides for x in buffers], types=types, body=fd.block)
+        host.update(zip(buffers, made.results, strict=True))
+        block.add_op(made)
+    block.add_ops([nvfuser.check_indices.build(host[x], size) for x, size in planned.checks])
+    block.add_op(fusion.yield_.create([[Value(host[x]) for x in planned.results]], ()))
+    kernel.implement(nvfuser.kernel.build(body=block))
 
-    def function(self, name: str) -> str:
-        return "\n    ".join((f"def {name}(fd):", *self.lines)) + "\n"
 
-
-def define(plan: Plan) -> list[Definition]:
-    """In the order in which they run."""
-    wanted = {*plan.results, *(buffer for buffer, _ in plan.checks)}
-    definitions: list[Definition] = []
-    # Last to first, so that it is known by then which temporaries have to reach memory.
-    for group in reversed(plan.groups):
+def _needed(planned: Plan) -> list[tuple[Group, list[Output]]]:
+    """The groups that have to run, each with its outputs that have to reach memory."""
+    wanted, needed = {*planned.results, *(buffer for buffer, _ in planned.checks)}, []
+    for group in reversed(planned.groups):
         if outputs := [output for buffer, output in group.outputs.items() if buffer in wanted]:
-            definitions.insert(0, _Translation(group, plan.shape_env).run(outputs))
+            needed.insert(0, (group, outputs))
             wanted |= group.read
-    return definitions
+    return needed
 
 
 class _Translation:
-    def __init__(self, group: Group, shape_env: ShapeEnv) -> None:
-        self._group, self._shape_env, self._fd = group, shape_env, Writer(group.axes)
+    def __init__(self, group: Group, fd: Builder, shape_env: ShapeEnv) -> None:
+        self._group, self._shape_env, self._fd = group, shape_env, fd
         self._values = _Values(self)
         self._loads = Loads(self._fd, self._values, shape_env)
 
-    def run(self, outputs: Sequence[Output]) -> Definition:
-        group, fd = self._group, self._fd
+    def run(self, outputs: Sequence[Output]) -> None:
+        group = self._group
         live = group.fan_in(*(output.value for output in outputs), through_outputs=True)
         scalars = [scalar for scalar in group.scalars if scalar in live]
         # Plain inputs come first, so that they can give each range its length.
@@ -68,16 +72,17 @@ class _Translation:
         for scalar in filter(group.source_of, scalars):
             self._values[scalar] = self.lower(scalar)
         tensors = self._tied(list(map(self._whole, outputs)))
-        views = tuple(map(self._write, tensors, outputs))
+        for x, output in zip(tensors, outputs, strict=True):
+            dims = [(axis.extent, output.offset.terms[axis]) for axis in output.kept]
+            self._fd.output(x, View.of(output.member.task.buffer, dims, 0, self._shape_env))
         self._keep_in_one_block()
-        return Definition(tuple(fd.lines), tuple(fd.inputs), views)
 
     def lower(self, scalar: Scalar) -> Operand:
         fd, op, dtype = self._fd, scalar.op, scalar.dtype
         if op == "constant":
             return scalar.detail
         if op in ("operand", "size"):
-            return fd.tensor(fd.scalar_input(scalar.detail, dtype), dtype)
+            return fd.tensor(fd.scalar(scalar.detail, dtype), dtype)
         if op == "index":
             return self._loads.index(scalar.detail)
         if op == "load":
@@ -121,19 +126,11 @@ class _Translation:
         is_short = not sizes.is_symbolic(count) and _MIN_SHARED <= count <= ROW_OF_A_BLOCK
         x = self._values.get(output.value)
         if is_short and not output.kept and isinstance(x, Tensor) and x.axes == group.axes:
-            fd.output(
-                fd.pointwise("eq", x, self._result(output), dtype=torch.bool), range(len(x.axes))
-            )
-
-    def _write(self, x: Tensor, output: Output) -> View:
-        dims = [(axis.extent, output.offset.terms[axis]) for axis in output.kept]
-        view = View.of(output.member.task.buffer, dims, 0, self._shape_env)
-        self._fd.output(x, view.order)
-        return view
+            fd.output(fd.pointwise("eq", x, self._result(output), dtype=torch.bool))
 
 
 class _Values(dict[Scalar, Operand]):
-    """Writes a scalar when it is first needed, so that unused masks leave no input behind."""
+    """Emits a scalar when it is first needed, so that unused masks leave no input behind."""
 
     def __init__(self, translation: _Translation) -> None:
         self._translation = translation

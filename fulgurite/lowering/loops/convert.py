@@ -1,0 +1,212 @@
+"""Converts the `prim` ops of a kernel to loop nests.
+
+A nest is a loop over rows. It passes over each row in one or more inner loops, while the row is in
+cache or on chip.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+import torch
+from xdsl.ir import Block, SSAValue
+
+from fulgurite.analysis import indexing
+from fulgurite.analysis.indexing import ZERO, Atom, Index, Variable
+from fulgurite.dialects import loop
+from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.loop import COMBINERS
+from fulgurite.ir import sizes
+from fulgurite.ir.sizes import Size
+from fulgurite.lowering.loops.body import Body
+from fulgurite.lowering.loops.elements import Elements
+from fulgurite.lowering.loops.emitter import Emitter, loop_body, named
+from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, Scope, loads_in
+from fulgurite.lowering.loops.machine import Machine
+from fulgurite.lowering.loops.placement import Kind, PlannedNest, Task
+from fulgurite.lowering.loops.work import Work
+
+_MAX_LOOPS_OVER_A_ROW = 12
+
+
+def convert(kernel: Kernel, machine: Machine) -> None:
+    kernel.implement(loop.kernel.build(body=_Conversion(kernel, machine).run()))
+
+
+@attrs.frozen
+class _Span:
+    """Part of a row: the column that each setting of the variables stands for."""
+
+    variables: tuple[Variable, ...]
+    column: Index
+
+    def replace(self, old: Variable, new: Sequence[Variable], by: Index) -> "_Span":
+        at = self.variables.index(old)
+        kept = [variable for variable in new if variable.extent != 1]
+        column = self.column.without(old) + by * self.column.terms[old]
+        return _Span((*self.variables[:at], *kept, *self.variables[at + 1 :]), column)
+
+
+class _Write(NamedTuple):
+    task: Task
+    offset: Index
+    value: Scalar
+
+
+class _Loop(NamedTuple):
+    """Nested loops over part of a row, outermost first."""
+
+    variables: Sequence[Variable]
+    scalars: Sequence[Scalar]
+    writes: Sequence[_Write]
+
+
+class _Conversion:
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        self._machine, self._shape_env = machine, kernel.shape_env
+        self._work = work = Work(kernel, self._shape_env, machine)
+        passed = (*work.operands, *work.results)
+        self._block = Block(
+            arg_types=map(loop.parameter_type, (*kernel.body.args, *kernel.results))
+        )
+        self._values: dict[Buffer | ScalarOperand | Atom, SSAValue] = {
+            each: named(arg, each.name) for each, arg in zip(passed, self._block.args, strict=True)
+        }
+        self._needed = {result for result in work.results if 0 not in result.shape}
+        self._names = itertools.count()
+
+    def run(self) -> Block:
+        arranged = self._machine.placement.arranged
+        tasks = [arranged(t, self._shape_env) if t.reduction else t for t in self._work.tasks]
+        placement = self._machine.placement(tasks, self._work.stored, self._shape_env)
+        for buffer, (_, home, _) in placement.homes.items():
+            rows, private = placement.nests[home].rows, placement.readers.get(buffer) == {home}
+            if buffer.scope is Scope.KERNEL and private and rows != 1:
+                buffer.scope, buffer.length = Scope.ROW, sizes.quotient(buffer.length, rows)
+        # Last to first, so that it is known by then whether anything loads a temporary.
+        planned = [self._plan(nest) for nest in reversed(placement.nests)][::-1]
+        self._allocate(self._block, tasks, Scope.KERNEL)
+        for row, passes in planned:
+            if passes:
+                Emitter(self._block).op(loop.nest, body=self._nest(row, passes))
+        return self._block
+
+    def _plan(self, nest: PlannedNest) -> tuple[Variable, list[list[_Loop]]]:
+        """The variable of the rows, and the loops of each pass over a row."""
+        row = Variable("row", nest.rows)
+        passes = [self._plan_pass(tasks, indexing.of(row)) for tasks in reversed(nest.sweeps)]
+        return row, [loops for loops in reversed(passes) if loops[0].writes]
+
+    def _plan_pass(self, tasks: Sequence[Task], row: Index) -> list[_Loop]:
+        """A loop for each part of the row that a `cat` or `pad` selects."""
+        needed = [task for task in tasks if task.buffer in self._needed]
+        at_hand = {task.buffer for task in tasks if task.kind is Kind.POINTWISE}
+        stored = {value: each for value, each in self._work.stored.items() if each not in at_hand}
+        column = self._variable(tasks[0].width(tasks[0].split))
+        waiting = [_Span((column,) if column.extent != 1 else (), indexing.of(column))]
+        loops: list[_Loop] = []
+        while waiting:
+            span, elements = waiting.pop(0), Elements(stored)
+            positions = ((task, task.position(row, span.column)) for task in needed)
+            writes = [_Write(t, t.offset(at), t.element(elements, at)) for t, at in positions]
+            may_cut = len(loops) + len(waiting) + 1 < _MAX_LOOPS_OVER_A_ROW
+            refinements = self._refinements(span, elements, writes, may_cut)
+            if not self._machine.is_gpu and (finer := next(refinements, None)):
+                waiting[:0] = finer
+            else:
+                loops.append(_Loop(span.variables, elements.scalars, writes))
+                self._needed |= {buffer for buffer, _ in loads_in(elements.scalars)}
+        return loops
+
+    def _variable(self, extent: Size) -> Variable:
+        return Variable(f"i{next(self._names)}", sizes.normalize(extent))
+
+    def _refinements(
+        self, span: _Span, elements: Elements, writes: Sequence[_Write], may_cut: bool
+    ) -> Iterator[list[_Span]]:
+        """Ways to rid the loop of a division by nesting, or of a test by cutting it in two."""
+        found = [write.offset for write in writes] + [s.index for s in elements.scalars if s.index]
+        for variable, count, period in indexing.periods(found, span.variables):
+            outer, inner = self._variable(count), self._variable(period)
+            nested = indexing.of(outer) * period + indexing.of(inner)
+            yield [span.replace(variable, (outer, inner), nested)]
+        if not may_cut:
+            return
+        for index, bound in elements.open_tests:
+            variable, cut = (index + -index.constant).sole_atom, bound - index.constant
+            if not isinstance(variable, Variable) or variable not in span.variables:
+                continue
+            if sizes.provably_le(1, cut) and sizes.provably_le(cut + 1, variable.extent):
+                low, high = self._variable(cut), self._variable(variable.extent - cut)
+                yield [
+                    span.replace(variable, (low,), indexing.of(low)),
+                    span.replace(variable, (high,), indexing.of(high) + cut),
+                ]
+
+    def _allocate(self, block: Block, tasks: Sequence[Task], scope: Scope) -> None:
+        for buffer in (task.buffer for task in tasks):
+            if buffer.scope is scope and buffer in self._needed:
+                self._values[buffer] = Emitter(block).alloc((buffer.length,), buffer.dtype)
+
+    def _nest(self, row: Variable, passes: Sequence[Sequence[_Loop]]) -> Block:
+        nest, tasks = Block(), [write.task for loops in passes for write in loops[0].writes]
+        is_divisible = len(passes) == 1 and all(t.kind is not Kind.WITHIN_ROWS for t in tasks)
+        is_divisible = is_divisible and all(each.variables for each in passes[0])
+        if row.extent == 1 and is_divisible and not self._machine.is_gpu:
+            # Threads share the one long row.
+            self._pass(nest, passes[0], ZERO)
+            return nest
+        body, self._values[row] = loop_body("row")
+        self._allocate(body, tasks, Scope.ROW)
+        for loops in passes:
+            self._pass(body, loops, indexing.of(row))
+        Emitter(nest).loop(loop.parallel, row.extent, body)
+        return nest
+
+    def _pass(self, block: Block, loops: Sequence[_Loop], row: Index) -> None:
+        reducing = [w.task for w in loops[0].writes if w.task.kind is Kind.WITHIN_ROWS]
+        reductions = [task.reduction for task in reducing]
+        parts: list[Sequence[SSAValue]] = []
+        for each in loops:
+            # Even a single term passes through a loop, which makes a sum of -0.0 positive.
+            variables = each.variables or [self._variable(1)] * bool(reducing)
+            parts.append(self._loop(block, each, variables, reductions))
+        body = Body(block, self._values, self._machine)
+        for task, *totals in zip(reducing, *parts, strict=True):
+            total = functools.reduce(
+                functools.partial(body.apply, COMBINERS[task.reduction]), totals
+            )
+            offset = body.affine(task.offset(task.position(row, ZERO)))
+            buffer = self._values[task.buffer]
+            body.op(loop.store, buffer, offset, body.cast(total, task.buffer.dtype))
+
+    def _loop(
+        self, block: Block, planned: _Loop, variables: Sequence[Variable], reductions: list[str]
+    ) -> Sequence[SSAValue]:
+        """Returns a value for each reduction within the row."""
+        if not variables:
+            return self._innermost(Body(block, self._values, self._machine), planned)
+        inner, self._values[variables[0]] = loop_body()
+        terms = self._loop(inner, planned, variables[1:], reductions)
+        extent = variables[0].extent
+        made = Emitter(block).loop(loop.parallel, extent, inner, terms, reductions=reductions)
+        return [named(result, "total") for result in made.results]
+
+    def _innermost(self, body: Body, planned: _Loop) -> list[SSAValue]:
+        """Every load comes before the first store, so a result may overwrite an operand."""
+        body.compute(planned.scalars, [write.value for write in planned.writes])
+        terms: list[SSAValue] = []
+        for task, offset, scalar in planned.writes:
+            buffer, value = self._values[task.buffer], body.computed[scalar]
+            if task.reduction == "sum" and scalar.dtype.is_floating_point:
+                # Long sums then stay accurate, whatever their order.
+                value = value if self._machine.is_gpu else body.cast(value, torch.float64)
+            if task.kind is Kind.WITHIN_ROWS:
+                terms.append(value)
+            elif task.kind is Kind.ACROSS_ROWS:
+                body.op(loop.accumulate, buffer, body.affine(offset), value, task.reduction)
+            else:
+                body.op(loop.store, buffer, body.affine(offset), value)
+        return terms
