@@ -32,7 +32,10 @@ class EagerLayouts:
         # Batch norm writes to its statistics, but what it returns is new.
         is_new = len(operator.fresh_results(returned)) == len(flatten(returned))
         plain = operator.effect is Effect.NONE and is_new and not operator.is_view
-        if not plain or is_costly(operator) or not any(map(self._is_unusual, flatten(arguments))):
+        is_suspect = any(map(self._is_unusual, flatten(arguments))) or _by_library(
+            operator, returned
+        )
+        if not plain or is_costly(operator) or not is_suspect:
             return returned
         described = map_arguments(self._describe, arguments)
         key = operator, literal_key(described)
@@ -70,6 +73,12 @@ class EagerLayouts:
         type = self._fakes.type(fake)
         order = layouts.order_of(shape, strides, self._fakes.shape_env)
         return self._fakes.tensor(type, layouts.dense_strides(type.shape, order))
+
+
+def _by_library(operator: Aten, returned: Any) -> bool:
+    """On a device, the layouts of these depend on the library that PyTorch chooses."""
+    is_chosen = operator.short_name.startswith(("_fft_", "_linalg_svd"))
+    return is_chosen and flatten(returned)[0].device.type != "cpu"
 
 
 @attrs.frozen

@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from parity.harness import parity, raised
+import torch.nn.functional as F
+from parity.harness import DEVICES, parity, raised
 
 import fulgurite
 
@@ -59,6 +60,78 @@ def test_variances_of_other_dtypes_do_not_overflow(compile, device):
     f = compile(lambda x, y: (x.std(), torch.var_mean(y, 1)))
     rows = torch.tensor([[1e308] * 3, [1.0, 2.0, -6.0]], dtype=torch.double)
     return f(torch.tensor([5e19, -2e19], dtype=torch.bfloat16), rows)
+
+
+@parity
+def test_equal_numbers_whose_sum_overflows(compile, device):
+    x = torch.tensor([[3e38] * 5, [-2e38] * 5, [1.0, 2, 3, 4, 5]], device=device)
+    return compile(lambda x: (torch.var_mean(x, 1), x.std(1)))(x)
+
+
+@pytest.mark.cuda
+def test_norm_of_equal_numbers_whose_sum_overflows():
+    """CUDA's kernel has a running mean. The simulator's eager has the CPU's values."""
+    program = fulgurite.lower(lambda x: F.layer_norm(x, (5,))).run_passes("default")
+    y = program(torch.tensor([[3e38] * 5, [-2e38] * 5, [1, 2, -math.inf, 4, 5]], device="cuda"))
+    assert y[:2].eq(0).all() and y[2].isnan().all()
+    program = fulgurite.lower(lambda x: F.batch_norm(x, None, None, training=True))
+    assert program.run_passes("default")(torch.full((5, 2), 3e38, device="cuda")).eq(0).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@parity
+def test_mean_beside_a_variance_of_infinities(compile, device, dtype):
+    inf, large = math.inf, torch.finfo(dtype).max
+    rows = [[inf, 1, 2], [1, -inf, 2], [1, 2, inf], [inf] * 3, [0, large, large], [1, 2, 4]]
+    f = compile(
+        lambda x: (
+            torch.var_mean(x, 1),
+            torch.var_mean(x[2:3]),
+            torch.var_mean(x[:, :1], 1, correction=0)[1],
+        )
+    )
+    return f(torch.tensor(rows, dtype=dtype, device=device))
+
+
+@parity(devices=["cpu"])
+def test_norms_of_numbers_whose_squares_overflow(compile, device):
+    f = compile(lambda x: (F.layer_norm(x, (32,)), F.group_norm(x[:, None], 1)))
+    rows = [[1, 2, 3, 4], [1, 1, 1, 1], [1, -1, 1, -1], [0.01, 0.02, 0, 0.1], [1e-9, 0, 0, 0]]
+    return f(torch.tensor(rows).repeat(1, 8) * 1e20)
+
+
+@pytest.mark.parametrize("activation", [F.hardtanh, F.hardswish, F.elu, F.relu6, F.hardsigmoid])
+@parity
+def test_gradient_of_an_activation_at_nan(compile, device, activation):
+    # CUDA's kernels agree with the CPU's scalar code, which the simulator runs on small tensors.
+    f, seen = compile(lambda x: activation(x), dynamic=False), []
+    for count in (1, 32) if device == "cpu" else (1,):
+        x = torch.tensor([math.nan, 0.5] * count, device=device, requires_grad=True)
+        seen += torch.autograd.grad(f(x), x, torch.full_like(x, 2))
+    return seen
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@parity
+def test_floor_division_that_overflows(compile, device, dtype):
+    limits = torch.finfo(dtype)
+    ends = torch.tensor([1, -2.5, limits.max, limits.min, limits.tiny, math.inf], dtype=dtype)
+    a, b = torch.cartesian_prod(ends, ends).to(device).unbind(1)
+    f = compile(lambda a, b: (a // b, a // 0.001))
+    return f(a, b), f(a.repeat(2), b.repeat(2))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_factor_applies_where_the_devices_kernel_applies_it(device):
+    def f(zero, large, small):
+        return torch.addcmul(zero, large, small, value=4), torch.addcdiv(
+            zero, large, large, value=4
+        )
+
+    operands = [torch.tensor([value], device=device) for value in (0.0, 2.0**127, 2.0**-127 * 4)]
+    results = [y.item() for y in fulgurite.lower(f).run_passes("default")(*operands)]
+    # The simulator's eager has the CPU's values, so CUDA's come from its source.
+    assert results == ([16, 4] if device == "cuda" else [y.item() for y in f(*operands)])
 
 
 @parity

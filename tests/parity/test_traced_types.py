@@ -50,3 +50,13 @@ def test_a_kernel_refuses_a_tensor_that_is_not_as_traced(device, is_short):
     program = fulgurite.lower(lambda x: misdescribed(x, is_short).sin() * 2).run_passes("default")
     with pytest.raises(RuntimeError, match=r"compiled for a tensor of torch.float32 and shape \[8"):
         program(torch.ones(8, device=device))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.fft.rfft2, lambda x: torch.svd_lowrank(x, 3), lambda x: torch.pca_lowrank(x, 3)],
+)
+@parity
+def test_strides_that_a_library_chooses(compile, device, function):
+    results = compile(lambda x: function(x))(torch.randn(6, 8, device=device))
+    return [y.stride() for y in (results if isinstance(results, tuple) else [results])]

@@ -29,6 +29,12 @@ def _static(*scalars: Any) -> None:
     decline_if(any(isinstance(scalar, Value) for scalar in scalars))
 
 
+def _in_vectors(x: Value) -> bool:
+    """Whether eager uses the CPU's vector code, which at a NaN differs from its other kernels."""
+    is_tiny = isinstance(x.numel, int) and x.numel < 16
+    return x.device.type == "cpu" and not is_tiny
+
+
 @decomposition("relu")
 def _(out: TensorType, x: Value) -> Value:
     decline_if(x.dtype == torch.bool)
@@ -51,6 +57,8 @@ def _(out: TensorType, grad: Value, x: Value, threshold: Operand) -> Value:
 @decomposition("hardtanh_backward")
 def _(out: TensorType, grad: Value, x: Value, low: Operand, high: Operand) -> Value:
     grad, x = floats(grad, x)
+    if _in_vectors(x):
+        return prim.where((x > low) & (x < high), grad, 0)
     return prim.where((x <= low) | (x >= high), 0, grad)
 
 
@@ -140,7 +148,9 @@ def _(
     decline_if(is_result)
     grad, x = floats(grad, x)
     below = grad * (input_scale * alpha * scale) * prim.exp(x * input_scale)
-    return prim.where(x > 0, grad * scale, below)
+    if _in_vectors(x):
+        return prim.where(x > 0, grad * scale, below)
+    return prim.where(x <= 0, below, grad * scale)
 
 
 @decomposition("softplus")
@@ -182,7 +192,11 @@ def _(out: TensorType, x: Value) -> Value:
 @decomposition("hardswish_backward")
 def _(out: TensorType, grad: Value, x: Value) -> Value:
     grad, x = floats(grad, x)
-    return prim.where(x <= -3, 0, prim.where(x < 3, grad * (x / 3 + 0.5), grad))
+    between = grad * (x / 3 + 0.5)
+    above = (
+        prim.where(x >= 3, grad, between) if _in_vectors(x) else prim.where(x < 3, between, grad)
+    )
+    return prim.where(x <= -3, 0, above)
 
 
 @decomposition("mish")

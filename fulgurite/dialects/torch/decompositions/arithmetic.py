@@ -272,18 +272,25 @@ def _(out: TensorType, a: Operand, b: Operand) -> Value:
     return prim.pow(*(as_tensor(x, out.dtype, out.device) for x in (a, b)))
 
 
+def _scaled(out: TensorType, combine: prim.Pointwise, a: Value, b: Value, value: Operand) -> Value:
+    """The CPU's kernel scales `a`, and a device's the result. Each overflows somewhere else."""
+    if out.device.type == "cpu":
+        return combine(_times(out, a, value), b)
+    return _times(out, combine(a, b), value)
+
+
 @decomposition("addcmul")
 def _(out: TensorType, x: Value, a: Value, b: Value, value: Operand) -> Value:
     decline_if(out.dtype == torch.bool)
     a, b = _pair(out, a, b)
-    return promote(x, out.dtype) + _times(out, a, value) * b
+    return promote(x, out.dtype) + _scaled(out, prim.mul, a, b, value)
 
 
 @decomposition("addcdiv")
 def _(out: TensorType, x: Value, a: Value, b: Value, value: Operand) -> Value:
     decline_if(not b.dtype.is_floating_point)
     a, b = _pair(out, a, b)
-    return promote(x, out.dtype) + _times(out, a, value) / b
+    return promote(x, out.dtype) + _scaled(out, prim.div, a, b, value)
 
 
 @decomposition("lerp.Scalar", "lerp.Tensor")

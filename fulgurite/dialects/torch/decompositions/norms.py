@@ -1,5 +1,6 @@
 """Layer, RMS, group and batch normalization."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,9 @@ from fulgurite.ir.value import Value
 
 Types = Sequence[TensorType]
 Optional = Value | None
+# Eager's running mean cannot overflow, and nor can a sum of numbers divided by this. A power of two
+# changes no digit, but for those of squares that vanish beside an `eps` of at least the second.
+_SHRINKAGE, _MIN_EPS = 2.0**32, 1e-12
 
 
 def _check_dtypes(x: Value, *parameters: Optional, mixes_on_cuda: bool = True) -> None:
@@ -38,10 +42,23 @@ def _affine(x: Value, weight: Optional, bias: Optional = None) -> Value:
     return x if bias is None else x + bias.to(x.dtype)
 
 
-def _statistics(x: Value, dims: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
+def _statistics(x: Value, dims: Sequence[int], eps: Any) -> tuple[Value, Value, Value]:
     """The mean, the inverse standard deviation and the sum of squared deviations."""
-    center, squares = mean_and_squares(x, dims)
+    if x.device.type != "cpu" and isinstance(eps, float) and eps >= _MIN_EPS:
+        center, squares = mean_and_squares(x * (1 / _SHRINKAGE), dims)
+        center, squares = center * _SHRINKAGE, squares * _SHRINKAGE**2
+    else:
+        center, squares = mean_and_squares(x, dims)
     return center, prim.rsqrt(squares / count(x, dims) + eps), squares
+
+
+def _row_statistics(x: Value, dims: Sequence[int], eps: Any) -> tuple[Value, Value]:
+    """The CPU's layer and group norms give NaN where the square of a single element overflows."""
+    if x.device.type != "cpu":
+        return _statistics(x, dims, eps)[:2]
+    center, wide = mean_and_squares(x, dims, torch.float64)
+    scale = prim.rsqrt(wide.to(x.dtype) / count(x, dims) + eps)
+    return center, prim.where(wide + (center * center).to(wide.dtype) < math.inf, scale, math.nan)
 
 
 def _input_gradient(grad: Value, normal: Value, scale: Value, dims: Sequence[int]) -> Value:
@@ -64,7 +81,7 @@ def _trailing(x: Value, shape: Shape) -> tuple[range, range]:
 def _(outs: Types, x: Value, shape: Shape, weight: Optional, bias: Optional, eps: float) -> Any:
     _check_dtypes(x, weight, bias, mixes_on_cuda=False)
     x = widen(x)
-    center, scale, _ = _statistics(x, _trailing(x, shape)[1], eps)
+    center, scale = _row_statistics(x, _trailing(x, shape)[1], eps)
     return _shaped(outs, (_affine((x - center) * scale, weight, bias), center, scale))
 
 
@@ -114,7 +131,7 @@ def _(outs: Types, x: Value, weight: Optional, bias: Optional, *layout_and_eps: 
     _check_dtypes(x, weight, bias, mixes_on_cuda=False)
     *layout, eps = layout_and_eps
     x = reshape_to(widen(x), _grouped(*layout))
-    center, scale, _ = _statistics(x, (2, 3), eps)
+    center, scale = _row_statistics(x, (2, 3), eps)
     y = _affine((x - center) * scale, _per_group(weight, x.shape), _per_group(bias, x.shape))
     return _shaped(outs, (y, center, scale))
 

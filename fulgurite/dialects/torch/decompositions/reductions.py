@@ -1,5 +1,6 @@
 """Sums, extrema, variances and softmax."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from fulgurite.dialects.torch.decompositions.base import (
     decline_if,
     decomposition,
     floats,
+    positions,
     promote,
     widen,
 )
@@ -43,12 +45,21 @@ def mean(x: Value, dims: Sequence[int]) -> Value:
     return total(x, dims) / count(x, dims)
 
 
-def mean_and_squares(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
-    """The mean and the sum of squared deviations. Two passes, so that nothing cancels."""
+def mean_and_squares(
+    x: Value, dims: Sequence[int], dtype: torch.dtype | None = None
+) -> tuple[Value, Value]:
+    """The mean, and the sum of squared deviations in `dtype`. Two passes, so nothing cancels."""
     # On the CPU a wide sum is free, and makes the mean of equal numbers exactly that number.
     center = mean(x.to(torch.float64) if x.device.type == "cpu" else x, dims).to(x.dtype)
     deviation = x - center
-    return center, total(deviation * deviation, dims)
+    return center, total((deviation * deviation).to(dtype or x.dtype), dims)
+
+
+def _running_mean(x: Value, dims: Sequence[int]) -> Value:
+    """As Welford's update gives it: it cannot overflow, and is NaN once it passes an infinity."""
+    is_last = (prim.eq(positions(x.shape, dim, x.device), x.shape[dim] - 1) for dim in dims)
+    passed = prim.where(functools.reduce(prim.and_, is_last), 0, x - x) if dims else 0
+    return total(x / count(x, dims) + passed, dims)
 
 
 @decomposition("sum.dim_IntList", exact_gradient=True)
@@ -83,39 +94,35 @@ _extremum(prim.amax, "any", "any.dim", "any.dims", logical=True)
 _extremum(prim.amin, "all", "all.dim", "all.dims", logical=True)
 
 
-def _variance_and_mean(out: TensorType, x: Value, dims: Dims, correction: Any) -> list[Value]:
+def _precise(x: Value) -> Value:
+    """The CPU's kernel works in double precision, where no square overflows or vanishes."""
+    (x,) = floats(x)
+    return x.to(torch.float64) if x.device.type == "cpu" else x
+
+
+def _variance(out: TensorType, x: Value, dims: Dims, correction: Any, keepdim: bool) -> Value:
     correction = 1 if correction is None else correction
     if isinstance(correction, Value) or correction != int(correction):
         raise Declined
-    dtype, (x,), dims = x.dtype, floats(x), axes(x, dims)
+    dtype, x, dims = x.dtype, _precise(x), axes(x, dims)
     freedom = count(x, dims) - int(correction)
     decline_if(shape_env().at_most(freedom, 0))
-    if x.device.type != "cpu":
-        center, squares = mean_and_squares(x, dims)
-    elif dtype != torch.float64:
-        # The CPU's kernel squares in double precision, where nothing overflows or vanishes.
-        center, squares = mean_and_squares(x.to(torch.float64), dims)
-    else:
-        # Its running mean never holds the sum, which may overflow though no deviation does.
-        peak = reduce(prim.amax, x, dims)
-        center, squares = mean_and_squares(x - peak, dims)
-        center += peak
-    return [reshape_to(each, out.shape) for each in (squares / freedom, center)]
+    squares = mean_and_squares(x, dims)[1]
+    if x.dtype == dtype or x.device.type != "cpu":
+        # Eager has no sum to overflow. Numbers that large have a finite variance only if equal.
+        spread = reduce(prim.amax, x, dims) - reduce(prim.amin, x, dims)
+        squares = prim.where(prim.eq(spread, 0), 0, squares)
+    return reshape_to(squares / freedom, out.shape)
 
 
-@decomposition("var.correction")
-def _(out: TensorType, x: Value, dims: Dims, correction: Any, keepdim: bool) -> Value:
-    return _variance_and_mean(out, x, dims, correction)[0]
-
-
-@decomposition("std.correction")
-def _(out: TensorType, x: Value, dims: Dims, correction: Any, keepdim: bool) -> Value:
-    return prim.sqrt(_variance_and_mean(out, x, dims, correction)[0])
+decomposition("var.correction")(_variance)
+decomposition("std.correction")(lambda *arguments: prim.sqrt(_variance(*arguments)))
 
 
 @decomposition("var_mean.correction")
-def _(outs: Sequence[TensorType], x: Value, dims: Dims, correction: Any, keepdim: bool) -> Any:
-    return _variance_and_mean(outs[0], x, dims, correction)
+def _(outs: Sequence[TensorType], x: Value, dims: Dims, *options: Any) -> Any:
+    variance = _variance(outs[0], x, dims, *options)
+    return variance, reshape_to(_running_mean(_precise(x), axes(x, dims)), outs[1].shape)
 
 
 @decomposition("linalg_vector_norm")
