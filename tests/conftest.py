@@ -6,6 +6,7 @@ import torch
 
 from fulgurite.capture import replays
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
+from fulgurite.frontend.dynamo import Frontend
 from fulgurite.ir.operator import GRADIENTS
 from fulgurite.pipelines import registry
 
@@ -39,3 +40,22 @@ def _forget_extensions():
         mock.patch.dict(registry.ADDED),
     ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _something_is_compiled(request, monkeypatch):
+    """A test whose Programs all ran in eager would pass whatever the compiler does."""
+    enter, outcomes = Frontend._enter, []
+    is_about_compiled_code = request.path.parent.name in ("passes", "checking", "c")
+
+    def watched(frontend, *arguments):
+        result = enter(frontend, *arguments)
+        hook = frontend.frame_hook
+        has_reason = bool(frontend.fallbacks.counts or hook.graph_breaks or hook.deferred)
+        is_compiled = any(graph.executable for graph in hook.graphs)
+        outcomes.append(is_compiled or (has_reason and not is_about_compiled_code))
+        return result
+
+    monkeypatch.setattr(Frontend, "_enter", watched)
+    yield
+    assert not outcomes or any(outcomes), "it called a Program, but nothing was compiled"

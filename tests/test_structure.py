@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import fulgurite
 from fulgurite.dialects import prim
 from fulgurite.ir.operator import GRADIENTS
 from fulgurite.ir.value import OPERATORS
+from fulgurite.torch_internals.dispatcher import operator_names
 
 PACKAGE = Path(fulgurite.__file__).parent
 LAYERS = (
@@ -18,6 +20,8 @@ LAYERS = (
     "ir_opt",
 )
 PRIVATE = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]")
+# Private, although no underscore says so.
+UNDOCUMENTED = {"item_memo", "pass_arg_as_tensor", "boxed_grads_call", "maybe_clear_saved_tensors"}
 PRIMS = {name: each for name, each in OPERATORS.items() if isinstance(each, prim.Prim)}
 
 
@@ -50,18 +54,29 @@ def test_runtime_does_not_import_xdsl():
     assert not [each for each in imports_of("runtime") if each[1].startswith("xdsl")]
 
 
+def names_in(path):
+    """Each attribute with and without its owner, each string, and each public name."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            yield from (ast.unparse(node), node.attr)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+        elif isinstance(node, ast.Name) and node.id[0] != "_":
+            yield node.id
+
+
 def test_private_names_of_torch_stand_in_one_place():
-    for path in PACKAGE.rglob("*.py"):
-        if "torch_internals" not in path.parts:
-            nodes = (
-                node
-                for node in ast.walk(ast.parse(path.read_text()))
-                if isinstance(node, ast.Attribute)
-            )
-            names = (*imports(path), *map(ast.unparse, nodes))
-            assert not [name for name in names if PRIVATE.match(name) and "ops.aten" not in name], (
-                path
-            )
+    owners = (torch.nn.Module(), torch.ones(1), torch.ops.aten.sin.default, torch.autograd.Function)
+    members = {name for owner in owners for name in dir(owner) if re.match("_[a-z]", name)}
+    members = (members | UNDOCUMENTED) - {name.split(".")[1] for name in operator_names()}
+    found = [
+        (path.name, name)
+        for path in PACKAGE.rglob("*.py")
+        if "torch_internals" not in path.parts
+        for name in (*imports(path), *names_in(path))
+        if name in members or (PRIVATE.match(name) and ".aten." not in name)
+    ]
+    assert not found
 
 
 def test_neither_aot_autograd_nor_inductor_is_imported():

@@ -94,7 +94,7 @@ def _describe(node: fx.Node, fake: Any, example: Any, symbols: Symbols) -> Input
         size = symbols.size(fake)
         name = sizes.format_size(size) if getattr(size, "is_Symbol", False) else name
         return Input(name, scalar_type(torch.int64, static=False), expression=size)
-    if (number := _boxed_float(node, fake)) is not None:
+    if (number := _boxed_float(node)) is not None:
         symbols.declare(number, "k")
         type = scalar_type(torch.float64, static=False)
         return Input(name, type, expression=symbols.size(number), is_boxed=True)
@@ -106,14 +106,12 @@ def _describe(node: fx.Node, fake: Any, example: Any, symbols: Symbols) -> Input
     return Input(name, type, strides, is_leaf=example.is_leaf)
 
 
-def _boxed_float(node: fx.Node, fake: Any) -> Any:
-    boxed = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
-    unboxed = all(
+def _boxed_float(node: fx.Node) -> Any:
+    is_unboxed = all(
         user.target == "item" or isinstance(user.target, internals.HigherOrderOperator)
         for user in node.users
     )
-    number = getattr(fake, "item_memo", None)
-    return number if boxed and unboxed and isinstance(number, torch.SymFloat) else None
+    return internals.boxed_float(node) if is_unboxed else None
 
 
 def _short_name(name: str) -> str:

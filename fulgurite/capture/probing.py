@@ -6,22 +6,20 @@ from typing import Any
 import torch
 
 from fulgurite.dialects.torch.aten import Aten, map_arguments
+from fulgurite.dialects.torch.library import is_costly
 from fulgurite.runtime.functions import flatten
 
 
 def run_on_examples(operator: Aten, arguments: Sequence[Any]) -> Any:
     """The op's results, or its error. Unless it is pointwise, its tensors must hold zeros.
 
-    Zeros are invalid as counts, and made-up shapes may not fit a convolution. The CPU's
-    kernels raise then, but a device's could end its context or write out of bounds, so the CPU goes
-    first.
+    A device's kernel checks little, and could end its context or write out of bounds at an invalid
+    count or shape. The CPU's kernel raises instead, so it goes first.
     """
     if any(name.endswith("pivots") for name in operator.positions):
         raise ValueError("pivots count from 1, and LAPACK writes out of bounds at a 0")
-    tensors = [x for x in flatten(arguments) if isinstance(x, torch.Tensor)]
-    is_convolution = operator.short_name == "convolution_backward"
-    trusts_shapes = is_convolution and not all(x.is_cpu or x.is_meta for x in tensors)
-    if trusts_shapes or (not operator.is_pointwise and any(map(_may_be_trusted, tensors))):
+    tensors = (x for x in flatten(arguments) if isinstance(x, torch.Tensor))
+    if any(_is_taken_on_trust(operator, x) for x in tensors):
         try:
             operator.dispatch(*map_arguments(_on_cpu, arguments))
         except NotImplementedError as error:
@@ -31,9 +29,11 @@ def run_on_examples(operator: Aten, arguments: Sequence[Any]) -> Any:
     return operator.dispatch(*arguments)
 
 
-def _may_be_trusted(x: torch.Tensor) -> bool:
+def _is_taken_on_trust(operator: Aten, x: torch.Tensor) -> bool:
+    """A device's kernel trusts the values of indices, and a vendor's library trusts shapes."""
     is_integer = not (x.is_floating_point() or x.is_complex() or x.dtype is torch.bool)
-    return is_integer and not (x.is_cpu or x.is_meta)
+    is_trusted = (is_integer and not operator.is_pointwise) or is_costly(operator)
+    return is_trusted and not (x.is_cpu or x.is_meta)
 
 
 def _on_cpu(leaf: Any) -> Any:

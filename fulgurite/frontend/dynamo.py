@@ -115,10 +115,10 @@ class Frontend:
     def _enter(
         self, compiled: Any, plain: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        if dynamo.is_backend_forced():
+        if dynamo.is_backend_overridden():
             if self.frame_hook.thread.only_capturing:
                 return None
-            self.note_eager_call("torch.compiler.set_stance forces another backend")
+            self.note_eager_call("torch.compiler.set_stance forces eager or another backend")
         try:
             return dynamo.call_without_delay(compiled, args, kwargs)
         except dynamo.BackendCompilerFailed as failure:

@@ -1,5 +1,6 @@
 """A module that has a model's state, class and methods, but calls it through a tracer."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -15,7 +16,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.frontend.dynamo import Frontend, apart
 
 
-class ModuleProxy(nn.Module):
+class ModuleProxy(internals.DelegatingModule):
     """Its `__dict__` is the model's, so attributes, children and hooks exist only once."""
 
     __slots__ = ("_model_frontend",)
@@ -86,13 +87,11 @@ class ModuleProxy(nn.Module):
         _model(self).apply(fn)
         return self
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        _model(self)._apply(fn, recurse)
-        return self
+    def _delegate(self) -> nn.Module:
+        return _model(self)
 
-    def _replicate_for_data_parallel(self) -> Self:
+    def _around_replica(self, model: nn.Module) -> Self:
         replica = object.__new__(type(self))
-        model = _model(self)._replicate_for_data_parallel()
         replica._proxy_for(self._model_frontend.for_replica(model))
         return replica
 
@@ -101,9 +100,6 @@ class ModuleProxy(nn.Module):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return _model(self).load_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        _model(self)._load_from_state_dict(*args, **kwargs)
 
 
 def _model(stand_in: ModuleProxy) -> Any:
@@ -154,10 +150,16 @@ def _is_method_of(value: object, owner: object) -> bool:
 
 def _run_method(frontend: Frontend, method: MethodType, args: Any, kwargs: Any) -> Any:
     """It runs on the model itself, in eager, but there `self(...)` goes through the tracer."""
-    with internals.calls_redirected(method.__self__, frontend.call) as redirect:
+    model: Any = method.__self__
+    with contextlib.ExitStack() as stack:
+        redirect = stack.enter_context(internals.calls_redirected(model, frontend.call))
+        # A submodule that it calls itself, as `generate` does an encoder, must keep the passes too.
+        for part in list(model.modules())[1:] if frontend.fallbacks.are_refused else ():
+            call = functools.partial(frontend.call_forward, part)
+            stack.enter_context(internals.calls_redirected(part, call))
         calls = redirect.calls
         result = method(*args, **kwargs)
-    if redirect.calls == calls and _computes(method.__self__, (args, kwargs), result):
+    if redirect.calls == calls and _computes(model, (args, kwargs), result):
         frontend.note_eager_call(f"{method.__name__}() does not call the model as self(...)")
     return result
 

@@ -143,10 +143,7 @@ def _as_saved(
     return x if x.dtype is dtype and x.device == device else x.to(device, dtype)
 
 
-class Compiled(torch.autograd.Function):
-    # In one list, so that backward can free each gradient. Older releases ignore this.
-    boxed_grads_call = True
-
+class Compiled(internals.FreeingFunction):
     @staticmethod
     def forward(ctx: Any, state: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         node, ctx.symbols, operands, ctx.histories = state
@@ -183,7 +180,7 @@ class Compiled(torch.autograd.Function):
         arguments += node.with_zeros(ctx, grads)
         del tape, results
         grads.clear()
-        ctx.maybe_clear_saved_tensors()
+        Compiled.free_saved(ctx)
         with internals.without_autocast():
             return None, *node.backward(ctx.symbols, arguments)
 

@@ -34,10 +34,17 @@ from fulgurite.torch_internals.modes import (
     watching_saved_tensors,
     without_autocast,
 )
-from fulgurite.torch_internals.modules import calls_redirected, written_forward
+from fulgurite.torch_internals.modules import DelegatingModule, calls_redirected, written_forward
 from fulgurite.torch_internals.rewrites import with_eagers_kernels
-from fulgurite.torch_internals.symbols import NEEDS_REAL_DATA, expression_of, hint_of, new_symbol
+from fulgurite.torch_internals.symbols import (
+    NEEDS_REAL_DATA,
+    boxed_float,
+    expression_of,
+    hint_of,
+    new_symbol,
+)
 from fulgurite.torch_internals.tensors import (
+    FreeingFunction,
     copy_each,
     empty_on_cpu,
     has_plain_storage,
@@ -72,8 +79,10 @@ __all__ = [
     "GET_DATA",
     "NEEDS_REAL_DATA",
     "SET_GRAD_ENABLED",
+    "DelegatingModule",
     "FakeTensor",
     "FakeTensorMode",
+    "FreeingFunction",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
@@ -83,6 +92,7 @@ __all__ = [
     "apart_from_the_caller",
     "autograd_available",
     "backward_keeps_graph",
+    "boxed_float",
     "calls_redirected",
     "checkpoint_contexts",
     "checkpoint_policy",

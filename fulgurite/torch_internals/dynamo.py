@@ -237,8 +237,9 @@ def _only_forwards(frame: Any) -> bool:
     return any(frame.f_globals is each for each in (vars(torch.nn.modules.module), globals()))
 
 
-def is_backend_forced() -> bool:
-    return eval_frame._stance.stance == "default" and eval_frame._stance.backend is not None
+def is_backend_overridden() -> bool:
+    """Whether the stance puts eager or another backend in the place of ours."""
+    return eval_frame._stance.stance == "force_eager" or eval_frame._stance.backend is not None
 
 
 def call_without_delay(function: Any, args: Any, kwargs: Any) -> Any:

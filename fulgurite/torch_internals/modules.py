@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import fx, nn
@@ -13,6 +13,26 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 _CALL = "_compiled_call_impl"
 _lock = threading.Lock()
 Call = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+
+
+class DelegatingModule(nn.Module):
+    """Hands the private methods by which PyTorch walks a model to another module."""
+
+    def _delegate(self) -> nn.Module:
+        raise NotImplementedError
+
+    def _around_replica(self, model: nn.Module) -> Self:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._delegate()._apply(fn, recurse)
+        return self
+
+    def _replicate_for_data_parallel(self) -> Self:
+        return self._around_replica(self._delegate()._replicate_for_data_parallel())
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._delegate()._load_from_state_dict(*args, **kwargs)
 
 
 class _Thread(threading.local):

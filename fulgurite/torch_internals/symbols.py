@@ -3,6 +3,7 @@
 from typing import Any
 
 import sympy
+import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -22,6 +23,13 @@ def new_symbol(env: ShapeEnv, name: str, hint: int | float, *, is_size: bool) ->
     if isinstance(hint, float):
         return env.create_symfloatnode(expr, hint=hint, source=source)
     return env.create_symintnode(expr, hint=hint, source=source)
+
+
+def boxed_float(placeholder: torch.fx.Node) -> Any:
+    """The changing float that Dynamo passes inside this tensor, or None."""
+    is_boxed = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    number = getattr(placeholder.meta["example_value"], "item_memo", None)
+    return number if is_boxed and isinstance(number, torch.SymFloat) else None
 
 
 def expression_of(scalar: Any) -> sympy.Basic:

@@ -41,6 +41,17 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+class FreeingFunction(torch.autograd.Function):
+    """Its backward gets the gradients in one list, which it can empty, if the release allows."""
+
+    boxed_grads_call = True
+
+    @staticmethod
+    def free_saved(ctx: Any) -> None:
+        """Unless the graph is retained."""
+        ctx.maybe_clear_saved_tensors()
+
+
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without the wrapper for `torch.func`, under which no compiled graph runs."""
     return super(torch.autograd.Function, function).apply  # pyright: ignore

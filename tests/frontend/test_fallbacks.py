@@ -176,6 +176,16 @@ def test_method_that_goes_around_the_program_raises(pack):
         program.encode(two())
 
 
+def test_pass_holds_in_a_submodule_that_a_method_calls():
+    class Model(nn.Sequential):
+        def generate(self, x):
+            return self(self[0](x))
+
+    program = fulgurite.lower(Model(nn.Tanh())).run_passes([to_relu(), "default"])
+    assert [program.generate(two()) for _ in range(3)] == [2] * 3
+    assert program.explain().compilations <= 3
+
+
 @pytest.mark.parametrize("stance", ["eager_then_compile", "aot_eager_then_compile"])
 def test_pass_holds_under_a_stance_that_delays_compiling(stance):
     program = fulgurite.lower(lambda x: x.tanh()).run_passes([to_relu(), "default"])

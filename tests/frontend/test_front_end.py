@@ -121,7 +121,8 @@ def test_backend_traces_as_faithfully_as_a_program():
         return x.sum() + round(x.shape[0], -1) + torch.Tensor(x.shape).fill_(1).sum()
 
     model = through_backend(function, dynamic=True)
-    assert [model(torch.zeros(n)).item() for n in (14, 16)] == [24, 36]
+    outputs = [model(torch.zeros(n, requires_grad=True)) for n in (14, 16)]
+    assert outputs == [24, 36] and {y.grad_fn.name() for y in outputs} == {"CompiledBackward"}
 
 
 def test_backend_keeps_a_custom_backward_under_a_transform():
@@ -132,6 +133,7 @@ def test_backend_keeps_a_custom_backward_under_a_transform():
 
     slope = through_backend(lambda x: torch.func.grad(lambda x: Reverse.apply(x))(x))
     assert [slope(torch.ones(())).item() for _ in range(2)] == [-1, -1]
+    assert hasattr(slope, "get_compiler_config"), "Dynamo is switched off"
 
 
 def test_backend_follows_a_generator_that_is_used_before_the_first_graph():
@@ -142,9 +144,10 @@ def test_backend_follows_a_generator_that_is_used_before_the_first_graph():
 
     def sums(function):
         source = random.Random(1)
-        return [function(torch.zeros(()), source).item() for _ in range(4)]
+        return [function(torch.zeros((), requires_grad=True), source) for _ in range(4)]
 
-    assert sums(through_backend(function)) == sums(function)
+    assert (found := sums(through_backend(function))) == sums(function)
+    assert found[-1].grad_fn.name() == "CompiledBackward"
 
 
 @pytest.mark.filterwarnings("ignore:.*global hooks")
@@ -209,10 +212,11 @@ def test_torch_and_dynamo_are_left_as_they_were():
         state = lambda: (
             config.get_config_copy(), convert_frame.CatchErrorsWrapper.__call__,
             dict(vars(variables.TensorVariable)), torch.SymInt.__round__,
+            convert_frame.ConvertFrameReturn,
         )
         before = state()
         torch.compile(lambda x: x + 1, backend="fulgurite", options={"pipeline": ""})(torch.ones(2))
-        assert state() == before
+        assert "fulgurite.frontend.backend" in sys.modules and state() == before
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -130,7 +130,8 @@ def test_repeated_heads_are_not_copied(device):
 
     program = check(model, device=device, heads=2)
     assert "is_causal = true" in str(program)
-    assert device == "cuda" or "prim.broadcast" not in str(program)
+    if device == "cpu":  # On CUDA, only the kernels for half precision share heads.
+        assert "prim.broadcast" not in str(program)
 
 
 @pytest.mark.one_torch

@@ -1,12 +1,12 @@
 """What Fulgurite assumes of each private name of PyTorch. A new release fails here first."""
 
+import ast
 import contextlib
 import copy
 import ctypes
 import functools
 import operator
 import os
-import re
 import runpy
 import subprocess
 import sys
@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import fulgurite
 from fulgurite import torch_internals as internals
-from fulgurite.torch_internals import dispatcher, dynamo
+from fulgurite.torch_internals import cuda_graphs, dispatcher, dynamo, guards, replays
 
 aten = torch.ops.aten
 
@@ -31,13 +31,15 @@ def graph_of(function, *inputs):
 
 
 def test_every_name_is_tested_here():
-    names = {
-        name
-        for name in vars(dynamo)
-        if getattr(getattr(dynamo, name), "__module__", "") == dynamo.__name__
-    }
-    public = {name for name in (*internals.__all__, *dynamo.__all__, *names) if name[0] != "_"}
-    assert not public - set(re.findall(r"(?:internals|dynamo)\.(\w+)", Path(__file__).read_text()))
+    public = {f"internals.{name}" for name in internals.__all__}
+    for module in (dynamo, cuda_graphs, guards, replays):
+        own = (
+            n for n, x in vars(module).items() if getattr(x, "__module__", "") == module.__name__
+        )
+        names = (*getattr(module, "__all__", ()), *own)
+        public |= {f"{module.__name__.rpartition('.')[2]}.{n}" for n in names if n[0] != "_"}
+    nodes = ast.walk(ast.parse(Path(__file__).read_text()))
+    assert not public - {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
 
 
 def test_old_torch_is_refused_with_the_versions_that_work(monkeypatch):
@@ -243,10 +245,10 @@ def test_supervisor_sees_each_frame_and_may_leave_it_to_eager():
 @pytest.mark.parametrize("version", ["2.11.0a0", "2.11.0"])
 def test_a_guard_gets_its_arguments_whatever_the_version_says(version, monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-    compiled = supervised(
-        lambda x, zero: x * zero, lambda graph, _: dynamo.guard_signs_of_zeros() or graph
-    )
+    failures, backend = [], lambda graph, _: dynamo.guard_signs_of_zeros() or graph
+    compiled = supervised(lambda x, zero: x * zero, backend, failures=failures)
     assert [compiled(torch.ones(()), zero).signbit() for zero in (0.0, -0.0)] == [False, True]
+    assert failures
 
 
 def test_guards_and_their_failures():
@@ -338,12 +340,12 @@ def test_caller_of_a_frame_that_the_call_does_not_start_with():
 
 def test_stances():
     with torch.compiler.set_stance(force_backend="eager"):
-        assert dynamo.is_backend_forced()
+        assert dynamo.is_backend_overridden()
     graphs = []
     compiled = supervised(lambda x: x + 1, lambda graph, _: graphs.append(graph) or graph)
     with torch.compiler.set_stance("eager_then_compile"):
         dynamo.call_without_delay(compiled, [torch.ones(2)], {})
-    assert graphs and not dynamo.is_backend_forced()
+    assert graphs and not dynamo.is_backend_overridden()
 
 
 def test_leaves_of_containers():
@@ -409,3 +411,88 @@ def test_written_forward_fails_quietly(capsys):
     with pytest.raises(IndexError):
         torch.compile(lambda x: x[x] + 1, backend=backend)(torch.tensor([5]))
     assert "FX-traced" not in capsys.readouterr().err
+
+
+def test_guards_on_the_state_of_the_process():
+    state, failures = {"a": 0, "b": 0}, []
+
+    def stays(name):
+        return lambda value=state[name]: state[name] == value, f"{name} has stayed"
+
+    def frame_hook(code, convert):
+        with guards.guarding(*stays("a")):
+            return convert()
+
+    compiled = supervised(
+        lambda x: x + 1, lambda graph, _: guards.guard(*stays("b")) or graph, frame_hook, failures
+    )
+    for name in ("a", "b", "a"):
+        state[name] += 1
+        compiled(torch.ones(()))
+    assert len(failures) == 3 and "b has stayed" in failures[0]
+
+
+def test_signs_of_a_replay():
+    def signs(*_):
+        seen.append(
+            (
+                replays.may_be_recomputed(),
+                replays.in_backward(),
+                cuda_graphs.has_saved_tensor_hooks(),
+            )
+        )
+
+    class Watch(internals.FreeingFunction):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return signs() or x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            Watch.free_saved(ctx)
+            with pytest.raises(RuntimeError, match="second time"):
+                _ = ctx.saved_tensors
+            return signs()
+
+    seen = []
+    Watch.apply(torch.ones((), requires_grad=True)).backward()
+    for context in (torch.autograd.graph.save_on_cpu(), torch.inference_mode()):
+        with context:
+            signs()
+    assert seen == [(True, False, False), (False, True, False), (True, False, True), (False,) * 3]
+
+
+def test_float_that_comes_in_a_tensor():
+    def backend(graph, _):
+        seen.append([internals.boxed_float(x) for x in graph.graph.find_nodes(op="placeholder")])
+        return graph
+
+    seen = []
+    torch.compile(lambda x, k: x * k, backend=backend, dynamic=True)(torch.ones(()), 0.5)
+    assert [internals.hint_of(x) for x in seen[0] if x is not None] == [0.5]
+
+
+def test_module_that_delegates():
+    class Outer(internals.DelegatingModule):
+        def _delegate(self):
+            return inner
+
+        def _around_replica(self, model):
+            return model
+
+    inner = torch.nn.Linear(1, 1, bias=False)
+    Outer().double().load_state_dict({"weight": torch.ones(1, 1)})
+    assert inner.weight.dtype == torch.float64 and inner.weight.item() == 1
+    assert type(Outer()._replicate_for_data_parallel()) is torch.nn.Linear
+
+
+@pytest.mark.cuda
+def test_pool_that_is_not_being_recorded_stays_usable():
+    graph, x = torch.cuda.CUDAGraph(), torch.ones(2, device="cuda")
+    cuda_graphs.clear_cublas_workspaces()
+    with torch.cuda.graph(graph):
+        y = x + 1
+    cuda_graphs.abandon_pool(x.device, graph.pool())
+    graph.replay()
+    assert y.tolist() == [2, 2]
