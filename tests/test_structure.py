@@ -69,6 +69,7 @@ def test_private_names_of_torch_stand_in_one_place():
     owners = (torch.nn.Module(), torch.ones(1), torch.ops.aten.sin.default, torch.autograd.Function)
     members = {name for owner in owners for name in dir(owner) if re.match("_[a-z]", name)}
     members = (members | UNDOCUMENTED) - {name.split(".")[1] for name in operator_names()}
+    members.discard("_handle")  # A library of ctypes has one too.
     found = [
         (path.name, name)
         for path in PACKAGE.rglob("*.py")

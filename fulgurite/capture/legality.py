@@ -16,7 +16,6 @@ from fulgurite.ir.errors import UnsoundTrace, Unsupported
 
 _HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint")
 _AUTOGRAD_CALLS = ("requires_grad_", "retain_grad", "register_hook", "backward", "grad")
-_TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
 # Calls without a tensor or number as a result, whose effects are recorded or have no meaning.
 _WITHOUT_VALUE = (
     operator.setitem,
@@ -46,7 +45,7 @@ def _reason(node: fx.Node) -> Unsupported | None:
     if "stream" in node.meta.get("custom", ()):
         # Dynamo only notes the stream, so its graph would run everything on the current one.
         return UnsoundTrace("it does work on another stream")
-    if str(getattr(node.target, "__module__", "")).startswith(_TRANSFORM_MODULES):
+    if internals.belongs_to_a_transform(node.target):
         # Under a transform, Dynamo drops the backward of a custom Function.
         return UnsoundTrace("it uses a torch.func transform or forward-mode differentiation")
     return Unsupported(objection) if (objection := _objection(node)) else None

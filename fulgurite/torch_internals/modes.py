@@ -46,6 +46,11 @@ def in_transform() -> bool:
     )
 
 
+def belongs_to_a_transform(function: object) -> bool:
+    modules = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
+    return str(getattr(function, "__module__", "")).startswith(modules)
+
+
 @contextmanager
 def autograd_available() -> Iterator[None]:
     """Let autograd record, whatever mode the caller is in."""

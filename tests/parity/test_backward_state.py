@@ -174,3 +174,12 @@ def test_custom_op_without_outside_state_stays_in_the_graph(compile, device):
     reverse = reversing_op(lambda ctx, grad: -twice(grad))
     f = compile(lambda x: reverse(x * 2).sin())
     return gradients_as_strength_changes(f, device), graph_breaks(f)
+
+
+@parity
+def test_composite_op_reads_state_at_each_call(compile, device):
+    name = f"scale_{next(SERIAL)}"
+    torch.library.define(f"parity::{name}", "(Tensor x) -> Tensor")
+    torch.library.impl(f"parity::{name}", "CompositeImplicitAutograd", lambda x: x * STRENGTH)
+    scale = getattr(torch.ops.parity, name)
+    return gradients_as_strength_changes(compile(lambda x: scale(x * 2).sin()), device)

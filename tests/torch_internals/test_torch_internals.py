@@ -149,6 +149,7 @@ def test_modes_are_set_aside_and_restored():
 
 
 def test_transforms_are_noticed():
+    assert internals.belongs_to_a_transform(torch._C._functorch._grad_increment_nesting)
     seen = [internals.in_transform()]
     torch.vmap(lambda x: seen.append(internals.in_transform()) or x)(torch.ones(2))
     with forward_ad.dual_level():

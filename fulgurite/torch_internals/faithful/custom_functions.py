@@ -3,6 +3,7 @@
 A `Function`'s backward and a custom op's are both traced once, but eager runs them anew each time.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -71,8 +72,10 @@ def _state_in(variable: Any, name: str) -> Iterator[str]:
 
 
 def _run_node(run: Any, tracer: Any, node: torch.fx.Node, *rest: Any) -> Any:
-    result = run(tracer, node, *rest)
     is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    if is_op and _is_composite_in_python(node.target):
+        leave_to_eager("A composite op in Python", "Nothing would guard the state that it reads.")
+    result = run(tracer, node, *rest)
     for y in tree_leaves(result) if is_op else ():
         if isinstance(y, torch.Tensor) and has_python_backward(y):
             # Dynamo has not seen this forward either, so it guards nothing that goes onto ctx.
@@ -80,6 +83,15 @@ def _run_node(run: Any, tracer: Any, node: torch.fx.Node, *rest: Any) -> Any:
             for name in ("backward", "forward", "setup_context"):
                 _require_none(outside_state(getattr(function, name), name))
     return result
+
+
+def _is_composite_in_python(op: Any) -> bool:
+    """PyTorch keeps only the names of such kernels, so their code cannot be inspected."""
+    namespace, name = str(op).split(".")[:2]
+    if namespace in ("aten", "prims", "c10d_functional"):
+        return False
+    kernel = re.compile(rf"{namespace}/{name}(\.\w+)?/(CompositeImplicitAutograd)?")
+    return any(map(kernel.fullmatch, torch.library._impls))
 
 
 def _require_none(names: Iterable[str]) -> None:
