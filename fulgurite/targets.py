@@ -1,18 +1,24 @@
-"""What a target is, and which ones there are. Each lives in a folder beside this file."""
+"""What a target is, and which ones are installed. Ours are found by entry point like any other."""
 
 import functools
-import importlib
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from importlib import metadata
 from typing import NamedTuple, Protocol
 
 import torch
 from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation
 
-from fulgurite.dialects import fusion
+from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.text import format_module
+from fulgurite.ir import interfaces
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, location_of
+
+ENTRY_POINTS = "fulgurite.targets"
 
 # Called with the symbols' values by name, then a kernel's operands in its stated strides.
 # Returns a tensor for each result, in memory of its own, or None to leave this call to ATen.
@@ -51,21 +57,32 @@ class Target(Protocol):
 
     name: str
     device_type: str
+    # Among a device's targets, `auto` takes the highest that is installed. Ours have 1 or 2.
+    priority: int = 0
     # In the order in which they run.
     passes: Sequence[KernelPass] = ()
 
     def missing(self) -> str | None:
         """What this machine lacks for building kernels, if anything."""
-        ...
+        return None
 
-    def refusal(self, op: Op) -> str | None:
-        """Why a `prim` op cannot be part of a kernel, if it cannot. Needs nothing installed."""
-        ...
+    def can_fuse(self, op: Op) -> bool:
+        """Whether a `prim` op can be part of a kernel. Needs nothing installed."""
+        return True
+
+    def why_not(self, op: Op) -> str:
+        """For `explain()`, about an op that it cannot fuse."""
+        return f"{self.name} cannot fuse {op.name}"
+
+    def cost(self, op: Op) -> int:
+        """The simple instructions for each element of a `prim` op. A cheap op may be repeated."""
+        return interfaces.cost(op)
 
     def source(self, kernels: Sequence[Kernel], /) -> str:
         """One standalone file with the kernels. Needs nothing installed."""
-        ...
+        return "".join(format_module(kernel.op) for kernel in kernels)
 
+    @abstractmethod
     def build(self, kernels: Sequence[Kernel], /) -> Sequence[KernelFunction | KernelRefused]:
         """A function for each kernel. That may also raise `KernelRefused` when called."""
         ...
@@ -87,34 +104,58 @@ class Target(Protocol):
         raise ValueError(f"{self.name} does not improve {call.name}")
 
 
-# For each device type, the targets that serve it, the preferred one first.
-BY_DEVICE: Mapping[str, Sequence[str]] = {"cpu": ("c",), "cuda": ("nvfuser", "triton")}
-NAMES = tuple(name for names in BY_DEVICE.values() for name in names)
+@functools.cache
+def _entry_points() -> dict[str, metadata.EntryPoint]:
+    found = {entry.name: entry for entry in metadata.entry_points(group=ENTRY_POINTS)}
+    if "c" not in found:
+        raise RuntimeError(f"Fulgurite's own {ENTRY_POINTS} are missing; install the package again")
+    return dict(sorted(found.items()))
 
 
 @functools.cache
 def target(name: str) -> Target:
-    if name not in NAMES:
-        raise ValueError(f"there is no target {name!r}; choose from {', '.join(NAMES)}")
-    return importlib.import_module(f"fulgurite.lowering.{name}").TARGET
+    if (entry := _entry_points().get(name)) is None:
+        raise ValueError(f"there is no target {name!r}; choose from {', '.join(_entry_points())}")
+    listed = f"{entry.value}, which is listed under {ENTRY_POINTS}"
+    try:
+        loaded = entry.load()
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"cannot load {listed}: {error}") from error
+    if Target not in type(loaded).__mro__ or getattr(loaded, "name", None) != name:
+        raise ValueError(f"{listed}, is no instance of Target with the name {name!r}")
+    return loaded
 
 
-def successor(name: str, device: torch.device) -> Target | None:
-    """The installed target that takes over what the one named has refused."""
-    serving = BY_DEVICE.get(device.type, ())
-    later = serving[serving.index(name) + 1 :] if name in serving else ()
-    return next((each for each in map(target, later) if each.missing() is None), None)
+@functools.cache
+def _serving(device_type: str) -> list[Target]:
+    """The preferred one first."""
+    found = (each for each in map(target, _entry_points()) if each.device_type == device_type)
+    return sorted(found, key=lambda each: -each.priority)
 
 
 def choose(wanted: str, device: torch.device) -> Target | str:
     """The target named `wanted`, or for "auto" the device's own. Otherwise why there is none."""
     if wanted != "auto":
         return target(wanted)
-    candidates = [target(name) for name in BY_DEVICE.get(device.type, ())]
+    candidates = _serving(device.type)
     for candidate in candidates:
         if candidate.missing() is None:
             return candidate
     return "; ".join(str(each.missing()) for each in candidates) or "no target serves that device"
+
+
+def successor(name: str, kernel: Kernel) -> Target | None:
+    """The installed target that takes over a kernel which the one named has refused."""
+    serving = _serving(kernel.device.type)
+    later = serving[serving.index(target(name)) + 1 :] if target(name) in serving else ()
+    able = (each for each in later if not each.missing() and not unsupported(each, kernel.body.ops))
+    return next(able, None)
+
+
+def unsupported(target: Target, ops: Iterable[Operation]) -> str | None:
+    """Why a target cannot fuse one of the `prim` ops among `ops`, if it cannot."""
+    prims = (op for op in ops if isinstance(op, Op) and prim.kind_of(op))
+    return next((target.why_not(op) for op in prims if not target.can_fuse(op)), None)
 
 
 def remaining_passes(kernel: Kernel) -> Sequence[KernelPass]:
@@ -129,6 +170,8 @@ def remaining_passes(kernel: Kernel) -> Sequence[KernelPass]:
 
 def run_passes(kernel: Kernel, passes: Iterable[KernelPass]) -> Kernel:
     for step in passes:
+        if not kernel.stage and (why := unsupported(target(str(kernel.target)), kernel.body.ops)):
+            raise InvalidIR(f"@{kernel.name} cannot be lowered: {why}", location_of(kernel.op))
         step.run(kernel)
         kernel.op.attributes[fusion.STAGE] = StringAttr(step.name)
     return kernel
@@ -146,6 +189,7 @@ def retargeted(kernel: Kernel, name: str) -> Kernel:
     """A copy that is lowered anew from its `prim` ops."""
     copy = kernel.copy()
     copy.op.attributes[fusion.TARGET] = StringAttr(name)
+    copy.op.attributes.pop(fusion.STAGE, None)
     return run_passes(copy, target(name).passes)
 
 

@@ -2,17 +2,19 @@
 
 import itertools
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 import torch
 from xdsl.dialects.builtin import FusedLoc, LocationAttr, ModuleOp, NoneAttr, StringAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from fulgurite.dialects.prim import Kind, can_fail, kind_of
-from fulgurite.ir import functions, layouts
+from fulgurite.dialects.prim import Kind, kind_of
+from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.errors import InvalidIR, require
+from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import FunctionRef, LiteralAttr
 from fulgurite.ir.op import Effect, Op, Parameter, module_of
@@ -27,7 +29,7 @@ from fulgurite.ir.verifier import format_types, verifier
 TARGET = "fusion.target"
 # On a kernel: the last of its target's passes that has run on it.
 STAGE = "fusion.stage"
-# On a region: why lowering left it without a target.
+# On a region: why lowering left it without a target. On a `prim` op: why its target cannot fuse it.
 REFUSAL = "fusion.refusal"
 # On a launch: for each result, the position of an operand whose memory it may take, or `none`.
 OVERWRITES = "fusion.overwrites"
@@ -113,6 +115,15 @@ class Kernel:
         op = self.op.regions[1].block.first_op
         return op if isinstance(op, Op) else None
 
+    def empty_results(self, symbols: Mapping[str, Any]) -> list[torch.Tensor]:
+        """An uninitialized tensor for each result, in its strides."""
+        return [
+            torch.empty_strided(
+                *sizes.evaluator((y.shape, strides))(symbols), dtype=y.dtype, device=y.device
+            )
+            for y, strides in zip(map(Value, self.results), self.result_strides, strict=True)
+        ]
+
     def implement(self, op: Op) -> None:
         block = self.op.regions[1].block
         if block.first_op is not None:
@@ -182,7 +193,7 @@ def target_of(op: Operation) -> str | None:
 
 def checks_values(op: Op) -> bool:
     """Whether a region or a launch fails at a bad index or a zero divisor."""
-    return any(map(can_fail, functions.ops_of(body_of(op))))
+    return any(map(may_fail, functions.ops_of(body_of(op))))
 
 
 def overwrites(op: Operation) -> Sequence[int | None]:

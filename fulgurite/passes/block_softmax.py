@@ -25,7 +25,7 @@ class BlockSoftmax(ModulePass):
 
     A row above `widest` elements does not fit on chip, so its maximum and its sum would each read
     it. Blocks of it fit, and their maxima and sums combine. By default `target` says what fits.
-    Run it after `autodiff`.
+    It acts only if that target serves `device`. Run it after `autodiff`.
     """
 
     name = "block-softmax"
@@ -46,10 +46,12 @@ class BlockSoftmax(ModulePass):
     def _block_length(self, op: Op) -> int | None:
         x, dim, _ = op.arguments
         is_plain = x.ndim and dim % x.ndim == x.ndim - 1 and x.dtype in (*FLOATS, *HALVES)
-        if not is_plain or x.grad or x.device.type != self.device:
+        if not is_plain or x.grad:
             return None
         target = targets.choose(self.target, x.device)
-        if isinstance(target, str) or shape_env().is_empty(x.type):
+        if isinstance(target, str) or target.device_type != self.device:
+            return None
+        if shape_env().is_empty(x.type):
             return None
         widest = target.longest_row(x.device) if self.widest is None else self.widest
         if not isinstance(width := x.shape[-1], int) or width <= widest:

@@ -112,7 +112,7 @@ def _decompose(module: ModuleOp, op: Op, wanted: str | None) -> str | None:
             made = checked_results(made, types, what)
             values = [_as_result(*pair) for pair in zip(made, op.results, strict=True)]
         prims = [new for new in functions.ops_of(scratch) if prim.kind_of(new)]
-        if target and (refusal := next(filter(None, map(target.refusal, prims)), None)):
+        if target and (refusal := targets.unsupported(target, prims)):
             reason = f"the {target.name} target refuses it: {refusal}"
             raise Declined
         # As a mere alias of its operand, a copy would lose its place in the history.

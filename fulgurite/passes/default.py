@@ -51,7 +51,7 @@ class Default(ModulePass):
             Canonicalize(),
             CSE(),
             PadProducts(),
-            Fuse(),
+            Fuse(self.target),
             Schedule(),
             Lower(self.target),
             Reuse(),

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
 from fulgurite import targets
-from fulgurite.dialects import fusion, prim
+from fulgurite.dialects import fusion
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import functions
 from fulgurite.ir.contracts import Property
@@ -32,7 +32,8 @@ def _outline(module: ModuleOp, wanted: str) -> None:
                 call.attributes[fusion.TARGET] = StringAttr(target.name)
     for region in regions:
         target = targets.choose(wanted, region.values[0].device)
-        refusal = target if isinstance(target, str) else _refusal(target, region)
+        ops = region.regions[0].block.ops
+        refusal = target if isinstance(target, str) else targets.unsupported(target, ops)
         region.attributes.pop(fusion.REFUSAL, None)
         if isinstance(target, str) or refusal:
             region.attributes[fusion.REFUSAL] = StringAttr(str(refusal))
@@ -43,11 +44,6 @@ def _outline(module: ModuleOp, wanted: str) -> None:
 
 def _not_outlined(module: ModuleOp) -> Op | None:
     return next((op for op in fusion.regions(module) if fusion.REFUSAL not in op.attributes), None)
-
-
-def _refusal(target: targets.Target, region: Op) -> str | None:
-    prims = filter(prim.kind_of, functions.ops_of(region.regions[0].block))
-    return next(filter(None, map(target.refusal, prims)), None)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,6 @@ def narrow_indices(op: Op, wanted: str | None) -> None:
         for dtype in (torch.int16, torch.int32):
             # What the target refuses stays unused, and is erased.
             narrow = prim.cast.emit([indices, dtype])
-            if count - 1 <= torch.iinfo(dtype).max and not (target and target.refusal(narrow)):
+            if count - 1 <= torch.iinfo(dtype).max and (not target or target.can_fuse(narrow)):
                 op.operands[len(op.operands) - 1] = prim.cast(narrow.values[0], torch.int64).ssa
                 return

@@ -60,11 +60,10 @@ from fulgurite.dialects.prim.pointwise import (
 )
 from fulgurite.dialects.prim.reductions import amax, amin, sum
 from fulgurite.dialects.prim.views import broadcast, permute, reshape, slice
-from fulgurite.ir.interfaces import may_fail as can_fail
 
 __all__ = [
     "Kind", "Pointwise", "Prim", "abs", "acos", "add", "amax", "amin", "and_", "asin", "atan",
-    "atan2", "broadcast", "can_fail", "cast", "cat", "ceil", "copysign", "cos", "cosh", "div", "eq",
+    "atan2", "broadcast", "cast", "cat", "ceil", "copysign", "cos", "cosh", "div", "eq",
     "erf", "exp", "exp2", "expm1", "floor", "full", "full_like", "gather", "ge", "gt", "iota",
     "is_exact",
     "kind_of", "le", "log", "log1p", "log2", "log10", "lt", "maximum", "minimum", "mul", "ne",

@@ -27,6 +27,7 @@ from fulgurite.targets import KernelFunction, KernelPass, KernelRefused, Target
 class CTarget(Target):
     name = "c"
     device_type = "cpu"
+    priority = 1
     passes = (
         KernelPass("convert-to-loops", lambda kernel: convert(kernel, CPU)),
         KernelPass("distribute", threads.distribute),
@@ -39,9 +40,6 @@ class CTarget(Target):
     def missing(self) -> str | None:
         found = find_compiler()
         return None if isinstance(found, Compiler) else found
-
-    def refusal(self, op: Op) -> str | None:
-        return None
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         printed = (print_kernel(kernel, f"_{number}") for number, kernel in enumerate(kernels))

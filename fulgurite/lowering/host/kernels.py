@@ -68,9 +68,12 @@ class Launcher:
     def take(self, built: KernelFunction | KernelRefused) -> None:
         """What its target has made of the kernel."""
         if not isinstance(built, KernelRefused):
-            self.kernel = built
+            # Only the target in the IR has said that the results may overwrite operands.
+            is_stated = self.target == fusion.target_of(self.op)
+            self.kernel = built if is_stated else lambda *given, **into: built(*given)
             return
-        successor = targets.successor(str(self.target), self.op.values[0].device)
+        kernel = fusion.kernel_of(self.op)
+        successor = targets.successor(str(self.target), kernel)
         path = save_reproducer(built.reproducer, built.suffix)
         warnings.warn(
             f"{source_line(self.op)}: {self.target} refused a fusion, which runs through "
@@ -82,9 +85,7 @@ class Launcher:
             self.kernel, self.refusal = self._interpret, str(built)
         else:
             self.target = successor.name
-            self.take(
-                *successor.build([targets.retargeted(fusion.kernel_of(self.op), self.target)])
-            )
+            self.take(*successor.build([targets.retargeted(kernel, self.target)]))
 
     @functools.cached_property
     def _profiled_name(self) -> str:

@@ -15,6 +15,7 @@ from fulgurite.dialects.loop import COMBINERS
 from fulgurite.dialects.prim.movement import offsets
 from fulgurite.dialects.torch import scalars
 from fulgurite.ir import sizes
+from fulgurite.ir.interfaces import index_map
 from fulgurite.ir.literals import literal_key
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.sizes import Size
@@ -222,15 +223,9 @@ def _moved(position: Position, dim: int, index: Index) -> Position:
 
 def _viewed(op: Op, position: Position) -> Position:
     """Where in its operand a view's element is."""
-    x, *arguments = op.arguments
-    if op.operator is prim.permute:
-        return tuple(position[arguments[0].index(dim)] for dim in range(x.ndim))
-    if op.operator is prim.slice:
-        dim, start, _, step = arguments
-        return _moved(position, dim, position[dim] * step + start)
-    if op.operator is prim.broadcast:
-        trailing = zip(x.shape, position[len(position) - x.ndim :], strict=True)
-        return tuple(ZERO if size == 1 else index for size, index in trailing)
+    if (axes := index_map(op)) is not None:
+        return axes.position(position, ZERO)
+    x = Value(op.operands[0])
     shape = op.values[0].shape
     kept = [ZERO if size == 1 else index for size, index in zip(shape, position, strict=True)]
     return indexing.reshaped(kept, shape, x.shape)

@@ -5,20 +5,15 @@ from collections.abc import Collection, Hashable, Sequence
 
 from xdsl.ir import SSAValue
 
+from fulgurite import targets
 from fulgurite.dialects import prim
+from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir import sizes
+from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.op import Op
-from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.lowering.loops.machine import Machine
 
 _MAX_UNROLLED = 8
-# In simple instructions for each element.
-_EXPENSIVE = 10
-_SIMPLE = (
-    *("add", "sub", "mul", "neg", "abs", "sign", "maximum", "minimum", "where", "cat", "pad"),
-    *("and", "or", "xor", "not", "eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "trunc"),
-)
-_COSTS = {**dict.fromkeys(_SIMPLE, 1), "cast": 0, "full": 0, "iota": 0, "div": 3, "gather": 2}
 # These bound the size of a loop body, and the depth of the recursion that builds it.
 _MAX_COPIES, _MAX_NESTED = 4, 64
 # A merge of dimensions divides an index, which then stands in both the quotient and the remainder.
@@ -49,15 +44,14 @@ def _merges(op: Op) -> bool:
     return not old <= new
 
 
-def _cost(ops: Collection[Op]) -> int:
-    computing = (op for op in ops if not op.operator.is_view)
-    return sum(_COSTS.get(op.name.removeprefix("prim."), _EXPENSIVE) for op in computing)
+def values_to_store(kernel: Kernel, ops: Sequence[Op], machine: Machine) -> set[SSAValue]:
+    shape_env, target = kernel.shape_env, targets.target(str(kernel.target))
+    costs = {op: target.cost(op) for op in ops}
 
+    def cost_of(ops: Collection[Op]) -> int:
+        return sum(map(costs.__getitem__, ops))
 
-def values_to_store(
-    ops: Sequence[Op], results: Collection[SSAValue], shape_env: ShapeEnv, machine: Machine
-) -> set[SSAValue]:
-    stored = {*results, *(op.results[0] for op in ops if is_looped_reduction(op))}
+    stored = {*kernel.results, *(op.results[0] for op in ops if is_looped_reduction(op))}
     # For each value: the ops that computing it takes, and how many reductions come before it.
     inlined: defaultdict[SSAValue, set[Op]] = defaultdict(set)
     stage: defaultdict[SSAValue, int] = defaultdict(int)
@@ -70,11 +64,11 @@ def values_to_store(
         if op.operator in (prim.broadcast, prim.gather):
             source = op.operands[0]
             repeats = shape_env.hint(op.values[0].numel) > shape_env.hint(op.arguments[0].numel)
-            if repeats and _cost(inlined[source]) >= machine.stored_if_repeated:
+            if repeats and cost_of(inlined[source]) >= machine.stored_if_repeated:
                 stored.add(source)
         # Eager finds a bad index or divisor also in the elements that go unread.
         reads_a_part = op.operator in (prim.slice, prim.gather)
-        if reads_a_part and any(map(prim.can_fail, inlined[op.operands[0]])):
+        if reads_a_part and any(map(may_fail, inlined[op.operands[0]])):
             stored.add(op.operands[0])
         computed = [x for x in op.operands if x not in stored]
         inlined[value] = {op}.union(*(inlined[x] for x in computed))
@@ -90,7 +84,7 @@ def values_to_store(
     readers: defaultdict[SSAValue, set[Hashable]] = defaultdict(set)
     for op in reversed(ops):
         (value,) = op.results
-        copies, cost = len(readers[value]), _cost(inlined[value])
+        copies, cost = len(readers[value]), cost_of(inlined[value])
         max_copies = 1 if cost >= machine.stored_if_shared else _MAX_COPIES
         if cost and copies > max_copies and not op.operator.is_view:
             stored.add(value)

@@ -30,7 +30,7 @@ class Work:
         self.tasks: list[Task] = []
 
         ops = list(filter(prim.kind_of, functions.ops_of(block)))
-        wanted = values_to_store(ops, yielded, shape_env, machine)
+        wanted = values_to_store(kernel, ops, machine)
         pairs = list(zip(yielded, self.results, strict=True))
         # A value that is yielded twice lives in the first of its results.
         homes = dict(reversed(pairs))

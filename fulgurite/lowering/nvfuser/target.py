@@ -31,21 +31,29 @@ def _import_failure() -> str | None:
     return None
 
 
+def _unsupported(op: Op) -> str | None:
+    for type in (*op.operand_types, *op.result_types):
+        if isinstance(type, TensorType) and type.dtype not in nvfuser.DATA_TYPES:
+            return f"nvFuser has no {ENUM_NAMES[type.dtype]} tensors"
+        if isinstance(type, TensorType) and len(type.shape) > _MAX_DIMENSIONS:
+            return f"nvFuser takes at most {_MAX_DIMENSIONS} dimensions"
+    return None
+
+
 class NvFuser(Target):
     name = "nvfuser"
     device_type = "cuda"
+    priority = 2
     passes = (KernelPass("convert-to-nvfuser", convert),)
 
     def missing(self) -> str | None:
         return _import_failure()
 
-    def refusal(self, op: Op) -> str | None:
-        for type in (*op.operand_types, *op.result_types):
-            if isinstance(type, TensorType) and type.dtype not in nvfuser.DATA_TYPES:
-                return f"nvFuser has no {ENUM_NAMES[type.dtype]} tensors"
-            if isinstance(type, TensorType) and len(type.shape) > _MAX_DIMENSIONS:
-                return f"nvFuser takes at most {_MAX_DIMENSIONS} dimensions"
-        return None
+    def can_fuse(self, op: Op) -> bool:
+        return _unsupported(op) is None
+
+    def why_not(self, op: Op) -> str:
+        return str(_unsupported(op))
 
     def longest_row(self, device: torch.device) -> int:
         return longest_row(device)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from fulgurite.dialects.fusion import Kernel
-from fulgurite.ir.op import Op
 from fulgurite.lowering.loops import cleanup
 from fulgurite.lowering.loops.convert import convert
 from fulgurite.lowering.triton import barriers, programs, reductions, tiling
@@ -41,6 +40,7 @@ def _obstacle() -> str | None:
 class Triton(Target):
     name = "triton"
     device_type = "cuda"
+    priority = 1
     passes = (
         KernelPass("convert-to-loops", lambda kernel: convert(kernel, GPU)),
         KernelPass("tile", tiling.tile),
@@ -53,9 +53,6 @@ class Triton(Target):
 
     def missing(self) -> str | None:
         return _obstacle()
-
-    def refusal(self, op: Op) -> str | None:
-        return None
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return script([plan(kernel, f"_{number}") for number, kernel in enumerate(kernels)])

@@ -1,16 +1,18 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 
+from fulgurite import targets
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import boundary, outlining
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.contracts import Property
+from fulgurite.ir.interfaces import cost
 from fulgurite.ir.op import Op, module_of, producer
 from fulgurite.ir.remarks import remark
 from fulgurite.ir.shape_env import ShapeEnv
@@ -28,11 +30,14 @@ def _unfused(module: ModuleOp) -> Op | None:
 class Fuse(ModulePass):
     """Group `prim` ops without `grad` into `fusion.region` ops.
 
-    Views at the edge of a region stay outside, where they cost nothing.
+    Views at the edge of a region stay outside, where they cost nothing. With `target` (a name, or
+    `auto`), so does each op that the target cannot fuse.
     """
 
     name = "fuse"
     establishes = Property("every op that a kernel can compute is in a fusion.region", _unfused)
+
+    target: str | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         outlining.inline(op, keep_calls=True)
@@ -41,13 +46,29 @@ class Fuse(ModulePass):
                 functions.erase_dead_ops(func.body.block)
                 # A kernel may evaluate an op twice, also in a pipeline without `rematerialize`.
                 pin_compared_values([func.body.block])
-                _Rebuild(func).run()
+                self._mark_unsupported(func)
+                _Rebuild(func, self._cost).run()
                 for left in functions.body(func):
                     if prim.kind_of(left) not in (None, prim.Kind.VIEW):
                         remark(left, _why_left(left), unfused=True)
 
+    def _target_for(self, op: Op) -> targets.Target | None:
+        target = None if self.target is None else targets.choose(self.target, op.values[0].device)
+        return None if isinstance(target, str) else target
+
+    def _cost(self, op: Op) -> int:
+        return target.cost(op) if (target := self._target_for(op)) else cost(op)
+
+    def _mark_unsupported(self, func: FuncOp) -> None:
+        for op in filter(prim.kind_of, functions.body(func)):
+            op.attributes.pop(fusion.REFUSAL, None)
+            if (target := self._target_for(op)) and not target.can_fuse(op):
+                op.attributes[fusion.REFUSAL] = StringAttr(target.why_not(op))
+
 
 def _why_left(op: Op) -> str:
+    if isinstance(refusal := op.attributes.get(fusion.REFUSAL), StringAttr):
+        return refusal.data
     tensors = [x for x in map(Value, (*op.operands, *op.results)) if x.is_tensor]
     if any(x.grad for x in tensors):
         return "a kernel has no gradient: run autodiff before fuse"
@@ -59,9 +80,9 @@ def _why_left(op: Op) -> str:
 class _Rebuild:
     """Writes a function again, one group after another."""
 
-    def __init__(self, func: FuncOp) -> None:
+    def __init__(self, func: FuncOp, cost: Callable[[Op], int]) -> None:
         self._func, old = func, func.body.block
-        self._partition, self._shape_env = Partition(old), ShapeEnv(module_of(func))
+        self._partition, self._shape_env = Partition(old, cost), ShapeEnv(module_of(func))
         self._block = Block(arg_types=old.arg_types)
         self._outside: dict[SSAValue, SSAValue] = dict(zip(old.args, self._block.args, strict=True))
         self._epilogue: Operation | None = None

@@ -2,12 +2,12 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 from xdsl.ir import Block, Operation, SSAValue
 
-from fulgurite.dialects import prim
+from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import scalars
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import functions
@@ -25,7 +25,8 @@ _MAX_REPEATED = 10
 
 def _is_plain_prim(op: Operation) -> bool:
     tensors = (t for t in (*op.operand_types, *op.result_types) if isinstance(t, TensorType))
-    return prim.kind_of(op) is not None and not any(t.grad or 0 in t.shape for t in tensors)
+    is_taken = prim.kind_of(op) is not None and fusion.REFUSAL not in op.attributes
+    return is_taken and not any(t.grad or 0 in t.shape for t in tensors)
 
 
 def _only_widens(op: Op) -> bool:
@@ -120,12 +121,12 @@ class Partition:
     A group stays convex: no path leaves it and comes back.
     """
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, cost: Callable[[Op], int] = cost) -> None:
         self.group_of: dict[Operation, Group] = {}
         self._positions = {op: index for index, op in enumerate(block.ops) if not is_free(op)}
         self._form_groups()
         self._join_scalar_only()
-        self.repeatable = _repeatable(block)
+        self.repeatable = _repeatable(block, cost)
         # The values that some other group reads, and that therefore have to be in memory.
         self.escaping = set(self._read_across_groups())
 
@@ -204,18 +205,15 @@ class Partition:
         return ordered
 
 
-def _is_simple(op: Op) -> bool:
-    return prim.kind_of(op) is prim.Kind.POINTWISE and cost(op) <= 1
-
-
-def _repeatable(block: Block) -> set[Operation | Block]:
+def _repeatable(block: Block, cost: Callable[[Op], int]) -> set[Operation | Block]:
     """The ops that are quicker to repeat in each kernel than to pass through memory.
 
     Each is a few simple steps away from the block's arguments, only one of which is large.
     """
     fan_ins: dict[Operation | Block, set[SSAValue]] = {}
     for op in functions.ops_of(block):
-        if is_free(op) or not _is_plain_prim(op) or not _is_simple(op):
+        is_simple = prim.kind_of(op) is prim.Kind.POINTWISE and cost(op) <= 1
+        if not is_simple or is_free(op) or not _is_plain_prim(op):
             continue
         read = [source for operand in op.operands for source in sources(operand)]
         if all(x.owner is block or x.owner in fan_ins for x in read):

@@ -9,7 +9,7 @@ from lowering.nvfuser.checks import PIPELINE
 from lowering.nvfuser.prim_cases import PRIM_CASES, Input, case
 
 import fulgurite
-from fulgurite import ir_opt
+from fulgurite import ir_opt, targets
 from fulgurite.dialects import fusion, prim
 from fulgurite.ir import functions
 from fulgurite.ir.value import OPERATORS
@@ -34,8 +34,8 @@ def test_every_prim_has_a_case():
     ],
 )
 def test_refusal_names_the_obstacle(x, reason):
-    (op,) = functions.ops_of(case(prim.neg, x).kernel(TARGET).body)
-    assert reason in TARGET.refusal(op)
+    (op,) = functions.ops_of(case(prim.neg, x).kernel(targets.target("c")).body)
+    assert not TARGET.can_fuse(op) and reason in TARGET.why_not(op)
 
 
 def test_refused_ops_are_left_to_aten():
