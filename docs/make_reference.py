@@ -8,6 +8,7 @@ from pathlib import Path
 
 import fulgurite
 from fulgurite import dialects
+from fulgurite.dialects import loop, nvfuser
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.ir import literals, sizes, types
@@ -72,9 +73,27 @@ def _ops() -> Iterator[str]:
                 rows.append(f"| `{_signature(operator)}` | {rule} | {_cell(meaning)} |")
         yield f"### `{dialect}`"
         yield "\n".join(rows)
+    yield from _low_dialects()
     yield "### ATen ops that `decompose` rewrites"
     short = (name.removeprefix("torch.aten.").removesuffix(".default") for name in DECOMPOSITIONS)
     yield _listed(sorted(short))
+
+
+def _low_dialects() -> Iterator[str]:
+    others = {
+        "loop": "Each pointwise `prim` op has a twin, such as `loop.add`, on numbers and tiles.",
+        "nvfuser": "These call the function of `fd.ops` that has their name:\n"
+        + _listed(sorted(f"nvfuser.{name}" for name in nvfuser.OPS)),
+    }
+    defined = {"loop": (loop.types.ValueType, loop.types.BufferType), "nvfuser": (nvfuser.ValType,)}
+    for dialect, rest in others.items():
+        yield from (f"### `{dialect}`", "Unstable. [Kernels and targets](kernels.md) has examples.")
+        yield from map(_prose, defined[dialect])
+        rows = ["| Op | Meaning |", "|---|---|"]
+        for name, operator in sorted(OPERATORS.items()):
+            if name.startswith(f"{dialect}.") and operator.description:
+                rows.append(f"| `{_signature(operator)}` | {_cell(operator.description)} |")
+        yield from ("\n".join(rows), rest)
 
 
 def _passes() -> Iterator[str]:

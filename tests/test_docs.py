@@ -29,7 +29,7 @@ def assert_shows(shown, output):
     assert re.search(r"[\s\S]*?".join(lines), output), f"{shown}\nis not in\n{output}"
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "extending.md"])
+@pytest.mark.parametrize("page", ["tutorial.md", "extending.md", "kernels.md"])
 def test_page_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
