@@ -13,6 +13,7 @@ from xdsl.ir import Operation
 
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.prim import elementwise
 from fulgurite.dialects.text import format_module
 from fulgurite.ir import interfaces
 from fulgurite.ir.errors import InvalidIR
@@ -154,8 +155,13 @@ def successor(name: str, kernel: Kernel) -> Target | None:
 
 def unsupported(target: Target, ops: Iterable[Operation]) -> str | None:
     """Why a target cannot fuse one of the `prim` ops among `ops`, if it cannot."""
-    prims = (op for op in ops if isinstance(op, Op) and prim.kind_of(op))
-    return next((target.why_not(op) for op in prims if not target.can_fuse(op)), None)
+    for op in (op for op in ops if isinstance(op, Op) and prim.kind_of(op)):
+        if not elementwise.lacks_spelling(op.operator, target.name):
+            if not target.can_fuse(op):
+                return target.why_not(op)
+        elif getattr(op.operator, "expansion", None) is None:
+            return f"{op.name} has no spelling for {target.name}, and no expansion"
+    return None
 
 
 def remaining_passes(kernel: Kernel) -> Sequence[KernelPass]:
@@ -190,6 +196,7 @@ def retargeted(kernel: Kernel, name: str) -> Kernel:
     copy = kernel.copy()
     copy.op.attributes[fusion.TARGET] = StringAttr(name)
     copy.op.attributes.pop(fusion.STAGE, None)
+    elementwise.expand(copy.body, name)
     return run_passes(copy, target(name).passes)
 
 

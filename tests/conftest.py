@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from fulgurite.capture import replays
+from fulgurite.dialects.prim import elementwise
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.frontend.dynamo import Frontend
 from fulgurite.ir.operator import GRADIENTS
+from fulgurite.ir.value import OPERATORS
 from fulgurite.pipelines import registry
 
 
@@ -40,6 +42,8 @@ def _forget_extensions():
         mock.patch.dict(registry.ADDED),
     ):
         yield
+    for added in elementwise.ADDED:
+        OPERATORS.pop(added.name, None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """The docs and examples run as they are written."""
 
 import re
-import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -50,8 +50,10 @@ def test_page_runs(page, tmp_path, monkeypatch, capsys):
 
 
 def test_reference_is_current():
-    made = runpy.run_path(str(ROOT / "docs/make_reference.py"))
-    assert made["PATH"].read_text() == made["reference"](), "run: python docs/make_reference.py"
+    """In a process of its own, since other tests define ops."""
+    check = "import make_reference as m; assert m.PATH.read_text('utf-8') == m.reference()"
+    done = subprocess.run([sys.executable, "-c", check], cwd=ROOT / "docs", check=False)
+    assert done.returncode == 0, "run: python docs/make_reference.py"
 
 
 def test_every_option_of_ir_opt_is_documented():

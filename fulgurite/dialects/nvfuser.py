@@ -12,6 +12,7 @@ from xdsl.printer import Printer
 
 from fulgurite.dialects import fusion, low
 from fulgurite.dialects.low import Extent, Kind, LowOp, LowOperator
+from fulgurite.dialects.prim.elementwise import LISTENERS, Pointwise
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import require
 from fulgurite.ir.literals import ENUM_NAMES
@@ -274,3 +275,12 @@ _RULES = {
 OPS: dict[str, LowOperator] = {
     name: low.define(f"nvfuser.{name}", pure=True)(rule) for name, rule in _RULES.items()
 }
+
+
+@LISTENERS.append
+def _(added: Pointwise) -> None:
+    if (name := (added.spellings or {}).get("nvfuser")) and name not in OPS:
+        if not name.isidentifier() or len(added.parameters) > 2:
+            raise ValueError("for nvfuser, name a function of fd.ops with one or two operands")
+        rule = _unary if len(added.parameters) == 1 else _binary
+        OPS[name] = low.define(f"nvfuser.{name}", pure=True)(rule)

@@ -46,9 +46,13 @@ class IndexMap(tuple[Axis, ...]):
 
     def position(self, index: Sequence[Any], zero: Any = 0) -> tuple[Any, ...]:
         """The indices may be of any type that has `+` and `*`, and whose 0 is `zero`."""
-        return tuple(
-            (zero if dim is None else index[dim] * step) + start for dim, step, start in self
-        )
+
+        def along(dim: int | None, step: Size, start: Size) -> Any:
+            if dim is None:
+                return zero + start
+            return index[dim] if (step, start) == (1, 0) else index[dim] * step + start
+
+        return tuple(along(*axis) for axis in self)
 
     def strides(self, of_operand: Sequence[Size], rank: int) -> tuple[Size, ...]:
         steps = {dim: step * of_operand[at] for at, (dim, step, _) in enumerate(self)}

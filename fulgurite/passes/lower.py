@@ -8,6 +8,7 @@ from xdsl.passes import ModulePass
 
 from fulgurite import targets
 from fulgurite.dialects import fusion
+from fulgurite.dialects.prim import elementwise
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import functions
 from fulgurite.ir.contracts import Property
@@ -32,6 +33,8 @@ def _outline(module: ModuleOp, wanted: str) -> None:
                 call.attributes[fusion.TARGET] = StringAttr(target.name)
     for region in regions:
         target = targets.choose(wanted, region.values[0].device)
+        if not isinstance(target, str):
+            elementwise.expand(region.regions[0].block, target.name)
         ops = region.regions[0].block.ops
         refusal = target if isinstance(target, str) else targets.unsupported(target, ops)
         region.attributes.pop(fusion.REFUSAL, None)

@@ -114,7 +114,7 @@ def test_mask_that_only_ruled_out_the_fused_kernels_is_dropped(dtype, least, is_
 
 @pytest.mark.cuda
 def test_recovered_kernel_keeps_dropout_and_the_precision_that_was_asked_for():
-    x = torch.ones(3, 2, 16, 4, 8, device="cuda", dtype=torch.bfloat16)
+    x = torch.ones(3, 2, 16, 4, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     program = compile(with_a_mask_of_rows(0, dropout_p=0.5))
     y = program(x, torch.float32).float()
     assert y.std() > 0.1 and abs(y.mean() - 1) < 0.1

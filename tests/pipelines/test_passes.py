@@ -242,13 +242,14 @@ def test_a_rewrite_sees_every_function_and_region():
     assert (names.count("prim.neg"), names.count("prim.mul")) == (0, 2)
 
 
-def test_a_region_that_a_rewrite_has_emptied_still_runs():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_region_that_a_rewrite_has_emptied_still_runs(device):
     @fulgurite.rewrite(prim.neg, keeps_values=True)
     def cancel(op, x):
         source = fulgurite.producer(x)
         return source.arguments[0] if source and source.operator is prim.neg else None
 
-    x = torch.randn(4)
+    x = torch.randn(4, device=device)
     program = fulgurite.lower(lambda x: x.neg().neg()).run_passes(
         ["decompose,fuse", cancel, "lower"]
     )

@@ -14,6 +14,7 @@ from fulgurite.dialects.loop.indices import LoopOp
 from fulgurite.dialects.loop.memory import TEST, Mask
 from fulgurite.dialects.loop.types import ValueType, common_shape, dtype_of, shape_of, value_type
 from fulgurite.dialects.low import LowOp, LowOperator
+from fulgurite.dialects.prim.elementwise import LISTENERS
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import require
 from fulgurite.ir.types import tensor_type
@@ -134,6 +135,7 @@ def pointwise(name: str) -> LowOperator:
     return operator
 
 
+LISTENERS.append(lambda added: pointwise(added.name.removeprefix("prim.")))
 for _prim in list(OPERATORS.values()):
     if isinstance(_prim, prim.Pointwise):
         pointwise(_prim.name.removeprefix("prim."))

@@ -1,11 +1,12 @@
 """How an op on one element at a time is defined. An operand is a tensor or a scalar."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
+from xdsl.ir import Block
 
 from fulgurite.dialects.prim.base import (
     FLOATS,
@@ -20,8 +21,9 @@ from fulgurite.dialects.prim.creation import full, full_like
 from fulgurite.dialects.prim.views import broadcast_to, common_shape
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.interfaces import fold, made_by
-from fulgurite.ir.op import Op, Parameter
-from fulgurite.ir.operator import Rule, gradient
+from fulgurite.ir.op import Op, Parameter, module_of
+from fulgurite.ir.operator import Operator, Rule, gradient
+from fulgurite.ir.rewrite import Rewriter
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import OPERATORS, Operand, Value, is_tensor
 
@@ -45,6 +47,12 @@ class Pointwise(Prim):
             shape = common_shape(shapes)
             operands = tuple(broadcast_to(x, shape) if is_tensor(x) else x for x in operands)
         return self.emit(operands).values[0]
+
+
+# What `pointwise_op` has defined.
+ADDED: list[Pointwise] = []
+# The dialects below `prim` are told of each op that is added, to define their own for it.
+LISTENERS: list[Callable[[Pointwise], object]] = []
 
 
 def common_type(operands: tuple[Any, ...], dtypes: Collection[torch.dtype]) -> TensorType:
@@ -127,24 +135,38 @@ def pointwise_op(
     **options: Any,
 ) -> Pointwise:
     """Add `prim.<name>`, which no target's table has. `options` are those of `define`."""
-    known = OPERATORS.get(f"prim.{name}")
-    is_built_in = known is not None and getattr(known, "spellings", None) is None
-    if is_built_in or not re.fullmatch(r"[a-z]\w*", name, re.ASCII):
-        raise ValueError(f"name the op by a word that no built-in prim has, not {name!r}")
+    is_taken = f"prim.{name}" in OPERATORS or f"loop.{name}" in OPERATORS
+    is_redefined = any(added.name == f"prim.{name}" for added in ADDED)
+    if (is_taken and not is_redefined) or not re.fullmatch(r"[a-z]\w*", name, re.ASCII):
+        raise ValueError(f"name the op by a word that no built-in op has, not {name!r}")
     if not spellings and expansion is None:
         raise ValueError(f"prim.{name} needs an expansion in other prims, or spellings")
-    return define(name, doc, impl, vjp, spellings=spellings or {}, expansion=expansion, **options)
+    prim = define(name, doc, impl, vjp, spellings=spellings or {}, expansion=expansion, **options)
+    ADDED.append(prim)
+    for listener in LISTENERS:
+        listener(prim)
+    return prim
 
 
-def expand(op: Op, *operands: Operand) -> Value:
-    """A pattern that replaces an op by its expansion."""
-    assert isinstance(op.operator, Pointwise) and op.operator.expansion is not None
-    return op.operator.expansion(*_as_tensors(operands))
+def lacks_spelling(operator: Operator, target: str) -> bool:
+    spellings = getattr(operator, "spellings", None)
+    return spellings is not None and target not in spellings
 
 
-def spelling(name: str, target: str) -> str:
-    """For a target's printer, whose own table lacks `prim.<name>`."""
-    return OPERATORS[f"prim.{name}"].spellings[target]
+def expand(body: Block, target: str) -> None:
+    """Replace each op that has no spelling for a target by its expansion, if it has one."""
+
+    def expansion(op: Any, *operands: Operand) -> Value:
+        return op.operator.expansion(*_as_tensors(operands))
+
+    lacking = [added for added in ADDED if added.expansion and lacks_spelling(added, target)]
+    if lacking and body.last_op is not None:
+        Rewriter(module_of(body.last_op), dict.fromkeys(lacking, (expansion,))).settle(body)
+
+
+def spelling(name: str, target: str) -> str | None:
+    """For a target whose own table lacks `prim.<name>`."""
+    return (getattr(OPERATORS.get(f"prim.{name}"), "spellings", None) or {}).get(target)
 
 
 def _as_tensors(operands: Sequence[Operand]) -> list[Any]:

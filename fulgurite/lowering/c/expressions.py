@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from fulgurite.dialects.prim.base import HALVES
+from fulgurite.dialects.prim.elementwise import spelling
 from fulgurite.ir.literals import ENUM_NAMES
 
 # In memory.
@@ -71,9 +72,15 @@ TEMPLATES: Mapping[torch.dtype, Mapping[str, str]] = {
 }
 
 
+def template(op: str, dtype: torch.dtype) -> str | None:
+    return TEMPLATES.get(dtype, {}).get(op) or spelling(op, "c")
+
+
 def apply(op: str, dtype: torch.dtype, *operands: str) -> str:
     """`operands` must be names, or need no parentheses for another reason."""
-    return TEMPLATES[dtype][op].format(*operands, f="f" if dtype == torch.float32 else "")
+    return (template(op, dtype) or TEMPLATES[dtype][op]).format(
+        *operands, f="f" if dtype == torch.float32 else ""
+    )
 
 
 def convert(operand: str, source: torch.dtype, target: torch.dtype) -> str:

@@ -15,7 +15,7 @@ from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import SCALAR_DTYPES
 from fulgurite.lowering.c import expressions
 from fulgurite.lowering.c.accumulators import Accumulator
-from fulgurite.lowering.c.expressions import STORAGE_TYPES, TEMPLATES, TYPES
+from fulgurite.lowering.c.expressions import STORAGE_TYPES, TYPES, template
 from fulgurite.lowering.loops.source import Source
 
 
@@ -186,7 +186,7 @@ class Statements(Source):
             case "loop.cast":
                 return expressions.convert(operands[0], dtype_of(op.operands[0]), dtype)
         name = op.name.removeprefix("loop.")
-        if name not in TEMPLATES.get(dtype, ()):
+        if not template(name, dtype):
             raise low.unsupported(op, "this op")
         return expressions.apply(name, dtype, *operands)
 

@@ -21,7 +21,7 @@ from fulgurite.lowering.nvfuser.builder import Builder, Operand, Tensor
 from fulgurite.lowering.nvfuser.groups import Group, Output, elements_of, is_linear
 from fulgurite.lowering.nvfuser.loads import Loads
 from fulgurite.lowering.nvfuser.plan import ROW_OF_A_BLOCK, Plan, plan
-from fulgurite.lowering.nvfuser.table import LOWERINGS
+from fulgurite.lowering.nvfuser.table import lowering
 from fulgurite.lowering.nvfuser.views import View
 
 # nvFuser gives a sum of fewer elements than this to one block anyway.
@@ -95,7 +95,7 @@ class _Translation:
             return typing.cast(Operand, converted(operands[0], dtype))
         if not any(isinstance(x, Tensor) for x in operands):
             operands[-1] = fd.tensor(operands[-1], unmasked[-1].dtype)
-        return LOWERINGS[op](fd, dtype, *operands)
+        return lowering(op)(fd, dtype, *operands)
 
     def _result(self, output: Output) -> Tensor:
         x = self._fd.tensor(self._values[output.value], output.value.dtype)

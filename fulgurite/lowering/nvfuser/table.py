@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from fulgurite.dialects.nvfuser import BINARY_PRIMS, UNARY_PRIMS
+from fulgurite.dialects.prim.elementwise import spelling
 from fulgurite.lowering.nvfuser import arithmetic
 from fulgurite.lowering.nvfuser.arithmetic import Lowering, pointwise, wrapping
 
@@ -25,3 +26,8 @@ LOWERINGS: Mapping[str, Lowering] = {
     "uniform": arithmetic.uniform,
     "cast": lambda fd, dtype, x: fd.cast(x, dtype),
 }
+
+
+def lowering(name: str) -> Lowering:
+    spelled = spelling(name, "nvfuser")
+    return LOWERINGS[name] if spelled is None else pointwise(spelled)

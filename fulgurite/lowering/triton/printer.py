@@ -15,7 +15,7 @@ from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand
 from fulgurite.lowering.loops.source import Source
 from fulgurite.lowering.triton import table
-from fulgurite.lowering.triton.table import SIGNATURES, TEMPLATES, TYPES
+from fulgurite.lowering.triton.table import SIGNATURES, TYPES, template
 
 # Indices of 32 bits serve below this. The margin is for tiles that reach past the end.
 NARROW_LIMIT = 2**31 - 2**24
@@ -177,7 +177,7 @@ class Printer(Source):
                 return (
                     f"tl.reduce({operands[0]}, {int(dim)}, {COMBINERS[reduction]}, keep_dims=True)"
                 )
-        if (name := op.name.removeprefix("loop.")) not in TEMPLATES.get(dtype, ()):
+        if not template(name := op.name.removeprefix("loop."), dtype):
             raise low.unsupported(op, "this op in a program")
         return table.apply(name, dtype, *operands)
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import torch
 
 from fulgurite.dialects.prim.base import HALVES, INTEGERS, STORED, scalar_as_tensor
+from fulgurite.dialects.prim.elementwise import spelling
 
 TYPES: Mapping[torch.dtype, str] = {
     **{dtype: str(dtype).replace("torch.", "tl.") for dtype in STORED},
@@ -77,9 +78,13 @@ TEMPLATES: Mapping[torch.dtype, Mapping[str, str]] = {
 }
 
 
+def template(op: str, dtype: torch.dtype) -> str | None:
+    return TEMPLATES.get(dtype, {}).get(op) or spelling(op, "triton")
+
+
 def apply(op: str, dtype: torch.dtype, *operands: str) -> str:
     """`operands` must be names, or need no parentheses for another reason."""
-    return TEMPLATES[dtype][op].format(*operands, type=TYPES[dtype])
+    return (template(op, dtype) or TEMPLATES[dtype][op]).format(*operands, type=TYPES[dtype])
 
 
 def convert(operand: str, source: torch.dtype, target: torch.dtype) -> str:
