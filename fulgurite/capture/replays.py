@@ -5,6 +5,7 @@ be in eager. So fused draws are for a call that computes its own gradient and sh
 second run, and for the replay of such a call.
 """
 
+import contextlib
 import threading
 from typing import Any
 
@@ -89,5 +90,6 @@ def _may_change(op: Op) -> bool:
 
 
 def _present_state(device: torch.device) -> tuple[torch.device, int]:
-    with internals.without_dispatch_modes():
+    is_watched = internals.dispatch_modes_active()  # Setting modes aside is slow.
+    with internals.without_dispatch_modes() if is_watched else contextlib.nullcontext():
         return device, hash(state_of(device).numpy().tobytes())

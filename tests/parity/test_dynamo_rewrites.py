@@ -56,7 +56,12 @@ def test_dtype_none_leaves_a_numpy_scalar_its_own(compile, device):
 def test_limits_of_numpys_types_stay_in_the_graph(compile, device):
     def f(x):
         eps = np.finfo(np.float32).eps
-        return x * np.iinfo(np.int8).max + np.finfo(float).eps, eps, np.finfo("half").max * 1
+        return (
+            x * np.iinfo(np.int8).max + np.finfo(float).eps,
+            eps,
+            np.finfo("half").max * 1,
+            np.iinfo(int).bits,
+        )
 
     return (f := compile(f))(torch.ones(2, device=device)), graph_breaks(f)
 

@@ -1,11 +1,12 @@
 """Values near the ends of a dtype's range, and Python's numbers, which have other ends."""
 
 import math
+import os
 
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import DEVICES, parity, raised
+from parity.harness import DEVICES, parity, raised, torch_before
 
 import fulgurite
 
@@ -104,6 +105,8 @@ def test_norms_of_numbers_whose_squares_overflow(compile, device):
 @parity
 def test_gradient_of_an_activation_at_nan(compile, device, activation):
     # CUDA's kernels agree with the CPU's scalar code, which the simulator runs on small tensors.
+    if device == "cuda" and "VIRTUAL_GPU_BUILD" in os.environ and not torch_before("2.14"):
+        pytest.skip("the simulator's eager has no scalar code any more")
     f, seen = compile(lambda x: activation(x), dynamic=False), []
     for count in (1, 32) if device == "cpu" else (1,):
         x = torch.tensor([math.nan, 0.5] * count, device=device, requires_grad=True)

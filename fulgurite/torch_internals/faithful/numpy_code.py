@@ -29,10 +29,19 @@ from fulgurite.torch_internals.faithful.patching import (
     leave_to_eager,
 )
 
+
+class _IntegerLimits:
+    """An `iinfo` with plain attributes, since later releases of Dynamo break at its properties."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.original = info = np.iinfo(dtype)
+        vars(self).update(vars(info), min=info.min, max=info.max)
+
+
 _SCALARS = (np.float64, np.float32, np.float16, np.int64, np.int32, np.bool_)
-_CONSTANTS = (*_SCALARS, np.finfo, np.iinfo)
+_CONSTANTS = (*_SCALARS, np.finfo, _IntegerLimits)
 # With the ufuncs, these are functions of their arguments alone.
-_PURE = (*_CONSTANTS, np.prod, np.sum, np.mean, np.max, np.min, np.round, np.clip)
+_PURE = (*_CONSTANTS, np.iinfo, np.prod, np.sum, np.mean, np.max, np.min, np.round, np.clip)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _OPERATORS = {
     getattr(operator, name)
@@ -87,7 +96,7 @@ def _fold(function: Any, args: Any, tx: Any) -> Any:
     values = [_constant(x, tx) for x in args]
     try:
         with np.errstate(all="raise"):
-            result = function(*values)
+            result = (_IntegerLimits if function is np.iinfo else function)(*values)
     except (ArithmeticError, TypeError, ValueError):  # Eager warns or raises.
         return _refuse()
     return ConstantVariable.create(result) if type(result) in _CONSTANTS else _refuse()
@@ -133,7 +142,8 @@ def _keep_scalar(initialize: Any, constant: Any, value: Any, **kwargs: Any) -> N
 def _load(reconstruct: Any, constant: Any, codegen: Any) -> None:
     if type(constant.value) not in _CONSTANTS:
         return reconstruct(constant, codegen)
-    return codegen.append_output(codegen.create_load_const_unchecked(constant.value))
+    value = getattr(constant.value, "original", constant.value)
+    return codegen.append_output(codegen.create_load_const_unchecked(value))
 
 
 def _as_operand(as_proxy: Any, constant: Any) -> Any:

@@ -31,7 +31,8 @@ def _static(*scalars: Any) -> None:
 
 def _in_vectors(x: Value) -> bool:
     """Whether eager uses the CPU's vector code, which at a NaN differs from its other kernels."""
-    is_tiny = isinstance(x.numel, int) and x.numel < 16
+    # Older releases take scalar code for less than two vectors.
+    is_tiny = torch.__version__ < "2.14" and isinstance(x.numel, int) and x.numel < 16
     return x.device.type == "cpu" and not is_tiny
 
 
