@@ -1,9 +1,12 @@
+import pytest
+import torch
 from lowering.nvfuser.checks import checked_call
+from lowering.nvfuser.generated_regions import generated_case
 from lowering.triton.cases import each_case
 
 from fulgurite.dialects import prim
 from fulgurite.ir.value import OPERATORS
-from fulgurite.lowering.c import TARGET, expressions
+from fulgurite.lowering.c import TARGET, expressions, threads
 
 
 def test_every_pointwise_prim_has_an_expression():
@@ -18,3 +21,11 @@ def test_kernel_computes_the_meaning_of_its_region(case):
     for symbols in case.symbols:
         operands = case.operands(symbols, "cpu")
         checked_call(region, kernel, symbols, operands)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_generated_kernel(seed, monkeypatch):
+    """With so little work for a thread that even these are shared."""
+    monkeypatch.setattr(threads, "PARALLEL_WORK", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    test_kernel_computes_the_meaning_of_its_region(generated_case(seed))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from lowering.nvfuser import checks
+from lowering.nvfuser.generated_regions import generated_case
 from lowering.nvfuser.prim_cases import PRIM_CASES, Input, case, s0
 from lowering.triton.cases import EXACT, TILINGS, each_case, vector
 from torch.utils._pytree import tree_map_only
@@ -36,6 +37,12 @@ def gather(size, index):
 @each_case
 def test_region(case):
     checks.check_prim_case(case, DEVICE)
+
+
+@pytest.mark.parametrize("seed", [42, 55, 58, 61, 84, 87, 97])
+def test_generated_kernel(seed):
+    """These load what they have stored, under several masks."""
+    checks.check_prim_case(generated_case(seed), DEVICE)
 
 
 @checks.each_program
