@@ -166,7 +166,10 @@ def unsupported(target: Target, ops: Iterable[Operation]) -> str | None:
 
 def remaining_passes(kernel: Kernel) -> Sequence[KernelPass]:
     """Those of its target that come after the kernel's stage."""
-    passes = target(kernel.target).passes if kernel.target else ()
+    try:
+        passes = target(kernel.target).passes if kernel.target else ()
+    except ValueError as error:
+        raise InvalidIR(str(error), location_of(kernel.op)) from error
     names = [None, *(step.name for step in passes)]
     if kernel.target and kernel.stage not in names:
         message = f"the {kernel.target} target has no pass {kernel.stage!r}"

@@ -29,7 +29,7 @@ from fulgurite.ir.verifier import format_types, verifier
 TARGET = "fusion.target"
 # On a kernel: the last of its target's passes that has run on it.
 STAGE = "fusion.stage"
-# On a region: why lowering left it without a target. On a `prim` op: why its target cannot fuse it.
+# On a region or a `prim` op: why no target takes it.
 REFUSAL = "fusion.refusal"
 # On a launch: for each result, the position of an operand whose memory it may take, or `none`.
 OVERWRITES = "fusion.overwrites"

@@ -11,13 +11,13 @@ from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
-from fulgurite.lowering.c import products, reductions, threads, tiling
+from fulgurite.lowering.c import matmuls, reductions, threads, tiling
 from fulgurite.lowering.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
 from fulgurite.lowering.c.launch import launcher
 from fulgurite.lowering.c.printer import Printed, print_kernel
 from fulgurite.lowering.loops.convert import convert
+from fulgurite.lowering.loops.description import CPU
 from fulgurite.lowering.loops.hoisting import hoist
-from fulgurite.lowering.loops.machine import CPU
 from fulgurite.lowering.loops.overwriting import overwritable
 from fulgurite.lowering.workers import Workers
 from fulgurite.runtime import pool
@@ -58,13 +58,13 @@ class CTarget(Target):
 
     def improves(self, call: Op) -> bool:
         is_large = is_library_call(call) and _result_bytes(call) >= pool.SMALLEST_BYTES
-        return is_large or products.implementation(call) is not None
+        return is_large or matmuls.implementation(call) is not None
 
     def build_call(self, call: Op) -> Callable[..., Sequence[torch.Tensor]]:
-        if (implementation := products.implementation(call)) is None:
+        if (implementation := matmuls.implementation(call)) is None:
             assert call.operator.impl is not None
             return pool.with_room_made(call.operator.impl, _result_bytes(call))
-        return functools.partial(implementation, products.multiplier(_compiler()))
+        return functools.partial(implementation, matmuls.multiplier(_compiler()))
 
 
 def _finished(printed: Printed, job: Future[ctypes.CDLL]) -> KernelFunction | KernelRefused:

@@ -7,8 +7,8 @@ import torch
 
 from fulgurite import torch_internals as internals
 from fulgurite.ir import sizes
+from fulgurite.lowering.c.function import Status
 from fulgurite.lowering.c.printer import Printed
-from fulgurite.lowering.c.statements import Status
 from fulgurite.lowering.loops.form import Buffer, Scope
 from fulgurite.runtime import pool
 from fulgurite.targets import KernelFunction

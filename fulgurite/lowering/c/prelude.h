@@ -96,7 +96,7 @@ INLINE float erf_f32(float x) {
 SORT_KEYS(f32, float, int32_t, INT32_MAX)
 SORT_KEYS(f64, double, int64_t, INT64_MAX)
 
-/* The meaning of prim.uniform. */
+/* As prim.uniform. */
 INLINE float uniform(uint64_t seed, uint64_t number) {
   uint64_t bits = seed + number * 0x9e3779b97f4a7c15u;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9u;

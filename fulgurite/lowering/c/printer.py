@@ -16,7 +16,7 @@ from fulgurite.dialects.loop.types import BufferType
 from fulgurite.dialects.low import LowOp
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.c.expressions import STORAGE_TYPES
-from fulgurite.lowering.c.statements import Statements, number_type, type_of
+from fulgurite.lowering.c.function import FunctionPrinter, number_type, type_of
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand
 from fulgurite.lowering.loops.overwriting import overwritable
 from fulgurite.lowering.loops.signature import signature
@@ -45,7 +45,9 @@ class _Printer:
         for result, positions in zip(results, overwritable(kernel), strict=True):
             for position in positions:
                 self._may_alias |= {result, arguments[position]}
-        self._entry = Statements({value: x.name for value, x in self._passed.items()}, self._spawn)
+        self._entry = FunctionPrinter(
+            {value: x.name for value, x in self._passed.items()}, self._spawn
+        )
         self._functions: list[str] = []
 
     def print(self) -> Printed:
@@ -61,7 +63,7 @@ class _Printer:
         name, entry = f"{self._name}_{len(self._functions)}", self._entry
         inside = list(low.walk(op))
         used = dict.fromkeys(x for inner in inside for x in inner.operands if x in entry.names)
-        body = Statements({x: entry.names[x] for x in used}, self._spawn, entry)
+        body = FunctionPrinter({x: entry.names[x] for x in used}, self._spawn, entry)
         thread = body.define(op.body.args[0])
         body.ops(op.body)
         parameters = [*map(self._parameter, used), *body.size_parameters]
@@ -91,7 +93,7 @@ class _Printer:
         return f"{const}{STORAGE_TYPES[loop.dtype_of(value)]} *{restrict}{name}"
 
 
-def _function(head: str, parameters: Sequence[str], body: Statements) -> str:
+def _function(head: str, parameters: Sequence[str], body: FunctionPrinter) -> str:
     lines = (
         f"{head}({', '.join(parameters)}) {{",
         "int status = 0;",

@@ -10,7 +10,7 @@ from fulgurite.ir import functions, sizes
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.accesses import WRITES, find, known_length, loops_in, privatize
 from fulgurite.lowering.loops.emitter import Emitter, loop_body, named
-from fulgurite.lowering.loops.placement import PARALLEL_WORK
+from fulgurite.lowering.loops.loop_fusion import PARALLEL_WORK
 
 
 def distribute(kernel: Kernel) -> None:

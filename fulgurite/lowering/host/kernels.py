@@ -32,7 +32,7 @@ class Launcher:
         self.op, self.target = op, fusion.target_of(op)
         self.kernel: KernelFunction = self._interpret
         # Why it runs through ATen, if it does.
-        self.refusal: str | None = _obstacle(op)
+        self.refusal: str | None = _why_unsupported(op)
         # The dtype and shape that it checks before each launch, by the operand's position.
         self._checked: dict[int, tuple[torch.dtype, Callable[..., Any]]] = {}
         self.serve(op)
@@ -113,7 +113,7 @@ def _is_vouched_for(x: Value) -> bool:
     return fusion.is_fused(owner)
 
 
-def _obstacle(op: Op) -> str | None:
+def _why_unsupported(op: Op) -> str | None:
     name, device = fusion.target_of(op), op.values[0].device
     if name is None:
         stated = op.attributes.get(fusion.REFUSAL)
@@ -132,7 +132,7 @@ def _check_overwrites(op: Op, overwritable: Sequence[Collection[int]]) -> None:
 
 def load_call(op: Op) -> Callable[..., Sequence[torch.Tensor]] | None:
     """The way in which a library call's target makes it, if it has one that can run here."""
-    if fusion.target_of(op) is None or op.values[0].grad or _obstacle(op) is not None:
+    if fusion.target_of(op) is None or op.values[0].grad or _why_unsupported(op) is not None:
         return None
     target = targets.target(str(fusion.target_of(op)))
     return target.build_call(op) if target.improves(op) else None

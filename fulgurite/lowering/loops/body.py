@@ -10,17 +10,19 @@ from fulgurite.dialects import loop
 from fulgurite.dialects.loop import Affine, value_type
 from fulgurite.ir import sizes
 from fulgurite.lowering.loops.accesses import encoded
+from fulgurite.lowering.loops.description import TargetDescription
 from fulgurite.lowering.loops.emitter import Emitter
 from fulgurite.lowering.loops.form import Scalar
-from fulgurite.lowering.loops.machine import Machine
 
 
 class Body(Emitter):
     """`values` has each buffer, scalar operand and loop variable."""
 
-    def __init__(self, block: Block, values: Mapping[Any, SSAValue], machine: Machine) -> None:
+    def __init__(
+        self, block: Block, values: Mapping[Any, SSAValue], description: TargetDescription
+    ) -> None:
         super().__init__(block)
-        self._values, self._machine = values, machine
+        self._values, self._description = values, description
         self.computed: dict[Scalar, SSAValue] = {}
 
     def compute(self, scalars: Sequence[Scalar], wanted: Iterable[Scalar]) -> None:
@@ -56,7 +58,7 @@ class Body(Emitter):
                 buffer, offset = scalar.detail
                 mask = self.all_of(operands + self._guards(offset))
                 return self.load(self._values[buffer], self.affine(offset), mask)
-            case "check" if self._machine.is_gpu and scalar.operands[1].op == "ne":
+            case "check" if self._description.is_gpu and scalar.operands[1].op == "ne":
                 return operands[0]  # It is a divisor, and eager finds a zero one only on the CPU.
             case "check" | "uniform" | "cast":
                 return self.value(getattr(loop, scalar.op), *operands, type=type)
@@ -64,7 +66,7 @@ class Body(Emitter):
 
     def _guards(self, offset: Index) -> list[SSAValue]:
         """A bad index is replaced by 0, but an empty tensor lacks that element too."""
-        chosen = (x for x in offset.atoms() if self._machine.is_gpu and isinstance(x, Computed))
+        chosen = (x for x in offset.atoms() if self._description.is_gpu and isinstance(x, Computed))
         doubtful = (x.scalar for x in chosen if not sizes.provably_le(0, x.high))
         return [self.computed[check.operands[1]] for check in doubtful]
 

@@ -21,18 +21,18 @@ from fulgurite.dialects.loop import COMBINERS
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.body import Body
+from fulgurite.lowering.loops.description import TargetDescription
 from fulgurite.lowering.loops.elements import Elements
 from fulgurite.lowering.loops.emitter import Emitter, loop_body, named
 from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, Scope, loads_in
-from fulgurite.lowering.loops.machine import Machine
-from fulgurite.lowering.loops.placement import Kind, PlannedNest, Task
+from fulgurite.lowering.loops.loop_fusion import Kind, PlannedNest, Statement
 from fulgurite.lowering.loops.work import Work
 
 _MAX_LOOPS_OVER_A_ROW = 12
 
 
-def convert(kernel: Kernel, machine: Machine) -> None:
-    kernel.implement(loop.kernel.build(body=_Conversion(kernel, machine).run()))
+def convert(kernel: Kernel, description: TargetDescription) -> None:
+    kernel.implement(loop.kernel.build(body=_Conversion(kernel, description).run()))
 
 
 @attrs.frozen
@@ -43,14 +43,14 @@ class _Span:
     column: Index
 
     def replace(self, old: Variable, new: Sequence[Variable], by: Index) -> "_Span":
-        at = self.variables.index(old)
+        index = self.variables.index(old)
         kept = [variable for variable in new if variable.extent != 1]
         column = self.column.without(old) + by * self.column.terms[old]
-        return _Span((*self.variables[:at], *kept, *self.variables[at + 1 :]), column)
+        return _Span((*self.variables[:index], *kept, *self.variables[index + 1 :]), column)
 
 
 class _Write(NamedTuple):
-    task: Task
+    statement: Statement
     offset: Index
     value: Scalar
 
@@ -64,9 +64,9 @@ class _Loop(NamedTuple):
 
 
 class _Conversion:
-    def __init__(self, kernel: Kernel, machine: Machine) -> None:
-        self._machine, self._shape_env = machine, kernel.shape_env
-        self._work = work = Work(kernel, self._shape_env, machine)
+    def __init__(self, kernel: Kernel, description: TargetDescription) -> None:
+        self._description, self._shape_env = description, kernel.shape_env
+        self._work = work = Work(kernel, self._shape_env, description)
         passed = (*work.operands, *work.results)
         self._block = Block(
             arg_types=map(loop.parameter_type, (*kernel.body.args, *kernel.results))
@@ -78,16 +78,18 @@ class _Conversion:
         self._names = itertools.count()
 
     def run(self) -> Block:
-        arranged = self._machine.placement.arranged
-        tasks = [arranged(t, self._shape_env) if t.reduction else t for t in self._work.tasks]
-        placement = self._machine.placement(tasks, self._work.stored, self._shape_env)
-        for buffer, (_, home, _) in placement.homes.items():
-            rows, private = placement.nests[home].rows, placement.readers.get(buffer) == {home}
+        arranged = self._description.loop_fusion.arranged
+        statements = [
+            arranged(t, self._shape_env) if t.reduction else t for t in self._work.statements
+        ]
+        fused = self._description.loop_fusion(statements, self._work.stored, self._shape_env)
+        for buffer, (_, home, _) in fused.homes.items():
+            rows, private = fused.nests[home].rows, fused.readers.get(buffer) == {home}
             if buffer.scope is Scope.KERNEL and private and rows != 1:
                 buffer.scope, buffer.length = Scope.ROW, sizes.quotient(buffer.length, rows)
         # Last to first, so that it is known by then whether anything loads a temporary.
-        planned = [self._plan(nest) for nest in reversed(placement.nests)][::-1]
-        self._allocate(self._block, tasks, Scope.KERNEL)
+        planned = [self._plan(nest) for nest in reversed(fused.nests)][::-1]
+        self._allocate(self._block, statements, Scope.KERNEL)
         for row, passes in planned:
             if passes:
                 Emitter(self._block).op(loop.nest, body=self._nest(row, passes))
@@ -96,24 +98,26 @@ class _Conversion:
     def _plan(self, nest: PlannedNest) -> tuple[Variable, list[list[_Loop]]]:
         """The variable of the rows, and the loops of each pass over a row."""
         row = Variable("row", nest.rows)
-        passes = [self._plan_pass(tasks, indexing.of(row)) for tasks in reversed(nest.sweeps)]
+        passes = [
+            self._plan_pass(statements, indexing.of(row)) for statements in reversed(nest.passes)
+        ]
         return row, [loops for loops in reversed(passes) if loops[0].writes]
 
-    def _plan_pass(self, tasks: Sequence[Task], row: Index) -> list[_Loop]:
+    def _plan_pass(self, statements: Sequence[Statement], row: Index) -> list[_Loop]:
         """A loop for each part of the row that a `cat` or `pad` selects."""
-        needed = [task for task in tasks if task.buffer in self._needed]
-        at_hand = {task.buffer for task in tasks if task.kind is Kind.POINTWISE}
+        needed = [statement for statement in statements if statement.buffer in self._needed]
+        at_hand = {statement.buffer for statement in statements if statement.kind is Kind.POINTWISE}
         stored = {value: each for value, each in self._work.stored.items() if each not in at_hand}
-        column = self._variable(tasks[0].width(tasks[0].split))
+        column = self._variable(statements[0].width(statements[0].split))
         waiting = [_Span((column,) if column.extent != 1 else (), indexing.of(column))]
         loops: list[_Loop] = []
         while waiting:
             span, elements = waiting.pop(0), Elements(stored)
-            positions = ((task, task.position(row, span.column)) for task in needed)
-            writes = [_Write(t, t.offset(at), t.element(elements, at)) for t, at in positions]
+            positions = ((statement, statement.position(row, span.column)) for statement in needed)
+            writes = [_Write(t, t.offset(x), t.element(elements, x)) for t, x in positions]
             may_cut = len(loops) + len(waiting) + 1 < _MAX_LOOPS_OVER_A_ROW
             refinements = self._refinements(span, elements, writes, may_cut)
-            if not self._machine.is_gpu and (finer := next(refinements, None)):
+            if not self._description.is_gpu and (finer := next(refinements, None)):
                 waiting[:0] = finer
             else:
                 loops.append(_Loop(span.variables, elements.scalars, writes))
@@ -145,49 +149,52 @@ class _Conversion:
                     span.replace(variable, (high,), indexing.of(high) + cut),
                 ]
 
-    def _allocate(self, block: Block, tasks: Sequence[Task], scope: Scope) -> None:
-        for buffer in (task.buffer for task in tasks):
+    def _allocate(self, block: Block, statements: Sequence[Statement], scope: Scope) -> None:
+        for buffer in (statement.buffer for statement in statements):
             if buffer.scope is scope and buffer in self._needed:
                 self._values[buffer] = Emitter(block).alloc((buffer.length,), buffer.dtype)
 
     def _nest(self, row: Variable, passes: Sequence[Sequence[_Loop]]) -> Block:
-        nest, tasks = Block(), [write.task for loops in passes for write in loops[0].writes]
-        is_divisible = len(passes) == 1 and all(t.kind is not Kind.WITHIN_ROWS for t in tasks)
+        nest, statements = (
+            Block(),
+            [write.statement for loops in passes for write in loops[0].writes],
+        )
+        is_divisible = len(passes) == 1 and all(t.kind is not Kind.WITHIN_ROWS for t in statements)
         is_divisible = is_divisible and all(each.variables for each in passes[0])
-        if row.extent == 1 and is_divisible and not self._machine.is_gpu:
+        if row.extent == 1 and is_divisible and not self._description.is_gpu:
             # Threads share the one long row.
             self._pass(nest, passes[0], ZERO)
             return nest
         body, self._values[row] = loop_body("row")
-        self._allocate(body, tasks, Scope.ROW)
+        self._allocate(body, statements, Scope.ROW)
         for loops in passes:
             self._pass(body, loops, indexing.of(row))
         Emitter(nest).loop(loop.parallel, row.extent, body)
         return nest
 
     def _pass(self, block: Block, loops: Sequence[_Loop], row: Index) -> None:
-        reducing = [w.task for w in loops[0].writes if w.task.kind is Kind.WITHIN_ROWS]
-        reductions = [task.reduction for task in reducing]
+        reducing = [w.statement for w in loops[0].writes if w.statement.kind is Kind.WITHIN_ROWS]
+        reductions = [statement.reduction for statement in reducing]
         parts: list[Sequence[SSAValue]] = []
         for each in loops:
             # Even a single term passes through a loop, which makes a sum of -0.0 positive.
             variables = each.variables or [self._variable(1)] * bool(reducing)
             parts.append(self._loop(block, each, variables, reductions))
-        body = Body(block, self._values, self._machine)
-        for task, *totals in zip(reducing, *parts, strict=True):
+        body = Body(block, self._values, self._description)
+        for statement, *totals in zip(reducing, *parts, strict=True):
             total = functools.reduce(
-                functools.partial(body.apply, COMBINERS[task.reduction]), totals
+                functools.partial(body.apply, COMBINERS[statement.reduction]), totals
             )
-            offset = body.affine(task.offset(task.position(row, ZERO)))
-            buffer = self._values[task.buffer]
-            body.op(loop.store, buffer, offset, body.cast(total, task.buffer.dtype))
+            offset = body.affine(statement.offset(statement.position(row, ZERO)))
+            buffer = self._values[statement.buffer]
+            body.op(loop.store, buffer, offset, body.cast(total, statement.buffer.dtype))
 
     def _loop(
         self, block: Block, planned: _Loop, variables: Sequence[Variable], reductions: list[str]
     ) -> Sequence[SSAValue]:
         """Returns a value for each reduction within the row."""
         if not variables:
-            return self._innermost(Body(block, self._values, self._machine), planned)
+            return self._innermost(Body(block, self._values, self._description), planned)
         inner, self._values[variables[0]] = loop_body()
         terms = self._loop(inner, planned, variables[1:], reductions)
         extent = variables[0].extent
@@ -198,15 +205,15 @@ class _Conversion:
         """Every load comes before the first store, so a result may overwrite an operand."""
         body.compute(planned.scalars, [write.value for write in planned.writes])
         terms: list[SSAValue] = []
-        for task, offset, scalar in planned.writes:
-            buffer, value = self._values[task.buffer], body.computed[scalar]
-            if task.reduction == "sum" and scalar.dtype.is_floating_point:
+        for statement, offset, scalar in planned.writes:
+            buffer, value = self._values[statement.buffer], body.computed[scalar]
+            if statement.reduction == "sum" and scalar.dtype.is_floating_point:
                 # Long sums then stay accurate, whatever their order.
-                value = value if self._machine.is_gpu else body.cast(value, torch.float64)
-            if task.kind is Kind.WITHIN_ROWS:
+                value = value if self._description.is_gpu else body.cast(value, torch.float64)
+            if statement.kind is Kind.WITHIN_ROWS:
                 terms.append(value)
-            elif task.kind is Kind.ACROSS_ROWS:
-                body.op(loop.accumulate, buffer, body.affine(offset), value, task.reduction)
+            elif statement.kind is Kind.ACROSS_ROWS:
+                body.op(loop.accumulate, buffer, body.affine(offset), value, statement.reduction)
             else:
                 body.op(loop.store, buffer, body.affine(offset), value)
         return terms

@@ -125,7 +125,7 @@ class Elements:
         if 0 in x.shape:
             return self._cast(self._number(0), x.dtype)
         places = [
-            [ZERO + at for at in range(size)] if dim in dims else [position[dim]]
+            [ZERO + step for step in range(size)] if dim in dims else [position[dim]]
             for dim, size in enumerate(x.shape)
         ]
         terms = [self.read(x.ssa, place, mask) for place in itertools.product(*places)]
@@ -174,25 +174,25 @@ class Elements:
         mask: Mask,
     ) -> Scalar:
         """The element of whichever part covers `position`."""
-        at, dtype = position[dim], op.values[0].dtype
+        index, dtype = position[dim], op.values[0].dtype
         starts = list(map(sizes.normalize, starts))
         possible = [
             (part, start, stop)
             for part, start, stop in zip(parts, starts, starts[1:], strict=False)
-            if start != stop and not at.is_below(start) and not at.is_at_least(stop)
+            if start != stop and not index.is_below(start) and not index.is_at_least(stop)
         ]
         chosen = None if possible else self._cast(self._number(0), dtype)
         for number, (part, start, stop) in reversed(list(enumerate(possible))):
-            early = self._is_below(at, stop) if chosen is not None else None
-            late = self._test("not", self._is_below(at, start)) if number else None
+            early = self._is_below(index, stop) if chosen is not None else None
+            late = self._test("not", self._is_below(index, start)) if number else None
             tests = _present(mask, early, late)
             inside = functools.reduce(self._both, tests) if tests else None
             if not Value(part).is_tensor:
                 element = self._scalar(part, dtype)
-            elif (wrapped := _wrapped(at + -start, sizes.normalize(stop - start))) is not None:
+            elif (wrapped := _wrapped(index + -start, sizes.normalize(stop - start))) is not None:
                 element = self.read(part, _moved(position, dim, wrapped), mask)
             else:
-                element = self.read(part, _moved(position, dim, at + -start), inside)
+                element = self.read(part, _moved(position, dim, index + -start), inside)
             if early is not None and chosen is not None:
                 element = self._make("where", dtype, early, element, chosen)
             chosen = element

@@ -1,16 +1,21 @@
 """What the printers of the `loop` dialect share."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from xdsl.ir import SSAValue
+
+from fulgurite.dialects.loop import Affine
+from fulgurite.ir.sizes import Size
 
 # The only names that a value's own can lend to source code.
 _STEMS = {"i", "row", "column", "mask", "tile", "total", "thread", "team", "program", "running"}
 
 
-class Source:
+class Source(ABC):
     """Indented lines, and a variable for each value."""
 
     def __init__(self, indent: str, beside: "Source | None" = None) -> None:
@@ -39,3 +44,18 @@ class Source:
     def define(self, value: SSAValue) -> str:
         self.names[value] = self.fresh(value.name_hint if value.name_hint in _STEMS else "x")
         return self.names[value]
+
+    def index(self, index: Affine) -> str:
+        terms = [
+            self.atom(atom) if factor == 1 else f"{self.atom(atom)} * {self.size(factor)}"
+            for atom, factor in index[1:]
+        ]
+        if index[0] != 0 or not terms:
+            terms.append(self.size(index[0]))
+        return " + ".join(terms).replace("+ -", "- ")
+
+    @abstractmethod
+    def atom(self, atom: Any) -> str: ...
+
+    @abstractmethod
+    def size(self, size: Size) -> str: ...

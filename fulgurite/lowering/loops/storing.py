@@ -1,4 +1,4 @@
-"""Which values of a region go to memory. Every other is computed again wherever it is used."""
+"""Which values of a kernel go to memory. Every other is computed again wherever it is used."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
@@ -11,7 +11,7 @@ from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir import sizes
 from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.op import Op
-from fulgurite.lowering.loops.machine import Machine
+from fulgurite.lowering.loops.description import TargetDescription
 
 _MAX_UNROLLED = 8
 # These bound the size of a loop body, and the depth of the recursion that builds it.
@@ -38,13 +38,15 @@ def _merges(op: Op) -> bool:
     if op.operator is not prim.reshape:
         return False
     old, new = (
-        {sizes.product(shape[:at]) for at in range(len(shape) + 1)}
+        {sizes.product(shape[:index]) for index in range(len(shape) + 1)}
         for shape in (op.arguments[0].shape, op.values[0].shape)
     )
     return not old <= new
 
 
-def values_to_store(kernel: Kernel, ops: Sequence[Op], machine: Machine) -> set[SSAValue]:
+def values_to_store(
+    kernel: Kernel, ops: Sequence[Op], description: TargetDescription
+) -> set[SSAValue]:
     shape_env, target = kernel.shape_env, targets.target(str(kernel.target))
     costs = {op: target.cost(op) for op in ops}
 
@@ -64,7 +66,7 @@ def values_to_store(kernel: Kernel, ops: Sequence[Op], machine: Machine) -> set[
         if op.operator in (prim.broadcast, prim.gather):
             source = op.operands[0]
             repeats = shape_env.hint(op.values[0].numel) > shape_env.hint(op.arguments[0].numel)
-            if repeats and cost_of(inlined[source]) >= machine.stored_if_repeated:
+            if repeats and cost_of(inlined[source]) >= description.stored_if_repeated:
                 stored.add(source)
         # Eager finds a bad index or divisor also in the elements that go unread.
         reads_a_part = op.operator in (prim.slice, prim.gather)
@@ -85,7 +87,7 @@ def values_to_store(kernel: Kernel, ops: Sequence[Op], machine: Machine) -> set[
     for op in reversed(ops):
         (value,) = op.results
         copies, cost = len(readers[value]), cost_of(inlined[value])
-        max_copies = 1 if cost >= machine.stored_if_shared else _MAX_COPIES
+        max_copies = 1 if cost >= description.stored_if_shared else _MAX_COPIES
         if cost and copies > max_copies and not op.operator.is_view:
             stored.add(value)
         own: set[Hashable] = readers[value]

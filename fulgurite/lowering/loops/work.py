@@ -1,4 +1,4 @@
-"""The buffers of a region, and the task that fills each."""
+"""The buffers of a kernel, and the statement that fills each."""
 
 from xdsl.ir import SSAValue
 
@@ -10,14 +10,14 @@ from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
+from fulgurite.lowering.loops.description import TargetDescription
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope, buffer_for, interface_of
-from fulgurite.lowering.loops.machine import Machine
-from fulgurite.lowering.loops.placement import Kind, Task
+from fulgurite.lowering.loops.loop_fusion import Kind, Statement
 from fulgurite.lowering.loops.storing import is_looped_reduction, values_to_store
 
 
 class Work:
-    def __init__(self, kernel: Kernel, shape_env: ShapeEnv, machine: Machine) -> None:
+    def __init__(self, kernel: Kernel, shape_env: ShapeEnv, description: TargetDescription) -> None:
         self._shape_env, block = shape_env, kernel.body
         self._strides = strides_inside(block, kernel.strides, shape_env)
         self.operands, self.results = interface_of(kernel)
@@ -27,38 +27,38 @@ class Work:
         )
         yielded = kernel.results
         # Each after those whose buffers it loads.
-        self.tasks: list[Task] = []
+        self.statements: list[Statement] = []
 
         ops = list(filter(prim.kind_of, functions.ops_of(block)))
-        wanted = values_to_store(kernel, ops, machine)
+        wanted = values_to_store(kernel, ops, description)
         pairs = list(zip(yielded, self.results, strict=True))
         # A value that is yielded twice lives in the first of its results.
         homes = dict(reversed(pairs))
         for value in (op.results[0] for op in ops if op.results[0] in wanted):
             buffer = self.stored[value] = homes.get(value) or self.temporary(value)
-            self.tasks.append(self._task(value, buffer))
+            self.statements.append(self._statement(value, buffer))
         # An operand that is yielded, or a value that is yielded twice, is copied.
-        self.tasks += [self.copy(y, out) for y, out in pairs if self.stored[y] is not out]
+        self.statements += [self.copy(y, out) for y, out in pairs if self.stored[y] is not out]
 
     def temporary(self, value: SSAValue) -> Buffer:
-        """A buffer for the next task."""
+        """A buffer for the next statement."""
         shape = Value(value).shape
         order = layouts.order_of(shape, self._strides[value], self._shape_env)
         strides = layouts.dense_strides(shape, order)
-        return buffer_for(f"tmp{len(self.tasks)}", value, strides, Scope.KERNEL)
+        return buffer_for(f"tmp{len(self.statements)}", value, strides, Scope.KERNEL)
 
     def order(self, value: SSAValue, strides: Strides | None = None) -> list[int]:
         """The dimensions other than those of size 1, by `strides` or else the value's own."""
         shape, strides = Value(value).shape, self._strides[value] if strides is None else strides
         return [dim for dim in layouts.order_of(shape, strides, self._shape_env) if shape[dim] != 1]
 
-    def copy(self, value: SSAValue, buffer: Buffer) -> Task:
-        return Task(buffer, value, buffer.shape, self.order(value, buffer.strides))
+    def copy(self, value: SSAValue, buffer: Buffer) -> Statement:
+        return Statement(buffer, value, buffer.shape, self.order(value, buffer.strides))
 
-    def _task(self, value: SSAValue, buffer: Buffer) -> Task:
+    def _statement(self, value: SSAValue, buffer: Buffer) -> Statement:
         op = producer(value)
         if op is None or not is_looped_reduction(op):
             return self.copy(value, buffer)
         x, dims = op.arguments
         name = op.name.removeprefix("prim.")
-        return Task(buffer, x.ssa, x.shape, self.order(x.ssa), Kind.ACROSS_ROWS, name, dims)
+        return Statement(buffer, x.ssa, x.shape, self.order(x.ssa), Kind.ACROSS_ROWS, name, dims)

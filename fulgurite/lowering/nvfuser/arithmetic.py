@@ -1,4 +1,4 @@
-"""The pointwise ops, reductions and draws that are more than one call of `fd.ops`."""
+"""The pointwise ops, reductions and random ops that are more than one call of `fd.ops`."""
 
 from collections.abc import Callable
 from functools import partial

@@ -32,7 +32,7 @@ def convert(kernel: Kernel) -> None:
     planned, block = plan(kernel), Block(arg_types=kernel.body.arg_types)
     host = dict[Buffer | ScalarOperand, SSAValue](zip(planned.operands, block.args, strict=True))
     for group, outputs in _needed(planned):
-        fd, buffers = Builder(group.axes, host), [x.member.task.buffer for x in outputs]
+        fd, buffers = Builder(group.axes, host), [x.member.statement.buffer for x in outputs]
         _Translation(group, fd, planned.shape_env).run(outputs)
         types = [tensor_type(x.shape, x.dtype, kernel.device) for x in buffers]
         made = nvfuser.definition.build([x.strides for x in buffers], types=types, body=fd.block)
@@ -74,7 +74,7 @@ class _Translation:
         tensors = self._tied(list(map(self._whole, outputs)))
         for x, output in zip(tensors, outputs, strict=True):
             dims = [(axis.extent, output.offset.terms[axis]) for axis in output.kept]
-            self._fd.output(x, View.of(output.member.task.buffer, dims, 0, self._shape_env))
+            self._fd.output(x, View.of(output.member.statement.buffer, dims, 0, self._shape_env))
         self._keep_in_one_block()
 
     def lower(self, scalar: Scalar) -> Operand:
@@ -99,7 +99,7 @@ class _Translation:
 
     def _result(self, output: Output) -> Tensor:
         x = self._fd.tensor(self._values[output.value], output.value.dtype)
-        reduction = output.member.task.reduction
+        reduction = output.member.statement.reduction
         return arithmetic.reduce(self._fd, reduction, x, output.reduced) if reduction else x
 
     def _whole(self, output: Output) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tasks that run over the same axes, and so can be one definition.
+"""Statements that run over the same axes, and so can be one definition.
 
 Views, reshapes and concatenations have all become index arithmetic here. Axes are split until
 that arithmetic is linear wherever it can be, so that a load is a strided view of its buffer.
@@ -18,7 +18,7 @@ from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.elements import Elements, Position
 from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, loads_in
-from fulgurite.lowering.loops.placement import Task
+from fulgurite.lowering.loops.loop_fusion import Statement
 
 # Outermost first.
 Axes: TypeAlias = tuple[Variable, ...]
@@ -35,13 +35,13 @@ _SMALL = 1 << 15
 
 @attrs.frozen
 class Member:
-    """A task, with the axes that number its elements: all, or those that a reduction keeps."""
+    """A statement, with the axes that number its elements: all, or those that a reduction keeps."""
 
-    task: Task
+    statement: Statement
     axes: Axes
 
     def position(self) -> Position:
-        shape, order = self.task.shape, self.task.order
+        shape, order = self.statement.shape, self.statement.order
         extents, wanted = tuple(x.extent for x in self.axes), tuple(shape[dim] for dim in order)
         found = indexing.reshaped(list(map(indexing.of, self.axes)), extents, wanted)
         by_dim = dict(zip(order, found, strict=True))
@@ -50,7 +50,7 @@ class Member:
 
 @attrs.frozen
 class Output:
-    """`value` goes to `offset` of the task's buffer, reduced over the axes that are not in it."""
+    """`value` goes to `offset` of the member's buffer, reduced over the axes that are not in it."""
 
     member: Member
     offset: Index
@@ -81,27 +81,29 @@ class Group:
         self._elements = Elements(stored)
         self.outputs: dict[Buffer, Output] = {}
         for member in members:
-            task, position = member.task, member.position()
-            value = task.element(self._elements, position)
-            if task.reduction == SQUARES:
+            statement, position = member.statement, member.position()
+            value = statement.element(self._elements, position)
+            if statement.reduction == SQUARES:
                 # Welford's method starts from a mean of 0, and would overflow far from it.
-                first = tuple(ZERO if dim in task.reduced else i for dim, i in enumerate(position))
-                value = self._elements.difference(value, task.element(self._elements, first))
-            self.outputs[task.buffer] = Output(member, task.offset(position), value)
+                first = tuple(
+                    ZERO if dim in statement.reduced else i for dim, i in enumerate(position)
+                )
+                value = self._elements.difference(value, statement.element(self._elements, first))
+            self.outputs[statement.buffer] = Output(member, statement.offset(position), value)
         # Each after its inputs.
         self.scalars = self._elements.scalars
         self.read = {buffer for buffer, _ in loads_in(self.scalars)}
 
     @staticmethod
-    def of(task: Task, stored: Stored) -> "Group":
+    def of(statement: Statement, stored: Stored) -> "Group":
         """With as few axes as will do, or else one for each dimension."""
-        each = tuple(Variable(f"a{dim}", task.shape[dim]) for dim in task.order)
-        flat = (Variable("a", task.width(0)),) if each else ()
-        group = Group([Member(task, flat)], stored).refined()
-        return group if group.is_consistent else Group([Member(task, each)], stored)
+        each = tuple(Variable(f"a{dim}", statement.shape[dim]) for dim in statement.order)
+        flat = (Variable("a", statement.width(0)),) if each else ()
+        group = Group([Member(statement, flat)], stored).refined()
+        return group if group.is_consistent else Group([Member(statement, each)], stored)
 
-    def joined(self, task: Task, axes: Axes) -> "Group":
-        return Group([*self.members, Member(task, axes)], self._stored).refined()
+    def joined(self, statement: Statement, axes: Axes) -> "Group":
+        return Group([*self.members, Member(statement, axes)], self._stored).refined()
 
     @property
     def is_consistent(self) -> bool:
@@ -117,7 +119,7 @@ class Group:
     def is_small(self) -> bool:
         """Whether it is pointwise work on a vector, which takes less time than its launch."""
         count = elements_of(self.axes)
-        is_flat = len(self.axes) <= 1 and not any(each.task.reduction for each in self.members)
+        is_flat = len(self.axes) <= 1 and not any(each.statement.reduction for each in self.members)
         return is_flat and not sizes.is_symbolic(count) and count <= _SMALL
 
     def source_of(self, scalar: Scalar) -> Output | None:
@@ -148,9 +150,11 @@ class Group:
         if len(self.axes) >= _MAX_AXES or not (split := next(self._splits(), None)):
             return self
         old, *extents = split
-        new = [Variable(f"{old.key}_{at}", extent) for at, extent in enumerate(extents)]
+        new = [Variable(f"{old.key}_{index}", extent) for index, extent in enumerate(extents)]
         members = [
-            Member(m.task, tuple(x for axis in m.axes for x in (new if axis == old else [axis])))
+            Member(
+                m.statement, tuple(x for axis in m.axes for x in (new if axis == old else [axis]))
+            )
             for m in self.members
         ]
         return Group(members, self._stored).refined()

@@ -21,9 +21,9 @@ from fulgurite.ir.operator import Operator
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
+from fulgurite.lowering.loops.description import TargetDescription
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand
-from fulgurite.lowering.loops.machine import Machine
-from fulgurite.lowering.loops.placement import Task
+from fulgurite.lowering.loops.loop_fusion import Statement
 from fulgurite.lowering.loops.work import Work
 from fulgurite.lowering.nvfuser.groups import SQUARES, Axes, Group, Output, Stored, elements_of
 
@@ -31,7 +31,7 @@ from fulgurite.lowering.nvfuser.groups import SQUARES, Axes, Group, Output, Stor
 ROW_OF_A_BLOCK = 1 << 15
 
 # Arithmetic is cheap here, next to traffic to memory and to launches.
-_MACHINE = Machine(stored_if_shared=64, stored_if_repeated=24)
+_DESCRIPTION = TargetDescription(stored_if_shared=64, stored_if_repeated=24)
 # How many reduced elements stay on chip until their total is known.
 _ROW_OF_A_CLUSTER, _LONGEST_COLUMN = 1 << 18, 1024
 
@@ -56,17 +56,19 @@ def longest_row(device: torch.device) -> int:
 
 def plan(kernel: Kernel) -> Plan:
     shape_env = kernel.shape_env
-    work = Work(kernel, shape_env, _MACHINE)
+    work = Work(kernel, shape_env, _DESCRIPTION)
     checks = _checks(kernel, work)
     planner = _Planner(work, shape_env, longest_row(kernel.device))
-    tasks = [attrs.evolve(task, order=work.order(task.value)) for task in work.tasks]
-    for task in _columns_last(tasks, work.stored):
-        planner.place(task)
+    statements = [
+        attrs.evolve(statement, order=work.order(statement.value)) for statement in work.statements
+    ]
+    for statement in _columns_last(statements, work.stored):
+        planner.place(statement)
     return Plan(work.operands, work.results, planner.groups, checks, shape_env)
 
 
 def _checks(kernel: Kernel, work: Work) -> list[tuple[Buffer, Size]]:
-    """Adds a task for the indices of each gather that are not in memory yet."""
+    """Adds a statement for the indices of each gather that are not in memory yet."""
     bounds: dict[tuple[SSAValue, Size], None] = {}
     for op in functions.ops_of(kernel.body):
         if op.operator is prim.gather:
@@ -79,20 +81,24 @@ def _checks(kernel: Kernel, work: Work) -> list[tuple[Buffer, Size]]:
     for index, _ in bounds:
         if index not in buffers:
             buffers[index] = work.temporary(index)
-            work.tasks.append(work.copy(index, buffers[index]))
+            work.statements.append(work.copy(index, buffers[index]))
     return [(buffers[index], size) for index, size in bounds]
 
 
-def _columns_last(tasks: Sequence[Task], stored: Stored) -> list[Task]:
+def _columns_last(statements: Sequence[Statement], stored: Stored) -> list[Statement]:
     """A reduction of columns can join one of rows only when that has all of its readers."""
     ranks: dict[Buffer, int] = {}
-    read = {task: Group.of(task, stored).read for task in tasks}
-    for task in tasks:
-        earlier = max((ranks.get(buffer, 0) for buffer in read[task]), default=0)
-        ranks[task.buffer] = earlier + bool(task.reduction and task.order[-1] not in task.reduced)
+    read = {statement: Group.of(statement, stored).read for statement in statements}
+    for statement in statements:
+        earlier = max((ranks.get(buffer, 0) for buffer in read[statement]), default=0)
+        ranks[statement.buffer] = earlier + bool(
+            statement.reduction and statement.order[-1] not in statement.reduced
+        )
     awaited = set[Buffer]().union(*read.values())
     # What nothing waits for comes late too, and joins a group instead of drawing others away.
-    return sorted(tasks, key=lambda t: (ranks[t.buffer], not (t.reduction or t.buffer in awaited)))
+    return sorted(
+        statements, key=lambda t: (ranks[t.buffer], not (t.reduction or t.buffer in awaited))
+    )
 
 
 def _arguments(value: Any, *operators: Operator) -> Sequence[Any] | None:
@@ -100,18 +106,18 @@ def _arguments(value: Any, *operators: Operator) -> Sequence[Any] | None:
     return op.arguments if op is not None and op.operator in operators else None
 
 
-def _deviating(task: Task) -> Value | None:
-    """The `x` of a task that is `sum((x - sum(x) / count) ** 2)`."""
-    factors = _arguments(Value(task.value), prim.mul)
+def _deviating(statement: Statement) -> Value | None:
+    """The `x` of a statement that is `sum((x - sum(x) / count) ** 2)`."""
+    factors = _arguments(Value(statement.value), prim.mul)
     terms = factors and factors[0] == factors[1] and _arguments(factors[0], prim.sub)
     spread = terms and _arguments(terms[1], prim.broadcast)
     fraction = spread and _arguments(spread[0], prim.div)
     total = fraction and _arguments(fraction[0], prim.sum)
-    if task.reduction != "sum" or not (terms and fraction and total):
+    if statement.reduction != "sum" or not (terms and fraction and total):
         return None
     x, dims = total
-    count = sizes.product(task.shape[dim] for dim in task.reduced)
-    is_mean = fraction[1] == count and set(dims) == set(task.reduced)
+    count = sizes.product(statement.shape[dim] for dim in statement.reduced)
+    is_mean = fraction[1] == count and set(dims) == set(statement.reduced)
     return x if is_mean and x == terms[0] and x.dtype.is_floating_point else None
 
 
@@ -120,33 +126,37 @@ class _Planner:
         self._work, self._shape_env, self._longest_row = work, shape_env, longest_row
         self.groups: list[Group] = []
 
-    def place(self, task: Task) -> None:
+    def place(self, statement: Statement) -> None:
         """In the first group that can take it, or else in a new one."""
-        alone = Group.of(task, self._work.stored)
-        x = _deviating(task)
-        if x is not None and not self._stays_on_chip(alone, alone.outputs[task.buffer].reduced):
-            task = attrs.evolve(task, value=x.ssa, reduction=SQUARES)
-            alone = Group.of(task, self._work.stored)
-        feeders = (at for at, group in enumerate(self.groups) if alone.read & group.outputs.keys())
+        alone = Group.of(statement, self._work.stored)
+        x = _deviating(statement)
+        if x is not None and not self._stays_on_chip(
+            alone, alone.outputs[statement.buffer].reduced
+        ):
+            statement = attrs.evolve(statement, value=x.ssa, reduction=SQUARES)
+            alone = Group.of(statement, self._work.stored)
+        feeders = (
+            number for number, group in enumerate(self.groups) if alone.read & group.outputs.keys()
+        )
         ready = range(max(feeders, default=0), len(self.groups))
-        for attempt, at in itertools.product((self._sharing, self._beside), ready):
-            if joined := attempt(self.groups[at], task, alone):
-                self.groups[at] = joined
+        for attempt, number in itertools.product((self._sharing, self._beside), ready):
+            if joined := attempt(self.groups[number], statement, alone):
+                self.groups[number] = joined
                 return
         self.groups.append(alone)
 
-    def _sharing(self, group: Group, task: Task, alone: Group) -> Group | None:
-        """With the task, if that saves reading or writing a tensor."""
-        for axes in _places(group, task) if alone.read & {*group.outputs, *group.read} else ():
-            joined = group.joined(task, axes)
+    def _sharing(self, group: Group, statement: Statement, alone: Group) -> Group | None:
+        """With the statement, if that saves reading or writing a tensor."""
+        for axes in _places(group, statement) if alone.read & {*group.outputs, *group.read} else ():
+            joined = group.joined(statement, axes)
             if joined.is_consistent and _is_linked(joined) and self._is_schedulable(joined):
                 return joined
         return None
 
-    def _beside(self, group: Group, task: Task, alone: Group) -> Group | None:
-        """With the task, if that at least saves a launch, as for the step counts of a model."""
-        if group.is_small and alone.is_small and elements_of(group.axes) == task.width(0):
-            joined = group.joined(task, group.axes)
+    def _beside(self, group: Group, statement: Statement, alone: Group) -> Group | None:
+        """With the statement, if that at least saves a launch, as for a model's step counts."""
+        if group.is_small and alone.is_small and elements_of(group.axes) == statement.width(0):
+            joined = group.joined(statement, group.axes)
             return joined if joined.is_consistent and joined.is_small else None
         return None
 
@@ -169,11 +179,11 @@ class _Planner:
         return len(kinds) == 2 and (*outer, *inner) == group.axes and awaited == {inner} and fits
 
 
-def _places(group: Group, task: Task) -> Iterator[Axes]:
-    """The axes that `task` could run over."""
-    kept = () if task.reduction else (output.kept for output in group.outputs.values())
+def _places(group: Group, statement: Statement) -> Iterator[Axes]:
+    """The axes that `statement` could run over."""
+    kept = () if statement.reduction else (output.kept for output in group.outputs.values())
     for axes in dict.fromkeys((group.axes, *kept)):
-        if elements_of(axes) == task.width(0):
+        if elements_of(axes) == statement.width(0):
             yield axes
 
 

@@ -19,7 +19,7 @@ Input: TypeAlias = LowOp | SSAValue | Size
 
 @attrs.frozen
 class Definition:
-    # Statements that build it in `fd`.
+    # FunctionPrinter that build it in `fd`.
     lines: tuple[str, ...]
     inputs: tuple[Input, ...]
 
@@ -27,12 +27,12 @@ class Definition:
         return "\n    ".join((f"def {name}(fd):", *self.lines)) + "\n"
 
 
-def spell(argument: Any) -> str:
+def format_literal(argument: Any) -> str:
     """Source for a literal. There is none for a string, so no text of a user can become code."""
     if isinstance(argument, torch.dtype):
         return f"DataType.{nvfuser.COMPUTED_TYPES[argument]}"
     if isinstance(argument, list | tuple):
-        return f"[{', '.join(map(spell, argument))}]"
+        return f"[{', '.join(map(format_literal, argument))}]"
     if isinstance(argument, float) and not math.isfinite(argument):
         return f'float("{argument}")'
     if argument is None or type(argument) in (bool, int, float):
@@ -62,21 +62,26 @@ class _Printer:
     def print(self, op: LowOp) -> None:
         name, arguments = op.name.removeprefix("nvfuser."), op.args
         if op.operator is nvfuser.OPS.get(name):
-            spelled = (self._names[x] if isinstance(x, SSAValue) else spell(x) for x in arguments)
-            self._define(op, "t", f"fd.ops.{name}({', '.join(spelled)})")
+            given = (
+                self._names[x] if isinstance(x, SSAValue) else format_literal(x) for x in arguments
+            )
+            self._define(op, "t", f"fd.ops.{name}({', '.join(given)})")
         elif op.operator is nvfuser.define_tensor:
             self._define_tensor(op)
         elif op.operator is nvfuser.define_scalar:
             value, dtype = arguments
             is_input = not low.NUMBER.fits(value)
             self.inputs += [value] * is_input
-            call = f"fd.define_scalar({spell(None if is_input else value)}, dtype={spell(dtype)})"
+            number, type = map(format_literal, (None if is_input else value, dtype))
+            call = f"fd.define_scalar({number}, dtype={type})"
             self._define(op, "v" if is_input else "c", call)
         elif op.operator is nvfuser.size:
-            self._names[op.results[0]] = f"{self._names[arguments[0]]}.size({spell(arguments[1])})"
+            self._names[op.results[0]] = (
+                f"{self._names[arguments[0]]}.size({format_literal(arguments[1])})"
+            )
         elif op.operator is nvfuser.set_allocation_domain:
             x = self._names[arguments[0]]
-            domain = ", ".join(f"{x}.axis({spell(dim)})" for dim in arguments[1])
+            domain = ", ".join(f"{x}.axis({format_literal(dim)})" for dim in arguments[1])
             self.lines.append(f"{x}.set_allocation_domain([{domain}], True)")
         elif op.operator is nvfuser.add_output:
             self.lines.append(f"fd.add_output({self._names[arguments[0]]})")
@@ -105,6 +110,6 @@ class _Printer:
             # For each dimension its rank in memory, where the innermost has 0.
             "stride_order": [len(order) - 1 - order.index(dim) for dim in range(len(order))],
         }
-        keywords = ", ".join(f"{key}={spell(value)}" for key, value in arguments.items())
+        keywords = ", ".join(f"{key}={format_literal(value)}" for key, value in arguments.items())
         self._define(op, "t", f"fd.define_tensor({keywords})")
         self.inputs.append(op)

@@ -27,7 +27,7 @@ class View:
         buffer: Buffer, dims: Sequence[tuple[Size, Size]], start: Size, shape_env: ShapeEnv
     ) -> "View":
         """`dims` has each dimension's size and stride."""
-        shape, strides = (tuple(dim[at] for dim in dims) for at in range(2))
+        shape, strides = (tuple(dim[index] for dim in dims) for index in range(2))
         return View(buffer, shape, strides, start, layouts.order_of(shape, strides, shape_env))
 
 

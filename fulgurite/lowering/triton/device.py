@@ -38,7 +38,7 @@ class DeviceKernel:
         self._binaries: dict[tuple[int, ...], Any] = {}
 
     def __call__(self, symbols: Mapping[str, Any], programs: int, *arguments: Any) -> None:
-        aligned = tuple([at for at in self._addresses if arguments[at] % 16 == 0])
+        aligned = tuple([index for index in self._addresses if arguments[index] % 16 == 0])
         try:
             binary = self._binaries.get(aligned) or self._compile(aligned)
             binary[programs, 1, 1](*arguments)

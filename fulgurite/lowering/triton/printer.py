@@ -8,7 +8,7 @@ import torch
 from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects import loop, low
-from fulgurite.dialects.loop import COMBINERS, Affine, dtype_of, shape_of
+from fulgurite.dialects.loop import COMBINERS, dtype_of, shape_of
 from fulgurite.dialects.low import LowOp
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
@@ -62,7 +62,7 @@ class Printer(Source):
             return self._number(passed, passed.dtype)
         return self.names[value]
 
-    def _size(self, size: Size) -> str:
+    def size(self, size: Size) -> str:
         self.sizes.add(size)
         if sizes.is_symbolic(size):
             name, type = f"size{len(self._parameters)}", SIGNATURES[self._index_dtype]
@@ -82,20 +82,11 @@ class Printer(Source):
     def _as_index(self, text: str, dtype: torch.dtype = torch.int32) -> str:
         return table.convert(text, dtype, self._index_dtype)
 
-    def _index(self, index: Affine) -> str:
-        terms = [
-            self._atom(atom) if factor == 1 else f"{self._atom(atom)} * {self._size(factor)}"
-            for atom, factor in index[1:]
-        ]
-        if index[0] != 0 or not terms:
-            terms.append(self._size(index[0]))
-        return " + ".join(terms).replace("+ -", "- ")
-
-    def _atom(self, atom: Any) -> str:
+    def atom(self, atom: Any) -> str:
         if type(atom) is not tuple:
             return self._as_index(self._name(atom), dtype_of(atom) or self._index_dtype)
         symbol = "//" if atom[0] == "div" else "%"
-        return f"{_grouped(self._index(atom[1]))} {symbol} {self._size(atom[2])}"
+        return f"{_grouped(self.index(atom[1]))} {symbol} {self.size(atom[2])}"
 
     def _assign(self, value: SSAValue, expression: str) -> None:
         self.line(f"{self.define(value)} = {expression}")
@@ -117,13 +108,13 @@ class Printer(Source):
 
     def _for(self, op: LowOp) -> None:
         extent, start, stops, _, step, carried = op.args
-        (variable, *states), stop = op.body.args, self._size(extent)
+        (variable, *states), stop = op.body.args, self.size(extent)
         for state, first, result in zip(states, carried, op.results, strict=True):
             self._assign(state, self._name(first))
             self.names[result] = self.names[state]
         for limit in stops:
-            stop = f"tl.minimum({self._index(limit)}, {stop})"
-        bounds = f"{self._index(start)}, {stop}, {self._size(step)}"
+            stop = f"tl.minimum({self.index(limit)}, {stop})"
+        bounds = f"{self.index(start)}, {stop}, {self.size(step)}"
         with self.block(f"for {self.define(variable)} in range({bounds}):"):
             self._ops(op.body)
             if states:
@@ -137,7 +128,7 @@ class Printer(Source):
     def _access(self, op: LowOp, *stored: str) -> str:
         """The arguments of a load or a store."""
         buffer, index, *_, mask = op.args
-        terms, shape = [self._index(index)] * (index != (0,)), loop.common_shape(op.operands)
+        terms, shape = [self.index(index)] * (index != (0,)), loop.common_shape(op.operands)
         # A pointer has to have the shape of its mask and of its value.
         if loop.common_shape(loop.indices.values_in(index)) != shape:
             terms.append(table.constant(0, self._index_dtype, shape))
@@ -152,13 +143,13 @@ class Printer(Source):
             case "loop.size":
                 return self._number(op.literals[0], dtype)
             case "loop.index":
-                text = self._index(op.args[0])
+                text = self.index(op.args[0])
                 return text if dtype is None else f"tl.cast({text}, tl.int64)"
             case "loop.range":
                 along = (":" if dim == op.literals[0] else "None" for dim in range(len(shape)))
                 return self._as_index(f"tl.arange(0, {max(shape)})[{', '.join(along)}]")
             case "loop.below":
-                return f"{self._index(op.args[0])} < {self._size(op.literals[1])}"
+                return f"{self.index(op.args[0])} < {self.size(op.literals[1])}"
             case "loop.load":
                 return f"tl.load({self._access(op)})" + " != 0" * (dtype == torch.bool)
         operands = list(map(self._name, op.operands))

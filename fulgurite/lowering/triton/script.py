@@ -62,8 +62,8 @@ def example_arguments(plan: Plan, launch: Launch, symbols: Mapping[str, Any]) ->
 def example_alignment(plan: Plan, launch: Launch) -> tuple[int, ...]:
     """The parameters that are multiples of 16 in the example, if its tensors are aligned."""
     return tuple(
-        at
-        for at, x in enumerate(launch.parameters)
+        index
+        for index, x in enumerate(launch.parameters)
         if x.is_address and (isinstance(x.passed, Buffer) or plan.hints.hint(x.passed) % 16 == 0)
     )
 

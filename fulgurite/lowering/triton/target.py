@@ -13,8 +13,8 @@ from fulgurite.dialects.fusion import Kernel
 from fulgurite.lowering.loops import cleanup
 from fulgurite.lowering.loops.convert import convert
 from fulgurite.lowering.triton import barriers, programs, reductions, tiling
+from fulgurite.lowering.triton.description import GPU
 from fulgurite.lowering.triton.host import Host
-from fulgurite.lowering.triton.machine import GPU
 from fulgurite.lowering.triton.plan import plan
 from fulgurite.lowering.triton.script import script
 from fulgurite.lowering.workers import Workers
@@ -25,7 +25,7 @@ _OLDEST = 3, 6
 
 
 @functools.cache
-def _obstacle() -> str | None:
+def _why_missing() -> str | None:
     try:
         triton = importlib.import_module("triton")
     except ImportError as error:
@@ -52,7 +52,7 @@ class Triton(Target):
     )
 
     def missing(self) -> str | None:
-        return _obstacle()
+        return _why_missing()
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return script([plan(kernel, f"_{number}") for number, kernel in enumerate(kernels)])

@@ -9,7 +9,7 @@ from fulgurite.ir import sizes
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.accesses import WRITES, find, loops_in, offset_of, variable
-from fulgurite.lowering.triton.machine import MIN_PROGRAMS, fits_on_chip, is_transposed
+from fulgurite.lowering.triton.description import MIN_PROGRAMS, fits_on_chip, is_transposed
 
 # Eight elements of half precision are the 16 bytes that one thread can load at once.
 _ELEMENTS_OF_A_WARP = 32 * 8

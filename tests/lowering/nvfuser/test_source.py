@@ -14,7 +14,7 @@ from fulgurite.dialects import fusion, prim
 from fulgurite.ir import functions
 from fulgurite.ir.value import OPERATORS
 from fulgurite.lowering.nvfuser import TARGET, target
-from fulgurite.lowering.nvfuser.printer import spell
+from fulgurite.lowering.nvfuser.printer import format_literal
 
 PRIMS = {name for name, operator in OPERATORS.items() if isinstance(operator, prim.Prim)}
 
@@ -65,4 +65,4 @@ def test_ir_opt_prints_a_standalone_script(tmp_path, capsys):
 
 def test_text_cannot_become_source():
     with pytest.raises(TypeError, match="cannot write"):
-        spell([1, "2"])
+        format_literal([1, "2"])

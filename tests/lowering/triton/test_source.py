@@ -122,7 +122,7 @@ def test_zero_divisor_is_no_error_as_in_eager_on_cuda():
 @pytest.mark.parametrize(("lacks", "chosen"), [(None, "nvfuser"), ("no nvFuser", "triton")])
 def test_auto_prefers_nvfuser(lacks, chosen, monkeypatch):
     monkeypatch.setattr(type(targets.target("nvfuser")), "missing", lambda self: lacks)
-    monkeypatch.setattr(target, "_obstacle", lambda: None)
+    monkeypatch.setattr(target, "_why_missing", lambda: None)
     assert targets.choose("auto", torch.device("cuda")).name == chosen
 
 
@@ -132,13 +132,13 @@ def test_auto_prefers_nvfuser(lacks, chosen, monkeypatch):
 )
 def test_missing_says_why(module, reason, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", module)
-    assert reason in target._obstacle.__wrapped__()
+    assert reason in target._why_missing.__wrapped__()
 
 
 @pytest.mark.triton
 def test_triton_is_missing_while_it_only_interprets(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert "TRITON_INTERPRET" in target._obstacle.__wrapped__()
+    assert "TRITON_INTERPRET" in target._why_missing.__wrapped__()
 
 
 def test_the_cpu_runs_regions_through_aten():

@@ -1,4 +1,4 @@
-"""How regions are cut into loop nests for a GPU.
+"""How kernels are cut into loop nests for a GPU.
 
 Every reduction keeps its rows, its columns or neither, and so is one over the axes of a tile.
 """
@@ -11,8 +11,8 @@ from fulgurite.analysis.indexing import Index, Remainder, Variable
 from fulgurite.ir import sizes
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
-from fulgurite.lowering.loops.machine import Machine
-from fulgurite.lowering.loops.placement import Kind, Placement, Task
+from fulgurite.lowering.loops.description import TargetDescription
+from fulgurite.lowering.loops.loop_fusion import Kind, LoopFusion, Statement
 
 # In elements: the widest row that a program holds in registers.
 WIDEST_ON_CHIP = 8192
@@ -49,14 +49,16 @@ def _needs_dividing(rows: Size, width: Size, shape_env: ShapeEnv) -> bool:
     return shape_env.hint(rows) < MIN_PROGRAMS and shape_env.hint(width) > 4 * WIDEST_ON_CHIP
 
 
-def _keeps_columns(task: Task) -> bool:
-    columns = task.order[task.split :]
-    return task.kind is Kind.ACROSS_ROWS and any(dim not in task.reduced for dim in columns)
+def _keeps_columns(statement: Statement) -> bool:
+    columns = statement.order[statement.split :]
+    return statement.kind is Kind.ACROSS_ROWS and any(
+        dim not in statement.reduced for dim in columns
+    )
 
 
-class TiledPlacement(Placement):
+class TiledLoopFusion(LoopFusion):
     @staticmethod
-    def arranged(reduction: Task, shape_env: ShapeEnv) -> Task:
+    def arranged(reduction: Statement, shape_env: ShapeEnv) -> Statement:
         if reduction.order[-1] not in reduction.reduced:
             return reduction.pinned(Kind.ACROSS_ROWS, reduced_first=True)
         within = reduction.pinned(Kind.WITHIN_ROWS)
@@ -66,11 +68,11 @@ class TiledPlacement(Placement):
         # A reduction to one number can take the rows of any nest.
         return reduction if rows == 1 else reduction.pinned(Kind.ACROSS_ROWS)
 
-    def preferred_split(self, task: Task) -> int:
+    def preferred_split(self, statement: Statement) -> int:
         """One long row, which is aligned whatever the shape, unless rows save loads."""
         offsets = {
-            split: [offset for _, offset in self.reads(attrs.evolve(task, split=split))]
-            for split in task.splits[1:-1]
+            split: [offset for _, offset in self.reads(attrs.evolve(statement, split=split))]
+            for split in statement.splits[1:-1]
         }
         # Only tiles with two long sides can both read and write neighbouring elements.
         transposing = [split for split, found in offsets.items() if any(map(is_transposed, found))]
@@ -79,21 +81,21 @@ class TiledPlacement(Placement):
             split
             for split, found in offsets.items()
             if {"row"} in map(variables_in, found)
-            and self._shape_env.hint(task.width(split)) >= _SHORTEST_ROW
+            and self._shape_env.hint(statement.width(split)) >= _SHORTEST_ROW
         ]
         return min(transposing, default=max(repeating, default=0))
 
-    def rows_suit(self, task: Task, split: int) -> bool:
+    def rows_suit(self, statement: Statement, split: int) -> bool:
         return True
 
-    def may_share(self, rows: Size, tasks: Sequence[Task]) -> bool:
+    def may_share(self, rows: Size, statements: Sequence[Statement]) -> bool:
         return all(
-            fits_on_chip(task.width(task.split))
-            if _keeps_columns(task)
-            else not _needs_dividing(rows, task.width(task.split), self._shape_env)
-            for task in tasks
+            fits_on_chip(statement.width(statement.split))
+            if _keeps_columns(statement)
+            else not _needs_dividing(rows, statement.width(statement.split), self._shape_env)
+            for statement in statements
         )
 
 
 # Arithmetic is cheap here, next to traffic to memory and to launches.
-GPU = Machine(TiledPlacement, stored_if_shared=64, stored_if_repeated=24, is_gpu=True)
+GPU = TargetDescription(TiledLoopFusion, stored_if_shared=64, stored_if_repeated=24, is_gpu=True)

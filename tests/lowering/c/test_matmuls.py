@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fulgurite.lowering.c import products
+from fulgurite.lowering.c import matmuls
 from fulgurite.lowering.c.compiler import find_compiler
 
 LAYOUTS = {
@@ -13,7 +13,7 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def multiply():
-    return products.load(find_compiler())
+    return matmuls.load(find_compiler())
 
 
 @pytest.mark.parametrize("left", LAYOUTS)

@@ -1,15 +1,15 @@
-"""What differs among the machines that loop nests are built for."""
+"""What the conversion to loops has to know about a target."""
 
 import attrs
 
-from fulgurite.lowering.loops.placement import Placement
+from fulgurite.lowering.loops.loop_fusion import LoopFusion
 
 
 @attrs.frozen
-class Machine:
+class TargetDescription:
     """The defaults suit a CPU. Costs are in simple instructions for each element."""
 
-    placement: type[Placement] = Placement
+    loop_fusion: type[LoopFusion] = LoopFusion
     # From this cost on, loading a value beats computing it in two loops.
     stored_if_shared: int = 10
     # From this cost on, loading a value beats computing it for each element it is broadcast to.
@@ -19,4 +19,4 @@ class Machine:
     is_gpu: bool = False
 
 
-CPU = Machine()
+CPU = TargetDescription()

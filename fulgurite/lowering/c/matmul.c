@@ -118,10 +118,10 @@ typedef struct {
   Matrix out, start, a, b;
   int64_t count, height, width, length;
   int64_t across, down; /* Into how many blocks each matrix of the result is cut. */
-} Product;
+} Matmul;
 
 static int share(int64_t thread, int64_t team, const void *given) {
-  const Product p = *(const Product *)given;
+  const Matmul p = *(const Matmul *)given;
   float *packed = aligned_alloc(64, sizeof(float) * DEPTH * (BLOCK_COLUMNS + PACKED_STEP));
   if (!packed) return 1;
   int64_t panels = parts_of(p.width, COLUMNS), strips = parts_of(p.height, ROWS);
@@ -138,10 +138,10 @@ static int share(int64_t thread, int64_t team, const void *given) {
   return 0;
 }
 
-/* `given` holds a Product up to its length. Returns whether memory ran out. */
-int product(int64_t threads, const char *given) {
-  Product p;
-  memcpy(&p, given, offsetof(Product, across));
+/* `given` holds a Matmul up to its length. Returns whether memory ran out. */
+int matmul(int64_t threads, const char *given) {
+  Matmul p;
+  memcpy(&p, given, offsetof(Matmul, across));
   /* Threads share columns first, since each has to pack those that it reads. */
   int64_t panels = parts_of(p.width, COLUMNS), wanted = parts_of(threads, p.count);
   p.across = parts_of(p.width, BLOCK_COLUMNS);

@@ -8,7 +8,7 @@ import torch
 from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects import loop, low
-from fulgurite.dialects.loop import Affine, dtype_of
+from fulgurite.dialects.loop import dtype_of
 from fulgurite.dialects.low import LowOp
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
@@ -33,14 +33,14 @@ def type_of(value: SSAValue) -> str:
     return TYPES[dtype_of(value) or torch.int64]
 
 
-class Statements(Source):
+class FunctionPrinter(Source):
     """`spawn` prints a `loop.spawn`. `caller` is the function that calls this one, if any."""
 
     def __init__(
         self,
         names: Mapping[SSAValue, str],
         spawn: Callable[[LowOp], None],
-        caller: "Statements | None" = None,
+        caller: "FunctionPrinter | None" = None,
     ) -> None:
         super().__init__("  ", caller)
         self.names.update(names)
@@ -59,16 +59,7 @@ class Statements(Source):
         name = self._caller.size(size, is_float) if self._caller else f"size{len(self.sizes)}"
         return self.sizes.setdefault((size, is_float), name)
 
-    def index(self, index: Affine) -> str:
-        terms = [
-            self._atom(atom) if factor == 1 else f"{self._atom(atom)} * {self.size(factor)}"
-            for atom, factor in index[1:]
-        ]
-        if index[0] != 0 or not terms:
-            terms.append(self.size(index[0]))
-        return " + ".join(terms)
-
-    def _atom(self, atom: Any) -> str:
+    def atom(self, atom: Any) -> str:
         if type(atom) is not tuple:
             return self.names[atom]
         return f"(({self.index(atom[1])}) {'/' if atom[0] == 'div' else '%'} {self.size(atom[2])})"

@@ -1,7 +1,7 @@
-"""Matrix products into pooled memory.
+"""Matmuls into pooled memory.
 
 On AMD processors, the MKL in PyTorch leaves the 512-bit vectors unused and runs at half speed.
-There, `product.c` does the work. Everywhere else ATen does.
+There, `matmul.c` does the work. Everywhere else ATen does.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ from fulgurite.ir.op import Op
 from fulgurite.lowering.c.compiler import Compiler, CompilerFailed
 from fulgurite.runtime import pool
 
-SOURCE = Path(__file__).with_name("product.c").read_text(encoding="utf-8")
+SOURCE = Path(__file__).with_name("matmul.c").read_text(encoding="utf-8")
 _ARGUMENTS = struct.Struct("20q")
 # Below these, a call is mostly overhead, or a tile mostly padding.
 _MIN_MULTIPLICATIONS, _MIN_ROWS, _MIN_COLUMNS = 1 << 19, 12, 32
@@ -37,13 +37,13 @@ def multiplier(compiler: Compiler) -> head_loss.Multiply:
         try:
             return load(compiler)
         except CompilerFailed as failure:
-            warnings.warn(f"matrix products run through ATen: {failure}", stacklevel=2)
+            warnings.warn(f"matmuls run through ATen: {failure}", stacklevel=2)
     return head_loss.multiply
 
 
 def load(compiler: Compiler) -> head_loss.Multiply:
-    """`product.c`, which is right on any processor."""
-    function = compiler.load(SOURCE, ("-ffp-contract=fast",)).product
+    """`matmul.c`, which is right on any processor."""
+    function = compiler.load(SOURCE, ("-ffp-contract=fast",)).matmul
     function.argtypes = [ctypes.c_int64, ctypes.c_char_p]
 
     def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None) -> None:
@@ -56,7 +56,7 @@ def load(compiler: Compiler) -> head_loss.Multiply:
         sizes = (math.prod(batch), height, width, length)
         given = _ARGUMENTS.pack(*_matrix(out), *_matrix(start), *_matrix(a), *_matrix(b), *sizes)
         if function(torch.get_num_threads(), given):
-            raise torch.OutOfMemoryError("a matrix product cannot allocate its buffers")
+            raise torch.OutOfMemoryError("a matmul cannot allocate its buffers")
 
     return multiply
 
@@ -79,7 +79,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return pool.POOL.take(math.prod(shape) * dtype.itemsize, shape, _strides(shape), dtype)
 
 
-def _product(multiply: head_loss.Multiply, a: Tensor, b: Tensor, start: Any = None) -> list[Tensor]:
+def _matmul(multiply: head_loss.Multiply, a: Tensor, b: Tensor, start: Any = None) -> list[Tensor]:
     out = _empty((*a.shape[:-1], b.shape[-1]), a.dtype)
     if a.ndim == b.ndim:
         multiply(out, a, b, start)
@@ -89,16 +89,16 @@ def _product(multiply: head_loss.Multiply, a: Tensor, b: Tensor, start: Any = No
 
 
 def _linear(multiply: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
-    return _product(multiply, x, weight.t(), bias)
+    return _matmul(multiply, x, weight.t(), bias)
 
 
 def _addmm(multiply: Any, bias: Tensor, a: Tensor, b: Tensor, *scales: Any) -> list[Tensor]:
-    return _product(multiply, a, b, bias)
+    return _matmul(multiply, a, b, bias)
 
 
 _IMPLEMENTATIONS: dict[Any, Callable[..., Sequence[Tensor]]] = {
-    aten("mm"): _product,
-    aten("bmm"): _product,
+    aten("mm"): _matmul,
+    aten("bmm"): _matmul,
     aten("linear"): _linear,
     aten("addmm"): _addmm,
     head_loss.linear_cross_entropy: head_loss.in_chunks,
@@ -106,7 +106,7 @@ _IMPLEMENTATIONS: dict[Any, Callable[..., Sequence[Tensor]]] = {
 
 
 def implementation(op: Op) -> Callable[..., Sequence[Tensor]] | None:
-    """What to call with a `multiply` and the op's arguments, if the op is a large product."""
+    """What to call with a `multiply` and the op's arguments, if the op is a large matmul."""
     found = _IMPLEMENTATIONS.get(op.operator)
     if found is None or found is head_loss.in_chunks:
         return found

@@ -1,0 +1,231 @@
+"""Loop fusion: which nest, and which pass over its rows, computes each stored value."""
+
+import enum
+from collections.abc import Mapping, Sequence
+
+import attrs
+from xdsl.ir import SSAValue
+
+from fulgurite.analysis import indexing
+from fulgurite.analysis.indexing import ZERO, Index, Variable
+from fulgurite.ir import sizes
+from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.ir.sizes import Shape, Size
+from fulgurite.lowering.loops.elements import Elements, Position, address
+from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, loads_in
+
+# In elements: less work than this is not worth a second thread.
+PARALLEL_WORK = 32768
+_SHORTEST_ROW, _MIN_ROWS, _MIN_RESULTS = 64, 8, 4
+
+
+class Kind(enum.Enum):
+    POINTWISE = enum.auto()
+    WITHIN_ROWS = enum.auto()
+    ACROSS_ROWS = enum.auto()
+
+
+@attrs.define(eq=False)
+class Statement:
+    """Fills one buffer, by visiting every element of `shape`."""
+
+    buffer: Buffer
+    # What is stored, or for a reduction what is reduced.
+    value: SSAValue
+    shape: Shape
+    # The dimensions other than those of size 1, outermost first.
+    order: Sequence[int]
+    kind: Kind = Kind.POINTWISE
+    reduction: str = ""
+    reduced: Sequence[int] = ()
+    # How many leading dimensions of `order` make up the rows.
+    split: int = 0
+    # Whether `split` was chosen together with `order`, and so cannot change.
+    is_pinned: bool = False
+
+    def rows(self, split: int) -> Size:
+        return sizes.product(self.shape[dim] for dim in self.order[:split])
+
+    def width(self, split: int) -> Size:
+        return sizes.product(self.shape[dim] for dim in self.order[split:])
+
+    @property
+    def splits(self) -> Sequence[int]:
+        return [self.split] if self.is_pinned else range(len(self.order) + 1)
+
+    def pinned(self, kind: Kind, *, reduced_first: bool = False) -> "Statement":
+        """This reduction, with the kept dimensions as its rows, or else the reduced ones."""
+        leading = [dim for dim in self.order if (dim in self.reduced) == reduced_first]
+        order = [*leading, *(dim for dim in self.order if dim not in leading)]
+        return attrs.evolve(self, kind=kind, order=order, split=len(leading), is_pinned=True)
+
+    def position(self, row: Index, column: Index) -> Position:
+        position = [ZERO] * len(self.shape)
+        for flat, dims in ((row, self.order[: self.split]), (column, self.order[self.split :])):
+            extents = tuple(self.shape[dim] for dim in dims)
+            for dim, index in zip(dims, indexing.unflatten(flat, extents), strict=True):
+                position[dim] = index
+        return tuple(position)
+
+    def offset(self, position: Position) -> Index:
+        kept = tuple(ZERO if dim in self.reduced else index for dim, index in enumerate(position))
+        return address(self.buffer, kept)
+
+    def element(self, elements: Elements, position: Position) -> Scalar:
+        return elements.fill(self.buffer, self.value, position)
+
+
+@attrs.define(eq=False)
+class PlannedNest:
+    rows: Size
+    passes: list[list[Statement]] = attrs.Factory(list)
+
+
+class LoopFusion:
+    """Puts each statement into the first nest where its inputs are ready, or else into a new one.
+
+    Its choices suit a CPU. For another target, a subclass replaces `arranged`, `preferred_split`,
+    `rows_suit` and `may_share`.
+    """
+
+    def __init__(
+        self,
+        statements: Sequence[Statement],
+        stored: Mapping[SSAValue, Buffer | ScalarOperand],
+        shape_env: ShapeEnv,
+    ) -> None:
+        self._stored, self._shape_env = stored, shape_env
+        self._row_counts = [
+            statement.rows(statement.split) for statement in statements if statement.is_pinned
+        ]
+        self.nests: list[PlannedNest] = []
+        # The statement that fills each buffer, with the numbers of its nest and pass.
+        self.homes: dict[Buffer, tuple[Statement, int, int]] = {}
+        # The nests that read each buffer.
+        self.readers: dict[Buffer, set[int]] = {}
+        self._reads: dict[tuple[Buffer, int], list[tuple[Buffer, Index]]] = {}
+        for statement in statements:
+            self._place(statement)
+
+    @staticmethod
+    def arranged(reduction: Statement, shape_env: ShapeEnv) -> Statement:
+        """Turns a reduction across rows into one within rows, where that is quicker."""
+        count, work = map(shape_env.hint, (reduction.buffer.length, reduction.width(0)))
+        is_innermost = reduction.order[-1] in reduction.reduced
+        if is_innermost and (count >= _MIN_RESULTS or work < PARALLEL_WORK):
+            return reduction.pinned(Kind.WITHIN_ROWS)
+        return reduction
+
+    def is_large(self, statement: Statement) -> bool:
+        return self._shape_env.hint(statement.width(0)) >= PARALLEL_WORK
+
+    def _place(self, statement: Statement) -> None:
+        preferred = self._split_of_reduction(statement)
+        if preferred is None:
+            preferred = self.preferred_split(statement)
+        statement.split = preferred
+        inputs = {buffer for buffer, _ in self._loads(statement)}
+        homes = [self.homes[buffer] for buffer in inputs]
+        # A reduction across rows is complete only after its nest.
+        ready = (
+            number + 1 if source.kind is Kind.ACROSS_ROWS else number for source, number, _ in homes
+        )
+        first = max(ready, default=0)
+        for number in range(first, len(self.nests)):
+            split = next(
+                (s for s in statement.splits if statement.rows(s) == self.nests[number].rows), None
+            )
+            if split is not None and (split == preferred or self.rows_suit(statement, split)):
+                statement.split = split
+                if self._join(statement, number):
+                    break
+        else:
+            statement.split, number = preferred, len(self.nests)
+            self.nests.append(PlannedNest(statement.rows(preferred), [[statement]]))
+            self.homes[statement.buffer] = statement, number, 0
+        for buffer in inputs:
+            self.readers.setdefault(buffer, set()).add(number)
+
+    def rows_suit(self, statement: Statement, split: int) -> bool:
+        """Rows that are too few would leave threads idle, and too short ones vector lanes."""
+        rows, width = map(self._shape_env.hint, (statement.rows(split), statement.width(split)))
+        return not self.is_large(statement) or (rows >= _MIN_ROWS and width >= _SHORTEST_ROW)
+
+    def _split_of_reduction(self, statement: Statement) -> int | None:
+        """The rows of a reduction come first, so that it can join."""
+        if statement.is_pinned:
+            return statement.split
+        for split in statement.splits:
+            if statement.rows(split) != 1 and statement.rows(split) in self._row_counts:
+                return split
+        return None
+
+    def preferred_split(self, statement: Statement) -> int:
+        hint = self._shape_env.hint
+        suitable = [
+            split
+            for split in statement.splits
+            if hint(statement.rows(split)) >= _MIN_ROWS
+            and hint(statement.width(split)) >= _SHORTEST_ROW
+        ]
+        # Rows that are not reduced need no partial results.
+        unreduced = [s for s in suitable if not set(statement.order[:s]) & set(statement.reduced)]
+        return max(unreduced or suitable, default=0)
+
+    def may_share(self, rows: Size, statements: Sequence[Statement]) -> bool:
+        """Whether statements may share a nest in which each row is the work of one thread."""
+        return rows != 1 or not any(map(self.is_large, statements))
+
+    def _variables(self, statement: Statement) -> tuple[Index, Index]:
+        row, column = (
+            Variable("row", statement.rows(statement.split)),
+            Variable("i", statement.width(statement.split)),
+        )
+        return indexing.of(row), indexing.of(column)
+
+    def reads(self, statement: Statement) -> list[tuple[Buffer, Index]]:
+        if (key := (statement.buffer, statement.split)) not in self._reads:
+            elements = Elements(self._stored)
+            statement.element(elements, statement.position(*self._variables(statement)))
+            self._reads[key] = loads_in(elements.scalars)
+        return self._reads[key]
+
+    def _loads(self, statement: Statement) -> list[tuple[Buffer, Index]]:
+        """What a statement reads of what other statements store."""
+        reads = self.reads(statement) if self.homes else ()
+        return [(buffer, offset) for buffer, offset in reads if buffer in self.homes]
+
+    def _join(self, statement: Statement, number: int) -> bool:
+        nest, width, earliest = self.nests[number], statement.width(statement.split), 0
+        row = self._variables(statement)[0]
+        for buffer, offset in self._loads(statement):
+            source, home, row_pass = self.homes[buffer]
+            if home != number:
+                continue
+            written = source.offset(source.position(*self._variables(source)))
+            if nest.rows != 1:
+                length = sizes.quotient(buffer.length, nest.rows)
+                if length is None or any(x.divide(length)[0] != row for x in (offset, written)):
+                    return False
+            # In the pass that stores an element, it is still at hand.
+            same_element = offset == written and source.width(source.split) == width
+            at_hand = source.kind is Kind.POINTWISE and same_element
+            earliest = max(earliest, row_pass if at_hand else row_pass + 1)
+        row_pass = self._pass_for(nest, width, earliest)
+        # Threads can divide a row only while it takes a single pass and has no row reduction.
+        statements = [statement, *(each for others in nest.passes for each in others)]
+        divisible = row_pass == 0 and all(t.kind is not Kind.WITHIN_ROWS for t in statements)
+        if not (divisible and len(nest.passes) == 1) and not self.may_share(nest.rows, statements):
+            return False
+        if row_pass == len(nest.passes):
+            nest.passes.append([])
+        nest.passes[row_pass].append(statement)
+        self.homes[statement.buffer] = statement, number, row_pass
+        return True
+
+    @staticmethod
+    def _pass_for(nest: PlannedNest, width: Size, earliest: int) -> int:
+        widths = (statements[0].width(statements[0].split) for statements in nest.passes[earliest:])
+        return next(
+            (number for number, w in enumerate(widths, earliest) if w == width), len(nest.passes)
+        )
