@@ -61,7 +61,7 @@ def _ops() -> Iterator[str]:
         "`torch.scalar.mul`. `func.func`, `func.call` and `func.return` are MLIR's.\n"
         "The others follow; `?` marks an argument with a default."
     )
-    for dialect in ("torch", "prim", "fusion"):
+    for dialect in ("torch", "prim", "fusion", "mem"):
         rows = ["| Op | Gradient rule | Meaning |", "|---|---|---|"]
         for name, operator in sorted(OPERATORS.items()):
             is_listed = name.startswith(f"{dialect}.") and not name.startswith("torch.scalar.")

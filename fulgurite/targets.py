@@ -23,8 +23,7 @@ ENTRY_POINTS = "fulgurite.targets"
 
 # Called with the symbols' values by name, then a kernel's operands in its stated strides.
 # Returns a tensor for each result, in memory of its own, or None to leave this call to ATen.
-# A target with `overwritable` operands also takes `into`: for each result, None or the storage of
-# such an operand.
+# For a target that `takes_outs`, it may also be given `outs`: the tensors to write and return.
 KernelFunction = Callable[..., Sequence[torch.Tensor] | None]
 
 # The driver's words for the errors after which no kernel can run on the device. They
@@ -62,6 +61,8 @@ class Target(Protocol):
     priority: int = 0
     # In the order in which they run.
     passes: Sequence[KernelPass] = ()
+    # Whether its kernels write into buffers that they are given. If not, they allocate their own.
+    takes_outs: bool = False
 
     def missing(self) -> str | None:
         """What this machine lacks for building kernels, if anything."""

@@ -21,6 +21,7 @@ from fulgurite.ir.op import Effect, Op, Parameter, location_of, producer
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import OPERATORS, Value
+from fulgurite.passes.memory.bufferize import unbufferize
 
 _SAMPLES = 64
 # The most that two samples of one value may differ by, even in bf16.
@@ -61,6 +62,7 @@ class _Samples:
         self._watched: list[SSAValue] = []
         self._tolerance = 1e-9
         self.module = with_same_samples(module)
+        unbufferize(self.module)
         watchers = self._add_watchers()
         run(self.module)
         for op in watchers:

@@ -1,6 +1,6 @@
 """The dialects. Importing this registers their ops and rules."""
 
-from fulgurite.dialects import fusion, loop, nvfuser, prim
+from fulgurite.dialects import fusion, loop, mem, nvfuser, prim
 from fulgurite.dialects.torch import (
     autograd,
     boundary,
@@ -26,6 +26,7 @@ __all__ = [
     "head_loss",
     "library",
     "loop",
+    "mem",
     "nvfuser",
     "prim",
     "random",

@@ -10,14 +10,15 @@ import torch
 from xdsl.dialects.builtin import FusedLoc, LocationAttr, ModuleOp, NoneAttr, StringAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
+from fulgurite.dialects import mem
 from fulgurite.dialects.prim import Kind, kind_of
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.layouts import Strides
-from fulgurite.ir.literals import FunctionRef, LiteralAttr
-from fulgurite.ir.op import Effect, Op, Parameter, module_of
+from fulgurite.ir.literals import OPERAND, FunctionRef, LiteralAttr
+from fulgurite.ir.op import Effect, Op, Parameter, module_of, producer
 from fulgurite.ir.operator import Operator, operator
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import ScalarType, TensorType, has_grad, is_extent
@@ -55,8 +56,11 @@ kernel = Operator(
     is_symbol=True,
 )
 
-# Runs a kernel, on operands that are first brought into its strides.
-launch = Operator("fusion.launch", (Parameter("kernel"), Parameter("inputs")), None)
+# Runs a kernel, on inputs that are first brought into its strides. It writes its results into the
+# buffers `outs`, or without those allocates them.
+launch = Operator(
+    "fusion.launch", (Parameter("kernel"), Parameter("inputs"), Parameter("outs", ())), None
+)
 
 
 @operator("fusion.yield", variadic=True, is_terminator=True)
@@ -167,6 +171,24 @@ def kernel_of(op: Op) -> Kernel:
     raise InvalidIR(f"the module has no kernel @{op.literals[0].name}")
 
 
+def inputs_of(op: Operation) -> Sequence[SSAValue]:
+    """The operands of a region or a launch, without its buffers."""
+    return op.operands[: len(op.operands) - len(outs_of(op))]
+
+
+def outs_of(op: Operation) -> Sequence[SSAValue]:
+    count = len(op.literals[2]) if isinstance(op, Op) and op.operator is launch else 0
+    return op.operands[len(op.operands) - count :]
+
+
+def set_outs(op: Op, outs: Sequence[Value]) -> None:
+    inputs = inputs_of(op)
+    strides = (*layouts.operand_strides(op)[: len(inputs)], *[None] * len(outs))
+    op.operands = [*inputs, *(buffer.ssa for buffer in outs)]
+    op.properties["args"] = LiteralAttr.of((*op.literals[:2], (OPERAND,) * len(outs)))
+    op.attributes[layouts.STRIDES] = LiteralAttr.of(strides)
+
+
 def body_of(op: Op) -> Block:
     """The `prim` ops of a region, or those that a launch shares with its kernel's others."""
     return op.regions[0].block if op.operator is region else kernel_of(op).body
@@ -233,7 +255,7 @@ def outline(module: ModuleOp) -> None:
         elif (own := _locations(block)) != _locations(made[key].body):
             location = FusedLoc((location, *own), NoneAttr())
         inputs = list(map(Value, op.operands))
-        new = launch.create([made[key].op.literals[0], inputs], op.result_types)
+        new = launch.create([made[key].op.literals[0], inputs, ()], op.result_types)
         new.location = location
         new.attributes[layouts.STRIDES] = LiteralAttr.of(strides)
         new.attributes[layouts.RESULT_STRIDES] = LiteralAttr.of(result_strides)
@@ -304,7 +326,7 @@ def _verify_body(op: Op, module: ModuleOp) -> Op:
 def _verify_use(op: Op, block: Block, owner: str) -> None:
     last = block.last_op
     for what, inside, outside in (
-        ("takes", block.arg_types, op.operand_types),
+        ("takes", block.arg_types, [x.type for x in inputs_of(op)]),
         ("yields", last.operand_types if last else (), op.result_types),
     ):
         if tuple(inside) != tuple(outside):
@@ -314,7 +336,7 @@ def _verify_use(op: Op, block: Block, owner: str) -> None:
         isinstance(reused, tuple)
         and len(reused) in (0, len(op.results))
         and all(
-            index is None or (type(index) is int and 0 <= index < len(op.operands))
+            index is None or (type(index) is int and 0 <= index < len(block.args))
             for index in reused
         ),
         f"{OVERWRITES} needs the position of an operand, or none, for each result",
@@ -332,11 +354,29 @@ def _(op: Op, module: ModuleOp) -> None:
     require(isinstance(op.literals[0], FunctionRef), "fusion.launch names its kernel, as in @k")
     callee = kernel_of(op)
     _verify_use(op, callee.body, f"@{callee.name}")
-    stated = tuple(layouts.operand_strides(op)), tuple(layouts.result_strides(op))
+    count = len(callee.strides)
+    stated = tuple(layouts.operand_strides(op))[:count], tuple(layouts.result_strides(op))
     require(
         stated == (callee.strides, callee.result_strides),
         f"{layouts.STRIDES} and {layouts.RESULT_STRIDES} must be those of @{callee.name}",
     )
+    if outs := outs_of(op):
+        require(len(outs) == len(op.results), "fusion.launch needs a buffer for each result")
+        allowed = overwrites(op) or [None] * len(outs)
+        for given in zip(outs, op.results, callee.result_strides, allowed, strict=True):
+            _verify_out(op, *given)
+
+
+def _verify_out(op: Op, out: SSAValue, result: SSAValue, strides: Strides, index: Any) -> None:
+    buffer = producer(out)
+    fits = buffer and buffer.operator in mem.BUFFERS and buffer.literals[-1] == strides
+    require(fits and out.type == result.type, "a result needs a buffer of its type and strides")
+    assert buffer is not None
+    is_allowed = not buffer.operands or (
+        index is not None and buffer.operands[0] is op.operands[index]
+    )
+    require(is_allowed, f"a buffer can reuse only the operand that {OVERWRITES} names")
+    require(list(functions.users(out)) == [op], "a buffer serves one result")
 
 
 @verifier(kernel)

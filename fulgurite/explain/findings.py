@@ -9,7 +9,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import OpResult, SSAValue
 
 from fulgurite import pipelines
-from fulgurite.dialects import fusion, prim
+from fulgurite.analysis.aliasing import memory_of
+from fulgurite.dialects import fusion, mem, prim
 from fulgurite.explain.locations import format_type
 from fulgurite.explain.replays import Replayed, replays_of
 from fulgurite.explain.roles import Direction, Role, directions, lines_of, name_of, role_of, work_of
@@ -146,8 +147,7 @@ def findings_of(compiled: Compiled) -> GraphFindings:
             elif role_of(op) is Role.KERNEL:
                 kernel = _kernel(op, direction, str(compiled.targets[op]))
                 kernels.setdefault(op.literals[0], []).append(kernel)
-    held = (*usage.saved_values(module), *usage.copied_arguments(module))
-    saved = merged(_saved(value, shape_env) for value in held)
+    saved = merged(_saved(value, shape_env) for value in usage.saved_values(module))
     return GraphFindings(
         kernels=tuple(kernel for equal in kernels.values() for kernel in merged(equal)),
         unfused=merged(unfused),
@@ -171,8 +171,9 @@ def _kernel(region: Op, direction: Direction, target: str) -> Kernel:
 
 def _saved(value: SSAValue, shape_env: ShapeEnv) -> Saved:
     type, size = format_type(value.type), shape_env.bytes_of(value.type)
-    if (op := _maker(value)) is None:
-        return Saved(f"a copy of {value.name_hint or 'an argument'}", (), type, size)
+    if (op := _maker(value)) is None or op.operator is mem.copy:
+        source = memory_of(op.operands[0]) if op else value
+        return Saved(f"a copy of {source.name_hint or 'an argument'}", (), type, size)
     return Saved(name_of(op), lines_of(op), type, size)
 
 

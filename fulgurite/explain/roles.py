@@ -40,7 +40,7 @@ def role_of(op: Op) -> Role:
         return Role.LIBRARY
     if isinstance(op.operator, Aten | prim.Prim):
         return Role.UNFUSED
-    is_ours = op.name.startswith("torch.")
+    is_ours = op.name.startswith(("torch.", "mem."))
     makes_tensor = any(isinstance(type, TensorType) for type in op.result_types)
     return Role.UNFUSED if makes_tensor and not is_ours else Role.PLUMBING
 

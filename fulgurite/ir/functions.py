@@ -184,7 +184,8 @@ def symbols_of(op: Operation) -> set[str]:
 
 
 def users(value: SSAValue) -> Iterator[Operation]:
-    return (use.operation for use in value.uses)
+    """The ops that read a value, which one that frees it does not."""
+    return (use.operation for use in value.uses if use.operation.name != "mem.free")
 
 
 def storage_root(value: SSAValue) -> SSAValue:

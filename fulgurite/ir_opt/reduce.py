@@ -24,6 +24,7 @@ from fulgurite.ir.types import TensorType, scalar_type
 from fulgurite.ir.verifier import verify
 from fulgurite.ir_opt.session import PipelineFailed, Session
 from fulgurite.ir_opt.watching import Watcher
+from fulgurite.passes.memory.bufferize import unbufferize
 
 
 def reduce(module: ModuleOp, session: Session) -> ModuleOp:
@@ -33,6 +34,7 @@ def reduce(module: ModuleOp, session: Session) -> ModuleOp:
         failure = caught
     else:
         raise Diagnostic("nothing to reduce: the pipeline succeeds; for wrong results add --check")
+    unbufferize(module)
     shorter = Session(session.options, session.passes[: failure.position + 1])
 
     def still_fails(func: FuncOp, ops: Sequence[Op]) -> bool:

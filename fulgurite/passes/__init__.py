@@ -26,6 +26,7 @@ from fulgurite.passes.kernels import (
     Tile,
 )
 from fulgurite.passes.lower import Lower, LowerToC, LowerToNvFuser, LowerToTriton, OutlineKernels
+from fulgurite.passes.memory.bufferize import Bufferize
 from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
 from fulgurite.passes.pad_matmuls import PadProducts
@@ -37,6 +38,7 @@ __all__ = [
     "VJP",
     "Autodiff",
     "BlockSoftmax",
+    "Bufferize",
     "Canonicalize",
     "ChunkLoss",
     "ConvertToLoops",

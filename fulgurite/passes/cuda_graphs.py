@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr, i64
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
-from fulgurite.dialects import fusion, prim
+from fulgurite.dialects import fusion, mem, prim
 from fulgurite.dialects.torch import autograd, boundary, scalars
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
@@ -109,7 +109,11 @@ def why_unsupported(func: FuncOp) -> str | None:
 
 
 def _launches(op: Op) -> bool:
-    is_free = op.operator.is_view or op.operator in (boundary.result, scalars.literal)
+    is_free = (
+        op.operator.is_view
+        or op.operator in mem.BUFFERS
+        or op.operator in (boundary.result, scalars.literal)
+    )
     return not is_free and any(value.is_tensor for value in op.values)
 
 
@@ -118,7 +122,11 @@ def _why_not_recorded(op: Op) -> str | None:
     if any(isinstance(type, TapeType) for type in op.result_types):
         return f"{name} needs the state of a generator on the host"
     if not isinstance(op.operator, Aten):
-        is_known = fusion.is_fused(op) or op.operator in (linear_cross_entropy, boundary.evaluate)
+        is_known = fusion.is_fused(op) or op.operator in (
+            linear_cross_entropy,
+            boundary.evaluate,
+            mem.copy,
+        )
         is_plain = is_known or prim.kind_of(op) or not _launches(op)
         return None if is_plain else f"{name} may do work on the host"
     if is_custom(op):

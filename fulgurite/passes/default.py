@@ -16,6 +16,7 @@ from fulgurite.passes.decompose import Decompose
 from fulgurite.passes.fusion.fuse import Fuse
 from fulgurite.passes.inlining import Inline
 from fulgurite.passes.lower import Lower
+from fulgurite.passes.memory.bufferize import Bufferize, unbufferize
 from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
 from fulgurite.passes.pad_matmuls import PadProducts
@@ -55,8 +56,10 @@ class Default(ModulePass):
             Schedule(),
             Lower(self.target),
             Reuse(),
+            Bufferize(),
         )
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        unbufferize(op)
         for step in self.passes():
             step.apply(ctx, op)

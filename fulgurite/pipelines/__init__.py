@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 
 from fulgurite import passes
 from fulgurite.capture.expansions import require_whole
+from fulgurite.dialects import mem
 from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch.custom import gradients
 from fulgurite.ir import functions
@@ -17,6 +18,8 @@ from fulgurite.ir.op import location_of
 from fulgurite.ir.remarks import remarks_by
 from fulgurite.ir.verifier import Verifier
 from fulgurite.passes.autodiff.mirroring import apply_to_both
+from fulgurite.passes.inlining import nested_op
+from fulgurite.passes.memory.bufferize import Bufferize, unbufferize
 from fulgurite.pipelines.contracts import check_established, check_required
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.pipelines.syntax import parse_passes
@@ -63,9 +66,13 @@ def run_pipeline(
     `after_each` is called with the pass that has just run. A `Checker` fits there.
     """
     context, verifier = TorchContext(), Verifier(module)
+    was_bufferized = False
     for step in parse_pipeline(pipeline):
         is_ours, doing = type(step) in BUILT_IN.values(), "in"
         try:
+            if mem.is_bufferized(module) and Bufferize.name not in getattr(step, "requires", ()):
+                unbufferize(module)
+                was_bufferized = True
             check_required(step, module)
             with remarks_by(name_of(step)):
                 if is_ours:
@@ -87,6 +94,8 @@ def run_pipeline(
             raise PassFailed(f"{error}\n  in pass '{name_of(step)}'") from error
         if after_each is not None:
             after_each(step)
+    if was_bufferized and not mem.is_bufferized(module) and not nested_op(module):
+        run_pipeline(module, Bufferize())
 
 
 def _apply_ours(step: ModulePass, context: TorchContext, module: ModuleOp) -> None:

@@ -10,26 +10,25 @@ from xdsl.dialects.builtin import IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from fulgurite import torch_internals as internals
-from fulgurite.dialects import fusion
-from fulgurite.dialects.torch import autograd, boundary, collectives, outlining
+from fulgurite.dialects import fusion, mem
+from fulgurite.dialects.text import TorchContext
+from fulgurite.dialects.torch import autograd, boundary, collectives
 from fulgurite.ir import functions
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.types import has_grad
-from fulgurite.lowering.host import ownership
 from fulgurite.lowering.host.arguments import Signature
-from fulgurite.lowering.host.codegen import write_function, write_stages
+from fulgurite.lowering.host.codegen import write_function
 from fulgurite.lowering.host.cuda_graphs import link_replayer
 from fulgurite.lowering.host.kernels import launcher_like, load_call, load_kernels
-from fulgurite.lowering.host.nodes import link_attach, link_replay, link_tape
-from fulgurite.lowering.host.stages import stages_of
+from fulgurite.lowering.host.nodes import link_attach, link_replay, link_stages, link_tape
 from fulgurite.passes.cuda_graphs import RECORDINGS
 from fulgurite.passes.inlining import nested_op
+from fulgurite.passes.memory.bufferize import Bufferize
 from fulgurite.runtime import links
 from fulgurite.runtime.cuda_graphs import Replayer
 from fulgurite.runtime.functions import FailedWithoutEffect, Function
 from fulgurite.runtime.pool import POOL
-from fulgurite.runtime.staged_backward import StagedBackward
 
 
 class Executable:
@@ -41,9 +40,9 @@ class Executable:
             message = f"{foreign.name} is of an unknown dialect, and cannot run"
             raise InvalidIR(message, location_of(foreign))
         self.module, self._on_replay = module, on_replay
-        if nested_op(module):
-            outlining.inline(module := module.clone())
-        # What runs: a copy, if the module needed more passes for that.
+        if not mem.is_bufferized(module) or nested_op(module):
+            Bufferize().apply(TorchContext(), module := module.clone())
+        # What runs: a copy, if the module was not bufferized.
         self.loaded, self.launchers = module, load_kernels(module)
         main = functions.lookup(module, "main")
         ops = functions.body(main)
@@ -59,7 +58,7 @@ class Executable:
         modes = [op.literals[0] for op in ops if op.operator is boundary.set_grad_enabled]
         self._final_grad_mode: bool | None = modes[-1] if modes else None
         self.replayers: dict[FuncOp, Replayer] = {}
-        self._main = write_function(main.body.block, "main", self._link, is_entry=True)
+        self._main = write_function(main.body.block, "main", self._link)
         weakref.finalize(self, POOL.release)
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
@@ -85,23 +84,12 @@ class Executable:
             internals.SET_GRAD_ENABLED(self._final_grad_mode)
         return results
 
-    def _write(self, func: FuncOp, copied: set[int]) -> Function:
-        return write_function(func.body.block, func.sym_name.data, self._link, copied=copied)
-
-    def _write_callee(self, op: Op, func: FuncOp, copied: set[int]) -> Function:
-        function, limit = self._write(func, copied), func.attributes.get(RECORDINGS)
-        if not isinstance(limit, IntegerAttr):
+    def _write_callee(self, op: Op, func: FuncOp) -> Any:
+        function = write_function(func.body.block, func.sym_name.data, self._link)
+        if not isinstance(limit := func.attributes.get(RECORDINGS), IntegerAttr):
             return function
         self.replayers[func] = link_replayer(function, op, self.loaded, limit.value.data)
         return self.replayers[func]
-
-    def _write_backward(self, op: Op, func: FuncOp) -> Function | StagedBackward:
-        block = func.body.block
-        copied = ownership.shared_returns(block, len(op.results))
-        if RECORDINGS in func.attributes or len(stages := stages_of(op, self.loaded)) == 1:
-            return self._write_callee(op, func, copied)
-        function = write_stages(block, func.sym_name.data, self._link, stages, copied)
-        return StagedBackward(function, stages, op.values[0].device)
 
     def _link(self, op: Op) -> Callable[..., Sequence[Any]] | None:
         if fusion.is_fused(op):
@@ -112,11 +100,10 @@ class Executable:
             return load_call(op)
         callee = autograd.callee(op, self.loaded)
         if op.operator is autograd.call:
-            copied = ownership.unsafe_to_save(callee)
-            return functools.partial(_call, self._write_callee(op, callee, copied))
+            return functools.partial(_call, self._write_callee(op, callee))
         if op.operator is autograd.attach:
             replay = link_replay(op, self.loaded, self._write_for_replay, self._on_replay)
-            return link_attach(op, self._write_backward(op, callee), replay, self.loaded)
+            return link_attach(op, link_stages(op, callee, self._write_callee(op, callee)), replay)
         main = functions.lookup(self.loaded, "main")
         return link_tape(op, {main.args[index] for index in self.writes}, self.loaded)
 

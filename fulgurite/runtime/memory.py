@@ -1,10 +1,12 @@
 """Brings tensors to the layout, and the ownership of memory, that the IR states."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
 from fulgurite import torch_internals as internals
+from fulgurite.runtime.pool import POOL
 
 
 def conform(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -26,18 +28,18 @@ def copy_as(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return copy.copy_(tensor[tuple(slice(size) for size in stored)]).expand(shape)
 
 
+def copy(tensor: torch.Tensor, strides: Sequence[int] | None) -> torch.Tensor:
+    return tensor.clone() if strides is None else copy_as(tensor, strides)
+
+
 def as_result(
-    tensor: torch.Tensor, strides: tuple[int, ...] | None, is_shared: bool, inference: bool
+    tensor: torch.Tensor, strides: tuple[int, ...] | None, saved: bool, inference: bool
 ) -> torch.Tensor:
-    """The meaning of `torch.result`. `is_shared` says that someone else has the same memory."""
+    """Implements `torch.result`, once `bufferize` has given `tensor` memory of its own."""
     if inference and not tensor.is_inference():
         with torch.inference_mode():
-            return as_result(tensor.clone(), strides, False, True)
-    if strides is None:
-        tensor = tensor.clone() if is_shared else tensor
-    elif is_shared:
-        tensor = copy_as(tensor, strides)
-    elif tensor.stride() != strides:
+            return as_result(tensor.clone(), strides, saved, True)
+    if strides is not None and tensor.stride() != strides:
         tensor = conform(tensor, strides).as_strided(tensor.shape, strides)
     # A view made without grad could not be modified in place with grad.
     is_view = internals.view_base(tensor) is not None
@@ -47,10 +49,23 @@ def as_result(
 def overwrite(
     targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor], hidden: bool
 ) -> Sequence[torch.Tensor]:
-    """The meaning of several untracked `torch.write_back` ops."""
+    """Implements several untracked `torch.write_back` ops."""
     # A kernel may have written in place. Copying a tensor to itself only counts the write.
     pairs = zip(targets, values, strict=True)
     sources = [old if old.data_ptr() == new.data_ptr() else new for old, new in pairs]
     with torch.no_grad():
         internals.copy_each([x.data for x in targets] if hidden else targets, sources)
     return targets
+
+
+def buffer_in(
+    x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], is_certain: bool
+) -> torch.Tensor:
+    """Implements `mem.reuse`, and without `is_certain`, `mem.reuse_if_unique`."""
+    size = math.prod(shape) * x.itemsize
+    storage = x.untyped_storage() if is_certain else POOL.reclaim(x)
+    if storage is not None and storage.nbytes() == size:
+        return internals.tensor_on(storage, shape, strides, x.dtype)
+    if x.is_cpu:
+        return POOL.take(size, shape, strides, x.dtype)
+    return x.new_empty_strided(shape, strides)

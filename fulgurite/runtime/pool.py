@@ -52,16 +52,9 @@ class Pool:
         self._by_size: dict[int, list[_Buffer]] = {}
 
     def take(
-        self,
-        size: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        dtype: torch.dtype,
-        spare: torch.UntypedStorage | None = None,
+        self, size: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
     ) -> torch.Tensor:
-        """An uninitialized dense tensor of `size` bytes; on `spare`, if that has the size."""
-        if spare is not None and spare.nbytes() == size:
-            return internals.tensor_on(spare, shape, strides, dtype)
+        """An uninitialized dense tensor of `size` bytes."""
         if size < SMALLEST_BYTES:
             return internals.empty_on_cpu(shape, strides, dtype)
         with self._lock:

@@ -6,7 +6,7 @@ So two backward passes share nothing, and a run that autograd does not finish is
 
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,16 +17,11 @@ from fulgurite.runtime.functions import StagedFunction
 _Watched = tuple[weakref.ref[torch.Tensor], int]
 
 
-class Stage(Protocol):
-    @property
-    def gradients(self) -> Sequence[int]:
-        """The positions of the gradients that it hands over, among the function's results."""
-        ...
-
-    @property
-    def saved(self) -> Sequence[int]:
-        """The positions of the saved tensors that it reads, among the function's arguments."""
-        ...
+class Stage(NamedTuple):
+    # The positions of the gradients that it hands over, among the function's results.
+    gradients: Sequence[int]
+    # The positions of the saved tensors that it reads, among the function's arguments.
+    saved: Sequence[int]
 
 
 class StagedBackward:

@@ -30,7 +30,13 @@ def tensor_on(
     storage: torch.UntypedStorage, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
     """A tensor that is no view, and whose version is 0."""
-    return empty_on_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
+    device = storage.device
+    blank = (
+        empty_on_cpu((0,), (1,), dtype)
+        if device.type == "cpu"
+        else torch.empty(0, dtype=dtype, device=device)
+    )
+    return blank.set_(storage, 0, shape, strides).data
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -13,6 +13,7 @@ from passes.stepping import (
 )
 from torch import nn
 
+import fulgurite
 from fulgurite.runtime.pool import POOL
 
 LARGE = (256, 512)
@@ -162,3 +163,24 @@ def test_writing_one_position_of_a_cache_copies_none_of_it(by_copy):
     call = lambda: program(cache, torch.tensor([3]), torch.ones(2, 1, 64))
     assert call()[:, 3].eq(64).all() and cache.sum() == 128
     assert max(memory_over_time(call)) < cache.nbytes / 10
+
+
+def test_pass_after_default_cannot_make_results_share_memory():
+    @fulgurite.rewrite(fulgurite.aten("cumsum"))
+    def drop_sums(op, x, *_):
+        return x
+
+    x = torch.randn(4)
+    program = fulgurite.lower(lambda x: x.cumsum(0)).run_passes(["default", drop_sums])
+    assert program(x).data_ptr() != x.data_ptr() and "mem.copy" in str(program)
+
+
+def test_pass_that_requires_bufferize_sees_the_buffers():
+    seen = []
+
+    @fulgurite.module_pass(keeps_values=True, requires=["bufferize"])
+    def count_buffers(module):
+        seen.extend(fulgurite.ops(module, "mem.alloc"))
+
+    fulgurite.lower(lambda x: x.sin(), (torch.ones(4),)).run_passes(["default", count_buffers])
+    assert len(seen) == 1

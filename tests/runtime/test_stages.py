@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fulgurite
-from fulgurite.lowering.host import stages
+from fulgurite.passes.memory import stages
 
 EVENTS = []
 

@@ -17,9 +17,10 @@ from fulgurite.ir.operator import Operator, gradient, operator
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.ir.verifier import verifier
+from fulgurite.runtime import memory
 
 
-@operator("torch.result", has_identity=True)
+@operator("torch.result", memory.as_result, has_identity=True)
 def result(
     x: Value, strides: Strides | None = None, saved: bool = False, inference: bool = False
 ) -> TensorType:

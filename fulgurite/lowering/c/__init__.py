@@ -28,6 +28,7 @@ class CTarget(Target):
     name = "c"
     device_type = "cpu"
     priority = 1
+    takes_outs = True
     passes = (
         KernelPass("convert-to-loops", lambda kernel: convert(kernel, CPU)),
         KernelPass("distribute", threads.distribute),

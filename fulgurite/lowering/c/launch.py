@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from fulgurite import torch_internals as internals
 from fulgurite.ir import sizes
 from fulgurite.lowering.c.function import Status
 from fulgurite.lowering.c.printer import Printed
@@ -28,12 +27,9 @@ def _allocation(buffer: Buffer, position: int) -> str:
     is_result = buffer.scope is Scope.RESULT
     layout = (buffer.shape, buffer.strides) if is_result else ((buffer.length,), (1,))
     arguments = f"{', '.join(map(sizes.python_source, layout))}, {buffer.dtype}"
-    size = sizes.normalize(buffer.length * buffer.dtype.itemsize)
-    if not sizes.is_symbolic(size) and size < pool.SMALLEST_BYTES:
-        return f"empty({arguments})"
-    if is_result:
-        arguments += f", into and into[{position}]"
-    return f"take({sizes.format_size(size)}, {arguments})"
+    size = sizes.format_size(sizes.normalize(buffer.length * buffer.dtype.itemsize))
+    made = f"take({size}, {arguments})"
+    return f"outs[{position}] if outs else {made}" if is_result else made
 
 
 def launcher(printed: Printed, library: ctypes.CDLL) -> KernelFunction:
@@ -54,7 +50,7 @@ def launcher(printed: Printed, library: ctypes.CDLL) -> KernelFunction:
     arguments = [f"{x.name}.data_ptr()" if isinstance(x, Buffer) else x.name for x in passed]
     arguments += map(sizes.format_size, extents)
     lines = [
-        f"def launch(symbols, {''.join(x.name + ', ' for x in operands)}into=None):",
+        f"def launch(symbols, {''.join(x.name + ', ' for x in operands)}outs=None):",
         *(f"{name} = symbols[{name!r}]" for name in sorted(symbols)),
         *(f"{x.name} = {_allocation(x, position)}" for position, x in enumerate(allocated)),
         f"if status := function(threads(), {', '.join(arguments)}):",
@@ -63,7 +59,6 @@ def launcher(printed: Printed, library: ctypes.CDLL) -> KernelFunction:
     ]
     scope = sizes.NAMESPACE | {
         "torch": torch,
-        "empty": internals.empty_on_cpu,
         "take": pool.POOL.take,
         "threads": torch.get_num_threads,
         "function": function,

@@ -4,13 +4,13 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument, SSAValue
 
+from fulgurite.analysis.aliasing import memory_of
 from fulgurite.dialects.torch import autograd, scalars
 from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType
 from fulgurite.passes import cuda_graphs
-from fulgurite.passes.memory.usage import memory_of
 from fulgurite.runtime.cuda_graphs import Replayer
 from fulgurite.runtime.cuda_graphs.recording import Edges
 from fulgurite.runtime.functions import Function

@@ -13,13 +13,13 @@ from xdsl.ir import Block
 
 from fulgurite import targets
 from fulgurite import torch_internals as internals
-from fulgurite.dialects import fusion
+from fulgurite.dialects import fusion, mem
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, source_line
 from fulgurite.ir.value import Value
-from fulgurite.lowering.host import ownership
 from fulgurite.lowering.host.codegen import write_function
+from fulgurite.passes.memory.bufferize import standalone
 from fulgurite.runtime.cache import save_reproducer
 from fulgurite.runtime.functions import Function
 from fulgurite.targets import KernelFunction, KernelRefused
@@ -39,12 +39,12 @@ class Launcher:
 
     def serve(self, op: Op) -> None:
         """Check the operands whose types, at this launch, are only someone else's word."""
-        for index, operand in enumerate(map(Value, op.operands)):
+        for index, operand in enumerate(map(Value, fusion.inputs_of(op))):
             if operand.is_tensor and index not in self._checked and not _is_vouched_for(operand):
                 self._checked[index] = operand.dtype, sizes.evaluator(operand.shape)
 
     def __call__(
-        self, symbols: Mapping[str, Any], *operands: Any, **into: Any
+        self, symbols: Mapping[str, Any], *operands: Any, **outs: Any
     ) -> Sequence[torch.Tensor]:
         for index, (dtype, shape) in self._checked.items():
             if operands[index].dtype is not dtype or operands[index].shape != shape(symbols):
@@ -57,9 +57,9 @@ class Launcher:
         try:
             if internals.is_profiling():
                 with internals.profiled_as(self._profiled_name):
-                    results = self.kernel(symbols, *operands, **into)
+                    results = self.kernel(symbols, *operands, **outs)
             else:
-                results = self.kernel(symbols, *operands, **into)
+                results = self.kernel(symbols, *operands, **outs)
         except KernelRefused as refusal:
             self.take(refusal)
             return self(symbols, *operands)
@@ -93,10 +93,10 @@ class Launcher:
 
     @functools.cached_property
     def _ops(self) -> Function:
-        block = fusion.body_of(self.op)
-        return write_function(
-            block, "region", lambda op: None, copied=ownership.shared_returns(block)
-        )
+        region = fusion.body_of(self.op).parent
+        assert region is not None
+        block = standalone(region.clone().block, owns_results=True)
+        return write_function(block, "region", lambda op: None)
 
     def _interpret(
         self, symbols: Mapping[str, Any], *operands: Any, **_: Any
@@ -110,6 +110,8 @@ def _is_vouched_for(x: Value) -> bool:
     if isinstance(owner, Block):
         func = owner.parent_op()
         return isinstance(func, FuncOp) and func.sym_name.data in ("main", "forward")
+    if isinstance(owner, Op) and owner.operator is mem.copy:
+        return _is_vouched_for(Value(owner.operands[0]))
     return fusion.is_fused(owner)
 
 

@@ -9,7 +9,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import OpResult, SSAValue
 
-from fulgurite.dialects.torch import autograd, collectives
+from fulgurite.analysis.aliasing import in_callee, memory_of
+from fulgurite.dialects import mem
+from fulgurite.dialects.torch import autograd, boundary, collectives
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.dialects.torch.saving import is_snapshot
@@ -17,23 +19,22 @@ from fulgurite.ir import functions, sizes
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.reference import node_function
+from fulgurite.passes.memory.bufferize import insert_frees
 from fulgurite.runtime.functions import Function
 from fulgurite.runtime.nodes import Attach, TensorSpec
 from fulgurite.runtime.replay import Replay
-from fulgurite.runtime.staged_backward import StagedBackward
+from fulgurite.runtime.staged_backward import Stage, StagedBackward
 from fulgurite.runtime.tape import Tape
 
 Write = Callable[[FuncOp], Function]
 
 
-def link_attach(
-    op: Op, backward: Function | StagedBackward, replay: Replay | None, module: ModuleOp
-) -> Attach:
+def link_attach(op: Op, backward: Function | StagedBackward, replay: Replay | None) -> Attach:
     _, outputs, inputs, saved, *_ = op.arguments
     first_input = sum(output is not None for output in outputs)
     first_saved = first_input + len(inputs)
     tensors = [x for x in saved if x.is_tensor]
-    sources = enumerate(_in_forward(x.ssa, module) for x in tensors)
+    sources = enumerate(in_callee(x.ssa) for x in tensors)
     snapshots = {index: functions.storage_root(x) for index, x in sources if is_snapshot(x)}
     return Attach(
         backward=backward,
@@ -53,6 +54,19 @@ def link_attach(
         saved_devices=[x.device for x in tensors],
         saved_shapes=sizes.evaluator([x.shape for x in tensors]),
     )
+
+
+def link_stages(op: Op, backward: FuncOp, function: Any) -> Function | StagedBackward:
+    """`function` is what the backward of a `torch.attach` was printed as."""
+    saved = [x for x in backward.args[: len(op.argument("saved"))] if Value(x).is_tensor]
+    stages, read = list[Stage](), set[SSAValue]()
+    for inner in functions.body(backward):
+        if inner.operator is mem.hand_over:
+            stages.append(Stage(inner.literals[1], [x.index for x in saved if x in read]))
+            read.clear()
+        elif inner.operator is not mem.free:
+            read.update(map(memory_of, inner.operands))
+    return StagedBackward(function, stages, op.values[0].device) if stages else function
 
 
 def link_tape(op: Op, written: Collection[SSAValue], module: ModuleOp) -> Callable[..., list[Tape]]:
@@ -77,8 +91,8 @@ def link_replay(
     vjp = (name := op.argument("vjp")) and functions.lookup(module, name.name)
     positions = {x: index for index, x in enumerate(tape.operands)}
     return Replay(
-        primal=functools.cache(lambda: write(node_function(op, module))),
-        vjp=vjp and functools.cache(lambda: write(vjp)),
+        primal=functools.cache(lambda: write(_with_frees(node_function(op, module)))),
+        vjp=vjp and functools.cache(lambda: write(_with_frees(_copy_of(vjp, module)))),
         is_outdated=tape.argument("outdated"),
         saved_again=functools.cache(lambda: _saved_again(op, tape, module, write)),
         obstacle=obstacle if communicates else None,
@@ -86,6 +100,16 @@ def link_replay(
         own_results=op.argument("own_results"),
         on_use=on_use,
     )
+
+
+def _copy_of(func: FuncOp, module: ModuleOp) -> FuncOp:
+    ModuleOp([copy := func.clone()], dict(module.attributes))
+    return copy
+
+
+def _with_frees(func: FuncOp) -> FuncOp:
+    insert_frees(func.body.block)
+    return func
 
 
 def _before_writes(x: SSAValue) -> SSAValue:
@@ -99,10 +123,15 @@ def _saved_again(node: Op, tape: Op, module: ModuleOp, write: Write) -> Function
     if call is None or call.operator is not autograd.call or call.operands != tape.operands:
         return lambda symbols, arguments: [None] * len(saved)
     forward = write(autograd.callee(call, module))
-    positions = [
-        call.results.index(x) if x.owner is call and _is_repeatable(x, module) else None
-        for x in saved
-    ]
+    # The tape keeps no copy of an argument that no gradient depends on, such as a running mean.
+    unread = [x.index for x in autograd.callee(tape, module).args if x.first_use is None]
+    readers = (op for index in unread for op in functions.users(tape.operands[index]))
+    stale = {_source(op.operands[1]) for op in readers if op.name == boundary.write_back.name}
+    stale |= {autograd.callee(call, module).args[index] for index in unread}
+    compared = {
+        x for x in saved if x.owner is call and _is_repeatable(x) and _source(x) not in stale
+    }
+    positions = [call.results.index(x) if x in compared else None for x in saved]
 
     def run(symbols: Any, arguments: list[Any]) -> Sequence[Any]:
         results = forward(symbols, arguments)
@@ -111,18 +140,17 @@ def _saved_again(node: Op, tape: Op, module: ModuleOp, write: Write) -> Function
     return run
 
 
-def _is_repeatable(value: SSAValue, module: ModuleOp) -> bool:
+def _source(value: SSAValue) -> SSAValue:
+    op = producer(memory := memory_of(in_callee(value)))
+    return _source(op.operands[0]) if op is not None and op.operator is mem.copy else memory
+
+
+def _is_repeatable(value: SSAValue) -> bool:
     """The further results of a library call may be its scratch memory, unless they are indices."""
-    root = functions.storage_root(_in_forward(value, module))
+    root = functions.storage_root(in_callee(value))
     if not Value(root).is_tensor:
         return False
     is_further = isinstance(root, OpResult) and root.index > 0
     if is_further and isinstance(root.owner, Op) and isinstance(root.owner.operator, Aten):
         return Value(root).dtype is torch.int64 and Value(root).ndim > 0
     return True
-
-
-def _in_forward(value: SSAValue, module: ModuleOp) -> SSAValue:
-    if (call := producer(value)) is None or call.operator is not autograd.call:
-        return value
-    return functions.returned(autograd.callee(call, module))[call.results.index(value)]  # pyright: ignore

@@ -28,15 +28,17 @@ class Host:
             "device": device,
             "min": min,
             "max": max,
-            "widened": lambda *arguments: self._wide(*arguments),
+            "widened": lambda *arguments: self._wide(*arguments[:-1], outs=arguments[-1]),
             **{x.name: each for x, each in zip(planned.launches, self.kernels, strict=True)},
         }
         text = "\n    ".join(_lines(planned, device))
         exec(compile(text, f"<fulgurite {planned.name}>", "exec"), scope)
         self._run: Callable[..., Sequence[torch.Tensor]] = scope["run"]
 
-    def __call__(self, symbols: Mapping[str, Any], *operands: Any) -> Sequence[torch.Tensor]:
-        return self._run(symbols, *operands)
+    def __call__(
+        self, symbols: Mapping[str, Any], *operands: Any, outs: Any = None
+    ) -> Sequence[torch.Tensor]:
+        return self._run(symbols, *operands, outs)
 
     @functools.cached_property
     def _wide(self) -> "Host":
@@ -55,7 +57,7 @@ def _lines(plan: Plan, device: torch.device) -> Iterator[str]:
     operands = [x for x in plan.passed if x not in layouts]
     results = [x for x in layouts if x.scope is Scope.RESULT]
     launched = [[x.programs, *(each.passed for each in x.parameters)] for x in plan.launches]
-    arguments = ", ".join(("symbols", *(operand.name for operand in operands)))
+    arguments = ", ".join(("symbols", *(operand.name for operand in operands), "outs"))
     yield f"def run({arguments}):"
     if device.index is not None:
         # Triton launches on the current device.
@@ -67,7 +69,8 @@ def _lines(plan: Plan, device: torch.device) -> Iterator[str]:
         yield f"if {sizes.format_size(bound)} >= {NARROW_LIMIT}: return widened({arguments})"
     for buffer, layout in layouts.items():
         made = f"{', '.join(map(sizes.python_source, layout))}, dtype={buffer.dtype}, device=device"
-        yield f"{buffer.name} = torch.empty_strided({made})"
+        given = f"outs[{results.index(buffer)}] if outs else " if buffer in results else ""
+        yield f"{buffer.name} = {given}torch.empty_strided({made})"
     for launch in plan.launches:
         call = f"{launch.name}(symbols, programs, {', '.join(map(_argument, launch.parameters))})"
         yield f"if programs := {sizes.format_size(launch.programs)}: {call}"

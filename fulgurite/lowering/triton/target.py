@@ -41,6 +41,7 @@ class Triton(Target):
     name = "triton"
     device_type = "cuda"
     priority = 1
+    takes_outs = True
     passes = (
         KernelPass("convert-to-loops", lambda kernel: convert(kernel, GPU)),
         KernelPass("tile", tiling.tile),

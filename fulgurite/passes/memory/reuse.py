@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite import targets
+from fulgurite.analysis.aliasing import memory_of
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch import boundary
 from fulgurite.ir import functions
@@ -16,7 +17,6 @@ from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Split
-from fulgurite.passes.memory.usage import memory_of
 from fulgurite.runtime import pool
 
 
@@ -24,8 +24,8 @@ from fulgurite.runtime import pool
 class Reuse(ModulePass):
     """Let each kernel write its results over operands that nothing reads afterwards.
 
-    The runtime does so only if no one else holds that memory, such as a retained graph.
-    An argument that is updated, as by an optimizer, is written in place.
+    `bufferize` carries that out. It happens only if no one else holds that memory, such as a
+    retained graph. An argument that is updated, as by an optimizer, is written in place.
     """
 
     name = "reuse"

@@ -10,11 +10,12 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch import boundary, scalars
+from fulgurite.analysis.aliasing import memory_of
 from fulgurite.ir import functions
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Split
-from fulgurite.passes.memory.usage import memory_of, peak_within
+from fulgurite.passes.memory.usage import peak_of
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ def _reorder(func: FuncOp, given: dict[SSAValue, SSAValue], shape_env: ShapeEnv)
     ops = boundary.computation(func)
     if not ops:
         return
-    end, before = ops[-1].next_op, peak_within(func, given, shape_env)
+    end, before = ops[-1].next_op, peak_of(list(func.body.block.ops), given, (), shape_env)
     _place(_Order(func, ops, given, shape_env).ops, end)
-    if peak_within(func, given, shape_env) > before:
+    if peak_of(list(func.body.block.ops), given, (), shape_env) > before:
         _place(ops, end)
 
 

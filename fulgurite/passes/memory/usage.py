@@ -1,157 +1,91 @@
-"""Predicts the memory of one step from the IR, at the example sizes. Arguments do not count."""
+"""Reads the memory of one step off the IR, at the example sizes. Arguments do not count."""
 
-from collections import Counter
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import OpResult, SSAValue
+from xdsl.ir import Operation, SSAValue
 
-from fulgurite.dialects import fusion
-from fulgurite.dialects.torch import autograd, boundary, head_loss
+from fulgurite.analysis.aliasing import memory_of
+from fulgurite.dialects import fusion, mem
+from fulgurite.dialects.torch import autograd, head_loss
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import TensorType
-from fulgurite.passes.autodiff.partition import Split
 
 
-def memory_of(value: SSAValue) -> SSAValue:
-    """Like `storage_root`, but also through `torch.result`, which seldom has to copy."""
-    root = functions.storage_root(value)
-    op = producer(root)
-    return memory_of(op.operands[0]) if op is not None and op.operator is boundary.result else root
-
-
-def _nodes(module: ModuleOp) -> list[Op]:
+def _ops_of_main(module: ModuleOp, operator: object) -> list[Op]:
     main = functions.lookup(module, "main")
-    return [op for op in functions.body(main) if op.operator is autograd.attach]
-
-
-def _in_forward(value: SSAValue, module: ModuleOp) -> SSAValue:
-    """The memory behind a value of @main."""
-    op = producer(value)
-    if op is not None and op.operator is autograd.call:
-        assert isinstance(value, OpResult)
-        value = functions.returned(autograd.callee(op, module))[value.index]
-    return memory_of(value)
-
-
-def _saved_roots(module: ModuleOp) -> list[SSAValue]:
-    saved = (value.ssa for node in _nodes(module) for value in node.argument("saved"))
-    roots = dict.fromkeys(_in_forward(value, module) for value in saved)
-    return [root for root in roots if isinstance(root.type, TensorType)]
+    return [op for op in functions.body(main) if op.operator is operator]
 
 
 def saved_values(module: ModuleOp) -> list[SSAValue]:
     """The tensors that backward holds: one value for each storage, however many views it has."""
-    return list(filter(producer, _saved_roots(module)))
-
-
-def copied_arguments(module: ModuleOp) -> list[SSAValue]:
-    """The arguments of which backward holds a copy, since the caller may overwrite them."""
-    split = Split.of(module)
-    exposed = functions.unsaved_arguments(split.forward) if split else ()
-    return [root for root in _saved_roots(module) if root in exposed]
+    nodes = _ops_of_main(module, autograd.attach)
+    held = dict.fromkeys(memory_of(x.ssa) for node in nodes for x in node.argument("saved"))
+    return [memory for memory in held if producer(memory) and isinstance(memory.type, TensorType)]
 
 
 def saved_bytes(module: ModuleOp) -> int:
-    held = (*saved_values(module), *copied_arguments(module))
-    return sum(ShapeEnv(module).bytes_of(value.type) for value in held)
+    return sum(ShapeEnv(module).bytes_of(value.type) for value in saved_values(module))
 
 
 def peak_bytes(module: ModuleOp) -> int:
     """The most that is in use during a forward, and then a backward while the outputs are kept."""
-    ledger, main = _Ledger(ShapeEnv(module)), functions.lookup(module, "main")
-    calls = [op for op in functions.body(main) if op.operator is autograd.call]
-    forward = autograd.callee(calls[0], module) if calls else main
-    results = ledger.run(forward, {})
-    if not calls:
-        return ledger.peak
-    given = {
-        node: [_in_forward(value.ssa, module) for value in node.argument("saved")]
-        for node in _nodes(module)
-    }
-    ledger.add(sum(ShapeEnv(module).bytes_of(x.type) for x in copied_arguments(module)))
-    for saved in given.values():
-        ledger.hold(saved)
-    ledger.hold(memory_of(y) for y in functions.returned(forward) if _is_result(y))
-    ledger.drop(results)
-    handed_on: dict[SSAValue, list[SSAValue]] = {}
-    for node, saved in reversed(given.items()):
+    main, calls = functions.lookup(module, "main"), _ops_of_main(module, autograd.call)
+    ops = list((autograd.callee(calls[0], module) if calls else main).body.block.ops)
+    kept, given = list(functions.returned(main)), dict[SSAValue, SSAValue]()
+    gradients: dict[SSAValue, SSAValue] = {}
+    for node in reversed(_ops_of_main(module, autograd.attach) if calls else []):
         backward = autograd.callee(node, module)
-        memory: dict[SSAValue, SSAValue] = dict(zip(backward.args, saved, strict=False))
-        for result, arg in zip(node.results, backward.args[len(saved) :], strict=True):
-            if shares := handed_on.pop(result, None):
-                memory[arg] = shares[0]
-                ledger.drop(shares[1:])
-        for x, grad in zip(node.argument("inputs"), ledger.run(backward, memory), strict=True):
-            handed_on.setdefault(x.ssa, []).append(grad)
-    return ledger.peak
+        passed = [x.ssa for x in node.argument("saved")] + list(map(gradients.get, node.results))
+        pairs = zip(backward.args, passed, strict=True)
+        given.update((arg, given.get(memory_of(x), memory_of(x))) for arg, x in pairs if x)
+        for x, gradient in zip(node.argument("inputs"), functions.returned(backward), strict=True):
+            gradients.setdefault(x.ssa, gradient)
+        ops += backward.body.block.ops
+    kept += (gradient for x, gradient in gradients.items() if not producer(x))
+    return peak_of(ops, given, kept, ShapeEnv(module))
 
 
-def peak_within(func: FuncOp, given: dict[SSAValue, SSAValue], shape_env: ShapeEnv) -> int:
-    """The peak of one function, which holds the memory that `given` names for its arguments."""
-    ledger = _Ledger(shape_env)
-    ledger.hold(given.values())
-    ledger.run(func, given)
-    return ledger.peak
+def peak_of(
+    ops: Sequence[Operation],
+    given: Mapping[SSAValue, SSAValue],
+    kept: Iterable[SSAValue],
+    shape_env: ShapeEnv,
+) -> int:
+    """Memory is in use from its op to its last use. `given` names the memory of arguments."""
 
+    def memory(value: SSAValue) -> SSAValue:
+        return given.get(owner := memory_of(value), owner)
 
-def _is_result(value: SSAValue) -> bool:
-    op = producer(value)
-    return op is not None and op.operator is boundary.result
-
-
-class _Ledger:
-    """Counts the holders of each storage, as the runtime's reference counts do."""
-
-    def __init__(self, shape_env: ShapeEnv) -> None:
-        self._shape_env, self._holders = shape_env, Counter[SSAValue]()
-        self._in_use = self.peak = 0
-
-    def _size(self, root: SSAValue) -> int:
-        return self._shape_env.bytes_of(root.type) if producer(root) else 0
-
-    def add(self, size: int) -> None:
-        self._in_use += size
-
-    def hold(self, roots: Iterable[SSAValue]) -> None:
-        for root in roots:
-            if not self._holders[root]:
-                self._in_use += self._size(root)
-            self._holders[root] += 1
-        self.peak = max(self.peak, self._in_use)
-
-    def drop(self, roots: Iterable[SSAValue]) -> None:
-        for root in roots:
-            self._holders[root] -= 1
-            if not self._holders[root]:
-                self._in_use -= self._size(root)
-
-    def run(self, func: FuncOp, given: dict[SSAValue, SSAValue]) -> list[SSAValue]:
-        """Takes over one hold on each of `given`, and leaves one on all that it returns."""
-
-        def root(value: SSAValue) -> SSAValue:
-            own = memory_of(value)
-            return given.get(own, own)
-
-        block = func.body.block
-        last_use = {operand: op for op in block.ops for operand in op.operands}
-        self.hold(arg for arg in block.args if arg not in given)
-        self.drop(root(arg) for arg in block.args if arg not in last_use)
-        for op in functions.ops_of(block):
-            reused = [op.operands[index] for index in fusion.overwrites(op) if index is not None]
-            reused = [x for x in reused if self._holders[root(x)] == 1]
-            self.drop(map(root, reused))
-            self.hold(map(root, op.results))
-            if op.operator is head_loss.linear_cross_entropy:
-                self.peak = max(
-                    self.peak, self._in_use + head_loss.scratch_bytes(op, self._shape_env)
-                )
-            touched = [x for x in dict.fromkeys((*op.operands, *op.results)) if x not in reused]
-            self.drop(root(value) for value in touched if last_use.get(value, op) is op)
-        returned = functions.returned(func)
-        self.hold(map(root, returned))
-        self.drop(map(root, dict.fromkeys(returned)))
-        return list(map(root, returned))
+    first: dict[SSAValue, int] = {}
+    last: dict[SSAValue, int] = {}
+    changes = [0] * (len(ops) + 2)
+    reused: set[SSAValue] = set()
+    for time, op in enumerate(ops):
+        operator = op.operator if isinstance(op, Op) else None
+        if operator in mem.BUFFERS:  # The kernel's result counts in its place.
+            reused.update(op.operands)
+            continue
+        results = list(op.results)
+        if operator is fusion.launch:
+            buffers = zip(op.results, map(producer, fusion.outs_of(op)), strict=False)
+            updated = [y for y, buffer in buffers if buffer and buffer.operator is mem.reuse]
+            results = [y for y in results if y not in updated]
+        elif operator is head_loss.linear_cross_entropy:
+            assert isinstance(op, Op)
+            changes[time] += (scratch := head_loss.scratch_bytes(op, shape_env))
+            changes[time + 1] -= scratch
+        first.update((y, time) for y in results if mem.IN_PLACE not in op.attributes)
+        used = (x for x in op.operands if x not in reused)
+        last.update((memory(x), time) for x in (*op.results, *used))
+        if operator is fusion.launch:
+            last.update((memory(x), time - 1) for x in op.operands if x in reused)
+    last.update((memory(x), len(ops)) for x in kept)
+    for owner in {*first, *given.values()}:
+        if producer(owner) and memory(owner) is owner and owner in last:
+            changes[first.get(owner, 0)] += (size := shape_env.bytes_of(owner.type))
+            changes[last[owner] + 1] -= size
+    return max(itertools.accumulate(changes))

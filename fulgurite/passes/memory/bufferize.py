@@ -1,0 +1,159 @@
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from fulgurite import targets
+from fulgurite.dialects import fusion, mem
+from fulgurite.dialects.torch import autograd, boundary, outlining
+from fulgurite.ir import functions, layouts
+from fulgurite.ir.contracts import Property
+from fulgurite.ir.op import Op
+from fulgurite.ir.types import ScalarType
+from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.saved_by_eager import snapshot_unshared
+from fulgurite.passes.cuda_graphs import RECORDINGS
+from fulgurite.passes.memory import copies, in_place
+from fulgurite.passes.memory.stages import stages_of
+
+
+@dataclass(frozen=True)
+class Bufferize(ModulePass):
+    """State each allocation, copy, free and result written in place, as an op of `mem`.
+
+    It inlines all calls, and cuts a large backward function into stages. A module on which it has
+    not run is bufferized when it is loaded. Any later pass first undoes it, unless that pass
+    requires `bufferize`, and it runs again at the end of the pipeline.
+    """
+
+    name = "bufferize"
+    establishes = Property(
+        "memory is stated", lambda module: None if mem.is_bufferized(module) else module
+    )
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        unbufferize(op)
+        bufferize(op)
+
+
+def bufferize(module: ModuleOp) -> None:
+    outlining.inline(module)
+    if split := Split.of(module):
+        snapshot_unshared(split)
+    callers = {
+        autograd.callee(op, module): op
+        for op in functions.bodies(module)
+        if op.operator in (autograd.call, autograd.attach)
+    }
+    for func in functions.functions(module):
+        block, caller, updates = func.body.block, callers.get(func), set[SSAValue]()
+        if func.sym_name.data == "main":
+            copies.copy_overwritten_arguments(func)
+            updates = _update_in_place(func)
+        copies.copy_shared_results(block)
+        if caller is not None and caller.operator is autograd.call:
+            copies.copy_unsaved_arguments(func)
+        elif caller is not None:
+            _hand_over_gradients(func, caller, module)
+        _give_buffers(func, updates)
+        insert_frees(block)
+    module.attributes[mem.BUFFERIZED] = UnitAttr()
+
+
+def unbufferize(module: ModuleOp) -> None:
+    """Leave only values, which a pass can rewrite without a thought for memory."""
+    if module.attributes.pop(mem.BUFFERIZED, None) is None:
+        return
+    for op in reversed(functions.bodies(module)):
+        op.attributes.pop(mem.IN_PLACE, None)
+        if op.operator is fusion.launch:
+            fusion.set_outs(op, ())
+        elif op.operator is mem.copy:
+            functions.replace_op(op, op.operands)
+        elif mem.is_memory_op(op):
+            op.detach()
+            op.erase()
+
+
+def _update_in_place(main: FuncOp) -> set[SSAValue]:
+    """Returns the results of kernels that go into an argument."""
+    updates, block = in_place.kernel_updates(main), main.body.block
+    for op in in_place.scatter_updates(main):
+        op.attributes[mem.IN_PLACE] = UnitAttr()
+    visible = (op for op in block.ops if boundary.is_epilogue(op) or updates & set(op.results))
+    block.insert_op_before(mem.commit.create([], ()), next(visible, functions.terminator(block)))
+    return updates
+
+
+def _hand_over_gradients(backward: FuncOp, node: Op, module: ModuleOp) -> None:
+    block, end = backward.body.block, functions.terminator(backward.body.block)
+    shared = copies.shared_returns(block, len(node.results))
+    stages = [] if RECORDINGS in backward.attributes else stages_of(node, module)
+    if len(stages) < 2:
+        return copies.copy_returned(block, shared, end)
+    for ops, positions in stages:
+        for op in ops:
+            op.detach()
+            block.insert_op_before(op, end)
+        copies.copy_returned(block, shared.intersection(positions), end)
+        gradients = [Value(end.operands[position]) for position in positions]
+        block.insert_op_before(mem.hand_over.create([gradients, positions], ()), end)
+
+
+def _give_buffers(func: FuncOp, updates: Collection[SSAValue]) -> None:
+    block = func.body.block
+    last_use = {operand: op for op in block.ops for operand in op.operands}
+    # A replay would overwrite the same memory whoever holds it by then.
+    may_reuse = RECORDINGS not in func.attributes
+    for op in functions.body(func):
+        name = fusion.target_of(op) if op.operator is fusion.launch else None
+        if name is None or not targets.target(name).takes_outs:
+            continue
+        outs: list[Op] = []
+        allowed = fusion.overwrites(op) or [None] * len(op.results)
+        for y, strides, index in zip(op.results, layouts.result_strides(op), allowed, strict=True):
+            x = None if index is None else op.operands[index]
+            if x is not None and y in updates:
+                outs.append(mem.reuse.create([Value(x), strides], [y.type]))
+            elif (
+                x is not None
+                and may_reuse
+                and last_use[x] is op
+                and list(op.operands).count(x) == 1
+            ):
+                outs.append(mem.reuse_if_unique.create([Value(x), strides], [y.type]))
+            else:
+                outs.append(mem.alloc.create([strides], [y.type]))
+            outs[-1].location = op.location
+        block.insert_ops_before(outs, op)
+        fusion.set_outs(op, [buffer.values[0] for buffer in outs])
+
+
+def insert_frees(block: Block) -> None:
+    """Let go of each value after its last use. The epilogue of @main needs nothing more."""
+    last_use: dict[SSAValue, Operation | None] = dict.fromkeys(block.args)
+    for op in block.ops:
+        last_use.update(dict.fromkeys((*op.results, *op.operands), op))
+    dying: dict[Operation | None, list[Value]] = {}
+    for value, op in last_use.items():
+        if not isinstance(value.type, ScalarType):
+            dying.setdefault(op, []).append(Value(value))
+    previous: Operation | None = None
+    for op in list(block.ops):
+        if previous in dying:
+            block.insert_op_before(mem.free.create([dying[previous]], ()), op)
+        if boundary.is_epilogue(previous := op):
+            break
+
+
+def standalone(block: Block, *, owns_results: bool = False) -> Block:
+    """Bufferize a block that no pass has, such as a region that runs op by op."""
+    if owns_results:
+        copies.copy_returned(block, copies.shared_returns(block), functions.terminator(block))
+    insert_frees(block)
+    return block
