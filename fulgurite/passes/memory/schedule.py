@@ -9,8 +9,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from fulgurite.dialects.torch import boundary, scalars
 from fulgurite.analysis.aliasing import memory_of
+from fulgurite.dialects.torch import boundary, scalars
 from fulgurite.ir import functions
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
