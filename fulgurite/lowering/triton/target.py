@@ -12,7 +12,7 @@ import torch
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.lowering.loops import cleanup
 from fulgurite.lowering.loops.convert import convert
-from fulgurite.lowering.triton import barriers, programs, reductions, tiling
+from fulgurite.lowering.triton import barriers, overwriting, programs, reductions, tiling
 from fulgurite.lowering.triton.description import GPU
 from fulgurite.lowering.triton.host import Host
 from fulgurite.lowering.triton.plan import plan
@@ -54,6 +54,9 @@ class Triton(Target):
 
     def missing(self) -> str | None:
         return _why_missing()
+
+    def overwritable(self, kernel: Kernel) -> list[set[int]]:
+        return overwriting.overwritable(kernel)
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return script([plan(kernel, f"_{number}") for number, kernel in enumerate(kernels)])

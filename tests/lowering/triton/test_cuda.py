@@ -66,6 +66,19 @@ def test_sums_are_reproducible(rows):
     assert all(map(torch.equal, kernel({}, *operands), kernel({}, *operands)))
 
 
+def test_results_are_written_in_place():
+    def step(weight, grad, x):
+        total = (x @ weight).tanh() @ weight
+        weight.sub_(grad, alpha=0.1)
+        return total
+
+    program = fulgurite.lower(step).run_passes("default{target=triton}")
+    weight, grad, x = (torch.randn(129, 129, device=DEVICE) / 8 for _ in range(3))
+    expected = step(copy := weight.clone(), grad, x)
+    torch.testing.assert_close((program(weight, grad, x), weight), (expected, copy))
+    assert "mem.reuse(" in str(program) and "mem.reuse_if_unique(" in str(program)
+
+
 def test_unaligned_operand():
     x = torch.randn(1025, device=DEVICE)[1:]
     assert torch.equal(kernel_of(case(prim.neg, Input((1024,))))({}, x)[0], -x)
