@@ -12,7 +12,7 @@ _NAME = "FULGURITE"
 
 
 def register_with_accelerate() -> None:
-    """Accelerate, and so Hugging Face's `Trainer`, takes only the backends in its own enum."""
+    """Add `fulgurite` to the backends that Accelerate and Hugging Face's `Trainer` accept."""
     backends = importlib.import_module("accelerate.utils.dataclasses").DynamoBackend
     if not hasattr(backends, _NAME):
         member = str.__new__(backends, _NAME)
@@ -22,7 +22,7 @@ def register_with_accelerate() -> None:
 
 
 def register_with_lightning() -> None:
-    """Lightning compiles whole steps, and Dynamo crashes on the introspection in `self.log`."""
+    """Keep Dynamo out of Lightning's `self.log`, where it crashes when a step is compiled."""
     packages = ("lightning.pytorch", "pytorch_lightning")
     installed = [name for name in packages if importlib.util.find_spec(name.partition(".")[0])]
     for name in installed or packages:

@@ -51,6 +51,7 @@ class Program:
         return self.graphs[0].ir
 
     def explain(self) -> Explanation:
+        """What has been fused and saved, what ran in eager, and why it compiled again."""
         return explain(self._model_frontend)
 
     def _nothing_yet(self) -> str:

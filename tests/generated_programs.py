@@ -347,9 +347,9 @@ def check_stages(example, device):
             final = graph.executable
             for text, stage in stages[final.module].items() if final else ():
                 module = fulgurite.parse_module(text)
-                # The first line may gain assumptions that the stated types rest on.
-                again = fulgurite.format_module(module)
-                for new, old in zip(again.split("\n")[1:], text.split("\n")[1:], strict=True):
+                # The module may gain assumptions that PyTorch's shape functions ask for.
+                pair = (x[x.index("func.func") :] for x in (fulgurite.format_module(module), text))
+                for new, old in zip(*map(str.splitlines, pair), strict=True):
                     assert new == old, f"after {stage}: the text changes to {new} from {old}"
                 graph.executable = fulgurite.Executable(module)
                 compare(program, example, call, device, want, stage)

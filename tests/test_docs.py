@@ -29,12 +29,14 @@ def assert_shows(shown, output):
     assert re.search(r"[\s\S]*?".join(lines), output), f"{shown}\nis not in\n{output}"
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "extending.md", "kernels.md"])
+@pytest.mark.parametrize(
+    "page", ["../README.md", "levels.md", "ir.md", "tutorial.md", "extending.md", "kernels.md"]
+)
 def test_page_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     blocks, namespace = BLOCK.findall((ROOT / "docs" / page).read_text()), {}
-    assert len(blocks) > 5
+    assert len(blocks) > 3
     for number, (language, title, text) in enumerate(blocks):
         if title:
             Path(title).write_text(text)
@@ -52,8 +54,17 @@ def test_page_runs(page, tmp_path, monkeypatch, capsys):
 def test_reference_is_current():
     """In a process of its own, since other tests define ops."""
     check = "import make_reference as m; assert m.PATH.read_text('utf-8') == m.reference()"
+    check += "; assert m.PATH.with_name('api.md').read_text('utf-8') == m.api()"
     done = subprocess.run([sys.executable, "-c", check], cwd=ROOT / "docs", check=False)
     assert done.returncode == 0, "run: python docs/make_reference.py"
+
+
+def test_every_attribute_is_documented():
+    source = "".join(path.read_text() for path in (ROOT / "fulgurite").rglob("*.py"))
+    lines = re.findall(r'(?m)^[A-Z_, ]+ = "(?:torch|fusion|mem)\..*', source)
+    names = re.findall(r'"([\w.]+)"', " ".join(lines))
+    attributes = (ROOT / "docs/ir.md").read_text().partition("## Attributes")[2]
+    assert len(names) > 20 and not [name for name in names if f"`{name}`" not in attributes]
 
 
 def test_every_option_of_ir_opt_is_documented():

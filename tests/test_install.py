@@ -12,14 +12,9 @@ import pytest
 
 pytestmark = pytest.mark.one_torch
 ROOT = Path(__file__).parents[1]
-BEFORE_THE_EXAMPLE = """
-import torch
-model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()), torch.ones(4)
-"""
 AFTER_THE_EXAMPLE = """
-open("model.mlir", "w").write(str(program.graphs[0].captured))
-program.explain().save_html("report.html")
-assert torch.compile(model, backend="fulgurite")(x).grad_fn.name() == "CompiledBackward"
+fast.explain().save_html("report.html")
+assert torch.compile(gated, backend="fulgurite")(x, weight)[0].grad_fn.name() == "CompiledBackward"
 print(fulgurite.__file__)
 """
 
@@ -60,8 +55,8 @@ def test_readmes_example_and_ir_opt_run(tmp_path, source):
     shutil.rmtree(project)
 
     assert Path("py.typed") in files_of(packages / "fulgurite") == files_of(ROOT / "fulgurite")
-    example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
-    printed = run(python, "-c", BEFORE_THE_EXAMPLE + example + AFTER_THE_EXAMPLE)
+    example = "".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text()))
+    printed = run(python, "-c", example + AFTER_THE_EXAMPLE)
     assert "fallbacks: 0" in printed and str(packages) in printed
-    lowered = run(environment / "bin/ir-opt", "model.mlir", "-p", "default", "--check")
+    lowered = run(environment / "bin/ir-opt", "gated.mlir", "-p", "default", "--check")
     assert "fusion.launch" in lowered

@@ -1,7 +1,7 @@
 """The kernels, unfused ops and saved tensors of one graph."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import attrs
@@ -109,12 +109,14 @@ class Compiled:
     # The target that runs each region. It is not the IR's once that has refused the region.
     targets: Mapping[Op, str | None]
     cuda_graphs: tuple[Replayed, ...]
+    remarks: Sequence[Remark]
 
 
 def look_at(graph: Graph) -> Compiled | None:
     if (executable := graph.executable) is None:
         return None
-    stated = {remark.unfused: remark.message for remark in remarks_of(executable.module)}
+    remarks = remarks_of(executable.module)
+    stated = {remark.unfused: remark.message for remark in remarks}
     reasons: dict[Op, str] = {}
     for op in functions.bodies(executable.loaded):
         if (role := role_of(op)) is Role.LIBRARY:
@@ -125,7 +127,7 @@ def look_at(graph: Graph) -> Compiled | None:
         if launcher.refusal is not None:
             reasons[region] = launcher.refusal
     targets = {region: launcher.target for region, launcher in executable.launchers.items()}
-    return Compiled(graph, executable.loaded, reasons, targets, replays_of(executable))
+    return Compiled(graph, executable.loaded, reasons, targets, replays_of(executable), remarks)
 
 
 def _why_no_pass_saw(op: Op, graph: Graph) -> str:
@@ -154,7 +156,7 @@ def findings_of(compiled: Compiled) -> GraphFindings:
         saved=largest_first(saved),
         peak_bytes=usage.peak_bytes(module),
         cuda_graphs=compiled.cuda_graphs,
-        remarks=tuple(remark for remark in remarks_of(module) if remark.unfused is None),
+        remarks=tuple(remark for remark in compiled.remarks if remark.unfused is None),
     )
 
 

@@ -42,6 +42,7 @@ class Builder:
 
     @classmethod
     def before(cls, op: Operation) -> Self:
+        """New ops go before `op`, and take its source line."""
         return cls(module_of(op), op)
 
     def __enter__(self) -> Self:

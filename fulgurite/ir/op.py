@@ -53,6 +53,8 @@ class Effect(enum.IntEnum):
 
 
 class Op(Operation):
+    """One use of an operator, such as `aten("mm")`, which is `op.operator`. An xDSL `Operation`."""
+
     operator: ClassVar["Operator"]
 
     @property
@@ -71,6 +73,7 @@ class Op(Operation):
         return self.substitute(argument_for)
 
     def argument(self, name: str) -> Any:
+        """The argument for the parameter of that name."""
         return self.arguments[self.operator.positions[name]]
 
     @property
@@ -79,6 +82,7 @@ class Op(Operation):
 
     @property
     def values(self) -> tuple[Value, ...]:
+        """The results."""
         return tuple(map(Value, self.results))
 
     @property

@@ -24,7 +24,10 @@ def _prim(name: str, *, swap: bool = False) -> Callable[..., "Value"]:
 
 
 class Value:
-    """An SSA value. Its operators emit `prim` ops through the current builder."""
+    """An SSA value. Its operators, and `to(dtype)`, emit `prim` ops through the current builder.
+
+    If it `is_tensor`, it has a `shape`, `ndim`, `numel`, `dtype`, `device` and `grad`.
+    """
 
     __slots__ = ("ssa",)
 

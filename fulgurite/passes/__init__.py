@@ -1,4 +1,4 @@
-"""One module a pass."""
+"""A class for each built-in pass. `Default().passes()` lists those of `default`."""
 
 from fulgurite.passes.attention import RecoverAttention
 from fulgurite.passes.autodiff import Autodiff

@@ -32,14 +32,17 @@ from fulgurite.runtime.pool import POOL
 
 
 class Executable:
-    """Calls @main of a verified module, at any stage of compilation."""
+    """Loads a verified module, at any stage of compilation.
 
-    def __init__(self, module: ModuleOp, on_replay: Callable[[], None] = lambda: None) -> None:
+    Call it with the arguments of @main. It checks them, and returns a list of results.
+    """
+
+    def __init__(self, module: ModuleOp, on_replay: Callable[[], None] | None = None) -> None:
         """`on_replay` is called when a backward runs `@reference` in place of compiled code."""
         if foreign := functions.foreign_op(module):
             message = f"{foreign.name} is of an unknown dialect, and cannot run"
             raise InvalidIR(message, location_of(foreign))
-        self.module, self._on_replay = module, on_replay
+        self.module, self._on_replay = module, on_replay or (lambda: None)
         if not mem.is_bufferized(module) or nested_op(module):
             Bufferize().apply(TorchContext(), module := module.clone())
         # What runs: a copy, if the module was not bufferized.
