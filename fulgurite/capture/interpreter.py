@@ -109,7 +109,7 @@ class GraphRecorder:
             if target.name() == "autograd_function_apply":
                 return record_custom_function(self, args[0], args[1], args[2:], kwargs)
             return self._checkpoint(args[0], args[1:])
-        if target is F.linear:
+        if target in (F.linear, torch.ops.aten.linear, aten("linear").overload):
             return self._linear(*args, **kwargs)
         if target is F.one_hot:  # Traced, it may check no index.
             return self.recorder.record_whole(aten("one_hot"), *_one_hot_arguments(*args, **kwargs))

@@ -290,3 +290,9 @@ def test_a_rule_does_not_miss_a_linear_that_autocast_expands(pipeline):
     program(x)
     with torch.autocast("cpu"), pytest.raises(PassFailed, match=r'match aten\("addmm"\)'):
         program(x)
+
+
+@pytest.mark.parametrize("linear", [torch.ops.aten.linear, torch.ops.aten.linear.default])
+def test_linear_stays_one_op_however_it_is_called(linear):
+    x = torch.ones(2, 3)
+    assert "aten.linear" in str(fulgurite.lower(lambda x: linear(x, x), (x,)))

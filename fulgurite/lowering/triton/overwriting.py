@@ -1,22 +1,29 @@
 """Which operands a Triton kernel may write its results over.
 
 The threads of a program run in any order, so coming first in the program proves nothing. But a
-store waits for the load that its value follows from, whichever threads the two fall to.
+store waits for the load that its value follows from, whichever threads the two fall to. That takes
+a tile with an element for each thread: Triton repeats the load of a smaller one.
 """
+
+import math
 
 from xdsl.ir import Operation
 
 from fulgurite.dialects import loop, low
 from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.loop.types import shape_of
 from fulgurite.ir.value import Value
 from fulgurite.lowering.loops.accesses import accesses_to, find, offset_of
+
+_WARP = 32
 
 
 def overwritable(kernel: Kernel) -> list[set[int]]:
     """For each result of a pointwise kernel, the operands whose only load its store uses."""
     top, count = low.implementation(kernel, loop.kernel), len(kernel.body.args)
     found: list[set[int]] = [set() for _ in kernel.results]
-    if len(find(top, loop.spawn)) != 1 or find(top, loop.reduce, loop.for_, loop.barrier):
+    spawns = find(top, loop.spawn)
+    if len(spawns) != 1 or find(top, loop.reduce, loop.for_, loop.barrier):
         return found
     for allowed, result, buffer in zip(found, kernel.results, top.body.args[count:], strict=True):
         stores, like = accesses_to(buffer, loop.store, loop.load), Value(result)
@@ -28,7 +35,9 @@ def overwritable(kernel: Kernel) -> list[set[int]]:
                 or (x.numel, x.dtype) != (like.numel, like.dtype)
             ):
                 continue
-            if offset_of(loads[0]) == offset_of(stores[0]) and _follows_from(stores[0], loads[0]):
+            (load,), (store,) = loads, stores
+            is_wide = math.prod(shape_of(load.results[0])) >= _WARP * (spawns[0].arg("warps") or 1)
+            if is_wide and offset_of(load) == offset_of(store) and _follows_from(store, load):
                 allowed.add(position)
     return found
 

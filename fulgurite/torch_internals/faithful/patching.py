@@ -23,9 +23,9 @@ def leave_to_eager(construct: str, why: str) -> NoReturn:
 
 def is_given(kwargs: dict[str, Any], name: str) -> bool:
     """Whether a traced call has this argument, and it is not None."""
-    value: Any = kwargs.get(name)
-    is_constant = value is not None and value.is_python_constant()
-    return (value.as_python_constant() if is_constant else value) is not None
+    if (value := kwargs.get(name)) is None:
+        return False
+    return not value.is_python_constant() or value.as_python_constant() is not None
 
 
 def add_guard(manager: Any, holds: Callable[[Any], bool], text: str) -> None:

@@ -45,7 +45,7 @@ def with_kernels_that(extra):
     program = graphed(torch.sin, args=(torch.zeros(4, device="cuda"),))
     (launcher,) = program.graphs[0].executable.launchers.values()
     kernel = launcher.kernel
-    launcher.kernel = lambda symbols, x: (extra(x), kernel(symbols, x))[1]
+    launcher.kernel = lambda symbols, x, **outs: (extra(x), kernel(symbols, x, **outs))[1]
     for x in [torch.randn(4, device="cuda") for _ in range(4)]:
         assert_same(program(x), x.sin())
     assert not replays(program)
