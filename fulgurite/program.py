@@ -131,7 +131,7 @@ def lower(
         raise TypeError(f"args must be a tuple, such as (x,), got {type(args).__name__}")
     if isinstance(model, Program):
         frontend = model._model_frontend
-        if lost := [name_of(each) for each in frontend.options.passes if not keeps_values(each)]:
+        if lost := [name_of(step) for step in frontend.options.passes if not keeps_values(step)]:
             raise FellBack(
                 f"lower() starts over from the model, and would drop the pass '{lost[0]}'; "
                 "to add passes to a Program, call its run_passes()",

@@ -131,8 +131,8 @@ def target(name: str) -> Target:
 @functools.cache
 def _serving(device_type: str) -> list[Target]:
     """The preferred one first."""
-    found = (each for each in map(target, _entry_points()) if each.device_type == device_type)
-    return sorted(found, key=lambda each: -each.priority)
+    found = (known for known in map(target, _entry_points()) if known.device_type == device_type)
+    return sorted(found, key=lambda known: -known.priority)
 
 
 def choose(wanted: str, device: torch.device) -> Target | str:
@@ -143,14 +143,19 @@ def choose(wanted: str, device: torch.device) -> Target | str:
     for candidate in candidates:
         if candidate.missing() is None:
             return candidate
-    return "; ".join(str(each.missing()) for each in candidates) or "no target serves that device"
+    return (
+        "; ".join(str(candidate.missing()) for candidate in candidates)
+        or "no target serves that device"
+    )
 
 
 def successor(name: str, kernel: Kernel) -> Target | None:
     """The installed target that takes over a kernel which the one named has refused."""
     serving = _serving(kernel.device.type)
     later = serving[serving.index(target(name)) + 1 :] if target(name) in serving else ()
-    able = (each for each in later if not each.missing() and not unsupported(each, kernel.body.ops))
+    able = (
+        other for other in later if not other.missing() and not unsupported(other, kernel.body.ops)
+    )
     return next(able, None)
 
 

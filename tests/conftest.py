@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fulgurite.capture import replays
+from fulgurite.capture import rng
 from fulgurite.dialects.prim import elementwise
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.frontend.dynamo import Frontend
@@ -31,7 +31,7 @@ def _private_cache(tmp_path_factory):
 def _fresh_state():
     torch.compiler.reset()
     torch.manual_seed(0)
-    replays.DRAWN.clear()
+    rng.CHOICES.clear()
 
 
 @pytest.fixture(autouse=True)

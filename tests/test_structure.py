@@ -85,7 +85,7 @@ def test_neither_aot_autograd_nor_inductor_is_imported():
     assert not [name for name in names if name.startswith(("torch._inductor", "torch._functorch"))]
 
 
-def test_every_prim_has_a_type_rule_a_meaning_and_a_gradient():
+def test_every_prim_has_a_type_rule_an_implementation_and_a_gradient():
     assert all(each.infer and each.impl for each in PRIMS.values())
     never_has_grad = ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not")
     never_has_grad += ("full", "iota", "uniform")

@@ -45,12 +45,12 @@ class Call:
         operator = self.operator
         if operator.short_name in RENAMED:
             operator = aten(RENAMED[operator.short_name])
-        if operator.written and (twin := out_of_place_variant(operator)):
+        if operator.written and (variant := out_of_place_variant(operator)):
             outs = out_positions(operator)
-            op = twin.emit(_without(self.arguments, outs))
+            op = variant.emit(_without(self.arguments, outs))
             pairs = list(zip(op.values, types, strict=True))
-            # A reduction or a scan computes in the dtype of `out`, so its twin would not do.
-            if not outs or twin.is_pointwise or all(x.dtype == type.dtype for x, type in pairs):
+            # A reduction or a scan computes in the dtype of `out`, so its variant would not do.
+            if not outs or variant.is_pointwise or all(x.dtype == type.dtype for x, type in pairs):
                 _state_strides(op, _without(self.tensors, outs), slots)
                 return [_converted(value, type) for value, type in pairs]
             op.detach()
@@ -75,7 +75,7 @@ def _state_strides(op: Op, tensors: Sequence[Any], slots: SlotTable) -> None:
 
 
 def _converted(value: Value, type: TensorType) -> Value:
-    """A twin's result, as the tensor that the op wrote to holds it."""
+    """An out-of-place result, as the tensor that the op wrote to holds it."""
     if value.dtype != type.dtype:
         if not torch.can_cast(value.dtype, type.dtype):
             raise Unsupported(f"a result of {value.dtype} is written to a tensor of {type.dtype}")

@@ -122,7 +122,7 @@ def _backward_operands(
     assert isinstance(block, Block)
     parameters = map(Value, block.args)
 
-    def stand_in(item: Any, value: Any) -> Any:
+    def fake_for(item: Any, value: Any) -> Any:
         if not isinstance(value, Value):
             return item
         if value.is_tensor:
@@ -136,5 +136,5 @@ def _backward_operands(
             return None
         return torch.zeros(output.shape, dtype=output.dtype, device=output.device)
 
-    restored = list(map(stand_in, saved, kept))
+    restored = list(map(fake_for, saved, kept))
     return [cotangent(index, output) for index, output in enumerate(outputs)] + restored

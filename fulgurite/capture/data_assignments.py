@@ -1,4 +1,4 @@
-"""`x.data = y`, which Dynamo spells as a `set_` whose version bump it then takes back.
+"""`x.data = y`, which Dynamo traces as a `set_` whose version bump it then takes back.
 
 Unlike the assignment, `set_` gives a leaf a new gradient accumulator, so uses before it are lost.
 Later releases have an op that is faithful, `shallow_copy_data_`.
@@ -20,7 +20,7 @@ _AUGMENTED = [
 
 def drop_idle_assignments(graph: fx.GraphModule) -> None:
     """`x.data *= y` ends by giving `x` the memory that it has."""
-    for module in (each for each in graph.modules() if isinstance(each, fx.GraphModule)):
+    for module in (child for child in graph.modules() if isinstance(child, fx.GraphModule)):
         for node in list(module.graph.nodes):
             name = getattr(node.target, "__name__", "").partition(".")[0]
             is_set = name == "_lower_version_count_by_1"
@@ -28,9 +28,9 @@ def drop_idle_assignments(graph: fx.GraphModule) -> None:
                 continue
             assignment: Any = node.args[0] if is_set else node
             if _is_idle(*assignment.args):
-                for each in dict.fromkeys((node, assignment)):
-                    each.replace_all_uses_with(assignment.args[0])
-                    module.graph.erase_node(each)
+                for idle in dict.fromkeys((node, assignment)):
+                    idle.replace_all_uses_with(assignment.args[0])
+                    module.graph.erase_node(idle)
                 module.recompile()
             elif is_set:
                 raise UnsoundTrace("it gives a tensor other memory, by assigning to .data")

@@ -46,8 +46,10 @@ def eager_outcome(operator: Aten, arguments: Sequence[Any], fakes: Fakes) -> Out
         arguments = [*arguments[:index], 0, *arguments[index + 1 :]]
     leaves = flatten(arguments)
     dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, torch.Tensor)}
-    mixes_a_draw = operator.effect is Effect.RANDOM and len(dtypes) > 1 and not is_costly(operator)
-    if dtypes <= {torch.float32} or not (operator.effect is Effect.NONE or mixes_a_draw):
+    is_random_and_mixed = (
+        operator.effect is Effect.RANDOM and len(dtypes) > 1 and not is_costly(operator)
+    )
+    if dtypes <= {torch.float32} or not (operator.effect is Effect.NONE or is_random_and_mixed):
         return Outcome()
     numbers = (number for number in map(describe, leaves) if isinstance(number, int))
     if not operator.is_pointwise and any(number > _LARGEST_PROBED for number in numbers):
@@ -80,16 +82,16 @@ def _converted(convert: Any, argument: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _probe(operator: Aten, described: Literal, default_dtype: torch.dtype) -> Outcome:
-    draws, devices = operator.effect is Effect.RANDOM, set()
+    is_random, devices = operator.effect is Effect.RANDOM, set()
 
     def example(leaf: Any) -> Any:
         if not isinstance(leaf, _Example):
             return leaf
         rank, dtype, device = leaf
-        if draws and device.type != "meta":
+        if is_random and device.type != "meta":
             devices.update((device, torch.device("cpu")))
         # Zero is the one valid index, and the one invalid divisor or sum of probabilities.
-        is_one = operator.is_pointwise or (draws and dtype.is_floating_point)
+        is_one = operator.is_pointwise or (is_random and dtype.is_floating_point)
         return torch.full((1,) * rank, int(is_one), dtype=dtype, device=device)
 
     with internals.on_real_tensors(), warnings.catch_warnings(action="ignore"):

@@ -59,7 +59,7 @@ def _record(op: Op, given: Sequence[bool], create_graph: bool) -> _Formula:
     leaves: dict[int, torch.Tensor] = {}
     operands = enumerate(layouts.operand_strides(op))
 
-    def stand_in(operand: SSAValue) -> Any:
+    def fake_for(operand: SSAValue) -> Any:
         (index, strides), parameter, argument = (
             next(operands),
             next(parameters),
@@ -80,7 +80,7 @@ def _record(op: Op, given: Sequence[bool], create_graph: bool) -> _Formula:
     # With one thread, the engine runs the formula here, where the recorder is.
     single_thread = torch.autograd.set_multithreading_enabled(False)
     with single_thread, internals.autograd_available(), recorder.recording():
-        outputs = operator.dispatch_on_copies(*map_arguments(as_number, op.substitute(stand_in)))
+        outputs = operator.dispatch_on_copies(*map_arguments(as_number, op.substitute(fake_for)))
         map_arguments(recorder.read, outputs)  # A view is emitted only when it is read.
         results = [next(parameters).ssa for _ in op.results]
         outputs = [output for output, has in zip(outputs, given, strict=True) if has]

@@ -69,18 +69,18 @@ def describe_inputs(graph: fx.GraphModule, examples: Sequence[Any]) -> tuple[lis
                 symbols.declare(number, "s")
         elif not isinstance(example, torch.SymInt | int):
             raise Unsupported(f"an input is a {type(example).__name__}")
-    inputs = [_describe(*each, symbols) for each in zip(nodes, fakes, examples, strict=True)]
-    return inputs + list(map(_describe_held, held_tensors(graph))), symbols
+    inputs = [_describe(*triple, symbols) for triple in zip(nodes, fakes, examples, strict=True)]
+    return inputs + list(map(_describe_bound, bound_tensors(graph))), symbols
 
 
-def held_tensors(graph: fx.GraphModule) -> list[torch.Tensor]:
+def bound_tensors(graph: fx.GraphModule) -> list[torch.Tensor]:
     """What Dynamo binds to the graph instead of passing it, such as an optimizer's state."""
     nodes = graph.graph.find_nodes(op="get_attr")
-    held = (operator.attrgetter(str(node.target))(graph) for node in nodes)
-    return list({id(x): x for x in held if isinstance(x, torch.Tensor)}.values())
+    bound = (operator.attrgetter(str(node.target))(graph) for node in nodes)
+    return list({id(x): x for x in bound if isinstance(x, torch.Tensor)}.values())
 
 
-def _describe_held(tensor: torch.Tensor) -> Input:
+def _describe_bound(tensor: torch.Tensor) -> Input:
     if not internals.has_plain_storage(tensor):
         raise Unsupported(f"it holds a {type(tensor).__name__} without plain storage")
     type_ = tensor_type(tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad)
@@ -99,7 +99,7 @@ def _describe(node: fx.Node, fake: Any, example: Any, symbols: Symbols) -> Input
         type = scalar_type(torch.float64, static=False)
         return Input(name, type, expression=symbols.size(number), is_boxed=True)
     # Dynamo's fakes show the state after the graph, so the flags come from the real tensor.
-    shape, strides = (tuple(map(symbols.size, each)) for each in (fake.shape, fake.stride()))
+    shape, strides = (tuple(map(symbols.size, extents)) for extents in (fake.shape, fake.stride()))
     if tuple(sizes.evaluate(size, symbols.hints) for size in shape) != example.shape:
         raise Unsupported("it changes the shape of an input")
     type = tensor_type(shape, example.dtype, example.device, example.requires_grad)

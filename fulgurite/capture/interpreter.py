@@ -37,7 +37,7 @@ class GraphRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         # The fake for each tensor that the graph holds as an attribute, by its id.
-        self.held: dict[int, torch.Tensor] = {}
+        self.bound: dict[int, torch.Tensor] = {}
         self._autocasts: list[Any] = []
         self._checkpoints = itertools.count()
         self._saved: list[tuple[torch.Tensor, tuple[int, int]]] = []
@@ -85,8 +85,8 @@ class GraphRecorder:
             if node.op == "placeholder":
                 env[node] = next(arguments)
             elif node.op == "get_attr":
-                held = operator.attrgetter(node.target)(graph)
-                env[node] = self.held.get(id(held), held)
+                bound = operator.attrgetter(node.target)(graph)
+                env[node] = self.bound.get(id(bound), bound)
             else:
                 self.recorder.target = node.target
                 try:

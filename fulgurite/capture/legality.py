@@ -16,7 +16,7 @@ from fulgurite.ir.errors import UnsoundTrace, Unsupported
 
 _HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint")
 _AUTOGRAD_CALLS = ("requires_grad_", "retain_grad", "register_hook", "backward", "grad")
-# Calls without a tensor or number as a result, whose effects are recorded or have no meaning.
+# Calls without a tensor or number as a result, whose effects are recorded or do not matter.
 _WITHOUT_VALUE = (
     operator.setitem,
     operator.getitem,
@@ -35,10 +35,12 @@ def check_legality(graph: fx.GraphModule) -> None:
     contexts = filter(None, map(internals.checkpoint_contexts, graphs))
     if not all(map(internals.is_selective, contexts)):
         raise UnsoundTrace("it gives checkpoint a context_fn other than a selective policy")
-    calls = (node for each in graphs for node in each.graph.nodes if node.op.startswith("call_"))
+    calls = (
+        node for subgraph in graphs for node in subgraph.graph.nodes if node.op.startswith("call_")
+    )
     reasons = [blame(reason, node) for node in calls if (reason := _reason(node))]
     if reasons:
-        raise next((each for each in reasons if isinstance(each, UnsoundTrace)), reasons[0])
+        raise next((reason for reason in reasons if isinstance(reason, UnsoundTrace)), reasons[0])
 
 
 def _reason(node: fx.Node) -> Unsupported | None:
@@ -48,10 +50,10 @@ def _reason(node: fx.Node) -> Unsupported | None:
     if internals.belongs_to_a_transform(node.target):
         # Under a transform, Dynamo drops the backward of a custom Function.
         return UnsoundTrace("it uses a torch.func transform or forward-mode differentiation")
-    return Unsupported(objection) if (objection := _objection(node)) else None
+    return Unsupported(why) if (why := _why_unsupported(node)) else None
 
 
-def _objection(node: fx.Node) -> str | None:
+def _why_unsupported(node: fx.Node) -> str | None:
     target: Any = node.target
     name = target if isinstance(target, str) else getattr(target, "__name__", str(target))
     if node.op == "call_module":

@@ -13,12 +13,12 @@ from xdsl.ir import Attribute, Block
 from fulgurite import torch_internals as internals
 from fulgurite.capture.data_assignments import drop_idle_assignments
 from fulgurite.capture.failures import keep_what_may_fail
-from fulgurite.capture.inputs import Input, describe_inputs, held_tensors
+from fulgurite.capture.inputs import Input, bound_tensors, describe_inputs
 from fulgurite.capture.interpreter import GraphRecorder
 from fulgurite.capture.legality import check_legality
 from fulgurite.capture.outputs import emit_outputs
 from fulgurite.capture.recorder import Recorder
-from fulgurite.capture.replays import Draw, RandomOpWatcher, choose_rng
+from fulgurite.capture.rng import RandomOpWatcher, RngChoice, choose_rng
 from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
@@ -32,12 +32,12 @@ from fulgurite.ir.value import Value
 class Captured:
     module: ModuleOp
     # The last arguments of @main, which are the same tensors at every call.
-    held: Sequence[torch.Tensor]
+    bound: Sequence[torch.Tensor]
     # The inputs that arrive as a tensor, and that @main takes as a float.
     boxed: Sequence[int]
     # Dynamo's symbolic number for each of the module's symbols.
     symbols: Mapping[str, Any]
-    draw: Draw | None
+    rng_choice: RngChoice | None
 
 
 def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
@@ -47,15 +47,15 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
     drop_idle_assignments(graph)
     check_legality(graph)
     inputs, symbols = describe_inputs(graph, examples)
-    held = held_tensors(graph)
-    module, block = ModuleOp([]), Block(arg_types=[each.type for each in inputs])
+    bound = bound_tensors(graph)
+    module, block = ModuleOp([]), Block(arg_types=[described.type for described in inputs])
     builder = Builder(module, block)
     builder.facts.set_hints(symbols.hints)
     recorder, grad_mode = RandomOpWatcher(builder, tracks_grad=True), torch.is_grad_enabled()
     graphs = GraphRecorder(recorder)
     with graphs.recording():
-        fakes = [_bind(recorder, *each) for each in zip(inputs, block.args, strict=True)]
-        graphs.held = dict(zip(map(id, held), fakes[len(examples) :], strict=True))
+        fakes = [_bind(recorder, *pair) for pair in zip(inputs, block.args, strict=True)]
+        graphs.bound = dict(zip(map(id, bound), fakes[len(examples) :], strict=True))
         returned = emit_outputs(recorder, fakes, graphs.run(graph, *fakes))
         if torch.is_grad_enabled() != grad_mode:
             boundary.set_grad_enabled(not grad_mode)
@@ -64,16 +64,16 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
     functions.erase_dead_ops(block)
     if not _has_gradients(block):
         block = _without_gradients(block)
-    for each, arg in zip(inputs, block.args, strict=True):
-        arg.name_hint = each.name
+    for described, arg in zip(inputs, block.args, strict=True):
+        arg.name_hint = described.name
     _add_main(module, block, inputs)
     has_own_gradient = _has_gradients(block) and not recorder.samples_without_grad
-    draw = choose_rng(module, has_own_gradient=has_own_gradient)
+    rng_choice = choose_rng(module, has_own_gradient=has_own_gradient)
     for func in functions.functions(module):
         outlining.outline(module, func.body.block)
         outlining.form_checkpoints(func.body.block)
-    boxed = [index for index, each in enumerate(inputs) if each.is_boxed]
-    return Captured(module, held, boxed, symbols.numbers, draw)
+    boxed = [index for index, described in enumerate(inputs) if described.is_boxed]
+    return Captured(module, bound, boxed, symbols.numbers, rng_choice)
 
 
 def _bind(recorder: Recorder, described: Input, arg: Any) -> Any:
@@ -97,7 +97,7 @@ def _without_gradients(block: Block) -> Block:
 
 def _add_main(module: ModuleOp, block: Block, inputs: Sequence[Input]) -> None:
     main: FuncOp = functions.add_function(module, "main", block)
-    functions.set_argument_attributes(main, [_attributes(each) for each in inputs])
+    functions.set_argument_attributes(main, [_attributes(described) for described in inputs])
     functions.move_to_front(main)
 
 

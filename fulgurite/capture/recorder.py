@@ -100,7 +100,7 @@ class Recorder(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # Dynamo spells an optimizer's `addcmul_` so. Outside of Inductor it means `a * b + c`.
+        # Dynamo traces an optimizer's `addcmul_` to this. Outside of Inductor it means `a * b + c`.
         if str(func) == "prims.fma.default":
             product = self.__torch_dispatch__(aten("mul.Tensor").overload, types, args[:2])
             func, args = aten("add.Tensor").overload, (product, args[2])

@@ -61,7 +61,7 @@ def measure(expected: torch.Tensor, actual: torch.Tensor) -> Error:
 
 def worst_element(expected: torch.Tensor, actual: torch.Tensor) -> str:
     flat = _relative_errors(expected, actual).argmax()
-    index = tuple(int(at) for at in torch.unravel_index(flat, expected.shape))
+    index = tuple(int(position) for position in torch.unravel_index(flat, expected.shape))
     return f"at {list(index)} it is {actual[index].item():.6g}, not {expected[index].item():.6g}"
 
 

@@ -146,7 +146,7 @@ def regions(module: ModuleOp) -> list[Op]:
 
 def fused_ops(op: Operation) -> Iterator[Op]:
     """The regions and launches in an op, at any depth."""
-    for block in (block for each in op.regions for block in each.blocks):
+    for block in (block for nested in op.regions for block in nested.blocks):
         for inner in block.ops:
             if isinstance(inner, Op) and is_fused(inner):
                 yield inner
@@ -236,7 +236,7 @@ def outline(module: ModuleOp) -> None:
     """Replace each region that names a target by a launch. Equal regions share one kernel."""
     tagged = [op for op in fused_ops(module) if op.operator is region and target_of(op)]
     taken = {func.sym_name.data for func in functions.all_functions(module)}
-    taken |= {each.name for each in kernels(module)}
+    taken |= {existing.name for existing in kernels(module)}
     made: dict[Hashable, Kernel] = {}
     for op in tagged:
         block, location = op.regions[0].block, op.location
@@ -268,7 +268,7 @@ def outline(module: ModuleOp) -> None:
 def erase_unused_kernels(module: ModuleOp) -> None:
     if defined := kernels(module):
         used = {op.literals[0].name for op in fused_ops(module) if op.operator is launch}
-        for unused in (each for each in defined if each.name not in used):
+        for unused in (candidate for candidate in defined if candidate.name not in used):
             module.body.block.erase_op(unused.op)
 
 
@@ -310,8 +310,8 @@ def _verify_body(op: Op, module: ModuleOp) -> Op:
         all(isinstance(type, TensorType | ScalarType) for type in block.arg_types),
         f"{op.name} takes only tensors and scalars",
     )
-    held = dict.fromkeys((*types, *(type for inner in block.ops for type in inner.result_types)))
-    tensors = [type for type in held if isinstance(type, TensorType)]
+    used = dict.fromkeys((*types, *(type for inner in block.ops for type in inner.result_types)))
+    tensors = [type for type in used if isinstance(type, TensorType)]
     require(len({type.device for type in tensors}) == 1, f"a {op.name} works on one device")
     require(
         not any(map(current_builder().facts.is_empty, tensors)), f"a {op.name} has no empty tensors"

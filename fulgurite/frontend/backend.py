@@ -47,9 +47,9 @@ def compile_graph(
         return Graph(graph, examples, passes, fallbacks, check=check).__call__
     if fallbacks.are_refused and (caller := dynamo.eager_caller()):
         fallbacks.note(Kind.CALL, "a graph break before the first graph", Location(*caller))
-    if not isinstance(callback, dynamo.Supervised):
+    if not isinstance(callback, dynamo.HookedCallback):
         frame_hook = FrameHook("", None, fallbacks, fullgraph=dynamo.is_fullgraph(callback))
-        dynamo.start_over_supervised(callback, frame_hook, frame_hook.tracing())
+        dynamo.start_over_with_hook(callback, frame_hook, frame_hook.tracing())
     if internals.has_global_module_hooks():
         fallbacks.note(Kind.CALL, GLOBAL_HOOKS, None)
         raise dynamo.SkipFrame(GLOBAL_HOOKS)

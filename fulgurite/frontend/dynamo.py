@@ -57,17 +57,17 @@ class Frontend:
                 untraced()
             return callee(*args, **kwargs)
 
-        self._entry, self._open_entry = self._supervised(entry), self._supervised(open_entry)
-        # A replica's tracer is a copy, which has to keep the backend alive.
+        self._entry, self._open_entry = self._hooked(entry), self._hooked(open_entry)
+        # A replica's frontend is a copy, which has to keep the backend alive.
         self._original: Frontend | None = None
         if options.example is not None:
             self._capture(*options.example)
 
-    def _supervised(self, entry: Callable[..., Any]) -> Callable[..., Any]:
+    def _hooked(self, entry: Callable[..., Any]) -> Callable[..., Any]:
         # Dynamo keeps its cache and its history of shapes by code object and name.
         entry.__code__ = entry.__code__.replace(co_name=f"program_{next(_serial)}")
         self.frame_hook.entries.add(entry.__code__)
-        return dynamo.compile_supervised(
+        return dynamo.compile_with_hook(
             entry,
             self._weak_backend,
             self.frame_hook,
@@ -77,11 +77,11 @@ class Frontend:
         )
 
     def for_replica(self, replica: Callable[..., Any]) -> Self:
-        """A tracer that calls a copy of the model through the same compiled code."""
-        twin = copy.copy(self)
-        twin.function, twin._entry = replica, functools.partial(self._open_entry, replica)
-        twin._original = self
-        return twin
+        """A frontend that calls a copy of the model through the same compiled code."""
+        frontend = copy.copy(self)
+        frontend.function, frontend._entry = replica, functools.partial(self._open_entry, replica)
+        frontend._original = self
+        return frontend
 
     def is_inlined(self) -> bool:
         """Whether the caller is being traced, and that trace may take in the model as it is."""
@@ -175,7 +175,7 @@ apart: Any = torch.compiler.disable(
 
 @torch.compiler.disable
 def _note_untraced(fallbacks: Fallbacks, place: Location | None) -> None:
-    """Dynamo declines some calls without asking the supervisor."""
+    """Dynamo declines some calls without asking the frame hook."""
     if torch.compiler.is_exporting():
         fallbacks.note(Kind.CALL, "torch.export traces the model itself", place)
     elif internals.dispatch_modes_active():

@@ -28,9 +28,9 @@ def faithful_to_eager(graph: fx.GraphModule) -> fx.GraphModule:
 
 
 def has_custom_function(graph: fx.GraphModule) -> bool:
-    """Dynamo's stand-in for one checks no versions, and has wrong second derivatives."""
+    """What Dynamo runs in place of one checks no versions, and has wrong second derivatives."""
     graphs = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
-    targets = (node.target for each in graphs for node in each.nodes)
+    targets = (node.target for subgraph in graphs for node in subgraph.nodes)
     return any(getattr(target, "__name__", "") == "autograd_function_apply" for target in targets)
 
 

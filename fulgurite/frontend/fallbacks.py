@@ -45,22 +45,22 @@ class Fallbacks:
 
     def review(self) -> None:
         """A gradient rule may have been defined meanwhile."""
-        self.are_refused = self._objection(Kind.CALL) is not None
+        self.are_refused = self._why_refused(Kind.CALL) is not None
 
     def note(self, kind: Kind, reason: str, place: Location | None) -> None:
         """Call before eager runs. Raises `FellBack` if it must not."""
-        if objection := self._objection(kind):
-            raise FellBack(f"{Fallback(kind, reason, None)}\n  {objection}", place)
+        if why := self._why_refused(kind):
+            raise FellBack(f"{Fallback(kind, reason, None)}\n  {why}", place)
         self.counts[Fallback(kind, reason, place)] += 1
 
-    def _objection(self, kind: Kind) -> str | None:
+    def _why_refused(self, kind: Kind) -> str | None:
         if not self._allowed:
             return "that is an error with fallback=False"
         if kind is Kind.BACKWARD:  # Passes and rules hold there too.
             return None
         passes = self._passes
         rules = rules_of_the_process() if any(isinstance(x, Autodiff) for x in passes) else []
-        dropped = [f"the pass '{name_of(each)}'" for each in passes if not keeps_values(each)]
+        dropped = [f"the pass '{name_of(step)}'" for step in passes if not keeps_values(step)]
         dropped += [f"the gradient rule for {r.operator}" for r in rules if not r.keeps_values]
         if not dropped:
             return None

@@ -33,7 +33,7 @@ class Captured(BaseException):
 
 class _Thread(threading.local):
     only_capturing = False
-    # The id of the supervisor whose frame Dynamo is tracing.
+    # The id of the frame hook whose frame Dynamo is tracing.
     at_work: int | None = None
 
 
@@ -42,7 +42,7 @@ _any = _Thread()
 
 @torch.compiler.assume_constant_result
 def is_at_work(identity: int) -> bool:
-    """Whether the supervisor with this id is the one that traces the caller."""
+    """Whether the frame hook with this id is the one that traces the caller."""
     return _any.at_work == identity
 
 

@@ -81,7 +81,11 @@ class Graph:
             ShapeEnv(captured.module).mark_as_part_of_a_call()
         verify(captured.module)
         ops = functions.bodies(captured.module)
-        self._held, self._boxed, self._draw = captured.held, captured.boxed, captured.draw
+        self._bound, self._boxed, self._rng_choice = (
+            captured.bound,
+            captured.boxed,
+            captured.rng_choice,
+        )
         self._devices = generator_devices(ops)
         # After a custom op has run, running the graph again would repeat its effects.
         self._can_replay = not any(map(is_custom, ops))
@@ -109,7 +113,7 @@ class Graph:
         arguments = [internals.hint_of(x) if isinstance(x, torch.SymInt) else x for x in examples]
         return [
             x.item() if index in self._boxed else x
-            for index, x in enumerate([*arguments, *self._held])
+            for index, x in enumerate([*arguments, *self._bound])
         ]
 
     @property
@@ -136,14 +140,14 @@ class Graph:
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if self.executable is None:
             return self._eager(*inputs)
-        arguments = [*inputs, *self._held]
+        arguments = [*inputs, *self._bound]
         if reason := _unsound(self.executable, arguments):
             self._fallbacks.note(Kind.CALL, reason, self.place)
             return self._eager(*inputs)
         for index in self._boxed:
             arguments[index] = arguments[index].item()
-        if self._draw is not None:
-            self._draw.note()
+        if self._rng_choice is not None:
+            self._rng_choice.note()
         states = GeneratorStates(self._devices) if self._devices else None
         try:
             return self.executable.run(arguments)

@@ -1,4 +1,4 @@
-"""A module that has a model's state, class and methods, but calls it through a tracer."""
+"""A module that has a model's state, class and methods, but calls it through a `Frontend`."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ class ModuleProxy(internals.DelegatingModule):
     @property
     def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
         """For `isinstance`, by which training libraries decide how to run and save a model."""
-        # Dynamo looks for `forward` there, and would go around the tracer.
+        # Dynamo looks for `forward` there, and would go around the frontend.
         return type(self) if self._model_frontend.is_hidden_from_trace() else type(_model(self))
 
     @property
@@ -102,25 +102,25 @@ class ModuleProxy(internals.DelegatingModule):
         return _model(self).load_state_dict(*args, **kwargs)
 
 
-def _model(stand_in: ModuleProxy) -> Any:
-    return stand_in._model_frontend.function
+def _model(proxy: ModuleProxy) -> Any:
+    return proxy._model_frontend.function
 
 
-def _become(stand_in: ModuleProxy, kind: type) -> None:
+def _become(proxy: ModuleProxy, kind: type) -> None:
     """FSDP mixes its methods into a module's class, and keeps their state by that module."""
-    if mixins := [base for base in kind.__bases__ if not isinstance(_model(stand_in), base)]:
-        mixed = type(kind.__name__, (*mixins, type(stand_in)), dict(vars(kind)))
-        vars(object)["__class__"].__set__(stand_in, mixed)
+    if mixins := [base for base in kind.__bases__ if not isinstance(_model(proxy), base)]:
+        mixed = type(kind.__name__, (*mixins, type(proxy)), dict(vars(kind)))
+        vars(object)["__class__"].__set__(proxy, mixed)
     else:
-        _model(stand_in).__class__ = kind
+        _model(proxy).__class__ = kind
 
 
-def _method(stand_in: ModuleProxy, value: Any, run: Callable[..., Any]) -> Any:
-    """`value`, or if it is a method of the model, the stand-in's version, which `run` performs."""
-    if stand_in._model_frontend.is_inlined() or not _is_method_of(value, _model(stand_in)):
+def _method(proxy: ModuleProxy, value: Any, run: Callable[..., Any]) -> Any:
+    """`value`, or if it is a method of the model, the proxy's version, which `run` performs."""
+    if proxy._model_frontend.is_inlined() or not _is_method_of(value, _model(proxy)):
         return value
     if torch.compiler.is_dynamo_compiling():
-        return apart(_method, stand_in, value, run)
+        return apart(_method, proxy, value, run)
     function = value.__func__
 
     @functools.wraps(function)
@@ -132,15 +132,15 @@ def _method(stand_in: ModuleProxy, value: Any, run: Callable[..., Any]) -> Any:
         return self if result is model else result
 
     vars(method)["stands_for"] = function
-    return MethodType(method, stand_in)
+    return MethodType(method, proxy)
 
 
-def _as_the_models_own(value: Any, stand_in: ModuleProxy) -> Any:
-    """Libraries put methods aside and back. That must not tie the model to its stand-in."""
-    function = getattr(value, "stands_for", None) if _is_method_of(value, stand_in) else None
+def _as_the_models_own(value: Any, proxy: ModuleProxy) -> Any:
+    """Libraries put methods aside and back. That must not tie the model to its proxy."""
+    function = getattr(value, "stands_for", None) if _is_method_of(value, proxy) else None
     # Someone else's wrapper may have copied the attribute, but wraps something else.
     if function is not None and function is value.__wrapped__:
-        return MethodType(function, _model(stand_in))
+        return MethodType(function, _model(proxy))
     return value
 
 
@@ -149,7 +149,7 @@ def _is_method_of(value: object, owner: object) -> bool:
 
 
 def _run_method(frontend: Frontend, method: MethodType, args: Any, kwargs: Any) -> Any:
-    """It runs on the model itself, in eager, but there `self(...)` goes through the tracer."""
+    """It runs on the model itself, in eager, but there `self(...)` goes through the frontend."""
     model: Any = method.__self__
     with contextlib.ExitStack() as stack:
         redirect = stack.enter_context(internals.calls_redirected(model, frontend.call))
@@ -178,9 +178,9 @@ def _is_taken_from(x: Tensor, y: Tensor) -> bool:
 def _tensors_in(nested: Any) -> list[Tensor]:
     """In containers, and in the fields of objects such as a dataclass or a distribution."""
     leaves = internals.tree_leaves(nested)
-    fields = [getattr(each, "__dict__", {}) for each in leaves if not isinstance(each, nn.Module)]
-    leaves += [value for each in fields for value in each.values()]
-    return [each for each in leaves if isinstance(each, Tensor)]
+    fields = [getattr(leaf, "__dict__", {}) for leaf in leaves if not isinstance(leaf, nn.Module)]
+    leaves += [value for members in fields for value in members.values()]
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 class _UnlessOverridden:
@@ -189,10 +189,10 @@ class _UnlessOverridden:
     def __init__(self, name: str) -> None:
         self._name, self._inherited = name, getattr(nn.Module, name)
 
-    def __get__(self, stand_in: ModuleProxy | None, owner: type) -> Any:
-        if stand_in is None or getattr(type(_model(stand_in)), self._name) is self._inherited:
-            return self._inherited.__get__(stand_in, owner)
-        return stand_in.__getattr__(self._name)
+    def __get__(self, proxy: ModuleProxy | None, owner: type) -> Any:
+        if proxy is None or getattr(type(_model(proxy)), self._name) is self._inherited:
+            return self._inherited.__get__(proxy, owner)
+        return proxy.__getattr__(self._name)
 
 
 for _name, _ in inspect.getmembers(nn.Module, inspect.isfunction):

@@ -137,7 +137,9 @@ def set_argument_attributes(func: FuncOp, attributes: Sequence[Mapping[str, Attr
 def unsaved_arguments(forward: FuncOp) -> set[SSAValue]:
     """The tensor arguments that eager's backward would not hold, so the caller may overwrite."""
     stated = zip(forward.args, argument_attributes(forward), strict=True)
-    return {x for x, each in stated if isinstance(x.type, TensorType) and SAVED not in each}
+    return {
+        x for x, attributes in stated if isinstance(x.type, TensorType) and SAVED not in attributes
+    }
 
 
 def argument_strides(func: FuncOp) -> list[Strides | None]:

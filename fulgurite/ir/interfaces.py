@@ -55,7 +55,7 @@ class IndexMap(tuple[Axis, ...]):
         return tuple(along(*axis) for axis in self)
 
     def strides(self, of_operand: Sequence[Size], rank: int) -> tuple[Size, ...]:
-        steps = {dim: step * of_operand[at] for at, (dim, step, _) in enumerate(self)}
+        steps = {dim: step * of_operand[source] for source, (dim, step, _) in enumerate(self)}
         return tuple(normalize(steps.get(dim, 0)) for dim in range(rank))
 
 

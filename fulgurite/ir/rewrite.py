@@ -39,8 +39,8 @@ def replace(op: Op, values: Value | Sequence[Value | None]) -> None:
     given: Any = values if isinstance(values, tuple | list) else [values]
     old = op.values
     if len(given) == len(old):
-        kept = [at for at, y in enumerate(old) if given[at] is not None or y.ssa.first_use]
-        given, old = (cast(Any, [side[at] for at in kept]) for side in (given, old))
+        kept = [index for index, y in enumerate(old) if given[index] is not None or y.ssa.first_use]
+        given, old = (cast(Any, [side[index] for index in kept]) for side in (given, old))
     with Builder.before(op) as builder:
         if not all(isinstance(value, Value) for value in given):
             problem = f"must be values, got {values!r}"
@@ -97,7 +97,7 @@ class Rewriter:
             with Builder(self._module, op):
                 return any(self._apply(pattern, op, arguments, block) for pattern in patterns)
         except InvalidIR as error:
-            raise error.at(location_of(op)) from error.__cause__
+            raise error.index(location_of(op)) from error.__cause__
 
     def _apply(self, pattern: Rule, op: Op, arguments: Sequence[Any], block: Block) -> bool:
         before, made = op.prev_op, []

@@ -68,7 +68,10 @@ def _list_passes() -> str:
     lines = []
     for name, kind in sorted(registry.all_passes().items()):
         summary = inspect.cleandoc(kind.__doc__ or "").partition("\n\n")[0].replace("\n", " ")
-        lines += [f"{name:<20} {summary}", *(f"{'':<23}{each}" for each in describe_options(kind))]
+        lines += [
+            f"{name:<20} {summary}",
+            *(f"{'':<23}{option}" for option in describe_options(kind)),
+        ]
     return "\n".join(map(str.rstrip, lines)) + "\n"
 
 

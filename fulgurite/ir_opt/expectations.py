@@ -27,15 +27,17 @@ def compare(text: str, start: Location, error: Diagnostic | None) -> list[Diagno
     """What is wrong with the comments in `text`, given the error that it caused."""
     problems: list[Diagnostic] = []
     expected, matched = _read_comments(text.split("\n"), start), False
-    for each in expected:
+    for expectation in expected:
         place = error and error.place
         # An error that points nowhere in this file, but into the model, fits any line.
-        on_line = not place or place.file != start.file or place.line == each.line
-        if error and on_line and each.pattern.search(error.message):
+        on_line = not place or place.file != start.file or place.line == expectation.line
+        if error and on_line and expectation.pattern.search(error.message):
             matched = True
         else:
-            message = f'expected error "{each.text}" was not produced on line {each.line}'
-            problems.append(Diagnostic(message, each.comment))
+            message = (
+                f'expected error "{expectation.text}" was not produced on line {expectation.line}'
+            )
+            problems.append(Diagnostic(message, expectation.comment))
     if error and not matched:
         problems.insert(0, Diagnostic(f"unexpected error: {error.message}", error.place))
     return problems

@@ -41,7 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
     _flag(group, "check", "run after each pass, and stop at one that changes results")
     _flag(group, "split-input-file", "treat the parts between '// -----' lines apart")
     _flag(group, "verify-diagnostics", "require just the errors that expected-error comments state")
-    add("--seed", type=int, default=0, help="for made-up inputs and random draws")
+    add("--seed", type=int, default=0, help="for made-up inputs and random ops")
     add("--max-memory", type=float, metavar="GiB", help="the most to run; default: the machine's")
 
     group = parser.add_argument_group("watching, on standard error")

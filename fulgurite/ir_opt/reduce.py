@@ -48,7 +48,9 @@ def reduce(module: ModuleOp, session: Session) -> ModuleOp:
 
     # After `autodiff` the ops are in other functions, and one of those alone may do.
     funcs = sorted(functions.functions(module), key=lambda func: func.sym_name.data == "main")
-    func = next((each for each in funcs if still_fails(each, _droppable(each))), None)
+    func = next(
+        (candidate for candidate in funcs if still_fails(candidate, _droppable(candidate))), None
+    )
     if func is None:
         raise InvalidIR(f"cannot reduce: the failure needs the module as it is\n{failure}")
     ops = _droppable(func)
@@ -108,8 +110,8 @@ def _module_of(module: ModuleOp, func: FuncOp, ops: Sequence[Op]) -> ModuleOp:
     reduced = ModuleOp([], dict(module.attributes))
     main = functions.add_function(reduced, "main", block)
     functions.set_argument_attributes(main, attributes)
-    others = (each for each in functions.all_functions(module) if each.sym_name.data != "main")
-    reduced.body.block.add_ops([each.clone() for each in others])
+    others = (other for other in functions.all_functions(module) if other.sym_name.data != "main")
+    reduced.body.block.add_ops([other.clone() for other in others])
     reduced.body.block.add_ops([kernel.op.clone() for kernel in fusion.kernels(module)])
     erase_unused_functions(reduced)
     for name in sorted(functions.symbols_of(reduced) - functions.symbol_sources(main).keys()):

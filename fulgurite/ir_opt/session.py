@@ -60,7 +60,7 @@ class Session:
     passes: Sequence[ModulePass]
 
     def arguments(self, module: ModuleOp) -> list[Any]:
-        """Made-up inputs. This also seeds the draws that follow."""
+        """Made-up inputs. This also seeds the random ops that follow."""
         gibibytes = self.options.max_memory
         max_bytes = None if gibibytes is None else gibibytes * 2**30
         torch.manual_seed(self.options.seed)
@@ -74,16 +74,16 @@ class Session:
         if self.options.check:
             with watcher.timing("check"):
                 checker = Checker(module, self.arguments(module))
-        for position, each in enumerate(self.passes):
+        for position, step in enumerate(self.passes):
             before = module.clone()
             try:
-                with watcher.watching(each, module):
-                    run_pipeline(module, each)
+                with watcher.watching(step, module):
+                    run_pipeline(module, step)
                 if checker is not None:
                     with watcher.timing("check"):
-                        checker(each)
+                        checker(step)
             except Exception as error:  # A pass can raise anything; all of it gets a reproducer.
-                raise PipelineFailed(error, position, each, before) from error
+                raise PipelineFailed(error, position, step, before) from error
 
 
 def reproduce(failure: PipelineFailed, options: Namespace) -> str:

@@ -22,7 +22,7 @@ class Watcher:
         self._only_changes = self._reports_times = self._locations = False
         if options is None:
             return
-        names = list(dict.fromkeys(each.name for each in passes))
+        names = list(dict.fromkeys(step.name for step in passes))
         self._only_changes, self._reports_times = options.print_ir_after_change, options.timing
         self._locations = options.print_debuginfo
         after_all = options.print_ir_after_all or (
@@ -40,14 +40,14 @@ class Watcher:
             self._times[name] += time.perf_counter() - start
 
     @contextmanager
-    def watching(self, each: ModulePass, module: ModuleOp) -> Iterator[None]:
+    def watching(self, step: ModulePass, module: ModuleOp) -> Iterator[None]:
         old = self._text(module) if self._only_changes else None
-        if each.name in self._before:
-            _dump("Before", each, self._text(module))
-        with self.timing(each.name):
+        if step.name in self._before:
+            _dump("Before", step, self._text(module))
+        with self.timing(step.name):
             yield
-        if each.name in self._after and (new := self._text(module)) != old:
-            _dump("After", each, new)
+        if step.name in self._after and (new := self._text(module)) != old:
+            _dump("After", step, new)
 
     def _text(self, module: ModuleOp) -> str:
         return format_module(module, locations=self._locations)
@@ -67,5 +67,5 @@ def _chosen(listed: str, everything: bool, names: Sequence[str]) -> set[str]:
     return set(names) if everything else chosen
 
 
-def _dump(when: str, each: ModulePass, text: str) -> None:
-    print(f"// -----// IR Dump {when} {each} //----- //\n{text}", file=sys.stderr)
+def _dump(when: str, step: ModulePass, text: str) -> None:
+    print(f"// -----// IR Dump {when} {step} //----- //\n{text}", file=sys.stderr)

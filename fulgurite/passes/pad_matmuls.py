@@ -20,7 +20,7 @@ from fulgurite.ir.rewrite import apply_patterns
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Shape, Size
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.partition import Partitioned
 
 # Tensor cores load 16 bytes at a time, which is this many elements.
 _ALIGNMENT = 8
@@ -48,8 +48,8 @@ class PadProducts(ModulePass):
     smallest: int = 512
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        split = Split.of(op)
-        padder = _Padder(split.forward if split else None)
+        partitioned = Partitioned.of(op)
+        padder = _Padder(partitioned.forward if partitioned else None)
 
         def pad_matmul(matmul: Op, *arguments: Any) -> Value | None:
             return padder.rewrite(matmul) if self._takes(matmul, ShapeEnv(op)) else None

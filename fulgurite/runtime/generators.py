@@ -31,7 +31,7 @@ class GeneratorStates:
 
     @contextmanager
     def revisited(self) -> Iterator[None]:
-        """Repeat the draws that followed these states, without rewinding the generators."""
+        """Repeat the random ops that followed these states, without rewinding the generators."""
         present = self.swap_in()
         try:
             yield

@@ -110,7 +110,7 @@ class Pool:
     def reclaim(self, tensor: torch.Tensor) -> torch.UntypedStorage | None:
         """The storage of `tensor`, if nothing else can see it. No one else may have `tensor`."""
         box = (tensor.untyped_storage(),)
-        is_own = any(each.storage is box[0] for each in self._by_size.get(box[0].nbytes(), ()))
+        is_own = any(buffer.storage is box[0] for buffer in self._by_size.get(box[0].nbytes(), ()))
         # Memory that cannot be resized belongs to someone else, such as a NumPy array.
         is_private = box[0].resizable() and not box[0].is_shared()
         return box[0] if is_private and internals.holders(box) == (1, is_own) else None

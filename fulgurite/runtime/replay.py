@@ -11,7 +11,7 @@ from fulgurite.runtime import links
 from fulgurite.runtime.functions import Function
 from fulgurite.runtime.tape import Tape
 
-# The share of a mask or of indices that may differ between two runs, as atomic sums make them.
+# The fraction of a mask or of indices that may differ between two runs, as atomic sums make them.
 _MAX_FLIPS = 1e-3
 
 
@@ -28,7 +28,7 @@ class Replay:
     # Compiled, from the tape's arguments. Returns the saved values, or None for one that may vary.
     saved_again: Callable[[], Function]
     # Why forward cannot run again, if it cannot.
-    obstacle: str | None
+    unsupported: str | None
     # For each input, its position among the tape's arguments, if it is one.
     arguments: Sequence[int | None]
     # The positions of the results that eager's backward would read.
@@ -41,8 +41,8 @@ class Replay:
         return [links.history_of(x) for x, position in pairs if position is None]
 
     def refusal(self, tape: Tape, saved: Sequence[Any]) -> str | None:
-        if self.obstacle is not None:
-            return self.obstacle
+        if self.unsupported is not None:
+            return self.unsupported
         if not tape.is_unchanged():
             return "one of its inputs has been modified by an inplace operation"
         with tape.replaying(), torch.no_grad():
@@ -96,7 +96,9 @@ class Replay:
 
     def _inputs(self, tape: Tape, kept: Sequence[Tensor]) -> Sequence[Tensor]:
         others = iter(kept)
-        return [next(others) if at is None else tape.arguments[at] for at in self.arguments]
+        return [
+            next(others) if index is None else tape.arguments[index] for index in self.arguments
+        ]
 
 
 def _is_close(old: Tensor, new: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The meaning of `torch.snapshot`: a saved tensor that no write of the caller's reaches.
+"""Implements `torch.snapshot`: a saved tensor that no write of the caller's reaches.
 
 A write through `.data`, by batch norm or by a fused optimizer bumps no version, so it cannot be
 noticed afterwards. A small tensor is copied at once, and a large one only when it is written to.

@@ -43,9 +43,9 @@ class StagedBackward:
         watched = [
             [
                 (weakref.ref(arguments[index]), internals.version_of(arguments[index]))
-                for index in each.saved
+                for index in stage.saved
             ]
-            for each in self._stages[1:]
+            for stage in self._stages[1:]
         ]
         return _Run(self._function(symbols, arguments), [[], *watched], self._device).step()
 
@@ -58,8 +58,8 @@ class StagedBackward:
 
     def deal_out(self, gradients: Sequence[Any]) -> list[Any]:
         """Pass gradients that are all known already down the same chain."""
-        shares = [[gradients[index] for index in stage.gradients] for stage in self._stages]
-        return _Run(iter(shares), [[] for _ in shares], self._device).step()
+        by_stage = [[gradients[index] for index in stage.gradients] for stage in self._stages]
+        return _Run(iter(by_stage), [[] for _ in by_stage], self._device).step()
 
 
 class _Run:

@@ -1,4 +1,4 @@
-"""The private parts of Dynamo through which a Program supervises it."""
+"""The private parts of Dynamo through which a Program hooks into its frames."""
 
 import contextlib
 import difflib
@@ -52,7 +52,7 @@ _SETTINGS = {
     "accumulated_recompile_limit": 1 << 30,
 }
 
-# The mark on the cache entries that were compiled under a supervisor.
+# The mark on the cache entries that were compiled under a frame hook.
 _OURS = "<fulgurite>"
 
 # Called for each frame that has no compiled code yet, with a function that compiles it.
@@ -60,7 +60,7 @@ _OURS = "<fulgurite>"
 FrameHook = Callable[[CodeType, Callable[[], Any]], Any]
 
 
-class Supervised(CatchErrorsWrapper):
+class HookedCallback(CatchErrorsWrapper):
     """Dynamo's callback for one Program or one `torch.compile`. No other callback is changed."""
 
     frame_hook: Any
@@ -80,14 +80,14 @@ class Supervised(CatchErrorsWrapper):
         return in_eager() if is_declined else converted
 
 
-def _supervise(callback: Any, frame_hook: FrameHook) -> None:
+def _install_hook(callback: Any, frame_hook: FrameHook) -> None:
     convert = callback._torchdynamo_orig_backend
     # Dynamo counts a function's compilations in these, for all backends together.
     states: dict[CodeType, dict[str, Any]] = {}
     skipped: dict[CodeType, Any] = {}
 
     # Runs under Dynamo's lock, so no other compilation sees the settings.
-    def supervised(frame: Any, entry: Any, hooks: Any, _: Any, **kwargs: Any) -> Any:
+    def hooked(frame: Any, entry: Any, hooks: Any, _: Any, **kwargs: Any) -> Any:
         def trace() -> Any:
             with _our_settings():
                 return convert(frame, entry, hooks, states.setdefault(frame.f_code, {}), **kwargs)
@@ -99,9 +99,9 @@ def _supervise(callback: Any, frame_hook: FrameHook) -> None:
             converted.apply_to_code, skipped[frame.f_code] = False, converted
         return converted
 
-    supervised._torchdynamo_orig_backend = convert._torchdynamo_orig_backend  # pyright: ignore
-    callback.__class__, callback.frame_hook, callback.skipped = Supervised, frame_hook, skipped
-    callback._torchdynamo_orig_backend = supervised
+    hooked._torchdynamo_orig_backend = convert._torchdynamo_orig_backend  # pyright: ignore
+    callback.__class__, callback.frame_hook, callback.skipped = HookedCallback, frame_hook, skipped
+    callback._torchdynamo_orig_backend = hooked
 
 
 def _hidden_from_others() -> object:
@@ -125,7 +125,7 @@ def _our_settings() -> Iterator[None]:
         yield
 
 
-def compile_supervised(
+def compile_with_hook(
     function: Callable[..., Any],
     backend: Callable[..., Any],
     frame_hook: FrameHook,
@@ -134,7 +134,7 @@ def compile_supervised(
     dynamic: bool | None,
     fullgraph: bool,
 ) -> Callable[..., Any]:
-    """Like `torch.compile`. A call that finds its compiled code pays nothing for the supervisor."""
+    """Like `torch.compile`. A call that finds its compiled code pays nothing for the frame hook."""
 
     def report(failure: Any) -> None:
         if "BACKEND_MATCH" not in failure.reason:  # That entry is another Program's.
@@ -145,7 +145,7 @@ def compile_supervised(
     )
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
-    _supervise(context.callback, frame_hook)
+    _install_hook(context.callback, frame_hook)
     return context(function)
 
 
@@ -161,7 +161,7 @@ def _callers() -> Iterator[Any]:
 
 def running_callback() -> Any:
     """The callback that has called the backend, or None if something else has."""
-    return next((each for each in _callers() if isinstance(each, CatchErrorsWrapper)), None)
+    return next((caller for caller in _callers() if isinstance(caller, CatchErrorsWrapper)), None)
 
 
 def is_tracing() -> bool:
@@ -173,15 +173,15 @@ def is_fullgraph(callback: Any) -> bool:
     return isinstance(callback._torchdynamo_orig_backend, ConvertFrameAssert)
 
 
-def start_over_supervised(
+def start_over_with_hook(
     callback: Any, frame_hook: FrameHook, meanwhile: contextlib.AbstractContextManager[Any]
 ) -> NoReturn:
-    """Supervise a callback of `torch.compile`, whose backend is called only after the tracing.
+    """Hook into a callback of `torch.compile`, whose backend is called only after the tracing.
 
     The present frame is traced again, with our settings and under `meanwhile`.
     """
-    _discard_unsupervised_entries(callback)
-    _supervise(callback, frame_hook)
+    _discard_unhooked_entries(callback)
+    _install_hook(callback, frame_hook)
     handler, stack = torch._dynamo.callback_handler, contextlib.ExitStack()
 
     def finish(_: object) -> None:
@@ -205,12 +205,12 @@ def start_over_supervised(
 
 
 def _skip_this_once(*args: Any, **kwargs: Any) -> Any:
-    """What Dynamo gives for the frame that started over, which no supervisor can yet correct."""
+    """What Dynamo gives for the frame that started over, which no frame hook can yet correct."""
     convert_frame.ConvertFrameReturn = ConvertFrameReturn  # pyright: ignore
     return ConvertFrameReturn(*args, **kwargs | {"apply_to_code": False})
 
 
-def _discard_unsupervised_entries(callback: Any) -> None:
+def _discard_unhooked_entries(callback: Any) -> None:
     """A frame without a graph never reaches the backend, so Dynamo has compiled it its own way."""
     backend = callback
     while hasattr(backend, "_torchdynamo_orig_backend"):
@@ -218,7 +218,11 @@ def _discard_unsupervised_entries(callback: Any) -> None:
     for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
         for entry in eval_frame._debug_get_cache_entry_list(code):
             if entry.backend == backend and _OURS not in entry.guard_manager.id_matched_objs:
-                add_guard(entry.guard_manager.root, lambda _: False, "it was compiled unsupervised")
+                add_guard(
+                    entry.guard_manager.root,
+                    lambda _: False,
+                    "it was compiled without a frame hook",
+                )
 
 
 def eager_caller() -> tuple[str, int] | None:
@@ -234,7 +238,7 @@ def eager_caller() -> tuple[str, int] | None:
 
 
 def _only_forwards(frame: Any) -> bool:
-    return any(frame.f_globals is each for each in (vars(torch.nn.modules.module), globals()))
+    return any(frame.f_globals is scope for scope in (vars(torch.nn.modules.module), globals()))
 
 
 def is_backend_overridden() -> bool:
@@ -243,7 +247,7 @@ def is_backend_overridden() -> bool:
 
 
 def call_without_delay(function: Any, args: Any, kwargs: Any) -> Any:
-    """A stance that delays compiling does so by another callback, which has no supervisor."""
+    """A stance that delays compiling does so by another callback, which has no frame hook."""
     if not eval_frame._stance.stance.endswith("_then_compile"):
         return function(*args, **kwargs)
     with patch.object(eval_frame, "_stance", eval_frame.DynamoStance()):
@@ -259,7 +263,7 @@ def is_error_of_the_model(error: Exception) -> bool:
 
 def stack_of(error: Exception) -> list[tuple[str, int]]:
     """The files and lines that Dynamo was tracing."""
-    return [(each.filename, each.lineno) for each in getattr(error, "real_stack", None) or ()]
+    return [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
 
 
 def gist(message: str) -> str:
@@ -308,8 +312,8 @@ def guard_signs_of_zeros() -> None:
     """Dynamo compares float constants with `==`, which takes -0.0 for 0.0. Call in a backend."""
     guards = TracingContext.get().guards_context.dynamo_guards
     comparisons = (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH)
-    for each in [each for each in guards if each.create_fn in comparisons]:
-        guards.add(each.originating_source.make_guard(_same_sign_of_zero))
+    for match in [match for match in guards if match.create_fn in comparisons]:
+        guards.add(match.originating_source.make_guard(_same_sign_of_zero))
 
 
 def _same_sign_of_zero(builder: Any, guard: Any) -> None:
@@ -328,7 +332,9 @@ def guard_choice_of_attention(graph: torch.fx.GraphModule) -> None:
     graphs = (
         module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule)
     )
-    names = (str(getattr(node.target, "__name__", "")) for each in graphs for node in each.nodes)
+    names = (
+        str(getattr(node.target, "__name__", "")) for subgraph in graphs for node in subgraph.nodes
+    )
     if not any("attention" in name or "transformer" in name for name in names):
         return
     chosen = _choice_of_attention()

@@ -35,5 +35,5 @@ def _dimensions_taken(item: object) -> int | None:
     if isinstance(item, torch.Tensor):
         return item.ndim if item.dtype in (torch.bool, torch.uint8) else 1
     if isinstance(item, list):
-        return 1 if all(type(each) is int for each in item) else None
+        return 1 if all(type(position) is int for position in item) else None
     return 1 if type(item) in (int, slice, torch.SymInt) else None

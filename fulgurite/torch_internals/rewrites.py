@@ -28,8 +28,10 @@ def _replacements() -> dict[OpOverload, dict[Any, Callable[..., Any]]]:
     found = {}
     for name in filter(_UNFAITHFUL.fullmatch, list(torch.ops.aten)):
         packet = getattr(torch.ops.aten, name)
-        for overload in (getattr(packet, each) for each in packet.overloads()):
-            kernels = {key: each for key, each in overload.py_kernels.items() if key not in _KEYS}
+        for overload in (getattr(packet, overload_name) for overload_name in packet.overloads()):
+            kernels = {
+                key: kernel for key, kernel in overload.py_kernels.items() if key not in _KEYS
+            }
             if len(kernels) == len(overload.py_kernels):
                 continue
             if overload._overloadname == "vec":

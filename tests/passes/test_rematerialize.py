@@ -105,7 +105,7 @@ def test_budget_that_cannot_be_met_names_the_least_possible():
 
 @pytest.mark.parametrize("budget", [-0.1, 1.5, 4096, "4 gigs", "", float("nan"), True])
 def test_bad_budget_is_refused(budget):
-    with pytest.raises(ValueError, match="a share from 0 to 1, or a size"):
+    with pytest.raises(ValueError, match="a fraction from 0 to 1, or a size"):
         Rematerialize(budget)
 
 

@@ -227,18 +227,16 @@ def as_traced(graph, examples):
     return graph
 
 
-def supervised(function, backend, frame_hook=lambda code, convert: convert(), failures=None):
+def hooked(function, backend, frame_hook=lambda code, convert: convert(), failures=None):
     report = [].append if failures is None else failures.append
-    return dynamo.compile_supervised(
+    return dynamo.compile_with_hook(
         function, backend, frame_hook, report, dynamic=None, fullgraph=False
     )
 
 
-def test_supervisor_sees_each_frame_and_may_leave_it_to_eager():
+def test_frame_hook_sees_each_frame_and_may_leave_it_to_eager():
     seen, function = [], lambda x: x + 1
-    compiled = supervised(
-        function, as_traced, lambda code, _: seen.append(code) or dynamo.in_eager()
-    )
+    compiled = hooked(function, as_traced, lambda code, _: seen.append(code) or dynamo.in_eager())
     assert compiled(torch.ones(())) == compiled(torch.ones(())) == 2
     assert seen == [function.__code__] * 2
 
@@ -247,14 +245,14 @@ def test_supervisor_sees_each_frame_and_may_leave_it_to_eager():
 def test_a_guard_gets_its_arguments_whatever_the_version_says(version, monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     failures, backend = [], lambda graph, _: dynamo.guard_signs_of_zeros() or graph
-    compiled = supervised(lambda x, zero: x * zero, backend, failures=failures)
+    compiled = hooked(lambda x, zero: x * zero, backend, failures=failures)
     assert [compiled(torch.ones(()), zero).signbit() for zero in (0.0, -0.0)] == [False, True]
     assert failures
 
 
 def test_guards_and_their_failures():
     failures, backend = [], lambda graph, _: dynamo.guard_signs_of_zeros() or graph
-    compiled = supervised(lambda x, zero: x * zero, backend, failures=failures)
+    compiled = hooked(lambda x, zero: x * zero, backend, failures=failures)
     assert [compiled(torch.ones(()), zero).signbit() for zero in (0.0, -0.0)] == [False, True]
     assert "zero" in failures[0]
 
@@ -280,17 +278,15 @@ def test_rest_of_a_function_is_told_from_its_start():
         return x + 1
 
     seen = []
-    supervised(function, lambda graph, _: seen.append(dynamo.follows_a_break()) or graph)(
-        torch.ones(2)
-    )
+    hooked(function, lambda graph, _: seen.append(dynamo.follows_a_break()) or graph)(torch.ones(2))
     assert seen == [False, True]
 
 
 def test_errors_of_the_model_and_of_the_backend_differ():
     with pytest.raises(dynamo.TorchRuntimeError):
-        supervised(lambda x: x @ x, as_traced)(torch.ones(2, 3))
+        hooked(lambda x: x @ x, as_traced)(torch.ones(2, 3))
     with pytest.raises(dynamo.BackendCompilerFailed):
-        supervised(lambda x: x + 1, lambda graph, _: 1 / 0)(torch.ones(2))
+        hooked(lambda x: x + 1, lambda graph, _: 1 / 0)(torch.ones(2))
 
 
 def test_error_of_the_model_is_told_from_a_graph_break():
@@ -299,22 +295,22 @@ def test_error_of_the_model_is_told_from_a_graph_break():
             pytest.raises((dynamo.TorchRuntimeError, dynamo.GraphBreak)) as error,
             dynamo.refusing_graph_breaks(),
         ):
-            supervised(function, as_traced)(torch.ones(2, 3))
+            hooked(function, as_traced)(torch.ones(2, 3))
         assert dynamo.is_error_of_the_model(error.value) == is_models
         assert dynamo.stack_of(error.value)[-1][0] == __file__
     assert "print" in dynamo.gist(str(error.value))
 
 
-def test_backend_can_have_its_callback_supervised():
+def test_backend_can_have_its_callback_hooked():
     seen, meanwhile = [], contextlib.nullcontext()
 
     def backend(graph, examples):
         callback = dynamo.running_callback()
         assert dynamo.is_tracing()
         seen.append(torch._dynamo.config.skip_nnmodule_hook_guards)
-        if not isinstance(callback, dynamo.Supervised):
+        if not isinstance(callback, dynamo.HookedCallback):
             assert not dynamo.is_fullgraph(callback)
-            dynamo.start_over_supervised(callback, lambda _, convert: convert(), meanwhile)
+            dynamo.start_over_with_hook(callback, lambda _, convert: convert(), meanwhile)
         dynamo.guard_choice_of_attention(graph)
         raise dynamo.SkipFrame("it runs in eager")
 
@@ -333,7 +329,7 @@ def test_caller_of_a_frame_that_the_call_does_not_start_with():
 
     seen = []
     for function in (lambda x: x + 1, skipped):
-        supervised(function, lambda graph, _: seen.append(dynamo.eager_caller()) or graph)(
+        hooked(function, lambda graph, _: seen.append(dynamo.eager_caller()) or graph)(
             torch.ones(2)
         )
     assert seen == [None, (__file__, skipped.__code__.co_firstlineno + 3)]
@@ -343,7 +339,7 @@ def test_stances():
     with torch.compiler.set_stance(force_backend="eager"):
         assert dynamo.is_backend_overridden()
     graphs = []
-    compiled = supervised(lambda x: x + 1, lambda graph, _: graphs.append(graph) or graph)
+    compiled = hooked(lambda x: x + 1, lambda graph, _: graphs.append(graph) or graph)
     with torch.compiler.set_stance("eager_then_compile"):
         dynamo.call_without_delay(compiled, [torch.ones(2)], {})
     assert graphs and not dynamo.is_backend_overridden()
@@ -424,7 +420,7 @@ def test_guards_on_the_state_of_the_process():
         with guards.guarding(*stays("a")):
             return convert()
 
-    compiled = supervised(
+    compiled = hooked(
         lambda x: x + 1, lambda graph, _: guards.guard(*stays("b")) or graph, frame_hook, failures
     )
     for name in ("a", "b", "a"):

@@ -1,4 +1,4 @@
-"""The functional twin of an op that writes to an argument: `add` for `add_` and `add.out`."""
+"""The out-of-place variant of an op that writes to an argument: `add` for `add_` and `add.out`."""
 
 import functools
 from typing import Any
@@ -26,7 +26,7 @@ def out_of_place_variant(operator: Aten) -> Aten | None:
     overload, outs = operator.overload, out_positions(operator)
     name = overload.overloadpacket.__name__
     in_place = name.endswith("_") and operator.written == (0,)
-    # `copy` has no gradient, and a random twin need not draw the same numbers.
+    # `copy` has no gradient, and a random variant need not sample the same numbers.
     unsafe = name == "copy_" or operator.effect is not Effect.NONE
     if overload.namespace != "aten" or unsafe or not (in_place or outs == operator.written):
         return None

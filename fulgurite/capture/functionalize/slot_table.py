@@ -80,14 +80,14 @@ class SlotTable:
         self, operator: Aten, tensors: Sequence[Any], run: Callable[[], Any], tracked: bool
     ) -> Any:
         """For `t_` and the like: from here on, the tensor is a view of what it was."""
-        twin, slot = out_of_place_variant(operator), self[tensors[0]]
-        if twin is None or not twin.is_view or (slot.view is None and slot.memory.argument):
+        variant, slot = out_of_place_variant(operator), self[tensors[0]]
+        if variant is None or not variant.is_view or (slot.view is None and slot.memory.argument):
             raise Unsupported(f"{operator.short_name} changes the shape or storage of a tensor")
         if not tracked and slot.read().grad:
             raise Unsupported(f"{operator.short_name} changes a tensor with grad under no_grad")
         if operator.short_name == "as_strided_" and tensors[3] is not None:
             raise Unsupported("as_strided_ moves a tensor within its storage")
-        return self.add_views(twin, tensors, run(), tracked)
+        return self.add_views(variant, tensors, run(), tracked)
 
     def write(
         self,

@@ -119,8 +119,8 @@ class Slot:
         # As in eager, the gradient of a view that was written to goes through its base.
         if tracked:
             updates.clear()
-        for each, current in (*updates, (slot, value)):
-            each.value, each.seen = current, self.memory.writes
+        for changed, current in (*updates, (slot, value)):
+            changed.value, changed.seen = current, self.memory.writes
 
     def _check_not_pinned(self) -> None:
         if self.pinned:

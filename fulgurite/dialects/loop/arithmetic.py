@@ -58,7 +58,7 @@ def range_(op: LowOp, dim: low.Extent) -> Types:
     """A tile that counts up from 0 along `dim`, and has the side 1 elsewhere."""
     shape = _stated(op)[1]
     require(dim in range(len(shape)), "needs a dimension of its result")
-    return [value_type(None, tuple(n if at == dim else 1 for at, n in enumerate(shape)))]
+    return [value_type(None, tuple(n if axis == dim else 1 for axis, n in enumerate(shape)))]
 
 
 @low.define("loop.below", LoopOp, pure=True)
@@ -99,7 +99,7 @@ def reduce(op: LowOp, x: _Number, reduction: Annotated[str, REDUCTION], dim: low
     """Reduces a tile along `dim`, which keeps the side 1."""
     control.check_reducible(reduction, x)
     require(dim in range(len(shape_of(x))), f"needs a dimension of {x.type}")
-    shape = tuple(1 if at == dim else side for at, side in enumerate(shape_of(x)))
+    shape = tuple(1 if axis == dim else side for axis, side in enumerate(shape_of(x)))
     return [value_type(dtype_of(x), shape)]
 
 

@@ -85,11 +85,15 @@ def on_tensors(function: Rule) -> Rule:
 
 def _constant_operand(op: Op, *operands: Any) -> Value | None:
     """A scalar does in place of a filled tensor, as long as one tensor gives the dtype."""
-    free = [at for at, parameter in enumerate(op.operator.parameters) if parameter.takes_scalar]
-    if sum(is_tensor(operands[at]) for at in free) > 1:
-        for at in free:
-            if inner := made_by(operands[at], full):
-                return op.operator(*operands[:at], inner[0], *operands[at + 1 :])
+    free = [
+        position
+        for position, parameter in enumerate(op.operator.parameters)
+        if parameter.takes_scalar
+    ]
+    if sum(is_tensor(operands[position]) for position in free) > 1:
+        for position in free:
+            if inner := made_by(operands[position], full):
+                return op.operator(*operands[:position], inner[0], *operands[position + 1 :])
     return None
 
 

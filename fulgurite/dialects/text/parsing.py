@@ -94,7 +94,7 @@ def _suggest_op(name: str) -> str:
         return f"did you mean {full_name(short)}?"
     known = [*OPERATORS, "func.func", "func.return", "builtin.module"]
     if "aten." in name:
-        known = [f"torch.{each}" for each in dispatcher.operator_names()]
+        known = [f"torch.{overload}" for overload in dispatcher.operator_names()]
     return suggest(name, known, "to define an op of your own, use ir-opt --load FILE.py")
 
 

@@ -62,8 +62,8 @@ def scratch_bytes(op: Op, shape_env: ShapeEnv) -> int:
     )
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """For half-precision factors on CUDA: their product, unrounded, a part at a time."""
+def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add `a @ b`, of half precision on CUDA, without rounding it. Parts keep the scratch small."""
     for rows, part in zip(total.chunk(4), a.chunk(4), strict=True):
         rows += torch.mm(part, b, out_dtype=total.dtype)
 
@@ -107,7 +107,7 @@ def in_chunks(
             if gradients[0]:
                 multiply(by_x[part], slope, weight)
             if gradients[1] and x.is_cuda and x.dtype != wide:
-                _add_product(by_weight if start else by_weight.zero_(), slope.t(), x[part])
+                _add_matmul(by_weight if start else by_weight.zero_(), slope.t(), x[part])
             elif gradients[1]:
                 multiply(by_weight, scores.t(), x[part].to(wide), by_weight if start else None)
             if gradients[2]:

@@ -1,4 +1,4 @@
-"""The states of the random generators, and the ops by which backward repeats a draw."""
+"""The states of the random generators, and the ops by which backward repeats a random op."""
 
 from collections.abc import Iterable
 
@@ -17,9 +17,9 @@ _EAGER_RNG = "torch.eager_draws"
 
 
 def generator_devices(ops: Iterable[Op]) -> list[torch.device]:
-    """A custom op may draw too, without saying so."""
-    drawing = (op for op in ops if op.effect is not Effect.NONE and isinstance(op.operator, Aten))
-    types = (type for op in drawing for type in op.result_types if isinstance(type, TensorType))
+    """A custom op may use a generator too, without saying so."""
+    sampling = (op for op in ops if op.effect is not Effect.NONE and isinstance(op.operator, Aten))
+    types = (type for op in sampling for type in op.result_types if isinstance(type, TensorType))
     return list(dict.fromkeys(type.device for type in types if type.device.type != "meta"))
 
 

@@ -44,14 +44,16 @@ class CTarget(Target):
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         printed = (print_kernel(kernel, f"_{number}") for number, kernel in enumerate(kernels))
-        return "\n".join((PRELUDE, *(each.source for each in printed)))
+        return "\n".join((PRELUDE, *(function.source for function in printed)))
 
     def build(self, kernels: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
         compiler = _compiler()
         with Workers() as workers:
             # One kernel compiles while the next is being printed.
             printed = map(print_kernel, kernels)
-            jobs = [(each, workers.submit(compiler.load, each.source)) for each in printed]
+            jobs = [
+                (function, workers.submit(compiler.load, function.source)) for function in printed
+            ]
         return [_finished(*job) for job in jobs]
 
     def overwritable(self, kernel: Kernel) -> Sequence[Collection[int]]:

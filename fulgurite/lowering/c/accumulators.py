@@ -19,14 +19,14 @@ class Accumulator:
     dtype: torch.dtype
 
     @property
-    def _held_dtype(self) -> torch.dtype:
+    def _running_dtype(self) -> torch.dtype:
         """The extremum of floats is found among their integer sort keys."""
         return self.dtype if self.reduction == "sum" else _KEY_DTYPES.get(self.dtype, self.dtype)
 
     @property
     def declaration(self) -> str:
-        start = expressions.constant(identity(self.reduction, self._held_dtype))
-        return f"{expressions.TYPES[self._held_dtype]} {self.name} = {start};"
+        start = expressions.constant(identity(self.reduction, self._running_dtype))
+        return f"{expressions.TYPES[self._running_dtype]} {self.name} = {start};"
 
     @property
     def clause(self) -> str:
@@ -34,14 +34,14 @@ class Accumulator:
 
     @property
     def value(self) -> str:
-        is_key = self._held_dtype != self.dtype
+        is_key = self._running_dtype != self.dtype
         return f"{ENUM_NAMES[self.dtype]}_of_key({self.name})" if is_key else self.name
 
     def add(self, term: str) -> str:
-        held = self._held_dtype
-        if held != self.dtype:
+        running = self._running_dtype
+        if running != self.dtype:
             opposite = "amin" if self.reduction == "amax" else "amax"
-            winner = expressions.constant(identity(opposite, held))
+            winner = expressions.constant(identity(opposite, running))
             term = f"key_of_{ENUM_NAMES[self.dtype]}({term}, {winner})"
-        combined = expressions.apply(COMBINERS[self.reduction], held, self.name, "term")
-        return f"{{ const {expressions.TYPES[held]} term = {term}; {self.name} = {combined}; }}"
+        combined = expressions.apply(COMBINERS[self.reduction], running, self.name, "term")
+        return f"{{ const {expressions.TYPES[running]} term = {term}; {self.name} = {combined}; }}"

@@ -69,8 +69,9 @@ class _Printer:
         parameters = [*map(self._parameter, used), *body.size_parameters]
         fields = [*(entry.names[x] for x in used), *body.sizes.values()]
         unpacked = "".join(f", given->{field}" for field in fields)
+        members = "".join(f"{parameter}; " for parameter in parameters)
         self._functions.append(
-            f"typedef struct {{ {''.join(each + '; ' for each in parameters)}}} {name}_given;\n"
+            f"typedef struct {{ {members}}} {name}_given;\n"
             + _function(f"NEST int {name}", [f"int64_t {thread}", *parameters], body)
             + f"static int {name}_share(int64_t thread, int64_t team, const void *all) {{\n"
             f"  const {name}_given *given = all;\n  return {name}(thread{unpacked});\n}}\n"

@@ -53,7 +53,7 @@ def _is_contended(ops: Sequence[LowOp]) -> bool:
     if (outer := shared.pop()) is None or shared or outer.literals[0] == 1:
         return True
     row, offsets = variable(outer.body.args[0]), list(map(offset_of, ops))
-    parts = {frozenset(x for x in each.terms.items() if x[0] == row) for each in offsets}
+    parts = {frozenset(x for x in offset.terms.items() if x[0] == row) for offset in offsets}
     is_alike = len(ops) == 1 or (len(parts) == 1 and row in offsets[0].terms)
     return not is_alike or not all(separates(offset, row) for offset in offsets)
 

@@ -51,7 +51,7 @@ def _iterations(op: LowOp) -> Size:
 def _prologue(op: LowOp) -> Emitter:
     """Before the kernel's first nest: an allocation that fails there has overwritten nothing."""
     assert op.parent is not None
-    return Emitter(next(each for each in op.parent.ops if each.regions))
+    return Emitter(next(sibling for sibling in op.parent.ops if sibling.regions))
 
 
 def per_thread(spawn: LowOp, length: Size, like: SSAValue, name: str) -> tuple[SSAValue, Size]:

@@ -54,8 +54,8 @@ class Signature:
         self, index: int, tensor: torch.Tensor, type: TensorType, symbols: Mapping[str, Any]
     ) -> None:
         shape, strides = (
-            tuple(sizes.evaluate(size, symbols) for size in each or ())
-            for each in (type.shape, self._strides[index])
+            tuple(sizes.evaluate(size, symbols) for size in extents or ())
+            for extents in (type.shape, self._strides[index])
         )
         if tensor.shape != shape or (tensor.numel() and conform(tensor, strides) is not tensor):
             wanted = f"shape {list(shape)} and strides {list(strides)}"

@@ -87,7 +87,7 @@ def link_replay(
         return None
     ops = functions.body(autograd.callee(tape, module))
     communicates = any(map(collectives.communicates, ops))
-    obstacle = "that would repeat its collectives; exclude those with torch.compiler.disable"
+    unsupported = "that would repeat its collectives; exclude those with torch.compiler.disable"
     vjp = (name := op.argument("vjp")) and functions.lookup(module, name.name)
     positions = {x: index for index, x in enumerate(tape.operands)}
     return Replay(
@@ -95,7 +95,7 @@ def link_replay(
         vjp=vjp and functools.cache(lambda: write(_with_frees(_copy_of(vjp, module)))),
         is_outdated=tape.argument("outdated"),
         saved_again=functools.cache(lambda: _saved_again(op, tape, module, write)),
-        obstacle=obstacle if communicates else None,
+        unsupported=unsupported if communicates else None,
         arguments=[positions.get(_before_writes(x.ssa)) for x in op.argument("inputs")],
         own_results=op.argument("own_results"),
         on_use=on_use,

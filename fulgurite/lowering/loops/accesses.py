@@ -56,7 +56,7 @@ def offset_of(access: LowOp) -> Index:
 
 def find(op: LowOp, *operators: LowOperator) -> list[LowOp]:
     """The ops of these kinds in an op, itself included."""
-    return [each for each in (op, *low.walk(op)) if each.operator in operators]
+    return [inner for inner in (op, *low.walk(op)) if inner.operator in operators]
 
 
 def buffers_of(accesses: Iterable[LowOp]) -> set[SSAValue]:

@@ -24,7 +24,7 @@ def _merge(block: Block, computed: dict[Hashable, LowOp], accesses: list[LowOp])
     for op in low.ops_in(block):
         if op.regions or op.operator in WRITES:
             written = buffers_of(find(op, *WRITES))
-            accesses = [each for each in accesses if each.operands[0] not in written]
+            accesses = [access for access in accesses if access.operands[0] not in written]
         if op.operator is loop.spawn:
             _merge(op.body, {}, [])
         elif op.regions:
@@ -32,20 +32,20 @@ def _merge(block: Block, computed: dict[Hashable, LowOp], accesses: list[LowOp])
         elif op.operator is loop.store:
             accesses.append(op)
         elif op.operator is loop.load:
-            if (value := _held(op, accesses)) is not None:
+            if (value := _in_register(op, accesses)) is not None:
                 functions.replace_op(op, [value])
             else:
                 accesses.append(op)
         elif op.operator.effect is Effect.NONE or op.operator is loop.check:
             key = op.operator, tuple(op.operands), op.properties["args"], op.result_types
-            if (twin := computed.setdefault(key, op)) is not op:
-                functions.replace_op(op, twin.results)
+            if (earlier := computed.setdefault(key, op)) is not op:
+                functions.replace_op(op, earlier.results)
 
 
-def _held(load: LowOp, accesses: list[LowOp]) -> SSAValue | None:
+def _in_register(load: LowOp, accesses: list[LowOp]) -> SSAValue | None:
     """What a load would read, if a register has it."""
     (buffer, index, mask), (result,) = load.args, load.results
-    for earlier in (each for each in accesses if each.operands[0] is buffer):
+    for earlier in (access for access in accesses if access.operands[0] is buffer):
         _, own_index, *stored, own_mask = earlier.args
         if own_index != index or not _conditions(own_mask) <= _conditions(mask):
             continue

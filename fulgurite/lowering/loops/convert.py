@@ -72,7 +72,8 @@ class _Conversion:
             arg_types=map(loop.parameter_type, (*kernel.body.args, *kernel.results))
         )
         self._values: dict[Buffer | ScalarOperand | Atom, SSAValue] = {
-            each: named(arg, each.name) for each, arg in zip(passed, self._block.args, strict=True)
+            given: named(arg, given.name)
+            for given, arg in zip(passed, self._block.args, strict=True)
         }
         self._needed = {result for result in work.results if 0 not in result.shape}
         self._names = itertools.count()
@@ -80,7 +81,8 @@ class _Conversion:
     def run(self) -> Block:
         arranged = self._description.loop_fusion.arranged
         statements = [
-            arranged(t, self._shape_env) if t.reduction else t for t in self._work.statements
+            arranged(statement, self._shape_env) if statement.reduction else statement
+            for statement in self._work.statements
         ]
         fused = self._description.loop_fusion(statements, self._work.stored, self._shape_env)
         for buffer, (_, home, _) in fused.homes.items():
@@ -107,14 +109,19 @@ class _Conversion:
         """A loop for each part of the row that a `cat` or `pad` selects."""
         needed = [statement for statement in statements if statement.buffer in self._needed]
         at_hand = {statement.buffer for statement in statements if statement.kind is Kind.POINTWISE}
-        stored = {value: each for value, each in self._work.stored.items() if each not in at_hand}
+        stored = {
+            value: place for value, place in self._work.stored.items() if place not in at_hand
+        }
         column = self._variable(statements[0].width(statements[0].split))
         waiting = [_Span((column,) if column.extent != 1 else (), indexing.of(column))]
         loops: list[_Loop] = []
         while waiting:
             span, elements = waiting.pop(0), Elements(stored)
             positions = ((statement, statement.position(row, span.column)) for statement in needed)
-            writes = [_Write(t, t.offset(x), t.element(elements, x)) for t, x in positions]
+            writes = [
+                _Write(statement, statement.offset(x), statement.element(elements, x))
+                for statement, x in positions
+            ]
             may_cut = len(loops) + len(waiting) + 1 < _MAX_LOOPS_OVER_A_ROW
             refinements = self._refinements(span, elements, writes, may_cut)
             if not self._description.is_gpu and (finer := next(refinements, None)):
@@ -159,8 +166,10 @@ class _Conversion:
             Block(),
             [write.statement for loops in passes for write in loops[0].writes],
         )
-        is_divisible = len(passes) == 1 and all(t.kind is not Kind.WITHIN_ROWS for t in statements)
-        is_divisible = is_divisible and all(each.variables for each in passes[0])
+        is_divisible = len(passes) == 1 and all(
+            statement.kind is not Kind.WITHIN_ROWS for statement in statements
+        )
+        is_divisible = is_divisible and all(part.variables for part in passes[0])
         if row.extent == 1 and is_divisible and not self._description.is_gpu:
             # Threads share the one long row.
             self._pass(nest, passes[0], ZERO)
@@ -176,10 +185,10 @@ class _Conversion:
         reducing = [w.statement for w in loops[0].writes if w.statement.kind is Kind.WITHIN_ROWS]
         reductions = [statement.reduction for statement in reducing]
         parts: list[Sequence[SSAValue]] = []
-        for each in loops:
+        for part in loops:
             # Even a single term passes through a loop, which makes a sum of -0.0 positive.
-            variables = each.variables or [self._variable(1)] * bool(reducing)
-            parts.append(self._loop(block, each, variables, reductions))
+            variables = part.variables or [self._variable(1)] * bool(reducing)
+            parts.append(self._loop(block, part, variables, reductions))
         body = Body(block, self._values, self._description)
         for statement, *totals in zip(reducing, *parts, strict=True):
             total = functools.reduce(

@@ -213,7 +213,7 @@ class LoopFusion:
             earliest = max(earliest, row_pass if at_hand else row_pass + 1)
         row_pass = self._pass_for(nest, width, earliest)
         # Threads can divide a row only while it takes a single pass and has no row reduction.
-        statements = [statement, *(each for others in nest.passes for each in others)]
+        statements = [statement, *(other for others in nest.passes for other in others)]
         divisible = row_pass == 0 and all(t.kind is not Kind.WITHIN_ROWS for t in statements)
         if not (divisible and len(nest.passes) == 1) and not self.may_share(nest.rows, statements):
             return False

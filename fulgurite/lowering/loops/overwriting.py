@@ -38,12 +38,14 @@ def overwritable(kernel: Kernel) -> list[set[int]]:
 
 
 def _spawn_of(op: LowOp) -> LowOp | None:
-    return next((each for each in low.parents(op) if each.operator is loop.spawn), None)
+    return next((parent for parent in low.parents(op) if parent.operator is loop.spawn), None)
 
 
 def _comes_first(load: LowOp, stores: Sequence[LowOp], order: dict[LowOp, int]) -> bool:
     """Whether a load sees none of the stores."""
-    beside = (each for each in stores if each.parent is load.parent and order[load] < order[each])
+    beside = (
+        store for store in stores if store.parent is load.parent and order[load] < order[store]
+    )
     # Each element is stored once, so by no other iteration than the one that loads it.
     if any(offset_of(store) == offset_of(load) for store in beside):
         return True

@@ -97,10 +97,10 @@ class Group:
     @staticmethod
     def of(statement: Statement, stored: Stored) -> "Group":
         """With as few axes as will do, or else one for each dimension."""
-        each = tuple(Variable(f"a{dim}", statement.shape[dim]) for dim in statement.order)
-        flat = (Variable("a", statement.width(0)),) if each else ()
+        unmerged = tuple(Variable(f"a{dim}", statement.shape[dim]) for dim in statement.order)
+        flat = (Variable("a", statement.width(0)),) if unmerged else ()
         group = Group([Member(statement, flat)], stored).refined()
-        return group if group.is_consistent else Group([Member(statement, each)], stored)
+        return group if group.is_consistent else Group([Member(statement, unmerged)], stored)
 
     def joined(self, statement: Statement, axes: Axes) -> "Group":
         return Group([*self.members, Member(statement, axes)], self._stored).refined()
@@ -119,7 +119,9 @@ class Group:
     def is_small(self) -> bool:
         """Whether it is pointwise work on a vector, which takes less time than its launch."""
         count = elements_of(self.axes)
-        is_flat = len(self.axes) <= 1 and not any(each.statement.reduction for each in self.members)
+        is_flat = len(self.axes) <= 1 and not any(
+            member.statement.reduction for member in self.members
+        )
         return is_flat and not sizes.is_symbolic(count) and count <= _SMALL
 
     def source_of(self, scalar: Scalar) -> Output | None:

@@ -77,7 +77,7 @@ def _checks(kernel: Kernel, work: Work) -> list[tuple[Buffer, Size]]:
                 index = inner[0]
             if not (_arguments(index, prim.iota) and sizes.provably_le(index.numel, x.shape[dim])):
                 bounds[index.ssa, x.shape[dim]] = None
-    buffers = {value: each for value, each in work.stored.items() if isinstance(each, Buffer)}
+    buffers = {value: place for value, place in work.stored.items() if isinstance(place, Buffer)}
     for index, _ in bounds:
         if index not in buffers:
             buffers[index] = work.temporary(index)
@@ -95,7 +95,7 @@ def _columns_last(statements: Sequence[Statement], stored: Stored) -> list[State
             statement.reduction and statement.order[-1] not in statement.reduced
         )
     awaited = set[Buffer]().union(*read.values())
-    # What nothing waits for comes late too, and joins a group instead of drawing others away.
+    # What nothing waits for comes late too, and joins a group instead of attracting others to one.
     return sorted(
         statements, key=lambda t: (ranks[t.buffer], not (t.reduction or t.buffer in awaited))
     )
@@ -165,7 +165,7 @@ class _Planner:
         return self._shape_env.hint(elements_of(reduced)) <= most
 
     def _is_schedulable(self, group: Group) -> bool:
-        whole = [each for each in group.outputs.values() if each.member.axes == group.axes]
+        whole = [output for output in group.outputs.values() if output.member.axes == group.axes]
         kinds = {output.reduced for output in whole} - {()}
         # The axes of the totals that are spread over the reduced elements again.
         awaited = {

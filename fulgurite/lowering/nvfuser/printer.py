@@ -19,7 +19,7 @@ Input: TypeAlias = LowOp | SSAValue | Size
 
 @attrs.frozen
 class Definition:
-    # FunctionPrinter that build it in `fd`.
+    # The statements that build it in `fd`.
     lines: tuple[str, ...]
     inputs: tuple[Input, ...]
 

@@ -29,7 +29,7 @@ def script(functions: Mapping[str, str]) -> str:
 
 def reproducer(name: str, source: str, inputs: Sequence[Any], device: torch.device) -> str:
     """Also executes the definition, on tensors laid out like `inputs`."""
-    listed = "".join(f"        {_example(each)},\n" for each in inputs)
+    listed = "".join(f"        {_example(value)},\n" for value in inputs)
     call = f"fd.execute(inputs, device={device.index}, _disable_options={DISABLED})"
     return f"import torch\n{script({name: source})}    inputs = [\n{listed}    ]\n    {call}\n"
 

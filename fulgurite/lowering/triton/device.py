@@ -34,7 +34,7 @@ class DeviceKernel:
     ) -> None:
         self._plan, self._launch, self._scope, self._device = plan, launch, scope, device
         # These come first among the parameters.
-        self._addresses = range(sum(each.is_address for each in launch.parameters))
+        self._addresses = range(sum(parameter.is_address for parameter in launch.parameters))
         self._binaries: dict[tuple[int, ...], Any] = {}
 
     def __call__(self, symbols: Mapping[str, Any], programs: int, *arguments: Any) -> None:

@@ -29,7 +29,7 @@ class Host:
             "min": min,
             "max": max,
             "widened": lambda *arguments: self._wide(*arguments[:-1], outs=arguments[-1]),
-            **{x.name: each for x, each in zip(planned.launches, self.kernels, strict=True)},
+            **{x.name: built for x, built in zip(planned.launches, self.kernels, strict=True)},
         }
         text = "\n    ".join(_lines(planned, device))
         exec(compile(text, f"<fulgurite {planned.name}>", "exec"), scope)
@@ -56,7 +56,9 @@ def _lines(plan: Plan, device: torch.device) -> Iterator[str]:
     layouts = {x: (x.shape, x.strides) for x in plan.lengths if x.scope is not Scope.OPERAND}
     operands = [x for x in plan.passed if x not in layouts]
     results = [x for x in layouts if x.scope is Scope.RESULT]
-    launched = [[x.programs, *(each.passed for each in x.parameters)] for x in plan.launches]
+    launched = [
+        [x.programs, *(parameter.passed for parameter in x.parameters)] for x in plan.launches
+    ]
     arguments = ", ".join(("symbols", *(operand.name for operand in operands), "outs"))
     yield f"def run({arguments}):"
     if device.index is not None:

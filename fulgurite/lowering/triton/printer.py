@@ -48,8 +48,13 @@ class Printer(Source):
         self._assign(spawn.body.args[0], self._as_index("tl.program_id(0)"))
         self._ops(spawn.body)
         used = list(self._parameters.values())
-        used.sort(key=lambda each: (not each.is_address, not isinstance(each.passed, Buffer)))
-        head = f"@triton.jit\ndef {name}({', '.join(each.name for each in used)}):"
+        used.sort(
+            key=lambda parameter: (
+                not parameter.is_address,
+                not isinstance(parameter.passed, Buffer),
+            )
+        )
+        head = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in used)}):"
         return "\n    ".join((head, *self.lines)) + "\n", used
 
     def _name(self, value: SSAValue) -> str:

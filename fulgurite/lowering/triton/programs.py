@@ -185,9 +185,9 @@ class _Program:
         self, key: Hashable, reduction: str, dtype: torch.dtype, column: _Axis | None
     ) -> None:
         # Threads exchange whole registers.
-        held = dtype if dtype.itemsize >= 4 else torch.int32
+        widened = dtype if dtype.itemsize >= 4 else torch.int32
         shape = self._row.side, column.side if column else 1
-        self._running[key] = self._out.constant(identity(reduction, dtype), held, shape)
+        self._running[key] = self._out.constant(identity(reduction, dtype), widened, shape)
 
     def _add(self, key: Hashable, term: SSAValue, reduction: str, axes: Iterable[_Axis]) -> None:
         if key not in self._running:

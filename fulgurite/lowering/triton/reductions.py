@@ -67,7 +67,7 @@ def _store_parts(
 ) -> _Split:
     result, index, _, reduction = op.args
     parts = Emitter(nest).alloc((sizes.product((count, length)),), loop.dtype_of(result), "parts")
-    owner = Emitter(op).value(loop.owner, [each.body.args[0] for each in loops], type=INDEX)
+    owner = Emitter(op).value(loop.owner, [around.body.args[0] for around in loops], type=INDEX)
     op.update(buffer=parts, index=(index[0], (owner, length), *index[1:]))
     return _Split(parts, result, reduction)
 
@@ -100,8 +100,8 @@ def _absorb(nest: LowOp, into: LowOp) -> None:
     end = Emitter(into.body)
     if rows.body.args[0].first_use is not None:
         rows.body.args[0].replace_all_uses_with(end.index(indices.ZERO))
-    for each in columns:
-        each.body.args[0].replace_all_uses_with(into.body.args[0])
+    for column in columns:
+        column.body.args[0].replace_all_uses_with(into.body.args[0])
     for op in low.walk(rows):
         if not op.regions:
             end.insert(op)

@@ -174,24 +174,24 @@ class _Formulas:
             starts = [before, before + parts[0].shape[dim]]
         else:
             starts = offsets(parts, dim)
-        at, found = position[dim], []
+        along, found = position[dim], []
         for part, start, stop in zip(parts, starts, starts[1:], strict=False):
-            tests = self._within(at, start, stop)
+            tests = self._within(along, start, stop)
             if all(test is not False for test in tests):
-                element = self.element(part, _moved(position, dim, at - start))
+                element = self.element(part, _moved(position, dim, along - start))
                 if tests == (True, True):
                     return element
                 found.append((part.shape[dim], start, element))
         # Single elements may continue the formula of the one long part, as in `diff`'s prepend.
         long = [element for length, _, element in found if length != 1]
-        indices = self._largest.keys() & getattr(at, "free_symbols", ())
+        indices = self._largest.keys() & getattr(along, "free_symbols", ())
         if op.operator is prim.pad or len(long) != 1 or len(indices) != 1:
             raise _NoFormula
         (index,) = indices
         for length, start, element in found:
             if length != 1:
                 continue
-            place = {index: sympy.solve(at - start, index)[0]}
+            place = {index: sympy.solve(along - start, index)[0]}
             gap = sympy.sympify(_integer(long[0]) - _integer(element))
             if sizes.normalize(gap.subs(place)) != 0:
                 raise _NoFormula

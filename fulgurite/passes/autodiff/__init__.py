@@ -18,12 +18,12 @@ from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.backpropagation import Backpropagation
 from fulgurite.passes.autodiff.escaping import Escaping
 from fulgurite.passes.autodiff.joint import Joint
-from fulgurite.passes.autodiff.partition import Split, copy_forward
+from fulgurite.passes.autodiff.partition import Partitioned, copy_forward
 from fulgurite.passes.autodiff.reference import add_reference
 from fulgurite.passes.autodiff.saved_by_eager import mark_what_eager_saves
-from fulgurite.passes.autodiff.sweep import Sweep
 
 
 def _undifferentiated(module: ModuleOp) -> Op | None:
@@ -49,18 +49,18 @@ class Autodiff(ModulePass):
         main = functions.lookup(op, "main")
         outlining.inline(op)
         ops = boundary.computation(main)
-        done = any(each.operator is autograd.call for each in ops)
-        if not done and any(has_grad(type) for each in ops for type in each.result_types):
+        done = any(inner.operator is autograd.call for inner in ops)
+        if not done and any(has_grad(type) for inner in ops for type in inner.result_types):
             _differentiate(op, main)
 
 
 def _differentiate(module: ModuleOp, main: FuncOp) -> None:
-    visible = Escaping(main)
+    escaping = Escaping(main)
     outputs = _outputs(module, main)
     ops = boundary.computation(main)
     block, in_forward = copy_forward(main, ops, outputs)
-    sweep = Sweep(module, in_forward, Formulas())
-    nodes = sweep.run(ops, outputs, main.args, visible.viewed_outputs())
+    backprop = Backpropagation(module, in_forward, Formulas())
+    nodes = backprop.run(ops, outputs, main.args, escaping.viewed_outputs())
     parts = Joint.of(module, block, [node.block for node in nodes]).partition()
     forward = functions.add_function(module, "forward", parts.forward)
     forward.arg_attrs = main.arg_attrs
@@ -75,13 +75,13 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
         )
         results, in_block = call.values, functions.returned(forward)
         data: dict[SSAValue, SSAValue] = dict(zip(outputs, call.results, strict=False))
-        linked: dict[SSAValue, SSAValue] = {arg: visible.before_writes(arg) for arg in main.args}
+        linked: dict[SSAValue, SSAValue] = {arg: escaping.before_writes(arg) for arg in main.args}
         attached, index = {}, 0
         for node, backward, positions in zip(nodes, backwards, parts.saved, strict=True):
-            seeds = [sweep.seeds.get(value) for value in node.outputs]
+            seeds = [backprop.seeds.get(value) for value in node.outputs]
             values = [None if seed is None else Value(data[seed]) for seed in seeds]
             inputs = [
-                Value(visible.tensor(x, sweep.seeds.get(x)) or linked[x]) for x in node.inputs
+                Value(escaping.tensor(x, backprop.seeds.get(x)) or linked[x]) for x in node.inputs
             ]
             saved, read = [results[x] for x in positions], {in_block[x] for x in positions}
             own = [i for i, y in enumerate(node.outputs) if seeds[i] and in_forward[y] in read]
@@ -95,7 +95,7 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
     for op in reversed(ops):
         if not any(is_static(r.type) and r.first_use is not None for r in op.results):
             main.body.block.erase_op(op)
-    mark_what_eager_saves(Split(module, call, attached), main)
+    mark_what_eager_saves(Partitioned(module, call, attached), main)
     erase_unused_functions(module)
 
 

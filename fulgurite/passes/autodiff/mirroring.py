@@ -21,7 +21,7 @@ from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op
 from fulgurite.ir.remarks import remark
 from fulgurite.ir.verifier import verify
-from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.autodiff.reference import node_function
 from fulgurite.passes.autodiff.vjp import vjp
 
@@ -97,12 +97,12 @@ def _names_in(funcs: Iterable[FuncOp]) -> set[str]:
 
 def _names_behind_gradients(module: ModuleOp) -> set[str]:
     """The ops of backward, and those of forward that it depends on. It changes the module."""
-    if (split := Split.of(module)) is None:
+    if (partitioned := Partitioned.of(module)) is None:
         return _names_in(functions.functions(module))
-    saved = [value for backward in split.nodes for value in split.saved_for(backward)]
-    functions.set_returned(split.forward, saved)
-    functions.erase_dead_ops(split.forward.body.block)
-    return _names_in((split.forward, *split.nodes))
+    saved = [value for backward in partitioned.nodes for value in partitioned.saved_for(backward)]
+    functions.set_returned(partitioned.forward, saved)
+    functions.erase_dead_ops(partitioned.forward.body.block)
+    return _names_in((partitioned.forward, *partitioned.nodes))
 
 
 def _set(op: Op, **changes: Any) -> None:

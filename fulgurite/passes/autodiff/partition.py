@@ -18,7 +18,7 @@ from fulgurite.passes.autodiff.joint import Joint, Parts
 
 
 @attrs.define
-class Split:
+class Partitioned:
     """The `torch.call` and the `torch.attach` ops of @main, which run the two directions."""
 
     module: ModuleOp

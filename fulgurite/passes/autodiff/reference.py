@@ -13,7 +13,7 @@ from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import require
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.sweep import Node
+from fulgurite.passes.autodiff.backpropagation import Node
 
 
 def add_reference(
@@ -23,7 +23,7 @@ def add_reference(
 
     @forward would not do: decomposing keeps values, but not the derivative at a tie or a zero.
     Each node reads its inputs through aliases of its own. Differentiating by those gives the
-    node's share of a gradient, even where one input was computed from another.
+    node's partial cotangent, even where one input was computed from another.
     """
     block = Block(arg_types=[arg.type for arg in main.args])
     mapping: dict[SSAValue, SSAValue] = dict(zip(main.args, block.args, strict=True))

@@ -1,4 +1,4 @@
-"""Which of the caller's tensors eager's backward would hold.
+"""Which of the caller's tensors eager's backward would save.
 
 The caller may overwrite any other argument or result, so backward must not share its memory.
 """
@@ -17,44 +17,48 @@ from fulgurite.ir.functions import storage_root
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.partition import Partitioned
 
 _COPIES = ("torch.aten._to_copy.default", "torch.aten.clone.default")
 
 
-def mark_what_eager_saves(split: Split, main: FuncOp) -> None:
-    forward = split.forward
+def mark_what_eager_saves(partitioned: Partitioned, main: FuncOp) -> None:
+    forward = partitioned.forward
     ops, returned = functions.body(forward), functions.returned(forward)
-    held = {storage_root(value) for backward in split.nodes for value in split.saved_for(backward)}
+    saved = {
+        storage_root(value)
+        for backward in partitioned.nodes
+        for value in partitioned.saved_for(backward)
+    }
     for op in ops:
-        held |= {root for root in map(storage_root, op.operands) if enters_checkpoint(root, op)}
-        if CHECKPOINT not in op.attributes and _is_cross_entropy(op) and op.results[0] in held:
-            held.add(_uncopied(op.operands[0]))
+        saved |= {root for root in map(storage_root, op.operands) if enters_checkpoint(root, op)}
+        if CHECKPOINT not in op.attributes and _is_cross_entropy(op) and op.results[0] in saved:
+            saved.add(_uncopied(op.operands[0]))
 
     writes = (op for op in functions.body(main) if op.operator is boundary.write_back)
     overwritten = {op.operands[0] for op in writes}
     attributes = functions.argument_attributes(forward)
     for outer, arg, stated in zip(main.args, forward.args, attributes, strict=True):
-        if arg in held and outer not in overwritten and isinstance(arg.type, TensorType):
+        if arg in saved and outer not in overwritten and isinstance(arg.type, TensorType):
             stated[functions.SAVED] = UnitAttr()
     functions.set_argument_attributes(forward, attributes)
     # What is only copied into an argument never reaches the caller.
-    seen = {
+    escaping = {
         inner
-        for inner, outer in zip(returned, split.call.results, strict=True)
+        for inner, outer in zip(returned, partitioned.call.results, strict=True)
         if any(user.name != boundary.write_back.name for user in functions.users(outer))
     }
     for op in ops:
-        is_seen = op.operator is boundary.result and op.results[0] in seen
-        if is_seen and storage_root(op.operands[0]) in held:
+        escapes = op.operator is boundary.result and op.results[0] in escaping
+        if escapes and storage_root(op.operands[0]) in saved:
             x, strides, _, inference = op.arguments
-            with Builder(split.module, op):
+            with Builder(partitioned.module, op):
                 functions.replace_op(op, [boundary.result(x, strides, True, inference).ssa])
-    mark_shared(split)
+    mark_shared(partitioned)
 
 
 def callers_tensors(forward: FuncOp) -> dict[SSAValue, bool]:
-    """For each tensor whose memory the caller sees, whether eager holds it for backward."""
+    """For each tensor whose memory the caller sees, whether eager saves it for backward."""
     stated = zip(forward.args, functions.argument_attributes(forward), strict=True)
     found: dict[SSAValue, bool] = {x: functions.SAVED in attributes for x, attributes in stated}
     for op in functions.body(forward):
@@ -63,40 +67,42 @@ def callers_tensors(forward: FuncOp) -> dict[SSAValue, bool]:
     return found
 
 
-def _saved_in_callers_memory(split: Split) -> Iterator[tuple[FuncOp, list[tuple[int, int]]]]:
+def _saved_in_callers_memory(
+    partitioned: Partitioned,
+) -> Iterator[tuple[FuncOp, list[tuple[int, int]]]]:
     """For each backward, their positions among its arguments and among forward's results."""
-    held, returned = callers_tensors(split.forward), functions.returned(split.forward)
-    for backward in split.nodes:
+    saved, returned = callers_tensors(partitioned.forward), functions.returned(partitioned.forward)
+    for backward in partitioned.nodes:
         yield (
             backward,
             [
                 (index, position)
-                for index, position in enumerate(split.positions_saved_for(backward))
-                if held.get(storage_root(returned[position]))
+                for index, position in enumerate(partitioned.positions_saved_for(backward))
+                if saved.get(storage_root(returned[position]))
                 and not is_snapshot(returned[position])
             ],
         )
 
 
-def mark_shared(split: Split) -> None:
+def mark_shared(partitioned: Partitioned) -> None:
     """Note where backward is meant to read the caller's own tensor."""
-    for backward, places in _saved_in_callers_memory(split):
+    for backward, places in _saved_in_callers_memory(partitioned):
         attributes = functions.argument_attributes(backward)
         for index, _ in places:
             attributes[index][functions.SHARED] = UnitAttr()
         functions.set_argument_attributes(backward, attributes)
 
 
-def snapshot_unshared(split: Split) -> None:
+def snapshot_unshared(partitioned: Partitioned) -> None:
     """Eager saves `w * 1.0` in memory of its own. Folded to `w`, it needs a snapshot instead."""
-    end = functions.terminator(split.forward.body.block)
-    for backward, places in _saved_in_callers_memory(split):
+    end = functions.terminator(partitioned.forward.body.block)
+    for backward, places in _saved_in_callers_memory(partitioned):
         attributes = functions.argument_attributes(backward)
         for index, position in places:
             if functions.SHARED not in attributes[index] and not is_snapshot(
                 end.operands[position]
             ):
-                with Builder(split.module, end):
+                with Builder(partitioned.module, end):
                     end.operands[position] = snapshot(Value(end.operands[position])).ssa
 
 
@@ -107,7 +113,7 @@ def enters_checkpoint(value: SSAValue, op: Op) -> bool:
 
 
 def _is_cross_entropy(op: Op) -> bool:
-    """Eager holds a copy as large as the logits. A snapshot of the logits halves the memory."""
+    """Eager saves the log-softmax, which doubles the logits. We recompute it from a snapshot."""
     return op.name == "torch.aten._log_softmax.default" and any(
         user.name == "torch.aten.nll_loss_forward.default"
         for user in functions.users(op.results[0])

@@ -20,7 +20,7 @@ from fulgurite.ir.errors import PassFailed
 from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value, tensor_type_of
-from fulgurite.passes.autodiff.sweep import Node, Sweep
+from fulgurite.passes.autodiff.backpropagation import Backpropagation, Node
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,11 @@ def vjp(
             x: _detached(x) if has_grad(x.type) else x for x in values
         }
         plain.update((seed, _detached(seed)) for seed in seeds)
-    sweep = Sweep(module, plain, Formulas(create_graph=create_graph))
-    nodes = sweep.run(functions.ops_of(block), seeds, block.args, {}, as_one_node=True)
+    backprop = Backpropagation(module, plain, Formulas(create_graph=create_graph))
+    nodes = backprop.run(functions.ops_of(block), seeds, block.args, {}, as_one_node=True)
     node, stated = nodes[0] if nodes else Node(), functions.argument_attributes(func)
 
-    incoming = dict(zip(map(sweep.seeds.get, node.outputs), node.block.args, strict=True))
+    incoming = dict(zip(map(backprop.seeds.get, node.outputs), node.block.args, strict=True))
     for seed in seeds:
         type = seed.type if create_graph else without_grad(seed.type)
         cotangent = block.insert_arg(type, len(block.args))
@@ -84,9 +84,9 @@ def vjp(
         end.operands = [*end.operands, *gradients]
         node.block.erase(safe_erase=False)
         if create_graph:
-            for original, stand_in in plain.items():
-                if stand_in is not original:
-                    stand_in.replace_all_uses_with(original)
+            for original, detached in plain.items():
+                if detached is not original:
+                    detached.replace_all_uses_with(original)
             _infer_grad(backward)
     functions.erase_dead_ops(block)
     joint = functions.add_function(module, f"{func.sym_name.data}_vjp", block)

@@ -18,7 +18,7 @@ from fulgurite.ir.remarks import remark
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
-from fulgurite.passes.fusion.grouping import Group, Partition, is_free, needs_a_kernel, sources
+from fulgurite.passes.fusion.grouping import Group, Grouping, is_free, needs_a_kernel, sources
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
 
 
@@ -82,7 +82,7 @@ class _Rebuild:
 
     def __init__(self, func: FuncOp, cost: Callable[[Op], int]) -> None:
         self._func, old = func, func.body.block
-        self._partition, self._shape_env = Partition(old, cost), ShapeEnv(module_of(func))
+        self._grouping, self._shape_env = Grouping(old, cost), ShapeEnv(module_of(func))
         self._block = Block(arg_types=old.arg_types)
         self._outside: dict[SSAValue, SSAValue] = dict(zip(old.args, self._block.args, strict=True))
         self._epilogue: Operation | None = None
@@ -90,7 +90,7 @@ class _Rebuild:
             new.name_hint = arg.name_hint
 
     def run(self) -> None:
-        for group in self._partition.in_order():
+        for group in self._grouping.in_order():
             if group.fusible:
                 self._add_region(group)
             else:
@@ -133,7 +133,7 @@ class _Rebuild:
                 operands.append(Value(self._read(value)))
                 inside[value] = body.insert_arg(value.type, len(body.args))
 
-        results = [r for op in group.ops for r in op.results if r in self._partition.escaping]
+        results = [r for op in group.ops for r in op.results if r in self._grouping.escaping]
         if not results:
             return
         for op in _needed_for(results, group):
@@ -151,7 +151,7 @@ class _Rebuild:
 
     def _belongs_inside(self, op: Op, group: Group) -> bool:
         if not is_free(op):
-            return self._partition.group_of[op] is group or op in self._partition.repeatable
+            return self._grouping.group_of[op] is group or op in self._grouping.repeatable
         if not op.operator.is_view or op.operator is prim.broadcast:
             return True
         source = producer(op.operands[0])

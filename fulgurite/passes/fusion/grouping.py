@@ -115,7 +115,7 @@ class Group:
         return False
 
 
-class Partition:
+class Grouping:
     """Greedily joins each op to the groups that feed it or read the same tensor.
 
     A group stays convex: no path leaves it and comes back.

@@ -15,7 +15,7 @@ from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import ScalarType
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.autodiff.saved_by_eager import snapshot_unshared
 from fulgurite.passes.cuda_graphs import RECORDINGS
 from fulgurite.passes.memory import copies, in_place
@@ -43,8 +43,8 @@ class Bufferize(ModulePass):
 
 def bufferize(module: ModuleOp) -> None:
     outlining.inline(module)
-    if split := Split.of(module):
-        snapshot_unshared(split)
+    if partitioned := Partitioned.of(module):
+        snapshot_unshared(partitioned)
     callers = {
         autograd.callee(op, module): op
         for op in functions.bodies(module)

@@ -41,18 +41,18 @@ def copy_shared_results(block: Block) -> None:
     for op in functions.ops_of(block):
         if op.operator is boundary.result:
             memory = memory_of(op.operands[0])
-            is_held = memory in saved and not op.argument("saved")
+            is_saved = memory in saved and not op.argument("saved")
             is_part = Value(memory).numel != op.values[0].numel
-            if _outlives_the_call(memory) or memory in claimed or is_held or is_part:
+            if _outlives_the_call(memory) or memory in claimed or is_saved or is_part:
                 op.operands[0] = _copy(op.operands[0], op, op.argument("strides"))
             claimed.add(memory_of(op.operands[0]))
 
 
 def copy_unsaved_arguments(forward: FuncOp) -> None:
     """The caller may overwrite an argument that eager's backward would not hold."""
-    exposed, end = functions.unsaved_arguments(forward), functions.terminator(forward.body.block)
+    unsaved, end = functions.unsaved_arguments(forward), functions.terminator(forward.body.block)
     for index, value in enumerate(end.operands):
-        if memory_of(value) in exposed:
+        if memory_of(value) in unsaved:
             end.operands[index] = _copy(value, end)
 
 

@@ -82,7 +82,7 @@ class _Planner:
             elif op.operator not in (prim.slice, saving.pin):
                 preference = None
             pairs = ((x, preference), *zip(op.operands, layouts.operand_strides(op), strict=True))
-            wanted.update((value, each) for value, each in pairs if each is not None)
+            wanted.update((value, strides) for value, strides in pairs if strides is not None)
         return wanted
 
     def _result_strides(self, op: Op, wanted: dict[SSAValue, Strides]) -> list[Strides | None]:
@@ -111,7 +111,7 @@ class _Planner:
     def _pass_to(self, op: Op, strides: list[Strides | None]) -> FuncOp:
         callee = autograd.callee(op, self._module)
         pairs = zip(callee.args, strides, strict=True)
-        self._known.update((arg, each) for arg, each in pairs if each is not None)
+        self._known.update((arg, given) for arg, given in pairs if given is not None)
         self.plan(callee)
         return callee
 
@@ -127,7 +127,7 @@ class _Planner:
     def _predict(self, op: Op, operator: Aten) -> list[Strides | None]:
         """Ask the op's shape function, at the example sizes."""
         stated = zip(op.operands, layouts.operand_strides(op), strict=True)
-        given = {x: self._known.get(x) if each is None else each for x, each in stated}
+        given = {x: self._known.get(x) if needed is None else needed for x, needed in stated}
         if all(not isinstance(r.type, TensorType) or len(r.type.shape) < 2 for r in op.results):
             return [None] * len(op.results)
         key = operator, signature_of(op.arguments), tuple(given.values())
@@ -145,7 +145,7 @@ class _Planner:
         value = argument_for(operand)
         if isinstance(value, Value) and value.is_tensor:
             shape, steps = (
-                map_arguments(self._shape_env.hint, each) for each in (value.shape, strides)
+                map_arguments(self._shape_env.hint, extents) for extents in (value.shape, strides)
             )
             return torch.empty_strided(shape, steps, dtype=value.dtype, device=value.device)
         expression = expression_of(value)

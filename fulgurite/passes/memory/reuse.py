@@ -16,7 +16,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.runtime import pool
 
 
@@ -32,9 +32,9 @@ class Reuse(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         saved: set[SSAValue] = set()
-        if split := Split.of(op):
-            for backward in split.nodes:
-                pairs = zip(backward.args, split.saved_for(backward), strict=False)
+        if partitioned := Partitioned.of(op):
+            for backward in partitioned.nodes:
+                pairs = zip(backward.args, partitioned.saved_for(backward), strict=False)
                 saved |= {arg for arg, value in pairs if producer(memory_of(value))}
         overwritable = functools.cache(targets.overwritable)
         for func in functions.functions(op):

@@ -14,7 +14,7 @@ from fulgurite.dialects.torch import boundary, scalars
 from fulgurite.ir import functions
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.memory.usage import peak_of
 
 
@@ -29,14 +29,14 @@ class Schedule(ModulePass):
     name = "schedule"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        split, shape_env = Split.of(op), ShapeEnv(op)
-        if split is None:
+        partitioned, shape_env = Partitioned.of(op), ShapeEnv(op)
+        if partitioned is None:
             for func in functions.functions(op):
                 _reorder(func, {}, shape_env)
             return
-        _reorder(split.forward, {}, shape_env)
-        for backward in split.nodes:
-            saved = map(memory_of, split.saved_for(backward))
+        _reorder(partitioned.forward, {}, shape_env)
+        for backward in partitioned.nodes:
+            saved = map(memory_of, partitioned.saved_for(backward))
             _reorder(backward, dict(zip(backward.args, saved, strict=False)), shape_env)
 
 
@@ -95,12 +95,14 @@ class _Order:
 
     def _missing(self, op: Op) -> list[Op]:
         sources = filter(None, map(producer, op.operands))
-        return [each for each in sources if each in self._positions and each not in self._done]
+        return [
+            source for source in sources if source in self._positions and source not in self._done
+        ]
 
     def _is_ready(self, op: Op) -> bool:
         return op.effect is Effect.NONE and all(
-            (self._is_view(each) or not each.operands) and self._is_ready(each)
-            for each in self._missing(op)
+            (self._is_view(source) or not source.operands) and self._is_ready(source)
+            for source in self._missing(op)
         )
 
     def _pays(self, op: Op) -> bool:
@@ -133,5 +135,5 @@ class _Order:
                 candidates |= self._readers[root]
         for result in op.results:
             candidates |= self._readers.get(result, set())
-        for each in self._positions.keys() & candidates:
-            heapq.heappush(self._hopeful, (self._positions[each], each))
+        for candidate in self._positions.keys() & candidates:
+            heapq.heappush(self._hopeful, (self._positions[candidate], candidate))

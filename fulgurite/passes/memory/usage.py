@@ -23,8 +23,8 @@ def _ops_of_main(module: ModuleOp, operator: object) -> list[Op]:
 def saved_values(module: ModuleOp) -> list[SSAValue]:
     """The tensors that backward holds: one value for each storage, however many views it has."""
     nodes = _ops_of_main(module, autograd.attach)
-    held = dict.fromkeys(memory_of(x.ssa) for node in nodes for x in node.argument("saved"))
-    return [memory for memory in held if producer(memory) and isinstance(memory.type, TensorType)]
+    saved = dict.fromkeys(memory_of(x.ssa) for node in nodes for x in node.argument("saved"))
+    return [memory for memory in saved if producer(memory) and isinstance(memory.type, TensorType)]
 
 
 def saved_bytes(module: ModuleOp) -> int:

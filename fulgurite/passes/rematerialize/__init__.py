@@ -11,12 +11,12 @@ from fulgurite.dialects.torch.outlining import free_values
 from fulgurite.dialects.torch.saving import is_snapshot
 from fulgurite.ir import functions
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.autodiff.saved_by_eager import mark_shared, snapshot_unshared
 from fulgurite.passes.rematerialize.budget import meet_budget, parse_budget
+from fulgurite.passes.rematerialize.cheap import without_cheap_recomputations
 from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.cut import Network
-from fulgurite.passes.rematerialize.free import without_cheap_recomputations
 from fulgurite.passes.rematerialize.moving import Recomputer, offer_compressed_residuals
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
 from fulgurite.passes.rematerialize.snapshots import take_snapshots
@@ -27,7 +27,7 @@ class Rematerialize(ModulePass):
     """Choose what forward saves by a minimum cut, and recompute the rest in backward.
 
     By default it recomputes checkpoint regions, and what fits into kernels that backward runs
-    anyway. `budget` is a share of the bytes which that saves, such as 0.5, or a size, such as
+    anyway. `budget` is a fraction of what the default saves, such as 0.5, or a size, such as
     "4GiB". To meet it, library calls are recomputed too, at the least added work.
     What is compared with itself, such as the operand of a maximum, is pinned: evaluated once.
     """
@@ -42,12 +42,12 @@ class Rematerialize(ModulePass):
             parse_budget(self.budget)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if (split := Split.of(op)) is None:
+        if (partitioned := Partitioned.of(op)) is None:
             for func in functions.functions(op):
                 pin_compared_values([func.body.block])
             return
-        snapshot_unshared(split)
-        joint, given = split.join()
+        snapshot_unshared(partitioned)
+        joint, given = partitioned.join()
         forward, blocks = joint.forward, joint.pullbacks
         for block in (*blocks, forward):
             functions.erase_dead_ops(block)
@@ -64,16 +64,16 @@ class Rematerialize(ModulePass):
             saved = meet_budget(self.budget, needed, saved, costs)
         recomputer = Recomputer(saved)
         for block in blocks:
-            repeated = [each for each in recomputer.complete(block) if each in in_eagers_forward]
+            repeated = [again for again in recomputer.complete(block) if again in in_eagers_forward]
             # The gradient of a chunked loss computes the logits again by itself.
             repeated += (x for x in functions.ops_of(block) if x.operator is linear_cross_entropy)
             take_snapshots(joint, block, repeated, set(saved), costs)
-        # Backward has to notice a write to a tensor that eager holds, as eager's does.
-        is_watched = costs.is_held if self.budget is None else costs.is_held_argument
+        # Backward has to notice a write to a tensor that eager saves, as eager's does.
+        is_watched = costs.is_saved_by_eager if self.budget is None else costs.is_saved_argument
         watched = {
-            block: list(filter(is_watched, map(functions.storage_root, exposed)))
+            block: list(filter(is_watched, map(functions.storage_root, live)))
             for block, values in given.items()
-            if (exposed := [value for value in values if not is_snapshot(value)])
+            if (live := [value for value in values if not is_snapshot(value)])
         }
-        split.replace(joint.partition(watched))
-        mark_shared(split)
+        partitioned.replace(joint.partition(watched))
+        mark_shared(partitioned)

@@ -1,7 +1,7 @@
 """Meets a limit on the saved bytes at the least added work.
 
 At any price of work in bytes, the best choice is a minimum cut. The search narrows in on the
-price at which the budget is just met, then spends what is left on the dearest ops.
+price at which the budget is just met, then spends what is left on the costliest ops.
 """
 
 import math
@@ -30,7 +30,7 @@ _GOLDEN_RATIO = 0.6180339887
 
 
 def parse_budget(budget: Budget) -> float | int:
-    """A share as a float, or bytes as an int."""
+    """A fraction as a float, or bytes as an int."""
     number: object = budget
     if isinstance(budget, str) and (match := _SIZE.fullmatch(budget.lower())):
         number = float(match[1]) if not match[2] else None
@@ -38,7 +38,9 @@ def parse_budget(budget: Budget) -> float | int:
             return int(float(match[1]) * _UNITS[match[2]])
     if isinstance(number, int | float) and not isinstance(number, bool) and 0 <= number <= 1:
         return float(number)
-    raise ValueError(f'a budget is a share from 0 to 1, or a size such as "4GiB", got {budget!r}')
+    raise ValueError(
+        f'a budget is a fraction from 0 to 1, or a size such as "4GiB", got {budget!r}'
+    )
 
 
 class _Choice(NamedTuple):
@@ -57,7 +59,7 @@ def meet_budget(
     if by_default > limit:
         search = _Search(needed, costs)
         least = search.choice(search.smallest)
-        # A scrap of a model, such as its loss after a graph break, may have nothing to give.
+        # A small subgraph, such as the loss after a graph break, may have nothing to recompute.
         is_small_subgraph = isinstance(wanted, float) and costs.shape_env.is_part_of_a_call
         slack = _SLACK if is_small_subgraph else 0
         if least.bytes > limit + slack:
@@ -80,10 +82,10 @@ def _total(saved: Collection[SSAValue], costs: Costs) -> sizes.Size:
 def _cannot_meet(budget: Budget, limit: int, least: _Choice, by_default: int, costs: Costs) -> str:
     largest = max(least.saved, key=costs.bytes_of)
     what = f"from {source_line(largest.owner)}" if isinstance(largest.owner, Op) else "an input"
-    share = math.ceil(1000 * least.bytes / by_default) / 1000
+    fraction = math.ceil(1000 * least.bytes / by_default) / 1000
     return (
         f"budget={budget} allows {limit:,} saved bytes, but the least possible is {least.bytes:,} "
-        f"(budget={share}). The largest value that has to be saved is {what}: {largest.type}"
+        f"(budget={fraction}). The largest value that has to be saved is {what}: {largest.type}"
     )
 
 

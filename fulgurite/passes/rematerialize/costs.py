@@ -17,10 +17,10 @@ from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.saved_by_eager import callers_tensors
-from fulgurite.passes.fusion.grouping import Partition
+from fulgurite.passes.fusion.grouping import Grouping
 
 # The cost of saving a value, as a multiple of its bytes.
-_HELD_ANYWAY, _IN_MEMORY, _EXTRA_WRITE, _EXTRA_COPY, _CHECKPOINTED = 0, 1, 2, 3, 1 << 20
+_SAVED_ANYWAY, _IN_MEMORY, _EXTRA_WRITE, _EXTRA_COPY, _CHECKPOINTED = 0, 1, 2, 3, 1 << 20
 # About how many arithmetic operations take as long as moving one byte.
 _OPERATIONS_A_BYTE = 16
 _AS_SAVED = (saving.pin, saving.snapshot)
@@ -29,23 +29,24 @@ _AS_SAVED = (saving.pin, saving.snapshot)
 class Costs:
     def __init__(self, joint: Joint, shape_env: ShapeEnv) -> None:
         self.shape_env, self.block = shape_env, joint.forward
-        self._in_memory, self._visible = Partition(self.block).escaping, callers_tensors(joint.func)
+        self._in_memory, self._callers = Grouping(self.block).escaping, callers_tensors(joint.func)
         readers = [op for block in joint.pullbacks for op in block.ops if not _is_view(op)]
         self._read_unfused = _roots_read_by(op for op in readers if not prim.kind_of(op))
         self.read_by_kernels = _roots_read_by(filter(prim.kind_of, readers))
 
-    def is_held(self, value: SSAValue) -> bool:
-        return self._visible.get(value, False)
+    def is_saved_by_eager(self, value: SSAValue) -> bool:
+        return self._callers.get(value, False)
 
-    def is_held_argument(self, value: SSAValue) -> bool:
-        return isinstance(value, BlockArgument) and self.is_held(value)
+    def is_saved_argument(self, value: SSAValue) -> bool:
+        return isinstance(value, BlockArgument) and self.is_saved_by_eager(value)
 
     def bytes_of(self, value: SSAValue) -> int:
         """What holding a value adds to the memory of the arguments."""
-        return 0 if self.is_held_argument(value) else self.shape_env.bytes_of(value.type)
+        return 0 if self.is_saved_argument(value) else self.shape_env.bytes_of(value.type)
 
     def can_repeat(self, op: Op) -> bool:
-        if op.effect is Effect.RANDOM:  # A seed is smaller than the state that would redraw it.
+        if op.effect is Effect.RANDOM:
+            # Repeating it takes the generator's state, which is larger than one number, a seed.
             return any(value.is_tensor and value.shape for value in op.values)
         return op.effect is Effect.NONE and op.operator not in (boundary.result, *_AS_SAVED)
 
@@ -64,8 +65,8 @@ class Costs:
     def of_saving(self, value: SSAValue) -> int | None:
         """In bytes, weighted by the traffic that it takes. None if it is never saved."""
         op = producer(value)
-        if value in self._visible:
-            factor = _HELD_ANYWAY if self._visible[value] else _EXTRA_COPY
+        if value in self._callers:
+            factor = _SAVED_ANYWAY if self._callers[value] else _EXTRA_COPY
         else:
             fused = prim.kind_of(op) is not None and value not in self._in_memory
             # Writing a residual sum pays for itself: backward reads one tensor instead of two.
@@ -104,7 +105,9 @@ class Costs:
         for user in functions.users(value):
             if user.parent is self.block:
                 if _is_view(user):
-                    yield from (each for result in user.results for each in self._readers(result))
+                    yield from (
+                        reader for result in user.results for reader in self._readers(result)
+                    )
                 else:
                     yield user
 

@@ -43,9 +43,9 @@ class Network:
         everything = [*self._makers, *self.ops]
         least, most = between or (set(), set(everything))
         least = {*least, *self.needed}
-        undecided = [each for each in everything if each in most and each not in least]
+        undecided = [item for item in everything if item in most and item not in least]
         nodes: dict[Any, int] = dict.fromkeys(least, _SINK)
-        nodes.update((each, index) for index, each in enumerate(undecided, 2))
+        nodes.update((item, index) for index, item in enumerate(undecided, 2))
         capacities: dict[tuple[int, int], int | None] = {}
 
         def connect(start: object, end: object, capacity: int | None) -> None:
@@ -71,7 +71,7 @@ class Network:
             else:
                 graph.add_edge(*edge, capacity=capacity)
         _, (_, late) = networkx.minimum_cut(graph, _SOURCE, _SINK)
-        return {each for each, node in nodes.items() if node in late}
+        return {item for item, node in nodes.items() if node in late}
 
     def walk(self, side: Side) -> tuple[list[SSAValue], list[Op]]:
         """The values to save, and the ops to run again, if backward may run those of `side`."""

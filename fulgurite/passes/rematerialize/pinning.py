@@ -43,10 +43,10 @@ def pin_compared_values(blocks: Sequence[Block]) -> None:
     """`blocks` is a function's block, and then those of its pullbacks."""
     analysis = _Analysis(blocks)
     for number in dict.fromkeys(analysis.forks()):
-        value, *twins = analysis.equals[number]
+        value, *equals = analysis.equals[number]
         source = producer(value)
         assert source is not None and source.next_op is not None
-        uses = [use for each in (value, *twins) for use in each.uses]
+        uses = [use for equal in (value, *equals) for use in equal.uses]
         with Builder.before(source.next_op) as builder:
             builder.provenance = Provenance.of(source)
             pinned = saving.pin(Value(value)).ssa
@@ -88,8 +88,8 @@ class _Analysis:
     def _number(self, op: Op, known: dict[Hashable, Op]) -> None:
         key = op.operator, *self._operands(op), op.properties["args"], op.result_types
         is_plain = op.effect is Effect.NONE and not op.regions and not op.operator.has_identity
-        if is_plain and (twin := known.setdefault(key, op)) is not op:
-            for result, same in zip(op.results, twin.results, strict=True):
+        if is_plain and (earlier := known.setdefault(key, op)) is not op:
+            for result, same in zip(op.results, earlier.results, strict=True):
                 self._numbers[result] = self._numbers[same]
                 self.equals[self._numbers[same]].append(result)
             return
@@ -108,9 +108,9 @@ class _Analysis:
             ):
                 return _Sources(own)
         every = pointwise = chosen = 0
-        for each in map(self._sources.__getitem__, self._operands(op)):
-            every, pointwise = every | each.every, pointwise | each.functions
-            chosen |= each.chosen
+        for sources in map(self._sources.__getitem__, self._operands(op)):
+            every, pointwise = every | sources.every, pointwise | sources.functions
+            chosen |= sources.chosen
         if not result.dtype.is_floating_point:  # An index or a mask is no element of the source.
             return _Sources(every, pointwise)
         return _Sources(every, pointwise, pointwise if _may_choose(op) else chosen)

@@ -21,15 +21,15 @@ def take_snapshots(
     joint: Joint, backward: Block, repeated: Iterable[Op], saved: Collection[SSAValue], costs: Costs
 ) -> None:
     """`repeated` are the ops that `backward` runs where eager reads a saved result."""
-    exposed: dict[SSAValue, None] = {}
+    at_risk: dict[SSAValue, None] = {}
     for op in repeated:
         for value in () if op.operator.is_view else op.operands:
             while value not in saved and (view := producer(value)) and view.operator.is_view:
                 value = view.operands[0]
             root = functions.storage_root(value)
-            if value in saved and costs.is_held(root) and not enters_checkpoint(root, op):
-                exposed[value] = None
-    for value in filter(lambda x: not saving.is_snapshot(x), exposed):
+            if value in saved and costs.is_saved_by_eager(root) and not enters_checkpoint(root, op):
+                at_risk[value] = None
+    for value in filter(lambda x: not saving.is_snapshot(x), at_risk):
         uses = [use for use in value.uses if use.operation.parent is backward]
         with Builder.before(joint.end_of_forward):
             snapshot = saving.snapshot(Value(value)).ssa

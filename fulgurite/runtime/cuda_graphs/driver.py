@@ -54,7 +54,7 @@ def capture(device: torch.device, run: Callable[[], Result]) -> tuple[Callable[[
 
 
 def _release_generator() -> None:
-    """Before torch 2.13, every draw raises after a capture has failed, until one succeeds."""
+    """Before torch 2.13, every random op raises after a capture has failed, until one succeeds."""
     graph = torch.cuda.CUDAGraph()
     with warnings.catch_warnings(action="ignore"):  # It warns that the graph is empty.
         graph.capture_begin(capture_error_mode="thread_local")

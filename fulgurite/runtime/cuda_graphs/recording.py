@@ -64,8 +64,8 @@ class Recording:
             fixed = [self._fixed(index, x, index in in_place) for index, x in enumerate(arguments)]
             self._copy_in(arguments)
             with GeneratorStates([device]).revisited():
-                if obstacle := warm_up(lambda: function(symbols, list(fixed)), device):
-                    raise CannotRecord(obstacle)
+                if reason := warm_up(lambda: function(symbols, list(fixed)), device):
+                    raise CannotRecord(reason)
             try:
                 self._replay, made = driver.capture(device, lambda: function(symbols, list(fixed)))
             except RuntimeError as error:
@@ -76,7 +76,7 @@ class Recording:
 
     @property
     def is_free(self) -> bool:
-        return all(internals.holders(each) == (each[1], 0) for each in self._lent)
+        return all(internals.holders(lent) == (lent[1], 0) for lent in self._lent)
 
     @property
     def is_stale(self) -> bool:

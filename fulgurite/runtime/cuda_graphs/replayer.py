@@ -22,7 +22,7 @@ _MAX_REMEMBERED = 256
 
 # A process has one capture at a time, and a replay must not come between another and its copies.
 _LOCK = threading.RLock()
-# Before torch 2.13 all graphs read one seed on the device, so only one stream may replay draws.
+# Before torch 2.13 all graphs read one seed on the device, so random ops replay on one stream.
 _RANDOM_STREAMS: dict[torch.device, Hashable] = {}
 
 
@@ -81,7 +81,7 @@ class Replayer:
         addresses = tuple(map(_static_address, arguments))
         key = stream, _settings(), repr(symbols), addresses, *map(_form, arguments)
         alike = self._recordings.get(key, ())
-        if free := next((each for each in alike if each.is_free), None):
+        if free := next((candidate for candidate in alike if candidate.is_free), None):
             return free
         if len(alike) >= _MAX_ALIKE:
             return "backward still held the saved tensors of earlier calls"

@@ -32,25 +32,25 @@ def warm_up(run: Callable[[], object], device: torch.device) -> str | None:
     """Run once, so that libraries set themselves up on this thread. Says why not to capture it."""
     with _Watcher(device) as watcher:
         run()
-    return watcher.obstacle
+    return watcher.unsupported
 
 
 class _Watcher(internals.TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self.obstacle: str | None = None
+        self.unsupported: str | None = None
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         tensors = [x for x in flatten([args, result]) if isinstance(x, torch.Tensor)]
-        if self.obstacle is None and any(x.device == self._device for x in tensors):
-            self.obstacle = self._obstacle(func, tensors)
+        if self.unsupported is None and any(x.device == self._device for x in tensors):
+            self.unsupported = self._why_unsupported(func, tensors)
         return result
 
-    def _obstacle(self, func: Any, tensors: Sequence[torch.Tensor]) -> str | None:
+    def _why_unsupported(self, func: Any, tensors: Sequence[torch.Tensor]) -> str | None:
         is_copy = func in (_aten._to_copy.default, _aten.copy_.default)
         # `torch.tensor` shows only as `lift_fresh`.
         if func is _aten.lift_fresh.default or (is_copy and any(map(self._is_away, tensors))):

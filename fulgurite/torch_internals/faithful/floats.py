@@ -48,5 +48,5 @@ def _unless_rounded(expression_of: Any, node: torch.fx.Node) -> Any:
     """Dynamo merges nodes whose expressions simplify alike, such as `(t + 1e16) - 1e16` and `t`."""
     expression = expression_of(node)
     symbols = getattr(expression, "free_symbols", ())
-    is_rounded = node.op == "call_function" and not all(each.is_integer for each in symbols)
+    is_rounded = node.op == "call_function" and not all(symbol.is_integer for symbol in symbols)
     return None if is_rounded else expression

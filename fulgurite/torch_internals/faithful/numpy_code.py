@@ -153,7 +153,9 @@ def _as_operand(as_proxy: Any, constant: Any) -> Any:
 
 
 def _call_torch(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    if any(function.value is each for each in _CONSTRUCTORS) and not is_given(kwargs, "dtype"):
+    if any(function.value is constructor for constructor in _CONSTRUCTORS) and not is_given(
+        kwargs, "dtype"
+    ):
         leaves: list[Any] = []
         VariableTracker.visit(leaves.append, (args, kwargs))
         if any(map(_is_scalar, leaves)):

@@ -72,7 +72,7 @@ class _Search:
         if _is_library(function.__globals__.get("__name__", "")):
             # It may wrap a user's function, as `once_differentiable` and `register_autograd` do.
             for cell in cells.values():
-                for part in (cell, *(getattr(cell, each, None) for each in _REGISTERED)):
+                for part in (cell, *(getattr(cell, field, None) for field in _REGISTERED)):
                     if isinstance(part, types.FunctionType | types.MethodType | functools.partial):
                         yield from self.value(part, code.co_name, takes_ctx=takes_ctx)
             return
@@ -100,7 +100,9 @@ class _Search:
                 # From Python 3.13, one instruction may name two variables.
                 variable = name[-1] if "FAST" in kind and isinstance(name, tuple) else name
                 is_ctx = ("FAST" in kind or "DEREF" in kind) and variable in contexts
-                yield from (each for each in attributes[is_ctx:] if each not in _ATTRIBUTES)
+                yield from (
+                    attribute for attribute in attributes[is_ctx:] if attribute not in _ATTRIBUTES
+                )
 
     def _path(self, value: Any, name: str, attributes: list[str]) -> Iterator[str]:
         """A global or a closure's variable, and the attributes that are read from it."""

@@ -25,8 +25,8 @@ def corrections() -> Iterator[Correction]:
     yield around(LoggingLoggerVariable, "call_method", _log)
     yield around(WrapperUserFunctionVariable, "call_function", _call_cached)
     yield patch.object(RandomVariable, "is_supported_random_obj", staticmethod(lambda _: False))
-    yield patch.object(RandomVariable, "__init__", _draw)
-    yield patch.object(user_defined, "call_random_fn", _draw)
+    yield patch.object(RandomVariable, "__init__", _break_at_random)
+    yield patch.object(user_defined, "call_random_fn", _break_at_random)
     yield patch.object(InstructionTranslator, "replace_tos_if_return_is_generator", lambda _: None)
     yield patch.object(LocalGeneratorObjectVariable, "reconstruct", _hand_out_generator)
 
@@ -72,10 +72,10 @@ def _call_cached(trace: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> 
     leave_to_eager("A cached function", "Dynamo would run it at every call.")
 
 
-def _draw(*_: Any, **__: Any) -> Any:
+def _break_at_random(*_: Any, **__: Any) -> Any:
     leave_to_eager(
         "Python's random numbers",
-        "Dynamo would freeze a generator's state, and promote a draw as it does a tensor.",
+        "Dynamo would freeze a generator's state, and promote a sample as it does a tensor.",
     )
 
 

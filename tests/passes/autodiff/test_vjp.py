@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import fulgurite
 from fulgurite.ir.verifier import verify
-from fulgurite.passes.autodiff.partition import Split
+from fulgurite.passes.autodiff.partition import Partitioned
 
 FUNCTIONS = {
     "layer": lambda x, w: F.silu(F.layer_norm(F.linear(x, w), (3,))).softmax(-1),
@@ -62,11 +62,11 @@ def test_it_refuses_what_it_cannot_do():
 
 def test_rematerialize_works_on_a_valid_joint_function():
     module = fulgurite.lower(FUNCTIONS["several"], leaves(2)).run_passes("autodiff").ir
-    before, split = fulgurite.format_module(module), Split.of(module)
-    joint, _ = split.join()
+    before, partitioned = fulgurite.format_module(module), Partitioned.of(module)
+    joint, _ = partitioned.join()
     verify(module, thorough=True)
     text = fulgurite.format_module(module)
     assert text.count("torch.pullback()") == 2 and fulgurite.parse_module(text)
-    split.replace(joint.partition())
+    partitioned.replace(joint.partition())
     verify(module, thorough=True)
     assert fulgurite.format_module(module).count("\n") == before.count("\n")

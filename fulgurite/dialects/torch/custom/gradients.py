@@ -95,29 +95,29 @@ def _declines(rule: UserRule, op: Op, module: ModuleOp) -> bool:
         return False
     block = Block()
 
-    def stand_in(value: Any) -> Any:
+    def placeholder(value: Any) -> Any:
         if is_static(value.type):
             return argument_for(value)
         return Value(block.insert_arg(without_grad(value.type), len(block.args)))
 
-    outs = tuple(map(stand_in, op.results))
-    grads = tuple(stand_in(y) if has_grad(y.type) else None for y in op.results)
+    outs = tuple(map(placeholder, op.results))
+    grads = tuple(placeholder(y) if has_grad(y.type) else None for y in op.results)
     leading = (grads[0], outs[0]) if len(outs) == 1 else (grads, outs)
     try:
         with Builder(module, block):
-            return rule(*leading, *op.substitute(stand_in)) is NotImplemented
+            return rule(*leading, *op.substitute(placeholder)) is NotImplemented
     except InvalidIR as error:
         raise InvalidIR(f"{source_line(op)}: in the gradient of {op.name}, {error}") from None
 
 
 def _swap(op: Op, operator: Operator) -> None:
-    twin = operator.op_class.create(
+    swapped = operator.op_class.create(
         operands=op.operands,
         result_types=op.result_types,
         properties=dict(op.properties),
         attributes=dict(op.attributes),
     )
-    twin.location = op.location
+    swapped.location = op.location
     assert op.parent is not None
-    op.parent.insert_op_before(twin, op)
-    functions.replace_op(op, twin.results)
+    op.parent.insert_op_before(swapped, op)
+    functions.replace_op(op, swapped.results)

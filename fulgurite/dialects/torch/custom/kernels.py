@@ -162,14 +162,14 @@ def _backward_function(rule: Rule, typed: Literal) -> Callable[[list[Any]], list
     with Builder(module := ModuleOp([]), block := Block()):
         grads, outs, arguments = _as_values((results, results, arguments), block)
         grads = tuple(grad if can_have_grad(grad.dtype) else None for grad in grads)
-        shares = rule(*((grads[0], outs[0]) if len(outs) == 1 else (grads, outs)), *arguments)
+        returned = rule(*((grads[0], outs[0]) if len(outs) == 1 else (grads, outs)), *arguments)
         found = {
-            x: fit_gradient(share, x.type)
-            for argument, given in zip(arguments, shares, strict=False)
-            for x, share in zip(flatten(argument), flatten(given), strict=False)
-            if is_tensor(x) and share is not None and can_have_grad(x.dtype)
+            x: fit_gradient(cotangent, x.type)
+            for argument, given in zip(arguments, returned, strict=False)
+            for x, cotangent in zip(flatten(argument), flatten(given), strict=False)
+            if is_tensor(x) and cotangent is not None and can_have_grad(x.dtype)
         }
-    block.add_op(ReturnOp(*(share.ssa for share in found.values())))
+    block.add_op(ReturnOp(*(cotangent.ssa for cotangent in found.values())))
     functions.add_function(module, "backward", block)
     operands = [x for x in flatten(arguments) if is_tensor(x)]
 

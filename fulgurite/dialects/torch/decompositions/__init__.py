@@ -1,4 +1,4 @@
-"""Rules that spell ATen ops in `prim` ops, by family."""
+"""Rules that rewrite ATen ops in `prim` ops, by family."""
 
 from fulgurite.dialects.torch.decompositions import (
     activations,

@@ -1,4 +1,4 @@
-"""Constant tensors, ranges and random draws."""
+"""Constant tensors, ranges and random ops."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,11 +49,11 @@ decomposition("arange.start_step")(lambda out, start, end, step, *_: _arange(out
 
 
 def _uniform(like: TensorType) -> Value:
-    """Draws from one seed, which comes from the device's generator as a tensor."""
+    """Samples from one seed, which comes from the device's generator as a tensor."""
     decline_if(keeps_eager_rng(current_builder().module))
-    draw = aten("randint.low")
-    arguments = draw.bind((-(2**63), 2**63 - 1, ()), {"device": like.device})
-    (seed,) = draw.emit(arguments, [tensor_type((), torch.int64, like.device)]).values
+    randint = aten("randint.low")
+    arguments = randint.bind((-(2**63), 2**63 - 1, ()), {"device": like.device})
+    (seed,) = randint.emit(arguments, [tensor_type((), torch.int64, like.device)]).values
     return prim.uniform(seed, like.shape)
 
 

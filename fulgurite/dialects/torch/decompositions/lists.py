@@ -14,16 +14,18 @@ _REPEATED = {
         name: [name] for name in ("neg", "abs", "sign", "sqrt", "rsqrt", "reciprocal", "exp", "log")
     },
     **{
-        f"{name}.Tensor": [f"{name}.{each}" for each in ("List", "Tensor", *_BY_SCALAR)]
+        f"{name}.Tensor": [f"{name}.{overload}" for overload in ("List", "Tensor", *_BY_SCALAR)]
         for name in ("add", "mul", "div")
     },
-    "sub.Tensor": [f"sub.{each}" for each in ("List", *_BY_SCALAR)],
-    **{name: [f"{name}.{each}" for each in _BY_SCALAR] for name in ("addcmul", "addcdiv")},
-    "lerp.Tensor": [f"lerp.{each}" for each in ("List", *_BY_SCALAR)],
-    "pow.Tensor_Scalar": [f"pow.{each}" for each in _BY_SCALAR],
+    "sub.Tensor": [f"sub.{overload}" for overload in ("List", *_BY_SCALAR)],
+    **{name: [f"{name}.{overload}" for overload in _BY_SCALAR] for name in ("addcmul", "addcdiv")},
+    "lerp.Tensor": [f"lerp.{overload}" for overload in ("List", *_BY_SCALAR)],
+    "pow.Tensor_Scalar": [f"pow.{overload}" for overload in _BY_SCALAR],
     "pow.Tensor_Tensor": ["pow.List", "pow.ScalarAndTensor"],
     **{
-        f"clamp_{side}": [f"{name}.{each}" for name in names for each in ("List", *_BY_SCALAR)]
+        f"clamp_{side}": [
+            f"{name}.{overload}" for name in names for overload in ("List", *_BY_SCALAR)
+        ]
         for side, names in (("min", ("clamp_min", "maximum")), ("max", ("clamp_max", "minimum")))
     },
     "linalg_vector_norm": ["norm.Scalar"],
@@ -36,7 +38,10 @@ def _repeat(single: str, names: Sequence[str]) -> None:
     def _(outs: Any, *arguments: Any) -> list[Any]:
         operator, results = aten(single), []
         for index, out in enumerate([outs] if isinstance(outs, TensorType) else outs):
-            own = [each[index] if isinstance(each, tuple) else each for each in arguments]
+            own = [
+                argument[index] if isinstance(argument, tuple) else argument
+                for argument in arguments
+            ]
             own = own[:2] if single == "linalg_vector_norm" else own  # `out` has the dtype.
             results.append(DECOMPOSITIONS[operator.name].rule(out, *operator.bind(own, {})))
         decline_if(None in results)

@@ -42,7 +42,7 @@ def _(
     losses = prim.where(counts, -picked * weights, 0)
     if reduction == NONE:
         return reshape_to(losses, outs[0].shape), prim.full_like(outs[1], 0)
-    loss, total_weight = (reshape_to(total(each, [0]), ()) for each in (losses, weights))
+    loss, total_weight = (reshape_to(total(terms, [0]), ()) for terms in (losses, weights))
     return loss / total_weight if reduction == MEAN else loss, total_weight
 
 

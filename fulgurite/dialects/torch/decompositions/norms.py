@@ -142,7 +142,7 @@ def _(outs: Types, grad: Value, x: Value, center: Value, scale: Value, *rest: An
     shape = _grouped(*layout)
     grad, x, center, scale = floats(grad, x, center, scale)
     grad, x = reshape_to(grad, shape), reshape_to(x, shape)
-    center, scale = (reshape_to(each, (*shape[:2], 1, 1)) for each in (center, scale))
+    center, scale = (reshape_to(statistic, (*shape[:2], 1, 1)) for statistic in (center, scale))
     normal = (x - center) * scale
     by_input = _input_gradient(_affine(grad, _per_group(weight, shape)), normal, scale, (2, 3))
     return _shaped(outs, (by_input, total(grad * normal, (0, 3)), total(grad, (0, 3))))
@@ -161,7 +161,7 @@ def _train(outs: Types, x: Value, weight: Optional, bias: Optional, eps: float) 
     x = widen(x)
     center, scale, squares = _statistics(x, _all_but_channels(x), eps)
     y = _affine((x - center) * scale, *_channels(x, weight, bias))
-    return y, *(reshape_to(each, outs[1].shape) for each in (center, scale, squares))
+    return y, *(reshape_to(statistic, outs[1].shape) for statistic in (center, scale, squares))
 
 
 @decomposition("_native_batch_norm_legit.no_stats")

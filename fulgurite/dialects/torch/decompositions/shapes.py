@@ -118,8 +118,8 @@ def _(out: TensorType, parts: Sequence[Value], dim: int) -> Value:
 @decomposition("repeat", exact_gradient=True)
 def _(out: TensorType, x: Value, repeats: Sequence[Size]) -> Value:
     shape = (*[1] * (len(repeats) - x.ndim), *x.shape)
-    spaced = reshape_to(x, [each for size in shape for each in (1, size)])
-    tiled = tuple(each for pair in zip(repeats, shape, strict=True) for each in pair)
+    spaced = reshape_to(x, [extent for size in shape for extent in (1, size)])
+    tiled = tuple(extent for pair in zip(repeats, shape, strict=True) for extent in pair)
     return reshape_to(broadcast_to(spaced, tiled), out.shape)
 
 

@@ -1,7 +1,8 @@
 """Drops saved values that a backward kernel can write on its way, such as a norm's output.
 
-Library calls read these, so they have to reach memory once more. A cut cannot weigh that: it
-would rebuild a whole residual stream at once, which saves nothing at the peak.
+Library calls read these, so they have to reach memory once more. The minimum cut does not decide
+this: it would drop every layer's input, and backward would then rebuild all of them together,
+which saves nothing at the peak.
 
 On CUDA a kernel takes as long as its traffic, so there the second write is not free, and is left
 to a budget.
@@ -16,7 +17,7 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.passes.rematerialize.costs import Costs
 
 _MAX_OPS, _MAX_LARGE_INPUTS = 64, 2
-# An input is small if it has at most this share of the value's bytes.
+# An input is small if it has at most this fraction of the value's bytes.
 _SMALL = 1 / 8
 
 
@@ -27,7 +28,11 @@ def without_cheap_recomputations(
     operands = (x for op in repeated if not op.operator.is_view for x in op.operands)
     read = costs.read_by_kernels | set(map(functions.storage_root, operands))
     for op in functions.ops_of(costs.block):
-        if len(op.results) != 1 or (value := op.results[0]) not in kept or costs.is_held(value):
+        if (
+            len(op.results) != 1
+            or (value := op.results[0]) not in kept
+            or costs.is_saved_by_eager(value)
+        ):
             continue
         if not costs.fuses(op) or op.values[0].device.type == "cuda":
             continue

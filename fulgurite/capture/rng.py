@@ -1,8 +1,8 @@
-"""Decides whether a module draws the very numbers that eager draws, or fused ones.
+"""Decides whether the random ops of a module give the very numbers of eager's, or are fused.
 
 Code that restores the generator and runs again expects the same mask, but one of its two runs may
-be in eager. So fused draws are for a call that computes its own gradient and shows no sign of a
-second run, and for the replay of such a call.
+be in eager. So they are fused only in a call that computes its own gradient and shows no sign of a
+second run, and in the replay of such a call.
 """
 
 import contextlib
@@ -26,13 +26,13 @@ from fulgurite.torch_internals.replays import in_backward, may_be_recomputed
 _FUSIBLE = tuple(map(aten, ("native_dropout", "rand", "rand_like")))
 # More than the pieces into which a batch is ever cut.
 _MAX_STATES = 1 << 14
-# For each recent state of a generator, the last compiled draw from it.
-DRAWN: dict[tuple[torch.device, int], "Draw"] = {}
+# For each recent state of a generator, the choice of the last compiled call that started from it.
+CHOICES: dict[tuple[torch.device, int], "RngChoice"] = {}
 _lock = threading.Lock()
 
 
 class RandomOpWatcher(Recorder):
-    """Also notes a draw without grad, which can get a gradient only from a replay."""
+    """Also notes a random op without grad, which can get a gradient only from a replay."""
 
     samples_without_grad = False
 
@@ -45,8 +45,8 @@ class RandomOpWatcher(Recorder):
 
 
 @attrs.frozen
-class Draw:
-    """The first op of a module whose numbers the passes may change."""
+class RngChoice:
+    """What was chosen for a module. `line` is that of its first random op that passes may fuse."""
 
     device: torch.device
     line: str
@@ -56,13 +56,13 @@ class Draw:
         """Call before the module runs. Only the generator's state tells a replay from a step."""
         key = _present_state(self.device)
         with _lock:
-            DRAWN.pop(key, None)
-            DRAWN[key] = self
-            if len(DRAWN) > _MAX_STATES:
-                del DRAWN[next(iter(DRAWN))]
+            CHOICES.pop(key, None)
+            CHOICES[key] = self
+            if len(CHOICES) > _MAX_STATES:
+                del CHOICES[next(iter(CHOICES))]
 
 
-def choose_rng(module: ModuleOp, *, has_own_gradient: bool) -> Draw | None:
+def choose_rng(module: ModuleOp, *, has_own_gradient: bool) -> RngChoice | None:
     first = next(filter(_may_change, functions.bodies(module)), None)
     if first is None or (device := first.values[0].device).type == "meta":
         return None
@@ -71,8 +71,8 @@ def choose_rng(module: ModuleOp, *, has_own_gradient: bool) -> Draw | None:
     def needs_eagers() -> bool:
         if may_be_recomputed():
             return True
-        # Other code that starts from the same seed is no replay of a fused draw.
-        last = DRAWN.get(_present_state(device))
+        # Other code that starts from the same seed is no replay of a fused random op.
+        last = CHOICES.get(_present_state(device))
         if last is not None and (last.is_eagers or last.line == line):
             return last.is_eagers
         return in_backward() or not has_own_gradient
@@ -80,7 +80,7 @@ def choose_rng(module: ModuleOp, *, has_own_gradient: bool) -> Draw | None:
     if is_eagers := needs_eagers():
         random.keep_eager_rng(module)
     guard(lambda: needs_eagers() == is_eagers, f"it draws {'' if is_eagers else 'un'}like eager")
-    return Draw(device, line, is_eagers)
+    return RngChoice(device, line, is_eagers)
 
 
 def _may_change(op: Op) -> bool:

@@ -18,8 +18,8 @@ from fulgurite.ir.operator import GRADIENTS
 from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value, tensor_type_of
 
-# A set of outputs, as bits.
-Reach = int
+# A set of outputs, as bits. The `reach` of an op is the set of those that depend on it.
+OutputSet = int
 
 
 @attrs.define(eq=False)
@@ -34,15 +34,15 @@ class Node:
     inputs: dict[SSAValue, Value] = attrs.Factory(dict)
 
 
-class Sweep:
+class Backpropagation:
     def __init__(
         self, module: ModuleOp, in_forward: Mapping[SSAValue, SSAValue], formulas: Formulas
     ) -> None:
         """`in_forward` gives, for each value, the one without `grad` that backward reads."""
         self._module, self._in_forward, self._formulas = module, in_forward, formulas
-        self._nodes: defaultdict[Reach, Node] = defaultdict(Node)
-        # Each node's share of a value's gradient so far. A missing share is zero.
-        self._shares: defaultdict[SSAValue, dict[Reach, Value]] = defaultdict(dict)
+        self._nodes: defaultdict[OutputSet, Node] = defaultdict(Node)
+        # The partial cotangent that each node has summed for a value. A missing one is zero.
+        self._partials: defaultdict[SSAValue, dict[OutputSet, Value]] = defaultdict(dict)
         # For a value that the caller sees, its `torch.result`.
         self.seeds: dict[SSAValue, SSAValue] = {}
 
@@ -69,15 +69,15 @@ class Sweep:
             for result in op.results:
                 if result in views and result not in self.seeds:
                     if (base := views[result]) is not None and base in seed_of:
-                        for each in self._shares[result]:
-                            bits[seed_of[base]] |= each
-                    self._hand_over(result)
-                for each in (bits.get(result, 0), *self._shares.get(result, ())):
-                    reach |= each
+                        for reached in self._partials[result]:
+                            bits[seed_of[base]] |= reached
+                    self._return_partials(result)
+                for reached in (bits.get(result, 0), *self._partials.get(result, ())):
+                    reach |= reached
             if reach:
                 self._differentiate(op, reach)
         for argument in arguments:
-            self._hand_over(argument)
+            self._return_partials(argument)
         nodes = [self._nodes[reach] for reach in sorted(self._nodes, key=lambda r: -r.bit_count())]
         for node in nodes:
             node.block.add_op(control.yield_.create([list(node.inputs.values())], ()))
@@ -91,14 +91,14 @@ class Sweep:
         is_available = producer(value) is not None and value not in self.seeds
         self.seeds[value if is_available else output] = output
 
-    def _hand_over(self, value: SSAValue) -> bool:
-        """Let the nodes that have a share of the gradient return it. False if none has."""
-        shares = self._shares.pop(value, {})
-        for reach, share in shares.items():
-            self._nodes[reach].inputs[value] = share
-        return bool(shares)
+    def _return_partials(self, value: SSAValue) -> bool:
+        """Let each node that has a partial cotangent of it return that. False if none has."""
+        partials = self._partials.pop(value, {})
+        for reach, partial in partials.items():
+            self._nodes[reach].inputs[value] = partial
+        return bool(partials)
 
-    def _differentiate(self, op: Op, reach: Reach) -> None:
+    def _differentiate(self, op: Op, reach: OutputSet) -> None:
         node = self._nodes[reach]
         node.ops.append(op)
         with Builder(self._module, node.block) as builder:
@@ -107,12 +107,12 @@ class Sweep:
             for operand, grad in self._gradients(op, cotangents):
                 if grad is not None and has_grad(operand.type):
                     grad = autograd.fit_gradient(grad, tensor_type_of(operand))
-                    shares = self._shares[operand]
-                    shares[reach] = _add(shares.get(reach), grad)
+                    partials = self._partials[operand]
+                    partials[reach] = _add(partials.get(reach), grad)
 
-    def _cotangent(self, result: SSAValue, node: Node, reach: Reach) -> Value | None:
-        own = self._shares[result].pop(reach, None)
-        if not self._hand_over(result) and result not in self.seeds:
+    def _cotangent(self, result: SSAValue, node: Node, reach: OutputSet) -> Value | None:
+        own = self._partials[result].pop(reach, None)
+        if not self._return_partials(result) and result not in self.seeds:
             return own
         node.outputs.append(result)
         incoming = node.block.insert_arg(without_grad(result.type), len(node.block.args))
@@ -153,10 +153,10 @@ class Sweep:
         return zip((x.ssa for x in op.argument("inputs")), map(Value, grads), strict=True)
 
 
-def _add(total: Value | None, share: Value) -> Value:
+def _add(total: Value | None, partial: Value) -> Value:
     if total is None:
-        return share
-    return aten("add.Tensor").emit([total, share, 1], [share.type]).values[0]
+        return partial
+    return aten("add.Tensor").emit([total, partial, 1], [partial.type]).values[0]
 
 
 def _pair_up(arguments: Sequence[Any], grads: Sequence[Any]) -> Iterator[tuple[SSAValue, Any]]:
