@@ -97,7 +97,7 @@ class Rewriter:
             with Builder(self._module, op):
                 return any(self._apply(pattern, op, arguments, block) for pattern in patterns)
         except InvalidIR as error:
-            raise error.index(location_of(op)) from error.__cause__
+            raise error.at(location_of(op)) from error.__cause__
 
     def _apply(self, pattern: Rule, op: Op, arguments: Sequence[Any], block: Block) -> bool:
         before, made = op.prev_op, []
