@@ -3,7 +3,7 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def _cell(text: str) -> str:
     return " ".join(text.split()).replace("|", "\\|")
 
 
-def _listed(names: list[str]) -> str:
+def _listed(names: Iterable[str]) -> str:
     return textwrap.fill(", ".join(f"`{name}`" for name in names) + ".", 100)
 
 
@@ -82,7 +82,7 @@ def _ops() -> Iterator[str]:
 
 def _low_dialects() -> Iterator[str]:
     others = {
-        "loop": "Each pointwise `prim` op has a twin, such as `loop.add`, on numbers and tiles.",
+        "loop": "Each pointwise `prim` op also exists for numbers and tiles, as in `loop.add`.",
         "nvfuser": "These call the function of `fd.ops` that has their name:\n"
         + _listed(sorted(f"nvfuser.{name}" for name in nvfuser.OPS)),
     }
@@ -102,7 +102,7 @@ def _passes() -> Iterator[str]:
     for name, kind in sorted(BUILT_IN.items()):
         yield from (f"### `{name}`", _prose(kind))
         if required := getattr(kind, "requires", ()):
-            yield f"It requires {' and '.join(f'`{earlier}`' for earlier in required)}."
+            yield f"It requires: {_listed(required)}"
         if promised := getattr(kind, "establishes", None):
             yield f"It establishes that {promised.claim}."
         if options := describe_options(kind):

@@ -89,9 +89,7 @@ class _Example:
     device: torch.device
 
     def zeros(self) -> torch.Tensor:
-        last = sum(
-            max(size - 1, 0) * step for size, step in zip(self.shape, self.strides, strict=True)
-        )
+        last = max(layouts.last_offset(self.shape, self.strides), 0)
         memory = torch.zeros(last + 1, dtype=self.dtype, device=self.device)
         return memory.as_strided(self.shape, self.strides)
 

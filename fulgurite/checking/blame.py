@@ -75,7 +75,7 @@ class _Samples:
 
     def _add_watchers(self) -> list[Op]:
         """Put an op that samples it right behind the definition of each tensor."""
-        parameters = Parameter("x"), Parameter("at")
+        parameters = Parameter("x"), Parameter("index")
         watch = Operator("check.watch", parameters, None, self._see, Effect.OBSERVABLE)
         del OPERATORS[watch.name]  # No text may name it.
         watchers: list[Op] = []

@@ -13,7 +13,7 @@ from fulgurite.checking.flow import Flow, Reader, family_of
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import is_costly
-from fulgurite.ir import functions
+from fulgurite.ir import functions, layouts
 from fulgurite.ir.errors import Diagnostic
 from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.shape_env import ShapeEnv
@@ -27,7 +27,7 @@ _SCALARS = {torch.bool: True, torch.int64: 2, torch.float64: 0.5, torch.complex1
 
 
 def make_arguments(module: ModuleOp, seed: int = 0, max_bytes: float | None = None) -> list[Any]:
-    """Symbols take their hints. `most_bytes` is the machine's memory unless given."""
+    """Symbols take their hints. `max_bytes` is the machine's memory unless given."""
     main, shape_env = functions.lookup(module, "main"), ShapeEnv(module)
     _require_memory(module, max_bytes)
     _require_devices(module)
@@ -69,8 +69,7 @@ def _require_memory(module: ModuleOp, max_bytes: float | None) -> None:
     total, largest = 0, 0
     for arg, strides in zip(main.args, functions.argument_strides(main), strict=True):
         if isinstance(arg.type, TensorType):
-            steps = zip(arg.type.shape, strides or (), strict=True)
-            span = 1 + sum(shape_env.hint(size - 1) * shape_env.hint(step) for size, step in steps)
+            span = 1 + shape_env.hint(layouts.last_offset(arg.type.shape, strides or ()))
             total += max(span * arg.type.dtype.itemsize, shape_env.bytes_of(arg.type))
     for op, type in _tensor_results(module):
         largest = max(largest, shape_env.bytes_of(type))

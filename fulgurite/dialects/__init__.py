@@ -1,6 +1,7 @@
 """The dialects. Importing this registers their ops and rules."""
 
 from fulgurite.dialects import fusion, loop, mem, nvfuser, prim
+from fulgurite.dialects.fusion import verification
 from fulgurite.dialects.torch import (
     autograd,
     boundary,
@@ -32,4 +33,5 @@ __all__ = [
     "random",
     "saving",
     "scalars",
+    "verification",
 ]

@@ -18,8 +18,8 @@ from fulgurite.ir import sizes
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.literals import OPERAND, LiteralAttr
 from fulgurite.ir.op import Effect, Op, location_of
+from fulgurite.ir.op_verifier import require_types, verifier
 from fulgurite.ir.operator import Operator, Rule, parameters_of
-from fulgurite.ir.verifier import format_types, verifier
 
 
 class Kind(NamedTuple):
@@ -147,9 +147,7 @@ def define(
                 types = tuple(rule(op, *arguments))
             except InvalidIR as error:
                 raise InvalidIR(f"{name} {error}") from None
-            if types != tuple(op.result_types):
-                found = f"{format_types(types)}, not {format_types(op.result_types)}"
-                raise InvalidIR(f"{name} gives {found}")
+            require_types(f"{name} gives", types, op.result_types)
 
         return operator
 
@@ -160,11 +158,6 @@ def stated(op: Op, cls: type[Attribute]) -> Any:
     """The type of the one result of an op whose arguments do not imply it."""
     require(len(op.results) == 1 and isinstance(op.results[0].type, cls), f"gives a !{cls.name}")
     return op.results[0].type
-
-
-def expect(verb: str, actual: Sequence[Attribute], wanted: Sequence[Attribute]) -> None:
-    if tuple(actual) != tuple(wanted):
-        raise InvalidIR(f"{verb} {format_types(wanted)}, not {format_types(actual)}")
 
 
 def implemented(op: Op) -> fusion.Kernel:

@@ -13,10 +13,10 @@ from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import Effect, Op, Parameter, location_of
+from fulgurite.ir.op_verifier import verifier
 from fulgurite.ir.operator import Operator, operator
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
-from fulgurite.ir.verifier import verifier
 from fulgurite.runtime import memory
 
 # On a module: `bufferize` has run, so these ops say all that happens to memory.

@@ -16,6 +16,7 @@ from fulgurite.dialects.prim.elementwise import LISTENERS, Pointwise
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import require
 from fulgurite.ir.literals import ENUM_NAMES
+from fulgurite.ir.op_verifier import require_types
 from fulgurite.ir.registry import register_attribute
 from fulgurite.ir.types import ScalarType, TensorType
 from fulgurite.ir.value import Value
@@ -94,10 +95,10 @@ _Dtype: TypeAlias = Annotated[torch.dtype, Kind("a dtype of nvFuser", COMPUTED_T
 def kernel(op: LowOp) -> _Types:
     """What the host does: its block takes the kernel's operands and yields its results."""
     outer, last = low.implemented(op), op.body.last_op
-    low.expect("takes", op.body.arg_types, outer.body.arg_types)
+    require_types("takes", outer.body.arg_types, op.body.arg_types)
     require(isinstance(last, fusion.yield_.op_class), "must end in fusion.yield")
     given = tuple(last.operands) if last else ()
-    low.expect("yields", [x.type for x in given], [x.type for x in outer.results])
+    require_types("yields", [x.type for x in outer.results], [x.type for x in given])
     for value, strides in zip(given, outer.result_strides, strict=True):
         is_made = isinstance(value.owner, definition.op_class) and given.count(value) == 1
         require(

@@ -123,7 +123,7 @@ def explain(frontend: Frontend) -> Explanation:
                 library_calls[name_of(op)] += 1
             else:
                 fallbacks[name_of(op)] += 1
-    breaks = [f"{index}: {dynamo.gist(why)}" for why, index in frame_hook.graph_breaks.items()]
+    breaks = [f"{where}: {dynamo.gist(why)}" for why, where in frame_hook.graph_breaks.items()]
     return Explanation(
         frame_hook.name.rpartition("<locals>.")[2],
         tuple(findings),

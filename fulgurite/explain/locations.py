@@ -24,7 +24,7 @@ def is_ours(file: str) -> bool:
 def locations_of(ops: Iterable[Operation]) -> tuple[Location, ...]:
     """The distinct lines of the user's that ops came from, in order."""
     known = (op.location for op in ops if isinstance(op.location, FileLineColLoc))
-    places = dict.fromkeys(Location(index.filename.data, index.line.data) for index in known)
+    places = dict.fromkeys(Location(place.filename.data, place.line.data) for place in known)
     return tuple(place for place in places if not is_ours(place.file))
 
 

@@ -130,14 +130,14 @@ def _in_own_names(guard: str, model: Callable[..., Any], code: CodeType) -> str:
             return match["keyword"]
         if match["cell"] and int(match["cell"]) < len(code.co_freevars):
             return code.co_freevars[int(match["cell"])]
-        if match["at"] is None:
+        if match["position"] is None:
             return "self" if isinstance(model, torch.nn.Module) else code.co_name
-        if (index := int(match["at"])) < len(named):
+        if (index := int(match["position"])) < len(named):
             return named[index]
         return f"{rest}[{index - len(named)}]" if rest else f"argument{index}"
 
     return re.sub(
-        r"(?<![\w.])(?:args\[(?P<at>\d+)\]|kwargs\['(?P<keyword>\w+)'\]"
+        r"(?<![\w.])(?:args\[(?P<position>\d+)\]|kwargs\['(?P<keyword>\w+)'\]"
         r"|function\.__closure__\[(?P<cell>\d+)\]\.cell_contents|function(?=\.))",
         rename,
         guard,

@@ -144,11 +144,11 @@ def _kernels(kernels: Iterable[Kernel]) -> list[Sequence[Cell]]:
 
 def _fallbacks(unfused: Iterable[Unfused]) -> list[Sequence[Cell]]:
     groups = _alike(unfused).items()
-    return [(_times(n), name, way, index, reason) for (name, way, reason), (n, index) in groups]
+    return [(_times(n), name, way, lines, reason) for (name, way, reason), (n, lines) in groups]
 
 
 def _library_calls(unfused: Iterable[Unfused]) -> list[Sequence[Cell]]:
-    return [(_times(n), name, way, index) for (name, way, _), (n, index) in _alike(unfused).items()]
+    return [(_times(n), name, way, lines) for (name, way, _), (n, lines) in _alike(unfused).items()]
 
 
 def _alike(

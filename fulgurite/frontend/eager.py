@@ -8,6 +8,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from fulgurite import torch_internals as internals
+from fulgurite.ir import layouts
 
 
 def _checkpoint(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
@@ -63,7 +64,5 @@ def any_overlap(inputs: Sequence[Any], written: Collection[int]) -> bool:
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(
-        tensor.numel()
-    )
+    length = layouts.last_offset(tensor.shape, tensor.stride()) + 1 if tensor.numel() else 0
+    return tensor.data_ptr(), tensor.data_ptr() + length * tensor.itemsize

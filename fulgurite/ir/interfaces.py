@@ -80,7 +80,7 @@ def fold(*operators: Operator) -> Callable[[Rule], Rule]:
     return register
 
 
-def made_by(value: object, operator: Operator) -> Sequence[Any] | None:
-    """The arguments of the op that defines a value, if that op is of `operator`."""
+def made_by(value: object, *operators: Operator) -> Sequence[Any] | None:
+    """The arguments of the op that defines a value, if that op is of one of `operators`."""
     op = producer(value)
-    return op.arguments if op is not None and op.operator is operator else None
+    return op.arguments if op is not None and op.operator in operators else None

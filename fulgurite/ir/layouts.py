@@ -47,6 +47,11 @@ def is_dense(shape: Shape, strides: Strides, shape_env: ShapeEnv) -> bool:
     return same_layout(shape, strides, dense_strides(shape, order_of(shape, strides, shape_env)))
 
 
+def last_offset(shape: Shape, strides: Strides) -> Size:
+    """How many elements lie between the start of a tensor that is not empty and its last one."""
+    return sizes.normalize(sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
+
+
 def reshaped_strides(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None:
     """The strides of a view with `new_shape`, or None if reshaping has to copy."""
     runs: list[tuple[Size, Size]] = []  # The extent and stride of each evenly spaced run.

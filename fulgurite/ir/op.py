@@ -112,6 +112,9 @@ class Op(Operation):
         with printer.in_parens():
             printer.print_list(self._written_arguments(), print_argument)
         printer.print_op_attributes(self.attributes)
+        self._print_types_and_regions(printer)
+
+    def _print_types_and_regions(self, printer: Printer) -> None:
         if self.results:
             printer.print_string(" : ")
             printer.print_list(self.result_types, printer.print_attribute)

@@ -44,6 +44,12 @@ def format_types(types: Sequence[Attribute]) -> str:
     return ", ".join(map(str, types)) or "nothing"
 
 
+def require_types(subject: str, types: Sequence[Attribute], others: Sequence[Attribute]) -> None:
+    """Unless the two are equal, raise "<subject> <types>, not <others>"."""
+    if tuple(types) != tuple(others):
+        raise InvalidIR(f"{subject} {format_types(types)}, not {format_types(others)}")
+
+
 def type_mismatch(
     actual: Sequence[Attribute], wanted: Sequence[Attribute], shape_env: ShapeEnv
 ) -> str | None:

@@ -13,15 +13,13 @@ from xdsl.utils.exceptions import VerifyException
 from fulgurite.ir import calls, functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.op import Op
-from fulgurite.ir.op_verifier import MISFITS, OpVerifier, format_types, verifier
+from fulgurite.ir.op_verifier import OpVerifier, require_types, verifier
 from fulgurite.ir.registry import is_registered_type
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import (
     ScalarType,
     is_static,
 )
-
-__all__ = ["MISFITS", "Verifier", "format_types", "verifier", "verify"]
 
 _FUNCTION_NAME = re.compile(r"[\w.]+", re.ASCII)
 
@@ -97,13 +95,9 @@ class Verifier(OpVerifier):
         self._op, name, block = func, func.sym_name.data, func.body.block
         if not isinstance(block.last_op, ReturnOp):
             raise InvalidIR(f"@{name} must end in func.return")
-        for what, stated, actual in (
-            ("takes", func.function_type.inputs.data, block.arg_types),
-            ("returns", func.function_type.outputs.data, block.last_op.operand_types),
-        ):
-            if tuple(stated) != tuple(actual):
-                found = f"{format_types(actual)}, not {format_types(stated)}"
-                raise InvalidIR(f"@{name} {what} {found}")
+        stated = func.function_type
+        require_types(f"@{name} takes", block.arg_types, stated.inputs.data)
+        require_types(f"@{name} returns", block.last_op.operand_types, stated.outputs.data)
         self._verify_arguments(block)
         for arg, attributes in zip(func.args, functions.argument_attributes(func), strict=True):
             self._verify_strides(arg, layouts.stated(attributes.get(layouts.STRIDES)))
@@ -196,9 +190,5 @@ class Verifier(OpVerifier):
 def _(call: Op, module: ModuleOp) -> None:
     callee = calls.callee(call, module)
     signature, name = callee.function_type, callee.sym_name.data
-    for verb, stated, given in (
-        ("takes", signature.inputs.data, call.operand_types),
-        ("returns", signature.outputs.data, call.result_types),
-    ):
-        if tuple(stated) != tuple(given):
-            raise InvalidIR(f"@{name} {verb} {format_types(stated)}, not {format_types(given)}")
+    require_types(f"@{name} takes", signature.inputs.data, call.operand_types)
+    require_types(f"@{name} returns", signature.outputs.data, call.result_types)

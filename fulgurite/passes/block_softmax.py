@@ -24,8 +24,8 @@ class BlockSoftmax(ModulePass):
     """Read the rows of a wide log-softmax once, as cross entropy over a vocabulary needs.
 
     A row above `widest` elements does not fit on chip, so its maximum and its sum would each read
-    it. Blocks of it fit, and their maxima and sums combine. By default `target` says what fits.
-    It acts only if that target serves `device`. Run it after `autodiff`.
+    it from memory. This takes both for each block of the row, and combines those. By default
+    `target` sets `widest`. It acts only if that target serves `device`. Run it after `autodiff`.
     """
 
     name = "block-softmax"

@@ -56,7 +56,7 @@ class Decompose(ModulePass):
     """Rewrite ATen ops that are worth fusing to `prim` ops.
 
     An op with `grad` is rewritten only if its rule keeps the gradient exactly. With `target`
-    (a name, or `auto`), so is only what that target can fuse, since unfused `prim` ops are slow.
+    (a name, or `auto`), an op stays unless that target can fuse it: unfused `prim` ops are slow.
     """
 
     name = "decompose"

@@ -19,7 +19,7 @@ def nested_op(module: ModuleOp) -> Op | None:
 class Inline(ModulePass):
     """Replace each `func.call` by the ops of its callee, so that rewrites and kernels can cross it.
 
-    A `torch.checkpoint` is replaced by its ops too. They bear its number, for `rematerialize`.
+    A `torch.checkpoint` is replaced by its ops too. They get its number, for `rematerialize`.
     """
 
     name = "inline"

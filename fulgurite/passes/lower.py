@@ -8,6 +8,7 @@ from xdsl.passes import ModulePass
 
 from fulgurite import targets
 from fulgurite.dialects import fusion
+from fulgurite.dialects.fusion.outlining import outline_kernels
 from fulgurite.dialects.prim import elementwise
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import functions
@@ -42,7 +43,7 @@ def _outline(module: ModuleOp, wanted: str) -> None:
             region.attributes[fusion.REFUSAL] = StringAttr(str(refusal))
         else:
             region.attributes[fusion.TARGET] = StringAttr(target.name)
-    fusion.outline(module)
+    outline_kernels(module)
 
 
 def _not_outlined(module: ModuleOp) -> Op | None:
@@ -83,33 +84,28 @@ class Lower(ModulePass):
 
 
 @dataclass(frozen=True)
-class LowerToC(ModulePass):
+class _LowerTo(ModulePass):
+    """`lower`, for the target that ends the pass's name."""
+
+    requires = ("decompose", "fuse")
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        _lower(op, self.name.removeprefix("lower-to-"))
+
+
+class LowerToC(_LowerTo):
     """Make each region a vectorized, threaded C function."""
 
     name = "lower-to-c"
-    requires = ("decompose", "fuse")
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        _lower(op, "c")
 
 
-@dataclass(frozen=True)
-class LowerToNvFuser(ModulePass):
+class LowerToNvFuser(_LowerTo):
     """Make each region an nvFuser `FusionDefinition`, on whichever device it was captured."""
 
     name = "lower-to-nvfuser"
-    requires = ("decompose", "fuse")
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        _lower(op, "nvfuser")
 
 
-@dataclass(frozen=True)
-class LowerToTriton(ModulePass):
+class LowerToTriton(_LowerTo):
     """Make each region a few Triton kernels, on whichever device it was captured."""
 
     name = "lower-to-triton"
-    requires = ("decompose", "fuse")
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        _lower(op, "triton")

@@ -12,16 +12,11 @@ from fulgurite.ir.layouts import Strides
 from fulgurite.ir.sizes import Shape, Size
 
 
-def _end(shape: Shape, strides: Strides, start: Size) -> Size:
-    return start + 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-
-
 def in_memory_order(slot: Slot, extents: Shape, steps: Strides, start: Size, tracked: bool) -> Slot:
     """`slot` as the flat run of elements that an `as_strided` with these arguments reads."""
     shape, numel = slot.type.shape, slot.type.numel
-    inside = shape_env().at_most(0, start) and shape_env().at_most(
-        _end(extents, steps, start), numel
-    )
+    end = start + 1 + layouts.last_offset(extents, steps)
+    inside = shape_env().at_most(0, start) and shape_env().at_most(end, numel)
     if not inside or not layouts.is_dense(shape, slot.strides, shape_env()):
         raise Unsupported("as_strided may read memory outside of its operand")
     order = layouts.order_of(shape, slot.strides, shape_env())

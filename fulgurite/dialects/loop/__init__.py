@@ -2,7 +2,6 @@
 
 from fulgurite.dialects.loop import indices
 from fulgurite.dialects.loop.arithmetic import (
-    POINTWISE,
     below,
     broadcast,
     cast,
@@ -44,7 +43,7 @@ from fulgurite.dialects.loop.types import (
 )
 
 __all__ = [
-    "COMBINERS", "INDEX", "POINTWISE", "Affine", "accumulate", "alloc", "barrier", "below",
+    "COMBINERS", "INDEX", "Affine", "accumulate", "alloc", "barrier", "below",
     "broadcast", "buffer_type", "cast", "check", "common_shape", "constant", "dtype_of",
     "extent_of", "for_", "index", "indices", "is_loop", "kernel", "length_of", "load", "nest",
     "owner", "parallel", "parameter_type", "pointwise", "prefetch", "range_", "reduce", "shape_of",

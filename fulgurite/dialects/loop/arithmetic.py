@@ -111,10 +111,6 @@ def _result_dtype(name: str, dtypes: Sequence[torch.dtype]) -> torch.dtype:
     return OPERATORS[f"prim.{name}"].infer(*map(Value, block.args)).dtype
 
 
-# The operator for each pointwise `prim` op, with that op's name.
-POINTWISE: dict[Any, str] = {}
-
-
 @cache
 def pointwise(name: str) -> LowOperator:
     """`loop.<name>`, which computes what `prim.<name>` does for each element."""
@@ -130,9 +126,7 @@ def pointwise(name: str) -> LowOperator:
         return unary(op, a)
 
     rule = (unary, binary, ternary)[len(OPERATORS[f"prim.{name}"].parameters) - 1]
-    operator = low.define(f"loop.{name}", LoopOp, pure=True)(rule)
-    POINTWISE[operator] = name
-    return operator
+    return low.define(f"loop.{name}", LoopOp, pure=True)(rule)
 
 
 LISTENERS.append(lambda added: pointwise(added.name.removeprefix("prim.")))

@@ -20,6 +20,7 @@ from fulgurite.dialects.loop.types import (
 from fulgurite.dialects.low import Extent, LowOp
 from fulgurite.dialects.prim.base import COMPUTED, NUMBERS
 from fulgurite.ir.errors import InvalidIR, require
+from fulgurite.ir.op_verifier import require_types
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
 
@@ -61,7 +62,7 @@ def kernel(op: LowOp) -> Types:
     """Its block takes the kernel's operands and then its results. It stores each element once."""
     outer = low.implemented(op)
     passed = (*outer.body.args, *outer.results)
-    low.expect("takes", op.body.arg_types, list(map(parameter_type, passed)))
+    require_types("takes", list(map(parameter_type, passed)), op.body.arg_types)
     return ()
 
 
@@ -82,7 +83,7 @@ def spawn(op: LowOp, count: Index, warps: _Power = None) -> Types:
 
 def _check_launch(op: LowOp, arguments: Types) -> None:
     require(isinstance(op.parent_op(), kernel.op_class), "stands directly in a loop.kernel")
-    low.expect("needs a block that takes", op.body.arg_types, arguments)
+    require_types("needs a block that takes", arguments, op.body.arg_types)
 
 
 @low.define("loop.parallel", LoopOp, regions=1)
@@ -126,11 +127,11 @@ def _check_loop(
 ) -> Types:
     check_numbers(start, *stops)
     types = [value.type for value in carried]
-    low.expect("needs a block that takes", op.body.arg_types, [INDEX, *types])
+    require_types("needs a block that takes", [INDEX, *types], op.body.arg_types)
     given = yielded(op)
     if len(given) != len(carried) + len(reductions):
         raise InvalidIR("must yield one value for each that it carries or reduces")
-    low.expect("must yield", [value.type for value in given[: len(carried)]], types)
+    require_types("must yield", types, [value.type for value in given[: len(carried)]])
     for reduction, term in zip(reductions, given[len(carried) :], strict=True):
         require(VALUE.fits(term), "reduces only values")
         check_reducible(reduction, term)

@@ -73,12 +73,7 @@ class LoopOp(low.LowOp):
         with printer.in_parens():
             printer.print_list(written, print_argument)
         printer.print_op_attributes(self.attributes, print_keyword=True)
-        if self.results:
-            printer.print_string(" : ")
-            printer.print_list(self.result_types, printer.print_attribute)
-        for region in self.regions:
-            printer.print_string(" ")
-            printer.print_region(region)
+        self._print_types_and_regions(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

@@ -11,7 +11,7 @@ from fulgurite.dialects.loop.control import REDUCTION, VALUE, Index, Types
 from fulgurite.dialects.loop.indices import Affine, LoopOp
 from fulgurite.dialects.loop.types import BufferType, common_shape, dtype_of, value_type
 from fulgurite.dialects.low import LowOp
-from fulgurite.ir import sizes
+from fulgurite.ir import layouts, sizes
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.op import module_of
 from fulgurite.ir.shape_env import ShapeEnv
@@ -78,8 +78,7 @@ def length_of(buffer: SSAValue) -> sizes.Size | None:
     kernel = low.implemented(parent)
     shape = Value((*kernel.body.args, *kernel.results)[buffer.index]).shape
     strides: Any = (*kernel.strides, *kernel.result_strides)[buffer.index]
-    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else sizes.normalize(last + 1)
+    return 0 if 0 in shape else sizes.normalize(layouts.last_offset(shape, strides) + 1)
 
 
 def _check_write(op: LowOp, buffer: SSAValue, index: Affine, mask: SSAValue | None) -> None:

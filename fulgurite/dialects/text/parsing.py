@@ -23,16 +23,17 @@ from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError, VerifyException
 
-from fulgurite.dialects import fusion
+from fulgurite.dialects.fusion.outlining import outline_kernels
 from fulgurite.dialects.text import versions
 from fulgurite.dialects.torch import boundary
 from fulgurite.dialects.torch.aten import Aten, find, full_name
 from fulgurite.ir.errors import InvalidIR, Location, Unsupported, suggest
 from fulgurite.ir.op import Op
+from fulgurite.ir.op_verifier import MISFITS
 from fulgurite.ir.registry import ATTRIBUTES, is_registered_type
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import OPERATORS
-from fulgurite.ir.verifier import MISFITS, verify
+from fulgurite.ir.verifier import verify
 from fulgurite.torch_internals import dispatcher
 
 MAX_CHARACTERS, MAX_NESTING = 128 << 20, 64
@@ -209,5 +210,5 @@ def parse_module(text: str, name: str = "<text>", *, first_line: int = 1) -> Mod
     for op, location in parser.stated.items():
         op.location = location
     # Before there were kernels, a lowered region named its target itself.
-    fusion.outline(module)
+    outline_kernels(module)
     return module

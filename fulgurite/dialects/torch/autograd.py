@@ -15,10 +15,10 @@ from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.interfaces import fold
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Effect, Op, Parameter, producer
+from fulgurite.ir.op_verifier import format_types, verifier
 from fulgurite.ir.operator import Operator, gradient, operator
 from fulgurite.ir.types import TapeType, TensorType, has_grad, is_static, without_grad
 from fulgurite.ir.value import Value, is_tensor
-from fulgurite.ir.verifier import format_types, verifier
 from fulgurite.runtime import links
 from fulgurite.runtime.links import linked_alias
 

@@ -13,10 +13,10 @@ from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.functions import body, users
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import Effect, Op, Parameter, producer
+from fulgurite.ir.op_verifier import verifier
 from fulgurite.ir.operator import Operator, gradient, operator
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
-from fulgurite.ir.verifier import verifier
 from fulgurite.runtime import memory
 
 

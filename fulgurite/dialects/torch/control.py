@@ -7,9 +7,9 @@ from xdsl.ir import Attribute
 
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Effect, Op, Parameter
+from fulgurite.ir.op_verifier import require_types, verifier
 from fulgurite.ir.operator import Operator, operator
 from fulgurite.ir.value import Value
-from fulgurite.ir.verifier import format_types, verifier
 
 # A call of `torch.utils.checkpoint`. Its block takes the operands and yields the results. Backward
 # runs its ops again, so that forward saves nothing of them but those marked `torch.kept`.
@@ -38,10 +38,6 @@ def _(op: Op, module: ModuleOp) -> None:
     _verify_end(op, module)
     block = op.regions[0].block
     assert block.last_op is not None
-    for verb, inside, outside in (
-        ("takes", block.arg_types, op.operand_types),
-        ("yields", block.last_op.operand_types, op.result_types),
-    ):
-        if tuple(inside) != tuple(outside):
-            found = f"{format_types(inside)}, not {format_types(outside)}"
-            raise InvalidIR(f"the block of torch.checkpoint {verb} {found}")
+    owner = "the block of torch.checkpoint"
+    require_types(f"{owner} takes", block.arg_types, op.operand_types)
+    require_types(f"{owner} yields", block.last_op.operand_types, op.result_types)

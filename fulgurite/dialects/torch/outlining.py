@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr, i64
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 
-from fulgurite.dialects import fusion
+from fulgurite.dialects.fusion.outlining import erase_unused_kernels
 from fulgurite.dialects.torch import control, scalars
 from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import CHECKPOINT
@@ -193,4 +193,4 @@ def erase_unused_functions(module: ModuleOp) -> None:
             waiting += [x.name for op in ops for x in op.literals if isinstance(x, FunctionRef)]
     for func in by_name.values():
         module.body.block.erase_op(func)
-    fusion.erase_unused_kernels(module)
+    erase_unused_kernels(module)

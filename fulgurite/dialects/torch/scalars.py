@@ -20,6 +20,7 @@ _PYTHON_TYPES = {dtype: kind for kind, dtype in SCALAR_DTYPES.items()}
 
 @operator("torch.constant", lambda value: value)
 def constant(value: Number) -> ScalarType:
+    """A Python number that is known at compile time."""
     require(type(value) in SCALAR_DTYPES, f"needs a number, got {value!r}")
     return scalar_type(SCALAR_DTYPES[type(value)], static=True)
 

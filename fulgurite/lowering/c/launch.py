@@ -8,6 +8,7 @@ import torch
 from fulgurite.ir import sizes
 from fulgurite.lowering.c.function import Status
 from fulgurite.lowering.c.printer import Printed
+from fulgurite.lowering.launchers import define_launcher
 from fulgurite.lowering.loops.form import Buffer, Scope
 from fulgurite.runtime import pool
 from fulgurite.targets import KernelFunction
@@ -50,19 +51,17 @@ def launcher(printed: Printed, library: ctypes.CDLL) -> KernelFunction:
     arguments = [f"{x.name}.data_ptr()" if isinstance(x, Buffer) else x.name for x in passed]
     arguments += map(sizes.format_size, extents)
     lines = [
-        f"def launch(symbols, {''.join(x.name + ', ' for x in operands)}outs=None):",
-        *(f"{name} = symbols[{name!r}]" for name in sorted(symbols)),
         *(f"{x.name} = {_allocation(x, position)}" for position, x in enumerate(allocated)),
         f"if status := function(threads(), {', '.join(arguments)}):",
         f"    raise failure(status, {printed.name!r})",
         f"return [{', '.join(result.name for result in results)}]",
     ]
-    scope = sizes.NAMESPACE | {
+    scope = {
         "torch": torch,
         "take": pool.POOL.take,
         "threads": torch.get_num_threads,
         "function": function,
         "failure": _failure,
     }
-    exec(compile("\n    ".join(lines), f"<fulgurite {printed.name}>", "exec"), scope)
-    return scope["launch"]
+    parameters = [*(x.name for x in operands), "outs=None"]
+    return define_launcher(printed.name, parameters, symbols, lines, scope)

@@ -14,6 +14,7 @@ from fulgurite.ir.layouts import Strides
 from fulgurite.ir.sizes import Size, format_size, python_source
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
+from fulgurite.lowering.launchers import define_launcher
 from fulgurite.lowering.nvfuser.fusions import fusion_for
 from fulgurite.lowering.nvfuser.printer import Input, print_definition
 from fulgurite.targets import KernelFunction
@@ -25,11 +26,8 @@ def function_for(kernel: Kernel) -> KernelFunction:
     extents = {size for type in types if isinstance(type, TensorType) for size in type.shape}
     if 0 in extents:
         return lambda *_: None
-    host = _Host(kernel)
     doubtful = sorted((n for n in extents if not sizes.provably_le(1, n)), key=format_size)
-    text = "\n    ".join(host.lines(doubtful))
-    exec(compile(text, f"<fulgurite {host.name}>", "exec"), host.scope)
-    return host.scope["run"]
+    return _Host(kernel).launcher(doubtful)
 
 
 def check_indices(indices: torch.Tensor, size: int) -> None:
@@ -41,15 +39,17 @@ def check_indices(indices: torch.Tensor, size: int) -> None:
 class _Host:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._top = kernel, low.implementation(kernel, nvfuser.kernel)
-        self.name, self.scope = label(kernel.body), sizes.NAMESPACE | {"check": check_indices}
+        self._name, self._scope = label(kernel.body), dict[str, Any](check=check_indices)
         self._names: dict[SSAValue, str] = {x: f"in{x.index}" for x in self._top.body.args}
         self._strides = dict[SSAValue, Any](zip(self._top.body.args, kernel.strides, strict=True))
 
-    def lines(self, doubtful: list[Size]) -> Iterator[str]:
+    def launcher(self, doubtful: list[Size]) -> KernelFunction:
         """An empty tensor, which nvFuser mishandles, has a size among `doubtful`."""
-        yield f"def run({', '.join(('symbols', *self._names.values()))}):"
-        for name in sorted(functions.symbols_of(self._kernel.op)):
-            yield f"{name} = symbols[{name!r}]"
+        parameters, symbols = list(self._names.values()), functions.symbols_of(self._kernel.op)
+        lines = list(self._lines(doubtful))
+        return define_launcher(self._name, parameters, symbols, lines, self._scope)
+
+    def _lines(self, doubtful: list[Size]) -> Iterator[str]:
         if doubtful:
             yield f"if 0 in {python_source(doubtful)}: return None"
         *ops, last = self._top.body.ops
@@ -63,8 +63,8 @@ class _Host:
         yield f"return [{', '.join(self._names[result] for result in last.operands)}]"
 
     def _execute(self, op: LowOp) -> Iterator[str]:
-        definition, fusion = print_definition(op), f"fusion{len(self.scope)}"
-        self.scope[fusion] = fusion_for(definition, self.name, self._kernel.device)
+        definition, fusion = print_definition(op), f"fusion{len(self._scope)}"
+        self._scope[fusion] = fusion_for(definition, self._name, self._kernel.device)
         inputs = ", ".join(map(self._argument, definition.inputs))
         for result in op.results:
             self._names[result] = f"t{len(self._names)}"

@@ -7,13 +7,13 @@ import attrs
 import torch
 
 from fulgurite.analysis.indexing import ZERO, Atom, Computed, Index, Quotient, Remainder, Variable
-from fulgurite.ir import sizes
+from fulgurite.ir import layouts, sizes
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.form import Buffer, Scalar, Scope
 from fulgurite.lowering.nvfuser.builder import Builder, Operand, Tensor
 from fulgurite.lowering.nvfuser.groups import is_linear
-from fulgurite.lowering.nvfuser.views import View, span_of
+from fulgurite.lowering.nvfuser.views import View
 
 
 class Loads:
@@ -78,7 +78,8 @@ class Loads:
         """The element at `linear + unit * index`. The two vary along different axes."""
         fd = self._fd
         dims = {a: (a.extent, n) for a in fd.axes if (n := linear.terms.get(a, 0)) != 0}
-        reach = span_of(buffer.shape, buffer.strides) - sum((n - 1) * s for n, s in dims.values())
+        last = layouts.last_offset(buffer.shape, buffer.strides)
+        reach = last - sum((n - 1) * s for n, s in dims.values())
         length = sizes.normalize(sizes.call("floordiv", sizes.normalize(reach), unit) + 1)
         if length == 1:
             return self._view(buffer, linear)

@@ -7,7 +7,6 @@ one of its reductions keeps.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import attrs
 import torch
@@ -16,8 +15,7 @@ from xdsl.ir import SSAValue
 from fulgurite.dialects import prim
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir import functions, sizes
-from fulgurite.ir.op import producer
-from fulgurite.ir.operator import Operator
+from fulgurite.ir.interfaces import made_by
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
@@ -73,9 +71,9 @@ def _checks(kernel: Kernel, work: Work) -> list[tuple[Buffer, Size]]:
     for op in functions.ops_of(kernel.body):
         if op.operator is prim.gather:
             x, dim, index = op.arguments
-            while inner := _arguments(index, prim.broadcast, prim.reshape, prim.permute):
+            while inner := made_by(index, prim.broadcast, prim.reshape, prim.permute):
                 index = inner[0]
-            if not (_arguments(index, prim.iota) and sizes.provably_le(index.numel, x.shape[dim])):
+            if not (made_by(index, prim.iota) and sizes.provably_le(index.numel, x.shape[dim])):
                 bounds[index.ssa, x.shape[dim]] = None
     buffers = {value: place for value, place in work.stored.items() if isinstance(place, Buffer)}
     for index, _ in bounds:
@@ -101,18 +99,13 @@ def _columns_last(statements: Sequence[Statement], stored: Stored) -> list[State
     )
 
 
-def _arguments(value: Any, *operators: Operator) -> Sequence[Any] | None:
-    op = producer(value)
-    return op.arguments if op is not None and op.operator in operators else None
-
-
 def _deviating(statement: Statement) -> Value | None:
     """The `x` of a statement that is `sum((x - sum(x) / count) ** 2)`."""
-    factors = _arguments(Value(statement.value), prim.mul)
-    terms = factors and factors[0] == factors[1] and _arguments(factors[0], prim.sub)
-    spread = terms and _arguments(terms[1], prim.broadcast)
-    fraction = spread and _arguments(spread[0], prim.div)
-    total = fraction and _arguments(fraction[0], prim.sum)
+    factors = made_by(Value(statement.value), prim.mul)
+    terms = factors and factors[0] == factors[1] and made_by(factors[0], prim.sub)
+    spread = terms and made_by(terms[1], prim.broadcast)
+    fraction = spread and made_by(spread[0], prim.div)
+    total = fraction and made_by(fraction[0], prim.sum)
     if statement.reduction != "sum" or not (terms and fraction and total):
         return None
     x, dims = total

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from fulgurite.ir import layouts, sizes
+from fulgurite.ir import layouts
 from fulgurite.ir.layouts import Order, Strides
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Shape, Size
@@ -29,8 +29,3 @@ class View:
         """`dims` has each dimension's size and stride."""
         shape, strides = (tuple(dim[index] for dim in dims) for index in range(2))
         return View(buffer, shape, strides, start, layouts.order_of(shape, strides, shape_env))
-
-
-def span_of(shape: Shape, strides: Strides) -> Size:
-    """From the first element to the last."""
-    return sizes.normalize(sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))

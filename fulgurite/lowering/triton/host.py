@@ -1,13 +1,14 @@
 """Writes the Python function that allocates a kernel's buffers and launches its programs."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir import sizes
+from fulgurite.lowering.launchers import define_launcher
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope
 from fulgurite.lowering.triton import script
 from fulgurite.lowering.triton.device import DeviceKernel
@@ -23,7 +24,7 @@ class Host:
         device, planned = kernel.device, plan(kernel, wide=wide)
         loaded = script.load(planned)
         self.kernels = [DeviceKernel(planned, x, loaded, device) for x in planned.launches]
-        scope = sizes.NAMESPACE | {
+        scope = {
             "torch": torch,
             "device": device,
             "min": min,
@@ -31,9 +32,7 @@ class Host:
             "widened": lambda *arguments: self._wide(*arguments[:-1], outs=arguments[-1]),
             **{x.name: built for x, built in zip(planned.launches, self.kernels, strict=True)},
         }
-        text = "\n    ".join(_lines(planned, device))
-        exec(compile(text, f"<fulgurite {planned.name}>", "exec"), scope)
-        self._run: Callable[..., Sequence[torch.Tensor]] = scope["run"]
+        self._run = _launcher(planned, device, scope)
 
     def __call__(
         self, symbols: Mapping[str, Any], *operands: Any, outs: Any = None
@@ -52,28 +51,32 @@ def _argument(parameter: Parameter) -> str:
     return passed.name if isinstance(passed, ScalarOperand) else sizes.format_size(passed)
 
 
-def _lines(plan: Plan, device: torch.device) -> Iterator[str]:
+def _launcher(plan: Plan, device: torch.device, scope: Mapping[str, Any]) -> Any:
     layouts = {x: (x.shape, x.strides) for x in plan.lengths if x.scope is not Scope.OPERAND}
-    operands = [x for x in plan.passed if x not in layouts]
     results = [x for x in layouts if x.scope is Scope.RESULT]
+    parameters = [*(x.name for x in plan.passed if x not in layouts), "outs"]
+    arguments = ", ".join(("symbols", *parameters))
+
+    def lines() -> Iterator[str]:
+        if device.index is not None:
+            # Triton launches on the current device.
+            yield f"if torch.cuda.current_device() != {device.index}:"
+            yield f"    with torch.cuda.device({device.index}): return run({arguments})"
+        for bound in plan.bounds:
+            yield f"if {sizes.format_size(bound)} >= {NARROW_LIMIT}: return widened({arguments})"
+        for buffer, layout in layouts.items():
+            extents = ", ".join(map(sizes.python_source, layout))
+            made = f"torch.empty_strided({extents}, dtype={buffer.dtype}, device=device)"
+            given = f"outs[{results.index(buffer)}] if outs else " if buffer in results else ""
+            yield f"{buffer.name} = {given}{made}"
+        for launch in plan.launches:
+            passed = ", ".join(map(_argument, launch.parameters))
+            call = f"{launch.name}(symbols, programs, {passed})"
+            yield f"if programs := {sizes.format_size(launch.programs)}: {call}"
+        yield f"return [{', '.join(result.name for result in results)}]"
+
     launched = [
-        [x.programs, *(parameter.passed for parameter in x.parameters)] for x in plan.launches
+        [launch.programs, *(x.passed for x in launch.parameters)] for launch in plan.launches
     ]
-    arguments = ", ".join(("symbols", *(operand.name for operand in operands), "outs"))
-    yield f"def run({arguments}):"
-    if device.index is not None:
-        # Triton launches on the current device.
-        yield f"if torch.cuda.current_device() != {device.index}:"
-        yield f"    with torch.cuda.device({device.index}): return run({arguments})"
-    for name in sorted(sizes.symbols_in([launched, plan.bounds, list(layouts.values())])):
-        yield f"{name} = symbols[{name!r}]"
-    for bound in plan.bounds:
-        yield f"if {sizes.format_size(bound)} >= {NARROW_LIMIT}: return widened({arguments})"
-    for buffer, layout in layouts.items():
-        made = f"{', '.join(map(sizes.python_source, layout))}, dtype={buffer.dtype}, device=device"
-        given = f"outs[{results.index(buffer)}] if outs else " if buffer in results else ""
-        yield f"{buffer.name} = {given}torch.empty_strided({made})"
-    for launch in plan.launches:
-        call = f"{launch.name}(symbols, programs, {', '.join(map(_argument, launch.parameters))})"
-        yield f"if programs := {sizes.format_size(launch.programs)}: {call}"
-    yield f"return [{', '.join(result.name for result in results)}]"
+    symbols = sizes.symbols_in([launched, plan.bounds, list(layouts.values())])
+    return define_launcher(plan.name, parameters, symbols, lines(), scope)

@@ -24,8 +24,8 @@ from fulgurite.runtime import pool
 class Reuse(ModulePass):
     """Let each kernel write its results over operands that nothing reads afterwards.
 
-    `bufferize` carries that out. It happens only if no one else holds that memory, such as a
-    retained graph. An argument that is updated, as by an optimizer, is written in place.
+    This only marks the operands, and `bufferize` gives the buffers. An operand is spared if a
+    retained graph or a hook still holds it. An updated argument is written in place.
     """
 
     name = "reuse"

@@ -11,6 +11,7 @@ from xdsl.ir import Block, Region
 
 from fulgurite import targets
 from fulgurite.dialects import fusion, prim
+from fulgurite.dialects.fusion.outlining import outline_kernels
 from fulgurite.dialects.nvfuser import DATA_TYPES
 from fulgurite.dialects.prim.base import BITS, COMPUTED, FLOATS, NUMBERS
 from fulgurite.ir import functions, layouts, sizes
@@ -81,7 +82,7 @@ class PrimCase:
         region.attributes[fusion.TARGET] = StringAttr(target.name)
         outer.add_ops([region, ReturnOp(*region.results)])
         functions.add_function(module, "main", outer)
-        fusion.outline(module)
+        outline_kernels(module)
         (kernel,) = fusion.kernels(module)
         return targets.run_passes(kernel, target.passes)
 

@@ -60,7 +60,7 @@ def _terms(out: TensorType, a: Operand, b: Operand) -> tuple[Any, Any]:
 
 
 def _factors(out: TensorType, a: Operand, b: Operand) -> tuple[Any, Any]:
-    """The CPU's product and quotient do not round a second operand that has one element."""
+    """The CPU's `mul` and `div` do not round a second operand that has one element."""
     if out.device.type == "cpu" and isinstance(b, Value) and b.is_tensor and b.numel == 1:
         return promote(a, out.dtype), _unrounded(b, out.dtype)
     return _device_pair(out, a, b)
