@@ -51,6 +51,22 @@ def test_page_runs(page, tmp_path, monkeypatch, capsys):
                 assert_shows(shown, run_line(command))
 
 
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    dead = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tools/*/*.md")):
+        text = BLOCK.sub("", page.read_text())
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                dead.append((page.name, path, anchor))
+    assert not dead
+
+
 def test_reference_is_current():
     """In a process of its own, since other tests define ops."""
     check = "import make_reference as m; assert m.PATH.read_text('utf-8') == m.reference()"

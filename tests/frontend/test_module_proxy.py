@@ -1,4 +1,4 @@
-"""The Program of a module passes for that module."""
+"""The Program of a module behaves like that module."""
 
 import copy
 import functools
