@@ -102,12 +102,9 @@ def _apply_ours(step: ModulePass, context: TorchContext, module: ModuleOp) -> No
     """It must not fold or merge an op that has a user's rule, as if that were PyTorch's."""
     if not isinstance(step, _LOCAL) and (op := functions.foreign_op(module)):
         raise PassFailed(f"{op.name} is of an unknown dialect; rewrite it first", location_of(op))
-    if isinstance(step, passes.Autodiff):
-        kept = set()
-    else:
-        kept = {op for op in functions.bodies(module) if isinstance(op.operator, gradients.Tied)}
     rules = gradients.rules_of_the_process()
     require_whole(module, [rule.operator for rule in rules if not rule.keeps_values])
     gradients.tie(module, rules)
     step.apply(context, module)
-    gradients.untie(module, kept)
+    # After `autodiff` no rule has anything left to do, not even that of an earlier pass.
+    gradients.untie(module, None if isinstance(step, passes.Autodiff) else rules)

@@ -9,7 +9,7 @@ import torch
 from fulgurite import torch_internals as internals
 from fulgurite.runtime.functions import Function
 from fulgurite.runtime.replay import Replay
-from fulgurite.runtime.snapshots import Snapshots
+from fulgurite.runtime.snapshots import Snapshots, Source
 from fulgurite.runtime.staged_backward import StagedBackward
 from fulgurite.runtime.tape import Tape
 from fulgurite.torch_internals.modes import caller_hooks_saved_tensors
@@ -48,9 +48,7 @@ class Attach:
     # Positions among the saved values.
     scalars: Sequence[int]
     # Positions among the saved tensors.
-    snapshots: Sequence[int]
-    # Those among them that are of an argument, whose address the caller may know.
-    snapshots_of_arguments: Sequence[int]
+    snapshots: Mapping[int, Source]
     # ATen may keep these on the host whatever their type says, as it does attention's seed.
     rank_zero: Sequence[int]
     saved_dtypes: Sequence[torch.dtype]
@@ -76,7 +74,7 @@ class Attach:
         tensors = [operands[index] for index in self.tensors]
         if self.snapshots:
             ours = (*operands, *(ctx.tape.arguments if ctx.tape else ()))
-            ctx.snapshots = Snapshots(tensors, self.snapshots, self.snapshots_of_arguments, ours)
+            ctx.snapshots = Snapshots(tensors, self.snapshots, ours)
         if tensors or self.own_results:
             # Saving a result is the only way to get a tensor with its history in backward.
             ctx.save_for_backward(*tensors, *(results[index] for index in self.own_results))
@@ -166,7 +164,8 @@ class Compiled(internals.FreeingFunction):
         grads[:] = [grad if grad is None else _resolved(grad) for grad in grads]
         needs_replay = torch.is_grad_enabled() or not _are_plain(grads)
         # A dispatch mode, such as a counter of flops, sees nothing of a kernel.
-        if needs_replay or internals.dispatch_modes_active():
+        is_repeatable = node.replay is not None and not node.replay.has_custom_op
+        if needs_replay or (is_repeatable and internals.dispatch_modes_active()):
             gradients = node.replayed(ctx, tape, arguments, results, grads)
             if not isinstance(gradients, str):
                 if isinstance(node.backward, StagedBackward):

@@ -11,8 +11,11 @@ from fulgurite.runtime import links
 from fulgurite.runtime.functions import Function
 from fulgurite.runtime.tape import Tape
 
-# The fraction of a mask or of indices that may differ between two runs, as atomic sums make them.
-_MAX_FLIPS = 1e-3
+# Where two runs may differ, as by atomic sums or another algorithm of cuDNN: the fraction of a mask
+# or of indices that may flip, and a float's error beside its own and the mean magnitude.
+_MAX_FLIPS, _MAX_ERROR, _MAX_HALF_ERROR = 1e-3, 4e-3, 3e-2
+# Hooks on saved tensors may compress them to eight bits.
+_MAX_HOOKED_ERROR = 1 / 8
 
 
 @attrs.frozen
@@ -27,6 +30,10 @@ class Replay:
     is_outdated: bool
     # Compiled, from the tape's arguments. Returns the saved values, or None for one that may vary.
     saved_again: Callable[[], Function]
+    # Whether that gives the same bits at every run.
+    is_deterministic: bool
+    # A dispatch mode is not reason enough to repeat a custom op, which may have effects.
+    has_custom_op: bool
     # Why forward cannot run again, if it cannot.
     unsupported: str | None
     # For each input, its position among the tape's arguments, if it is one.
@@ -47,9 +54,8 @@ class Replay:
             return "one of its inputs has been modified by an inplace operation"
         with tape.replaying(), torch.no_grad():
             again = self.saved_again()(tape.symbols, list(tape.arguments))
-            if all(
-                new is None or _is_close(old, new) for old, new in zip(saved, again, strict=True)
-            ):
+            pairs = ((old, new) for old, new in zip(saved, again, strict=True) if new is not None)
+            if all(self._agree(old, new, tape.was_hooked) for old, new in pairs):
                 return None
         return "one of its inputs has been modified since, as through .data or by a fused optimizer"
 
@@ -69,14 +75,19 @@ class Replay:
             if own_results:
                 inputs = _Junction.apply(diverted, len(inputs), *inputs, *own_results)
             values = self.primal()(tape.symbols, [*tape.arguments, *inputs])
-        pairs = [(y, grad) for y, grad in zip(values, cotangents, strict=False) if grad is not None]
-        outputs, given = zip(*pairs, strict=True)
-        gradients = torch.autograd.grad(
-            outputs, values[count:], given, create_graph=create_graph, allow_unused=True
+        # The caller may have frozen an input since forward.
+        wanted = [x for x in values[count:] if x.requires_grad]
+        pairs = zip(values, cotangents, strict=False)
+        seeds = [(y, grad) for y, grad in pairs if grad is not None and y.requires_grad]
+        if not wanted or not seeds:
+            return [None] * len(inputs)
+        outputs, given = zip(*seeds, strict=True)
+        found = torch.autograd.grad(
+            outputs, wanted, given, create_graph=create_graph, allow_unused=True
         )
         for index, position in enumerate(self.own_results):
             _divert(values[position], diverted, index)
-        return gradients
+        return list(map(dict(zip(wanted, found, strict=True)).get, values[count:]))
 
     def with_history(
         self,
@@ -100,16 +111,17 @@ class Replay:
             next(others) if index is None else tape.arguments[index] for index in self.arguments
         ]
 
-
-def _is_close(old: Tensor, new: Tensor) -> bool:
-    if old.is_meta or old.is_set_to(new) or torch.equal(old, new):
-        return True
-    if not (old.is_floating_point() or old.is_complex()):
-        return bool((old != new).sum() <= _MAX_FLIPS * old.numel())
-    tolerance = min(64 * torch.finfo(old.dtype).eps, 0.03)
-    wide = torch.promote_types(old.dtype, torch.float32)
-    old, new = (x.to(wide).nan_to_num(0, 0, 0) for x in (old, new))
-    return bool((old - new).abs().sum() <= tolerance * old.abs().sum())
+    def _agree(self, old: Tensor, new: Tensor, was_hooked: bool) -> bool:
+        if old.is_meta or old.is_set_to(new) or torch.equal(old, new):
+            return True
+        is_exact = self.is_deterministic and not was_hooked
+        if not (old.is_floating_point() or old.is_complex()):
+            return not is_exact and bool((old != new).sum() <= _MAX_FLIPS * old.numel())
+        error = _MAX_HALF_ERROR if old.itemsize < 4 else _MAX_ERROR
+        error = 0 if is_exact else _MAX_HOOKED_ERROR if was_hooked else error
+        old, new = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (old, new))
+        typical = old.abs().nan_to_num(0, 0).mean().item()
+        return torch.allclose(new, old, error, error * typical, equal_nan=True)
 
 
 def _divert(result: Tensor, diverted: dict[int, Tensor], index: int) -> None:

@@ -5,12 +5,14 @@ noticed afterwards. A small tensor is copied at once, and a large one only when 
 """
 
 import contextlib
+import enum
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, distributed, nn
 
 from fulgurite import torch_internals as internals
 from fulgurite.runtime.memory import copy_as
@@ -20,24 +22,34 @@ from fulgurite.torch_internals.modes import caller_hooks_saved_tensors
 # Below this, a copy costs less than the one that a later `data_ptr()` might set off.
 _MIN_LAZY_BYTES = 1 << 16
 
+Users = dict[UntypedStorage, list[Tensor]]
+
+
+class Source(enum.Enum):
+    """What a snapshot is of. At a write, a tensor whose copy was put off gets new memory."""
+
+    # No one knows its address yet.
+    RESULT = enum.auto()
+    ARGUMENT = enum.auto()
+    # Under a budget, which copies of the weights would defeat.
+    MOVABLE_ARGUMENT = enum.auto()
+
 
 class Snapshots:
     """Those of one autograd node."""
 
     def __init__(
-        self,
-        tensors: list[Tensor],
-        positions: Iterable[int],
-        of_arguments: Collection[int],
-        ours: Sequence[Any],
+        self, tensors: list[Tensor], sources: Mapping[int, Source], ours: Sequence[Any]
     ) -> None:
         """Replaces those of `tensors`, which the node then saves. `ours` are the call's values."""
+        is_large = (index for index in sources if _is_worth_deferring(tensors[index]))
+        users = functools.cache(lambda: _by_storage(ours))
+        deferred = {index for index in is_large if _may_move(tensors[index], sources[index], users)}
         self._clones: dict[int, tuple[Tensor, Tensor]] = {}
         batches: defaultdict[Any, list[int]] = defaultdict(list)
-        for index in positions:
+        for index in sources:
             x = tensors[index]
-            may_defer = _is_worth_deferring(x) and (index not in of_arguments or _may_move(x, ours))
-            if may_defer and (clone := lazy_clone(x)) is not None:
+            if index in deferred and (clone := lazy_clone(x)) is not None:
                 if caller_hooks_saved_tensors():  # They are there to let go of the memory.
                     tensors[index] = clone
                 else:
@@ -48,10 +60,10 @@ class Snapshots:
             else:
                 batches[x.dtype, x.device].append(index)
         for batch in batches.values():
-            sources = [tensors[index] for index in batch]
+            originals = [tensors[index] for index in batch]
             for index in batch:
                 tensors[index] = torch.empty_like(tensors[index])
-            internals.copy_each([tensors[index] for index in batch], sources)
+            internals.copy_each([tensors[index] for index in batch], originals)
 
     def restore(self, tensors: list[Tensor], *, is_last_time: bool) -> None:
         """A kernel's `data_ptr()` would copy shared memory, so a needless clone goes first."""
@@ -80,15 +92,29 @@ def _is_worth_deferring(x: Tensor) -> bool:
     )
 
 
-def _may_move(x: Tensor, ours: Sequence[Any]) -> bool:
-    """Whether no one can have kept the address of an argument: a write gives it new memory.
+def _may_move(x: Tensor, source: Source, users: Callable[[], Users]) -> bool:
+    """Whether no one else can be found to have the address of `x`.
 
     A weight's address is kept in many ways. DLPack, NumPy and CuPy take a tensor that requires grad
     only through `detach()`, which then shows as another user of the storage.
     """
+    if source is Source.RESULT:
+        return True
     base = x if (viewed := internals.view_base(x)) is None else viewed
-    if isinstance(base, nn.Parameter) or not base.requires_grad:
+    is_weight = isinstance(base, nn.Parameter)
+    if source is Source.ARGUMENT and (is_weight or not base.requires_grad):
         return False
-    sharers = [y for y in ours if isinstance(y, Tensor) and internals.shares_storage(x, y)]
-    bases = [viewed for y in sharers if (viewed := internals.view_base(y)) is not None]
-    return internals.is_held_only_by([x, *sharers, *bases])
+    # Sharded training frees a weight by resizing its storage.
+    may_be_resized = is_weight and distributed.is_available() and distributed.is_initialized()
+    if may_be_resized and not survives_resizing():
+        return False
+    return internals.is_held_only_by(users()[x.untyped_storage()])
+
+
+def _by_storage(values: Sequence[Any]) -> Users:
+    users: Users = defaultdict(list)
+    for x in values:
+        if isinstance(x, Tensor):
+            base = internals.view_base(x)
+            users[x.untyped_storage()] += [x] if base is None else [x, base]
+    return users

@@ -52,6 +52,21 @@ def belongs_to_a_transform(function: object) -> bool:
 
 
 @contextmanager
+def outside_of_transforms() -> Iterator[None]:
+    """Leave `torch.func`'s transforms, and the older `vmap` by which gradients are batched."""
+    functorch, layers = torch._C._functorch, []  # pyright: ignore
+    keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))  # pyright: ignore
+    try:
+        while functorch.peek_interpreter_stack() is not None:
+            layers.append(functorch.pop_dynamic_layer_stack())
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            yield
+    finally:
+        for layer in reversed(layers):
+            functorch.push_dynamic_layer_stack(layer)
+
+
+@contextmanager
 def autograd_available() -> Iterator[None]:
     """Let autograd record, whatever mode the caller is in."""
     with torch.inference_mode(False), torch.enable_grad(), without_autocast():

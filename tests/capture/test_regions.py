@@ -1,5 +1,7 @@
 """Checkpoints become regions, and nested compile regions become calls."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,3 +81,27 @@ def test_a_pass_sees_into_a_checkpoint_and_what_it_emits_is_recomputed():
     fast = program.run_passes([use_cosine, "default"])
     torch.testing.assert_close(fast(x), (x @ x).cos())
     assert fast.explain().saved_bytes == 0
+
+
+@pytest.mark.parametrize(
+    "inside", [lambda f: partial(checkpoint, f, use_reentrant=False), nested_compile_region]
+)
+def test_gradient_rule_of_a_pipeline_holds_inside(inside):
+    @fulgurite.gradient(aten("sin"), scope="pipeline")
+    def steep(grad, out, x):
+        return grad * 7
+
+    function, x = inside(lambda x: x.sin()), torch.ones(3, requires_grad=True)
+    y = fulgurite.lower(lambda x: function(x)).run_passes([steep, "default"])(x)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [7] * 3
+
+
+@parity
+def test_graph_break_inside_a_region_leaves_the_rest_compiled(compile, device):
+    @nested_compile_region
+    def layer(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    return compile(lambda x: layer(x.exp()).tanh())(leaf(4, device=device))

@@ -30,6 +30,6 @@ def test_types_that_would_share_an_alias_stay_apart():
 
 @pytest.mark.parametrize("version", ['"0.9"', "2"])
 def test_an_unknown_version_is_refused_before_its_ops_are_read(version):
-    text = f"builtin.module attributes {{torch.version = {version}}} {{ later.op() }}"
+    text = f"  builtin.module attributes {{ torch.version = {version}}} {{ later.op() }}"
     with pytest.raises(fulgurite.InvalidIR, match="if a later release wrote the file, upgrade"):
         parse_module(text)

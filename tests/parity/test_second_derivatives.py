@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from parity.harness import leaf, parity
 
 import fulgurite
@@ -48,3 +49,36 @@ def test_history_of_an_output_holds_none_of_its_memory():
     storage = weakref.ref(hidden.untyped_storage())
     del hidden
     assert storage() is None and total.grad_fn is not None
+
+
+@parity
+@pytest.mark.parametrize("function", [lambda x: (2 * x).tanh(), lambda x: F.dropout(x.sin(), 1e-9)])
+def test_batched_gradients(compile, device, function):
+    x, rows = leaf(4, device=device), torch.eye(4, device=device)
+    y = compile(function)(x)
+    by_func = torch.func.vmap(lambda row: torch.autograd.grad(y, x, row, retain_graph=True))(rows)
+    return by_func, torch.autograd.grad(y, x, rows, is_grads_batched=True)
+
+
+@parity
+def test_weight_is_frozen_after_forward(compile, device):
+    x, w = leaf(3, device=device), leaf(3, device=device)
+    loss = compile(lambda x, w: (x * w).sin().sum())(x, w)
+    w.requires_grad_(False)
+    return torch.autograd.grad(loss, x, create_graph=True)
+
+
+@parity
+def test_indices_that_no_gradient_reads_are_refilled(compile, device):
+    x, indices = leaf(4, device=device), torch.tensor([1, 2], device=device)
+    y, picked = compile(lambda x, i: (x.sin(), x.detach()[i]))(x, indices)
+    indices.fill_(99)
+    return picked, torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def test_hooks_that_compress_saved_tensors_are_not_taken_for_a_write():
+    x = leaf(64, device="cpu")
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
+        y = fulgurite.lower(lambda x: (x * 2).cumsum(0).sin()).run_passes("default")(x)
+    expected = torch.autograd.grad((x * 2).cumsum(0).sin().sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x, create_graph=True), expected)

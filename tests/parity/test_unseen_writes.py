@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from parity.harness import leaf, parity, raised
+from passes.stepping import memory_over_time
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -132,6 +133,52 @@ def test_create_graph_refuses_after_a_bias_is_changed(function):
     bias.data.normal_(0, 4)
     with pytest.raises(RuntimeError, match=r"has been modified since, as through \.data"):
         torch.autograd.grad(loss, x, create_graph=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_create_graph_notices_a_small_change_of_one_element(dtype):
+    x, bias = leaf(1 << 16, device="cpu", dtype=dtype), torch.zeros(1 << 16, dtype=dtype)
+    y = fulgurite.lower(lambda x, bias: (x + bias).sin()).run_passes("default")(x, bias)
+    bias.data[0] += 0.05
+    with pytest.raises(RuntimeError, match="has been modified since"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def test_budget_copies_no_weight_until_it_is_written_to():
+    model, x = nn.Sequential(nn.Linear(256, 256, False), nn.Tanh()), leaf(8, 256, device="cpu")
+    weight, loss = model[0].weight, lambda x: model(x).sin().sum()
+    expected = torch.autograd.grad(loss(x), weight)
+    program = fulgurite.lower(loss, (x,)).run_passes("default{budget=0}")
+    assert max(memory_over_time(lambda: program(x))) < weight.nbytes / 2
+    total = program(x)
+    weight.data.zero_()
+    torch.testing.assert_close(torch.autograd.grad(total, weight), expected)
+
+
+def test_tied_embedding_is_not_copied_for_backward():
+    def loss(table, ids):
+        return F.linear(F.embedding(ids, table).tanh(), table).sum()
+
+    program = fulgurite.lower(loss, (leaf(512, 64, device="cpu"), torch.arange(4)))
+    assert "torch.snapshot" not in str(program.run_passes("default"))
+
+
+def test_custom_op_is_not_repeated_for_a_dispatch_mode():
+    calls = []
+
+    @torch.library.custom_op("unseen::noted", mutates_args=())
+    def noted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x)
+        return x.clone()
+
+    noted.register_fake(torch.empty_like)
+    y = fulgurite.lower(lambda x: x * noted(x.detach())).run_passes("default")(
+        leaf(2, device="cpu")
+    )
+    calls.clear()
+    with FlopCounterMode(display=False):
+        y.sum().backward()
+    assert not calls
 
 
 def test_input_can_be_resized_after_a_forward_without_backward():

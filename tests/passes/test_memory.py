@@ -184,3 +184,9 @@ def test_pass_that_requires_bufferize_sees_the_buffers():
 
     fulgurite.lower(lambda x: x.sin(), (torch.ones(4),)).run_passes(["default", count_buffers])
     assert len(seen) == 1
+
+
+def test_large_literal_is_never_overwritten():
+    values = [0.5] * (1 << 14)
+    program, x = compile(lambda x: torch.tensor(values) * x), torch.randn(1 << 14)
+    assert all(torch.equal(program(x), x / 2) for _ in range(2))

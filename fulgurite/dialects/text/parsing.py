@@ -73,7 +73,8 @@ class TorchContext(Context):
     def get_optional_op(
         self, name: str, *, dialect_stack: Sequence[str] = ()
     ) -> type[Operation] | None:
-        if (operator := find(name)) is not None:
+        is_retired = name == versions.RETIRED_FMA.name
+        if (operator := versions.RETIRED_FMA if is_retired else find(name)) is not None:
             return operator.op_class
         return super().get_optional_op(name, dialect_stack=dialect_stack)
 

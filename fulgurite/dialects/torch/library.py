@@ -33,6 +33,8 @@ class Fact(enum.Flag):
     HOST_SEED = enum.auto()
     # A matmul whose first operand is added to the result.
     ADDS = enum.auto()
+    # Even on the CPU, its threads may add to one element in any order.
+    ATOMIC = enum.auto()
 
 
 def _joined(*parts: str) -> list[str]:
@@ -78,6 +80,7 @@ _ROWS: dict[Fact, list[str]] = {
         *_joined("new_", "zeros|ones|full"),
     ],
     Fact.ONLY_SHAPES: _joined("rand_like|randn_like|randint_like|new_empty|new_empty_strided"),
+    Fact.ATOMIC: _joined("index_put|_index_put_impl|_unsafe_index_put|put", "|_"),
     Fact.DIVIDES: _joined("div|floor_divide|fmod|remainder"),
 }
 _BY_NAME = {name: facts for facts, names in _ROWS.items() for name in names}

@@ -20,9 +20,12 @@ def pin(x: Value) -> TensorType:
     return _same_type(x)
 
 
-@operator("torch.snapshot", lambda x: x, is_view=True)
-def snapshot(x: Value) -> TensorType:
-    """Saved for backward, it keeps its value whatever the caller writes to the memory of `x`."""
+@operator("torch.snapshot", lambda x, movable: x, is_view=True)
+def snapshot(x: Value, movable: bool = False) -> TensorType:
+    """Saved for backward, it keeps its value whatever the caller writes to the memory of `x`.
+
+    If `movable`, even a weight is copied only at a write, which then gives the weight new memory.
+    """
     return _same_type(x)
 
 

@@ -13,16 +13,19 @@ from fulgurite.analysis.aliasing import in_callee, memory_of
 from fulgurite.dialects import mem
 from fulgurite.dialects.torch import autograd, boundary, collectives
 from fulgurite.dialects.torch.aten import Aten
+from fulgurite.dialects.torch.library import Fact, facts_of, is_custom
 from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.dialects.torch.saving import is_snapshot
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.op import Op, producer
+from fulgurite.ir.types import can_have_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.reference import node_function
 from fulgurite.passes.memory.bufferize import insert_frees
 from fulgurite.runtime.functions import Function
 from fulgurite.runtime.nodes import Attach, TensorSpec
 from fulgurite.runtime.replay import Replay
+from fulgurite.runtime.snapshots import Source
 from fulgurite.runtime.staged_backward import Stage, StagedBackward
 from fulgurite.runtime.tape import Tape
 
@@ -34,8 +37,7 @@ def link_attach(op: Op, backward: Function | StagedBackward, replay: Replay | No
     first_input = sum(output is not None for output in outputs)
     first_saved = first_input + len(inputs)
     tensors = [x for x in saved if x.is_tensor]
-    sources = enumerate(in_callee(x.ssa) for x in tensors)
-    snapshots = {index: functions.storage_root(x) for index, x in sources if is_snapshot(x)}
+    sources = list(map(in_callee, (x.ssa for x in tensors)))
     return Attach(
         backward=backward,
         results=[TensorSpec(y.dtype, y.device, sizes.evaluator(y.shape)) for y in op.values],
@@ -47,13 +49,19 @@ def link_attach(op: Op, backward: Function | StagedBackward, replay: Replay | No
         first_saved=first_saved,
         tensors=[index for index, x in enumerate(saved, first_saved) if x.is_tensor],
         scalars=[index for index, x in enumerate(saved) if not x.is_tensor],
-        snapshots=list(snapshots),
-        snapshots_of_arguments=[index for index, root in snapshots.items() if not producer(root)],
+        snapshots={index: _source_of(x) for index, x in enumerate(sources) if is_snapshot(x)},
         rank_zero=[index for index, x in enumerate(tensors) if not x.shape],
         saved_dtypes=[x.dtype for x in tensors],
         saved_devices=[x.device for x in tensors],
         saved_shapes=sizes.evaluator([x.shape for x in tensors]),
     )
+
+
+def _source_of(snapshot: SSAValue) -> Source:
+    if producer(functions.storage_root(snapshot)):
+        return Source.RESULT
+    op = producer(snapshot)
+    return Source.MOVABLE_ARGUMENT if op and op.argument("movable") else Source.ARGUMENT
 
 
 def link_stages(op: Op, backward: FuncOp, function: Any) -> Function | StagedBackward:
@@ -75,9 +83,12 @@ def link_tape(op: Op, written: Collection[SSAValue], module: ModuleOp) -> Callab
     tensors = [x for x in reference.args if Value(x).is_tensor]
     read = [x.index for x in tensors if x.first_use is not None]
     unread = [x.index for x in tensors if x.first_use is None]
-    overwritten = {index for index in read if op.operands[index] in written}
+    copied = {index for index in read if op.operands[index] in written}
+    # Forward runs again whole, and could fail on indices that the caller has refilled.
+    kept = (index for index in unread if op.operands[index] not in written)
+    copied |= {index for index in kept if not can_have_grad(Value(op.operands[index]).dtype)}
     devices = generator_devices(functions.body(reference))
-    return lambda *operands: [Tape(read, unread, overwritten, devices, *operands)]
+    return lambda *operands: [Tape(read, unread, copied, devices, *operands)]
 
 
 def link_replay(
@@ -95,11 +106,18 @@ def link_replay(
         vjp=vjp and functools.cache(lambda: write(_with_frees(_copy_of(vjp, module)))),
         is_outdated=tape.argument("outdated"),
         saved_again=functools.cache(lambda: _saved_again(op, tape, module, write)),
+        is_deterministic=all(map(_is_deterministic, ops)),
+        has_custom_op=any(map(is_custom, ops)),
         unsupported=unsupported if communicates else None,
         arguments=[positions.get(_before_writes(x.ssa)) for x in op.argument("inputs")],
         own_results=op.argument("own_results"),
         on_use=on_use,
     )
+
+
+def _is_deterministic(op: Op) -> bool:
+    on_cpu = all(y.device.type == "cpu" for y in op.values if y.is_tensor)
+    return on_cpu and not is_custom(op) and Fact.ATOMIC not in facts_of(op.operator)
 
 
 def _copy_of(func: FuncOp, module: ModuleOp) -> FuncOp:

@@ -31,10 +31,10 @@ def apply_to_both(apply: Callable[[ModuleOp], None], module: ModuleOp) -> None:
     if not _nodes(module):
         return apply(module)
     before = module.clone()
-    apply(module)
+    touched = _names_touched(apply, module)
     if format_module(module) == format_module(before):
         return
-    mirror = _mirror(before, apply)
+    mirror = _mirror(before, apply, touched)
     is_mirrored = isinstance(mirror, ModuleOp) and len(_nodes(module)) == len(_nodes(before))
     for index, node in enumerate(_nodes(module)):
         name = None
@@ -52,14 +52,31 @@ def apply_to_both(apply: Callable[[ModuleOp], None], module: ModuleOp) -> None:
     erase_unused_functions(module)
 
 
-def _mirror(module: ModuleOp, apply: Callable[[ModuleOp], None]) -> ModuleOp | str:
+def _names_touched(apply: Callable[[ModuleOp], None], module: ModuleOp) -> set[str]:
+    """Apply the pass, and name the ops that it has erased, changed or put something in place of."""
+    ops = [op for func in functions.functions(module) for op in functions.walk(func.body.block)]
+    states = {op: (tuple(op.operands), dict(op.properties)) for op in ops}
+    apply(module)
+    touched: set[str] = set()
+    for op, (operands, properties) in states.items():
+        if op.parent is None or op.properties != properties:
+            touched.add(op.name)
+        else:
+            touched |= {getattr(x.owner, "name", "") for x in operands if x not in op.operands}
+    return touched
+
+
+def _mirror(
+    module: ModuleOp, apply: Callable[[ModuleOp], None], touched: set[str]
+) -> ModuleOp | str:
     """A module with a rewritten joint function for each node, or why there can be none."""
     try:
         joints = [_joint_of(node, module) for node in _nodes(module)]
     except (Diagnostic, Unsupported) as error:
         return str(error)
-    if unseen := _names_behind_gradients(module) - _names_in(joints):
-        return f"put the pass directly after autodiff, before {min(unseen)} appears"
+    compiled, mirrored = _names_behind_gradients(module), _names_in(joints)
+    if unseen := touched & (compiled - mirrored):
+        return f"it changes {min(unseen)}, which arises in decompose or has no derivative"
     for index, joint in enumerate(joints):
         joint.detach()
         joint.sym_name = StringAttr(f"node{index}")
@@ -67,11 +84,14 @@ def _mirror(module: ModuleOp, apply: Callable[[ModuleOp], None]) -> ModuleOp | s
     mirror = ModuleOp(joints, dict(module.attributes))
     text = format_module(mirror)
     try:
-        apply(mirror)
+        extra = _names_touched(apply, mirror) & (mirrored - compiled)
         verify(mirror, thorough=True)
     except Exception as error:  # noqa: BLE001  It may look for @backward, and raise anything.
         return f"the pass fails on a joint function with {type(error).__name__}: {error}"
-    return mirror if format_module(mirror) != text else "the pass changes no joint function"
+    if extra:
+        return f"it would also change {min(extra)}, which only second derivatives use"
+    is_missed = touched & compiled and format_module(mirror) == text
+    return "the pass changes no joint function" if is_missed else mirror
 
 
 def _joint_of(node: Op, module: ModuleOp) -> FuncOp:

@@ -1,4 +1,5 @@
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -8,11 +9,12 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite import targets
+from fulgurite.analysis.aliasing import memory_of
 from fulgurite.dialects import fusion, mem
-from fulgurite.dialects.torch import autograd, boundary, outlining
+from fulgurite.dialects.torch import autograd, boundary, outlining, scalars
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.contracts import Property
-from fulgurite.ir.op import Op
+from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import ScalarType
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.partition import Partitioned
@@ -45,21 +47,20 @@ def bufferize(module: ModuleOp) -> None:
     outlining.inline(module)
     if partitioned := Partitioned.of(module):
         snapshot_unshared(partitioned)
-    callers = {
-        autograd.callee(op, module): op
-        for op in functions.bodies(module)
-        if op.operator in (autograd.call, autograd.attach)
-    }
+    callers: defaultdict[FuncOp, list[Op]] = defaultdict(list)
+    for op in functions.bodies(module):
+        if op.operator in (autograd.call, autograd.attach):
+            callers[autograd.callee(op, module)].append(op)
     for func in functions.functions(module):
-        block, caller, updates = func.body.block, callers.get(func), set[SSAValue]()
+        block, updates = func.body.block, set[SSAValue]()
         if func.sym_name.data == "main":
             copies.copy_overwritten_arguments(func)
             updates = _update_in_place(func)
         copies.copy_shared_results(block)
-        if caller is not None and caller.operator is autograd.call:
+        if any(caller.operator is autograd.call for caller in callers[func]):
             copies.copy_unsaved_arguments(func)
-        elif caller is not None:
-            _hand_over_gradients(func, caller, module)
+        elif callers[func]:
+            _hand_over_gradients(func, callers[func], module)
         _give_buffers(func, updates)
         insert_frees(block)
     module.attributes[mem.BUFFERIZED] = UnitAttr()
@@ -90,10 +91,12 @@ def _update_in_place(main: FuncOp) -> set[SSAValue]:
     return updates
 
 
-def _hand_over_gradients(backward: FuncOp, node: Op, module: ModuleOp) -> None:
+def _hand_over_gradients(backward: FuncOp, nodes: Sequence[Op], module: ModuleOp) -> None:
     block, end = backward.body.block, functions.terminator(backward.body.block)
-    shared = copies.shared_returns(block, len(node.results))
-    stages = [] if RECORDINGS in backward.attributes else stages_of(node, module)
+    shared = copies.shared_returns(block, len(nodes[0].results))
+    # Stages depend on which weights a node has, and a CUDA graph is replayed whole.
+    is_whole = len(nodes) > 1 or RECORDINGS in backward.attributes
+    stages = [] if is_whole else stages_of(nodes[0], module)
     if len(stages) < 2:
         return copies.copy_returned(block, shared, end)
     for ops, positions in stages:
@@ -118,6 +121,8 @@ def _give_buffers(func: FuncOp, updates: Collection[SSAValue]) -> None:
         allowed = fusion.overwrites(op) or [None] * len(op.results)
         for y, strides, index in zip(op.results, layouts.result_strides(op), allowed, strict=True):
             x = None if index is None else op.operands[index]
+            if (owner := producer(x and memory_of(x))) and owner.operator is scalars.literal:
+                x = None  # Every call reads the same tensor.
             if x is not None and y in updates:
                 outs.append(mem.reuse.create([Value(x), strides], [y.type]))
             elif (

@@ -52,7 +52,14 @@ class Costs:
 
     def fuses(self, op: Op) -> bool:
         is_cheap = prim.kind_of(op) not in (None, prim.Kind.REDUCTION)
-        return is_cheap or _costs_nothing(op)
+        return (is_cheap and not self._looks_up_in_a_weight(op)) or _costs_nothing(op)
+
+    def _looks_up_in_a_weight(self, op: Op) -> bool:
+        """Repeating it would take a snapshot of a whole table, which is more than its result."""
+        if op.operator is not prim.gather:
+            return False
+        table, size = storage_root(op.operands[0]), self.shape_env.bytes_of
+        return self.is_saved_argument(table) and size(table.type) > size(op.results[0].type)
 
     def fuses_or_must(self, op: Op) -> bool:
         """Whether the op is free to recompute for its readers, or the user has asked for it."""

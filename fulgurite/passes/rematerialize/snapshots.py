@@ -18,7 +18,13 @@ from fulgurite.passes.rematerialize.costs import Costs
 
 
 def take_snapshots(
-    joint: Joint, backward: Block, repeated: Iterable[Op], saved: Collection[SSAValue], costs: Costs
+    joint: Joint,
+    backward: Block,
+    repeated: Iterable[Op],
+    saved: Collection[SSAValue],
+    costs: Costs,
+    *,
+    movable: bool,
 ) -> None:
     """`repeated` are the ops that `backward` runs where eager reads a saved result."""
     at_risk: dict[SSAValue, None] = {}
@@ -32,7 +38,7 @@ def take_snapshots(
     for value in filter(lambda x: not saving.is_snapshot(x), at_risk):
         uses = [use for use in value.uses if use.operation.parent is backward]
         with Builder.before(joint.end_of_forward):
-            snapshot = saving.snapshot(Value(value)).ssa
+            snapshot = saving.snapshot(Value(value), movable).ssa
         snapshot.name_hint = value.name_hint
         for use in uses:
             use.operation.operands[use.index] = snapshot

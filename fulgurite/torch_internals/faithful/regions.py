@@ -18,7 +18,7 @@ _numbers = itertools.count()
 
 
 def corrections() -> Iterator[Correction]:
-    yield around(type(build_invoke_subgraph_variable()), "_call_function", _trace_in_line)
+    yield around(type(build_invoke_subgraph_variable()), "call_function", _trace_in_line)
 
 
 def region_of(node: fx.Node) -> int | None:

@@ -38,6 +38,10 @@ def update(cache, state, position):
     return (state.mul_(0.5).sum() + cache.sum(),)
 
 
+def optimizer(weight, grad, denominator):
+    return (weight.addcdiv_(grad, denominator, value=-0.5).addcmul_(grad, grad, value=0.25) * 2,)
+
+
 def arguments(name):
     """The same at every call."""
     generator = torch.Generator().manual_seed(0)
@@ -58,5 +62,6 @@ def arguments(name):
             normal(4),
             normal(4).abs(),
         ),
+        "optimizer": lambda: (normal(4), normal(4), normal(4)),
         "update": lambda: (normal(4, 256), normal(128, 256), torch.tensor([2])),
     }[name]()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import silu
 
 import fulgurite
 from fulgurite import aten, prim
@@ -38,7 +39,7 @@ def test_after_decompose_it_holds_in_the_gradient_whose_derivative_raises():
     torch.testing.assert_close(slope, 2 * (2 * x).exp())
     with pytest.raises(RuntimeError, match="a pass changed its code after autodiff"):
         slope.sum().backward()
-    assert "put the pass directly after autodiff" in program.explain().remarks[0].message
+    assert "it changes prim.cos, which arises in decompose" in program.explain().remarks[0].message
 
 
 def test_a_pass_that_finds_nothing_changes_nothing():
@@ -46,3 +47,11 @@ def test_a_pass_that_finds_nothing_changes_nothing():
     program, slope = gradient(["autodiff", steeper_prim, "default"], x)
     assert "outdated" not in str(program)
     torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], -4 * (2 * x).sin())
+
+
+def test_it_holds_beside_an_op_whose_formula_differs_under_create_graph():
+    x = torch.randn(4, requires_grad=True)
+    program = fulgurite.lower(lambda x: silu(x) + x.sin()).run_passes(["autodiff", steeper])
+    (slope,) = torch.autograd.grad(program(x).sum(), x, create_graph=True)
+    (expected,) = torch.autograd.grad((silu(x) + x.sinh()).sum(), x, create_graph=True)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (slope, expected)))

@@ -5,7 +5,7 @@ and PyTorch's autograd differentiates it by the rule. So the rule also holds in 
 """
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -82,10 +82,11 @@ def tie(module: ModuleOp, rules: Iterable[UserRule]) -> None:
             _swap(op, rule.tied)
 
 
-def untie(module: ModuleOp, kept: Collection[Op] = ()) -> None:
-    """Leaves `kept`, and what `autodiff` has copied into `@reference`."""
+def untie(module: ModuleOp, rules: Iterable[UserRule] | None = None) -> None:
+    """From `rules`, or else from all. What `autodiff` has copied into `@reference` stays tied."""
+    tied = None if rules is None else {rule.tied for rule in rules}
     for op in functions.bodies(module):
-        if isinstance(op.operator, Tied) and op not in kept:
+        if isinstance(op.operator, Tied) and (tied is None or op.operator in tied):
             _swap(op, op.operator.original)
 
 
