@@ -41,7 +41,10 @@ def peak_bytes(function: Callable[[], object], device: str) -> int:
 
 
 def _as_leaf(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.detach().to(dtype).requires_grad_(x.requires_grad) if x.is_floating_point() else x
+    if not x.is_floating_point():
+        return x
+    # In every dtype an input has memory of its own, as a layer's result does.
+    return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
 
 
 class Step:
