@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fulgurite import passes
+    from fulgurite.capture.emitting import emit
     from fulgurite.checking import Checker
     from fulgurite.dialects import prim
     from fulgurite.dialects.text import format_module, parse_module
@@ -30,15 +31,45 @@ if TYPE_CHECKING:
     from fulgurite.program import Program, lower
 
 __all__ = [
-    "Builder", "CheckFailed", "Checker", "Diagnostic", "Executable", "Explanation", "FellBack",
-    "InvalidIR", "Op", "PassFailed", "Program", "Property", "TensorType", "Value", "aten",
-    "decomposition", "format_module", "gradient", "kernel_op", "lower", "module_pass", "ops",
-    "parse_module", "passes", "prim", "producer", "register_with_accelerate",
-    "register_with_lightning", "remark", "replace", "rewrite", "run_pipeline", "users",
+    "Builder",
+    "CheckFailed",
+    "Checker",
+    "Diagnostic",
+    "Executable",
+    "Explanation",
+    "FellBack",
+    "InvalidIR",
+    "Op",
+    "PassFailed",
+    "Program",
+    "Property",
+    "TensorType",
+    "Value",
+    "aten",
+    "decomposition",
+    "emit",
+    "format_module",
+    "gradient",
+    "kernel_op",
+    "lower",
+    "module_pass",
+    "ops",
+    "parse_module",
+    "passes",
+    "prim",
+    "producer",
+    "register_with_accelerate",
+    "register_with_lightning",
+    "remark",
+    "replace",
+    "rewrite",
+    "run_pipeline",
+    "users",
 ]  # fmt: skip
 
 # Loaded on first use, so that `ir-opt --help` does not wait for torch.
 _HOMES = {
+    "capture.emitting": ("emit",),
     "checking": ("Checker",),
     "dialects": ("prim",),
     "dialects.text": ("format_module", "parse_module"),

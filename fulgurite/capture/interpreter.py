@@ -109,6 +109,9 @@ class GraphRecorder:
             if target.name() == "autograd_function_apply":
                 return record_custom_function(self, args[0], args[1], args[2:], kwargs)
             return self._checkpoint(args[0], args[1:])
+        return self.call_function(target, args, kwargs)
+
+    def call_function(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if target in (F.linear, torch.ops.aten.linear, aten("linear").overload):
             return self._linear(*args, **kwargs)
         if target is F.one_hot:  # Traced, it may check no index.

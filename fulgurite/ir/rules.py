@@ -3,12 +3,16 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch.overrides import handle_torch_function
+
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported
 from fulgurite.ir.sizes import Shape
 from fulgurite.ir.types import TensorType, can_have_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.runtime.functions import flatten
+from fulgurite.torch_internals import FakeTensor
 
 _defined = 0
 
@@ -33,6 +37,14 @@ def call_rule(rule: Callable[..., Any], what: str, *arguments: Any) -> Any:
             raise
         # It would send the graph to eager, where a user's rule is lost without a word.
         raise PassFailed(f"{what} gave up: {error}") from error
+
+
+def call_on_tensors(operator: Any, positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    """Hand the call of a user's own operator to `emit`, which is tracing a PyTorch function."""
+    tensors = [x for x in flatten([*positional, *named.values()]) if isinstance(x, torch.Tensor)]
+    if not all(isinstance(x, FakeTensor) for x in tensors):
+        raise InvalidIR(f"{operator} takes Values, or the tensors that fulgurite.emit traces")
+    return handle_torch_function(operator, tensors, *positional, **named)
 
 
 def checked_cotangents(grads: Any, arguments: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -57,6 +57,7 @@ from fulgurite.torch_internals.tensors import (
     shares_storage,
     tensor_on,
     tree_leaves,
+    tree_map,
     version_of,
     view_base,
 )
@@ -124,6 +125,7 @@ __all__ = [
     "shares_storage",
     "tensor_on",
     "tree_leaves",
+    "tree_map",
     "version",
     "version_of",
     "view_base",

@@ -10,6 +10,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.utils import _pytree
 
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+tree_map: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # pyright: ignore
 copy_each: Callable[[Any, Any], object] = torch._foreach_copy_
 # `torch.empty_strided(shape, strides, dtype=dtype, device="cpu")`, in half the time.

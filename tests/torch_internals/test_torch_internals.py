@@ -347,6 +347,7 @@ def test_stances():
 
 def test_leaves_of_containers():
     assert internals.tree_leaves({"a": (1, [2])}) == [1, 2]
+    assert internals.tree_map(str, {"a": (1, [2])}) == {"a": ("1", ["2"])}
 
 
 def test_redirected_calls():

@@ -24,6 +24,7 @@ from fulgurite.ir.interfaces import fold, made_by
 from fulgurite.ir.op import Op, Parameter, module_of
 from fulgurite.ir.operator import Operator, Rule, gradient
 from fulgurite.ir.rewrite import Rewriter
+from fulgurite.ir.rules import call_on_tensors
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import OPERATORS, Operand, Value, is_tensor
 
@@ -43,6 +44,8 @@ class Pointwise(Prim):
 
     def __call__(self, *operands: Any, **named: Any) -> Value:
         operands = tuple(self.bind(operands, named))
+        if self.spellings is not None and any(isinstance(x, torch.Tensor) for x in operands):
+            return call_on_tensors(self, operands, {})
         if len(shapes := [x.shape for x in tensors_among(operands)]) > 1:
             shape = common_shape(shapes)
             operands = tuple(broadcast_to(x, shape) if is_tensor(x) else x for x in operands)

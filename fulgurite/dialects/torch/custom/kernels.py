@@ -19,6 +19,7 @@ from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.literals import Literal
 from fulgurite.ir.operator import GRADIENTS, Operator, Rule, parameters_of
+from fulgurite.ir.rules import call_on_tensors
 from fulgurite.ir.types import TensorType, can_have_grad, tensor_type
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.runtime.functions import flatten
@@ -28,6 +29,11 @@ _NAME = re.compile(r"(?!(torch|prim|fusion|func|builtin)\.)[A-Za-z]\w*(\.\w+)+",
 
 class KernelOp(Operator):
     """An op that only a pass can bring in."""
+
+    def __call__(self, *positional: Any, **named: Any) -> Any:
+        if _tensors_in([*positional, *named.values()]):
+            return call_on_tensors(self, positional, named)
+        return super().__call__(*positional, **named)
 
 
 def kernel_op(name: str, kernel: Rule, *, fresh: bool = False) -> Callable[[Rule], Operator]:
