@@ -48,7 +48,7 @@ def _undecomposed(module: ModuleOp) -> Op | None:
         return None
     trial = module.clone()
     computing = (op for op in functions.bodies(trial) if not op.operator.is_view)
-    return next((op for op in computing if not _decompose(trial, op, None)), None)
+    return next((op for op in computing if not decompose_op(trial, op, None)), None)
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,16 @@ class Decompose(ModulePass):
                     func.body.block.erase_op(current)
                 elif is_reference and current.effect is not Effect.RANDOM:
                     continue
-                elif (reason := _decompose(op, current, self.target)) and not prim.kind_of(current):
+                elif (reason := decompose_op(op, current, self.target)) and not prim.kind_of(
+                    current
+                ):
                     remark(current, reason, unfused=True)
                     if current.operator is READS_INDICES:
                         narrow_indices(current, self.target)
             functions.erase_dead_ops(func.body.block)
 
 
-def _decompose(module: ModuleOp, op: Op, wanted: str | None) -> str | None:
+def decompose_op(module: ModuleOp, op: Op, wanted: str | None) -> str | None:
     """Replace `op` by what its rule emits, or say why it stays."""
     if op.name not in DECOMPOSITIONS:
         return f"there is no decomposition for this {'custom op' if is_custom(op) else 'op'}"

@@ -16,6 +16,10 @@ _UNFAITHFUL = re.compile(r"_?upsample_\w+\d\w*|multi\w*_margin_loss\w*|(soft|har
 _KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 
+def is_unfaithful(name: str) -> bool:
+    return bool(_UNFAITHFUL.fullmatch(name))
+
+
 def _resize(kernel: OpOverload, x: torch.Tensor, size: Any, *rest: Any) -> torch.Tensor:
     """An interpolation's `vec` overload. PyTorch's own in C++ cannot take symbolic sizes."""
     *options, scales = rest
@@ -26,7 +30,7 @@ def _resize(kernel: OpOverload, x: torch.Tensor, size: Any, *rest: Any) -> torch
 @functools.cache
 def _replacements() -> dict[OpOverload, dict[Any, Callable[..., Any]]]:
     found = {}
-    for name in filter(_UNFAITHFUL.fullmatch, list(torch.ops.aten)):
+    for name in filter(is_unfaithful, list(torch.ops.aten)):
         packet = getattr(torch.ops.aten, name)
         for overload in (getattr(packet, overload_name) for overload_name in packet.overloads()):
             kernels = {

@@ -127,7 +127,7 @@ def define(
         f"prim.{name}", parameters, infer, on_tensors(impl), kind=Kind.POINTWISE, **facts
     )
     if vjp is not None:
-        gradient(prim)(lambda grad, out, *given: vjp(grad, out, *_as_tensors(given)))
+        gradient(prim)(lambda grad, out, *given: vjp(grad, out, *as_tensors(given)))
     return prim
 
 
@@ -164,7 +164,7 @@ def expand(body: Block, target: str) -> None:
     """Replace each op that has no spelling for a target by its expansion, if it has one."""
 
     def expansion(op: Any, *operands: Operand) -> Value:
-        return op.operator.expansion(*_as_tensors(operands))
+        return op.operator.expansion(*as_tensors(operands))
 
     lacking = [added for added in ADDED if added.expansion and lacks_spelling(added, target)]
     if lacking and body.last_op is not None:
@@ -176,6 +176,6 @@ def spelling(name: str, target: str) -> str | None:
     return (getattr(OPERATORS.get(f"prim.{name}"), "spellings", None) or {}).get(target)
 
 
-def _as_tensors(operands: Sequence[Operand]) -> list[Any]:
+def as_tensors(operands: Sequence[Operand]) -> list[Any]:
     like = tensors_among(operands)[0]
     return [x if is_tensor(x) else full_like(like, x) for x in operands]

@@ -165,12 +165,13 @@ def inline(module: ModuleOp, *, keep_calls: bool = False) -> None:
         if op.operator is control.checkpoint and mark is None:
             mark = IntegerAttr(next(numbers), i64)
         body = op.regions[0].block if op.regions else calls.callee(op, module).body.block
-        waiting += reversed(_splice(op, body, mark))
+        waiting += reversed(splice(op, body, mark))
     if any(op.operator in wanted for op in ops):
         erase_unused_functions(module)
 
 
-def _splice(op: Op, body: Block, checkpoint: Attribute | None) -> list[Op]:
+def splice(op: Op, body: Block, checkpoint: Attribute | None) -> list[Op]:
+    """Replace `op` by a copy of the block that it runs, and return the new ops."""
     assert op.parent is not None
     mapping: dict[SSAValue, SSAValue] = dict(zip(body.args, op.operands, strict=True))
     *copies, end = (inner.clone(mapping) for inner in body.ops)

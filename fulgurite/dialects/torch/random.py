@@ -27,6 +27,10 @@ def keep_eager_rng(module: ModuleOp) -> None:
     module.attributes[_EAGER_RNG] = UnitAttr()
 
 
+def release_eager_rng(module: ModuleOp) -> None:
+    module.attributes.pop(_EAGER_RNG, None)
+
+
 def keeps_eager_rng(module: ModuleOp) -> bool:
     """Whether every random op has to stay the ATen call that it is."""
     return _EAGER_RNG in module.attributes
