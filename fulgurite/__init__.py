@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from fulgurite.ir.rewrite import replace
     from fulgurite.ir.types import TensorType
     from fulgurite.ir.value import Value
+    from fulgurite.passes.arguments import Argument, argument_of, arguments
     from fulgurite.passes.editing import ops, users
+    from fulgurite.passes.weights import constant, derive, parameter
     from fulgurite.pipelines import run_pipeline
     from fulgurite.pipelines.decorators import module_pass, rewrite
     from fulgurite.pipelines.executable import Executable
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from fulgurite.program import Program, lower
 
 __all__ = [
+    "Argument",
     "Builder",
     "CheckFailed",
     "Checker",
@@ -45,8 +48,12 @@ __all__ = [
     "Property",
     "TensorType",
     "Value",
+    "argument_of",
+    "arguments",
     "aten",
+    "constant",
     "decomposition",
+    "derive",
     "emit",
     "format_module",
     "gradient",
@@ -54,6 +61,7 @@ __all__ = [
     "lower",
     "module_pass",
     "ops",
+    "parameter",
     "parse_module",
     "passes",
     "prim",
@@ -76,6 +84,8 @@ _HOMES = {
     "dialects.torch.aten": ("aten",),
     "explain": ("Explanation",),
     "passes.editing": ("ops", "users"),
+    "passes.arguments": ("Argument", "argument_of", "arguments"),
+    "passes.weights": ("constant", "derive", "parameter"),
     "ir.rewrite": ("replace",),
     "dialects.torch.decompositions": ("decomposition",),
     "dialects.torch.custom.kernels": ("kernel_op",),

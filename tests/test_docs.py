@@ -30,7 +30,16 @@ def assert_shows(shown, output):
 
 
 @pytest.mark.parametrize(
-    "page", ["../README.md", "levels.md", "ir.md", "tutorial.md", "extending.md", "kernels.md"]
+    "page",
+    [
+        "../README.md",
+        "levels.md",
+        "ir.md",
+        "tutorial.md",
+        "extending.md",
+        "weights.md",
+        "kernels.md",
+    ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -23,3 +23,9 @@ def test_benchmark_measures_both_compilers():
     eager, ours = measure("add_rms_norm", ["eager", "fulgurite"], "cpu")
     assert ours["grad_error"] < 1e-5 and ours["saved_mib"] < eager["saved_mib"]
     assert ours["peak_mib"] <= eager["peak_mib"]
+
+
+@pytest.mark.parametrize("name", ["fold_batch_norm", "quantize_submodule"])
+def test_example_on_weights(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert "graph breaks: 0" in capsys.readouterr().out

@@ -78,7 +78,9 @@ def record_custom_function(
     with internals.without_dispatch_modes(), internals.without_autocast(), torch.no_grad():
         with inner.recording():
             operands = _backward_operands(inner, recorder, saved, kept, outputs, joined)
-            grads = flatten(type(graphs)(inner).run(backward, *context, *operands))
+            grads = flatten(
+                type(graphs)(inner, graphs.module_of).run(backward, *context, *operands)
+            )
             reached = [
                 (primal, fit_gradient(inner.read(grad), primal.type))
                 for primal, grad in zip(inputs, grads, strict=False)

@@ -153,7 +153,9 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for x in internals.tree_leaves((args, kwargs)):
             if isinstance(x, torch.Tensor) and not isinstance(x, internals.FakeTensor):
-                raise Unsupported("it closes over a real tensor; make that an argument")
+                raise Unsupported(
+                    "it closes over a real tensor; pass it as a Value, such as a constant()"
+                )
             self._check_history(x)
         if isinstance(func, Operator):
             return self._call_operator(func, args, kwargs or {})

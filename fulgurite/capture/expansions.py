@@ -17,8 +17,9 @@ from fulgurite.capture.functionalize.out_of_place import out_of_place_variant
 from fulgurite.dialects.torch.aten import Aten, aten, operator_of, operators_for
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import Location, PassFailed
-from fulgurite.ir.op import REQUIRED, location_in
+from fulgurite.ir.op import REQUIRED
 from fulgurite.ir.operator import Operator
+from fulgurite.ir.origins import location_in
 from fulgurite.torch_internals import dispatcher
 
 _KEPT_WHOLE = ("linear", "one_hot")
@@ -36,7 +37,7 @@ def require_whole(module: ModuleOp, operators: Collection[Operator]) -> None:
     if module in _EXPANDED_LINEAR and aten("linear") in operators:
         raise PassFailed(
             "a rule for linear would miss this call, which is recorded as other ops under "
-            "autocast, under a selective checkpoint, or for a weight that is no matrix; "
+            "a selective checkpoint, or for a weight that is no matrix; "
             'match aten("addmm") and aten("mm") instead',
             _EXPANDED_LINEAR[module],
         )

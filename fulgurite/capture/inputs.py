@@ -11,12 +11,14 @@ from torch import fx
 from xdsl.ir import Attribute
 
 from fulgurite import torch_internals as internals
+from fulgurite.capture.names import Names
 from fulgurite.dialects.torch.fakes import SYMBOLIC, from_torch
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.functions import ssa_name
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.sizes import Size
-from fulgurite.ir.types import scalar_type, tensor_type
+from fulgurite.ir.types import TensorType, scalar_type, tensor_type
 
 
 @attrs.frozen
@@ -29,6 +31,8 @@ class Input:
     # Dynamo passes a float that changes inside a tensor.
     is_boxed: bool = False
     is_leaf: bool = True
+    # For a parameter or a buffer, the attribute that says so, and its name in the model.
+    weight: tuple[str, str] | None = None
 
 
 class Symbols:
@@ -58,7 +62,9 @@ class Symbols:
         return from_torch(internals.expression_of(number), self._renamed) if symbolic else number
 
 
-def describe_inputs(graph: fx.GraphModule, examples: Sequence[Any]) -> tuple[list[Input], Symbols]:
+def describe_inputs(
+    graph: fx.GraphModule, examples: Sequence[Any], names: Names
+) -> tuple[list[Input], Symbols]:
     nodes, symbols = graph.graph.find_nodes(op="placeholder"), Symbols()
     fakes = [node.meta["example_value"] for node in nodes]
     for fake, example in zip(fakes, examples, strict=True):
@@ -70,7 +76,16 @@ def describe_inputs(graph: fx.GraphModule, examples: Sequence[Any]) -> tuple[lis
         elif not isinstance(example, torch.SymInt | int):
             raise Unsupported(f"an input is a {type(example).__name__}")
     inputs = [_describe(*triple, symbols) for triple in zip(nodes, fakes, examples, strict=True)]
-    return inputs + list(map(_describe_bound, bound_tensors(graph))), symbols
+    inputs += map(_describe_bound, bound := bound_tensors(graph))
+    weights = map(names.of_weight, (*examples, *bound))
+    return list(map(_as_weight, inputs, weights)), symbols
+
+
+def _as_weight(described: Input, weight: tuple[str, str] | None) -> Input:
+    if weight is None or not isinstance(described.type, TensorType):
+        return described
+    kind, name = weight[0], weight[1] or described.name
+    return attrs.evolve(described, name=ssa_name(name), weight=(kind, name))
 
 
 def bound_tensors(graph: fx.GraphModule) -> list[torch.Tensor]:

@@ -1,28 +1,27 @@
 """Runs a Dynamo graph on fake tensors under a recorder."""
 
-import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, IntegerAttr, StringAttr, i64
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, i64
 from xdsl.ir import Block
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.custom_function import record_custom_function
-from fulgurite.capture.expansions import note_expanded_linear
-from fulgurite.capture.locations import blame, location_of_node
+from fulgurite.capture.locations import blame, stack_of_node
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.outlining import OUTLINE
 from fulgurite.ir import sizes
-from fulgurite.ir.errors import Location, Unsupported
+from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.origins import origin, stack_in
 from fulgurite.torch_internals.faithful.regions import region_of
 
 _FLOAT_ARITHMETIC = {
@@ -34,8 +33,10 @@ _FLOAT_ARITHMETIC = {
 class GraphRecorder:
     """The modes that a graph switches, which last across its subgraphs."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(
+        self, recorder: Recorder, module_of: Callable[[fx.Node], str] = lambda _: ""
+    ) -> None:
+        self.recorder, self.module_of = recorder, module_of
         # The fake for each tensor that the graph holds as an attribute, by its id.
         self.bound: dict[int, torch.Tensor] = {}
         self._autocasts: list[Any] = []
@@ -80,8 +81,11 @@ class GraphRecorder:
             args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
             if node.op == "output":
                 return args[0]
-            if place := location_of_node(node):
-                builder.provenance = builder.provenance._replace(location=_location(place))
+            if node.op.startswith("call_"):
+                # Where all frames are `torch.nn`'s own, Dynamo keeps none.
+                stack = stack_of_node(node) or tuple(stack_in(builder.provenance.location))
+                location = origin(self.module_of(node), stack)
+                builder.provenance = builder.provenance._replace(location=location)
             if node.op == "placeholder":
                 env[node] = next(arguments)
             elif node.op == "get_attr":
@@ -112,8 +116,6 @@ class GraphRecorder:
         return self.call_function(target, args, kwargs)
 
     def call_function(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if target in (F.linear, torch.ops.aten.linear, aten("linear").overload):
-            return self._linear(*args, **kwargs)
         if target is F.one_hot:  # Traced, it may check no index.
             return self.recorder.record_whole(aten("one_hot"), *_one_hot_arguments(*args, **kwargs))
         if target in (F.dropout, torch.dropout) and _drops_nothing(*args, **kwargs):
@@ -147,13 +149,6 @@ class GraphRecorder:
         fakes = self.recorder.fakes
         return fakes.number(sizes.call(name, *map(fakes.size, operands)))
 
-    def _linear(self, input: Any, weight: Any, bias: Any = None) -> Any:
-        """One op, not its transposes and reshapes. Autocast and checkpoint policies see those."""
-        if internals.any_autocast_enabled() or weight.ndim != 2 or self.recorder.keeps is not None:
-            note_expanded_linear(self.recorder.builder)
-            return F.linear(input, weight, bias)
-        return self.recorder.record_whole(aten("linear"), input, weight, bias)
-
     @contextmanager
     def _marking_region(self, node: fx.Node) -> Iterator[None]:
         """A nested region is recorded in line, where views and writes can be followed."""
@@ -186,8 +181,3 @@ def _one_hot_arguments(input: Any, num_classes: Any = -1) -> tuple[Any, Any]:
 
 def _drops_nothing(input: Any, p: Any = 0.5, training: bool = True, *_: Any, **named: Any) -> bool:
     return 0 <= p <= 1 and (p == 0 or not named.get("train", training))
-
-
-@functools.lru_cache(maxsize=4096)
-def _location(place: Location) -> FileLineColLoc:
-    return FileLineColLoc(StringAttr(place.file), IntAttr(place.line), IntAttr(0))

@@ -11,25 +11,35 @@ from torch import fx
 
 from fulgurite.ir.errors import Location, Unsupported
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)|\[Previous line repeated (\d+) more')
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
 _OUR_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 
 
-def innermost(stack: Iterable[tuple[str, int]]) -> Location | None:
-    """The last frame that is not ours, nor PyTorch's own unless all are."""
+def _users_frames(stack: Iterable[tuple[str, int]]) -> tuple[Location, ...]:
+    """The frames that are not ours, nor PyTorch's own unless all are."""
     frames = [Location(file, line) for file, line in stack if not file.startswith(_OUR_FOLDER)]
-    users = [place for place in frames if not place.file.startswith(_TORCH_FOLDER)]
-    return (users or frames or [None])[-1]
+    return tuple([place for place in frames if not place.file.startswith(_TORCH_FOLDER)] or frames)
+
+
+def innermost(stack: Iterable[tuple[str, int]]) -> Location | None:
+    return (None, *_users_frames(stack))[-1]
+
+
+def stack_of_node(node: fx.Node) -> tuple[Location, ...]:
+    return _stack_in(node.meta.get("stack_trace") or "")
 
 
 def location_of_node(node: fx.Node) -> Location | None:
-    return _place_in(node.meta.get("stack_trace") or "")
+    return (None, *stack_of_node(node))[-1]
 
 
 @functools.lru_cache(maxsize=4096)
-def _place_in(stack_trace: str) -> Location | None:
-    return innermost((file, int(line)) for file, line in _FRAME.findall(stack_trace))
+def _stack_in(stack_trace: str) -> tuple[Location, ...]:
+    frames: list[tuple[str, int]] = []
+    for file, line, repeats in _FRAME.findall(stack_trace):
+        frames += frames[-1:] * int(repeats) if repeats else [(file, int(line))]
+    return _users_frames(frames)
 
 
 def blame(reason: Unsupported, node: fx.Node) -> Unsupported:

@@ -16,6 +16,7 @@ from fulgurite.capture.failures import keep_what_may_fail
 from fulgurite.capture.inputs import Input, bound_tensors, describe_inputs
 from fulgurite.capture.interpreter import GraphRecorder
 from fulgurite.capture.legality import check_legality
+from fulgurite.capture.names import Names
 from fulgurite.capture.outputs import emit_outputs
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.rng import RandomOpWatcher, RngChoice, choose_rng
@@ -40,19 +41,19 @@ class Captured:
     rng_choice: RngChoice | None
 
 
-def capture(graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
+def capture(graph: fx.GraphModule, examples: Sequence[Any], names: Names) -> Captured:
     """Raises `Unsupported` if the module could not behave as the graph does."""
     if internals.in_transform():
         raise Unsupported("it runs under a torch.func transform or forward-mode differentiation")
     drop_idle_assignments(graph)
     check_legality(graph)
-    inputs, symbols = describe_inputs(graph, examples)
+    inputs, symbols = describe_inputs(graph, examples, names)
     bound = bound_tensors(graph)
     module, block = ModuleOp([]), Block(arg_types=[described.type for described in inputs])
     builder = Builder(module, block)
     builder.facts.set_hints(symbols.hints)
     recorder, grad_mode = RandomOpWatcher(builder, tracks_grad=True), torch.is_grad_enabled()
-    graphs = GraphRecorder(recorder)
+    graphs = GraphRecorder(recorder, names.of_node)
     with graphs.recording():
         fakes = [_bind(recorder, *pair) for pair in zip(inputs, block.args, strict=True)]
         graphs.bound = dict(zip(map(id, bound), fakes[len(examples) :], strict=True))
@@ -104,6 +105,8 @@ def _add_main(module: ModuleOp, block: Block, inputs: Sequence[Input]) -> None:
 def _attributes(described: Input) -> dict[str, Attribute]:
     if isinstance(described.type, TensorType):
         contiguous = described.strides == layouts.dense_strides(described.type.shape)
-        return {} if contiguous else {layouts.STRIDES: LiteralAttr.of(described.strides)}
+        stated = {} if contiguous else {layouts.STRIDES: LiteralAttr.of(described.strides)}
+        kind, name = described.weight or (None, "")
+        return {kind: StringAttr(name), **stated} if kind else {**stated}
     is_symbol = sizes.is_symbolic(described.expression) and described.expression.is_Symbol
     return {functions.SYMBOL: StringAttr(described.expression.name)} if is_symbol else {}

@@ -16,6 +16,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.capture.calls import RENAMED, Call
 from fulgurite.capture.eager_dtypes import check_dtypes, eager_outcome
 from fulgurite.capture.eager_layouts import EagerLayouts
+from fulgurite.capture.expansions import note_expanded_linear
 from fulgurite.capture.functionalize.slot_table import SlotTable, is_lazy
 from fulgurite.capture.functionalize.slots import Memory, Slot
 from fulgurite.capture.numbers import Numbers
@@ -96,6 +97,19 @@ class Recorder(internals.TorchDispatchMode):
             return self._run(operator, arguments, lambda: operator.dispatch(*arguments))
         finally:
             self._muted = False
+
+    def linear(self, input: Any, weight: Any, bias: Any = None) -> Any:
+        """One op, not its transposes and reshapes. Only a checkpoint's policy has to see those."""
+        if (
+            self._muted
+            or not self._sees_user_code
+            or (self._pending and self._is_target(self._pending))
+        ):
+            return NotImplemented
+        if weight.ndim != 2 or self.keeps is not None:
+            note_expanded_linear(self.builder)
+            return NotImplemented
+        return self.record_whole(aten("linear"), input, weight, bias)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

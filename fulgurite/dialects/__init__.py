@@ -5,6 +5,7 @@ from fulgurite.dialects.fusion import verification
 from fulgurite.dialects.torch import (
     autograd,
     boundary,
+    constants,
     control,
     decompositions,
     folds,
@@ -19,6 +20,7 @@ from fulgurite.dialects.torch import (
 __all__ = [
     "autograd",
     "boundary",
+    "constants",
     "control",
     "decompositions",
     "folds",

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from xdsl.dialects.builtin import FileLineColLoc
 from xdsl.ir import Attribute, Operation
 
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import Location
 from fulgurite.ir.literals import ENUM_NAMES
+from fulgurite.ir.op import location_of
 from fulgurite.ir.types import TensorType
 
 _PACKAGE = PurePath(__file__).parent.parent
@@ -23,8 +23,8 @@ def is_ours(file: str) -> bool:
 
 def locations_of(ops: Iterable[Operation]) -> tuple[Location, ...]:
     """The distinct lines of the user's that ops came from, in order."""
-    known = (op.location for op in ops if isinstance(op.location, FileLineColLoc))
-    places = dict.fromkeys(Location(place.filename.data, place.line.data) for place in known)
+    known = filter(None, map(location_of, ops))
+    places = dict.fromkeys(Location(place.file, place.line) for place in known)
     return tuple(place for place in places if not is_ours(place.file))
 
 

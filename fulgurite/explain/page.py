@@ -18,6 +18,7 @@ from fulgurite.explain.locations import counted, format_locations, format_type
 from fulgurite.explain.roles import Role, directions, lines_of, name_of
 from fulgurite.explain.stages import Stage, stages_of
 from fulgurite.explain.tables import headline, tables
+from fulgurite.ir.binding import bound_to
 from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
@@ -92,7 +93,9 @@ def _graph_page(compiled: Compiled) -> GraphPage:
             numbers = {node: index for index, node in enumerate(nodes, 1)}
             pictures = [(part, picture.lay_out(part)) for part in parts]
             drawings.append(Drawing(func.sym_name.data, numbers, pictures))
-    return GraphPage(compiled, drawings, stages_of(compiled.graph.captured, compiled.graph.passes))
+    with bound_to(compiled.graph.binding):
+        stages = stages_of(compiled.graph.captured, compiled.graph.passes)
+    return GraphPage(compiled, drawings, stages)
 
 
 def _sources(graphs: Sequence[Compiled]) -> tuple[dict[str, str], list[Source]]:

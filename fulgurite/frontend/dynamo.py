@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from xdsl.passes import ModulePass
 
 from fulgurite import torch_internals as internals
+from fulgurite.frontend.binding import CALL
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.frame_hook import Captured, FrameHook, first_line, is_at_work
 from fulgurite.frontend.graph import Graph, Restart
@@ -119,6 +120,8 @@ class Frontend:
             if self.frame_hook.thread.only_capturing:
                 return None
             self.note_eager_call("torch.compiler.set_stance forces eager or another backend")
+        outer = CALL.model, CALL.is_ahead
+        CALL.model, CALL.is_ahead = self.function, self.frame_hook.thread.only_capturing
         try:
             return dynamo.call_without_delay(compiled, args, kwargs)
         except dynamo.BackendCompilerFailed as failure:
@@ -126,6 +129,8 @@ class Frontend:
             raise failure.inner_exception from failure.inner_exception.__cause__
         except Restart as failure:
             reason = str(failure)
+        finally:
+            CALL.model, CALL.is_ahead = outer
         # Only the model's own code can catch the error, or show where it is.
         if not self.fallbacks.are_refused:
             self.note_eager_call(reason)
@@ -151,7 +156,9 @@ class Frontend:
 
     def _backend(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         options = self.options
-        compiled = Graph(graph, examples, options.passes, self.fallbacks, check=options.check)
+        compiled = Graph(
+            graph, examples, options.passes, self.fallbacks, check=options.check, is_lowered=True
+        )
         self.frame_hook.graphs.append(compiled)
 
         thread, weak = self.frame_hook.thread, weakref.ref(compiled)

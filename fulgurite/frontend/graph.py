@@ -18,8 +18,10 @@ from fulgurite.dialects.torch.collectives import communicates
 from fulgurite.dialects.torch.library import is_custom
 from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.frontend import eager, progress
+from fulgurite.frontend.binding import ModelBinding
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.ir import functions, sizes
+from fulgurite.ir.binding import bound_to
 from fulgurite.ir.errors import PassFailed, UnsoundTrace, Unsupported
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.verifier import verify
@@ -47,6 +49,7 @@ class Graph:
         fallbacks: Fallbacks,
         *,
         check: bool = False,
+        is_lowered: bool = False,
     ) -> None:
         self.passes, self._fallbacks = passes, fallbacks
         self.executable: Executable | None = None
@@ -60,14 +63,17 @@ class Graph:
         self.graph_break = dynamo.graph_break(graph)
         dynamo.guard_signs_of_zeros()
         dynamo.guard_choice_of_attention(graph)
+        self.binding = ModelBinding(graph, examples, is_lowered=is_lowered)
         try:
-            with internals.apart_from_the_caller():
+            with internals.apart_from_the_caller(), bound_to(self.binding):
                 self._compile(graph, examples, check)
         except Unsupported as reason:
             self.eager_reason, self.place = str(reason), location_of_graph(graph, reason)
             self.is_unsound = isinstance(reason, UnsoundTrace) or eager.has_custom_function(graph)
             if not self.is_unsound or fallbacks.are_refused:
                 fallbacks.note(Kind.GRAPH, self.eager_reason, self.place)
+        finally:
+            self.binding.close(has_failed=self.executable is None)
         self._traced = eager.faithful_to_eager(graph)
 
     @functools.cached_property
@@ -76,7 +82,7 @@ class Graph:
 
     def _compile(self, graph: fx.GraphModule, examples: Sequence[Any], check: bool) -> None:
         progress.enter_stage("capturing")
-        captured = capture(graph, examples)
+        captured = capture(graph, examples, self.binding.names)
         if self.graph_break or dynamo.follows_a_break():
             ShapeEnv(captured.module).mark_as_part_of_a_call()
         verify(captured.module)
@@ -96,7 +102,8 @@ class Graph:
         progress.enter_stage("running passes")
         arity = _arity(captured.module)
         run_pipeline(captured.module, self.passes, checker)
-        if _arity(captured.module) != arity:
+        self._has_added = bool(added := len(self.binding.added()))
+        if _arity(captured.module) != (arity[0] + added, arity[1]):
             raise PassFailed(
                 "a pass has changed what @main takes or returns, so it no longer fits the model; "
                 "run such a pass on a parsed module, and call fulgurite.Executable"
@@ -127,6 +134,11 @@ class Graph:
         """A snapshot of the module."""
         return self._require_module().clone()
 
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The parameters and buffers that it takes, by their names in the model."""
+        return self.binding.weights
+
     def _require_module(self) -> ModuleOp:
         if self.executable is None:
             raise ValueError(f"this graph has no IR, since it runs in eager: {self.eager_reason}")
@@ -141,6 +153,8 @@ class Graph:
         if self.executable is None:
             return self._eager(*inputs)
         arguments = [*inputs, *self._bound]
+        if self._has_added:
+            arguments += self.binding.added()
         if reason := _unsound(self.executable, arguments):
             self._fallbacks.note(Kind.CALL, reason, self.place)
             return self._eager(*inputs)

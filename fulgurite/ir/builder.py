@@ -10,6 +10,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import module_of
 from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.ir.tags import own_attributes
 
 # Marks the ops of a `torch.checkpoint` region that has been inlined, with the region's number.
 CHECKPOINT = "torch.checkpoint"
@@ -26,10 +27,17 @@ class Provenance(NamedTuple):
     location: LocationAttr = UnknownLoc()
     checkpoint: Attribute | None = None
     kept: bool = False
+    own_attributes: tuple[tuple[str, Attribute], ...] = ()
 
     @classmethod
     def of(cls, op: Operation) -> Self:
-        return cls(op.location, op.attributes.get(CHECKPOINT), KEPT in op.attributes)
+        marks = op.attributes
+        return cls(op.location, marks.get(CHECKPOINT), KEPT in marks, own_attributes(op))
+
+    @classmethod
+    def in_backward(cls, op: Operation) -> Self:
+        """For what differentiates or repeats an op of forward. That is in no checkpoint."""
+        return cls(op.location, own_attributes=own_attributes(op))
 
 
 class Builder:
@@ -42,7 +50,7 @@ class Builder:
 
     @classmethod
     def before(cls, op: Operation) -> Self:
-        """New ops go before `op`, and take its source line."""
+        """New ops go before `op`, and take its module, call stack and tags."""
         return cls(module_of(op), op)
 
     def __enter__(self) -> Self:
@@ -58,6 +66,8 @@ class Builder:
             op.attributes[CHECKPOINT] = self.provenance.checkpoint
         if self.provenance.kept:
             op.attributes[KEPT] = UnitAttr()
+        for name, attribute in self.provenance.own_attributes:
+            op.attributes.setdefault(name, attribute)
         if isinstance(self.place, Block):
             self.place.add_op(op)
         else:

@@ -1,5 +1,6 @@
 """The functions of a module, and what their arguments state."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from fulgurite.ir.types import TensorType
 
 # On a scalar argument of @main: the symbol that it gives its value to.
 SYMBOL = "torch.symbol"
+# On an argument of @main: the name that it has in the model's `state_dict`. Any other is an input.
+PARAMETER, BUFFER = "torch.parameter", "torch.buffer"
 # On a tensor argument of a forward function: backward may hold it, as eager does.
 SAVED = "torch.saved"
 # On an argument of a backward function: it is the caller's own tensor, as it is in eager.
@@ -67,7 +70,9 @@ def _nested_ops(block: Block) -> Iterator[Op]:
 
 
 def _program_blocks(op: Op) -> list[Block]:
-    return [region.block for region in op.regions if op.name.startswith("torch.")]
+    # What runs only once is left to ATen.
+    is_compiled = op.name.startswith("torch.") and op.name != "torch.derive"
+    return [region.block for region in op.regions if is_compiled]
 
 
 def ops_of(block: Block) -> list[Op]:
@@ -132,6 +137,12 @@ def argument_attributes(func: FuncOp) -> list[dict[str, Attribute]]:
 
 def set_argument_attributes(func: FuncOp, attributes: Sequence[Mapping[str, Attribute]]) -> None:
     func.arg_attrs = ArrayAttr(map(DictionaryAttr, attributes)) if any(attributes) else None
+
+
+def ssa_name(weight: str) -> str:
+    """From `layers.0.weight` to `layers_0_weight`."""
+    text = re.sub(r"[^A-Za-z0-9]+", "_", weight).strip("_")
+    return text if text[:1].isalpha() else f"m{text}"
 
 
 def unsaved_arguments(forward: FuncOp) -> set[SSAValue]:

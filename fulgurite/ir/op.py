@@ -10,13 +10,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
-from xdsl.dialects.builtin import FileLineColLoc, FusedLoc, ModuleOp
-from xdsl.dialects.func import ReturnOp
+from xdsl.dialects.builtin import FusedLoc, ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+from fulgurite.ir.binding import depend_on_names
 from fulgurite.ir.errors import InvalidIR, Location, suggest
 from fulgurite.ir.literals import (
     OPERAND,
@@ -25,6 +26,8 @@ from fulgurite.ir.literals import (
     parse_literal,
     print_literal,
 )
+from fulgurite.ir.origins import location_in, module_in, stack_in
+from fulgurite.ir.tags import Tags
 from fulgurite.ir.types import has_grad, is_static
 from fulgurite.ir.value import Value
 
@@ -84,6 +87,27 @@ class Op(Operation):
     def values(self) -> tuple[Value, ...]:
         """The results."""
         return tuple(map(Value, self.results))
+
+    @property
+    def module(self) -> str:
+        """The path of the `nn.Module` that it came from, such as `layers.0.fc`, or empty."""
+        require_one_caller(self)
+        depend_on_names()
+        return module_in(self.location)
+
+    def is_in(self, path: str) -> bool:
+        """Whether it came from the `nn.Module` of this path, or from one inside of that."""
+        return not path or f"{self.module}.".startswith(f"{path}.")
+
+    @property
+    def stack(self) -> Sequence[Location]:
+        """The calls that it came from, outermost first. Each has a `file`, `line` and `code`."""
+        return stack_in(self.location)
+
+    @property
+    def tags(self) -> Tags:
+        """A dict of your own. The ops that replace this one, or differentiate it, get a copy."""
+        return Tags(self)
 
     @property
     def has_identity(self) -> bool:
@@ -212,12 +236,16 @@ def location_of(op: Operation) -> Location | None:
     return location_in(op.location)
 
 
-def location_in(place: object) -> Location | None:
-    if isinstance(place, FusedLoc):
-        place = next(iter(place.locations), None)  # pyright: ignore
-    if isinstance(place, FileLineColLoc):
-        return Location(place.filename.data, place.line.data, place.column.data)
-    return None
+def require_one_caller(op: Operation | None) -> None:
+    """Raise for an op in a function that equal layers share, which has no one module."""
+    while op is not None and not isinstance(op, FuncOp):
+        op = op.parent_op()
+    if op is not None and isinstance(op.location, FusedLoc):
+        raise InvalidIR(
+            f"several layers share @{op.sym_name.data}, so its ops and weights have no one name; "
+            "run 'inline' first",
+            location_of(op),
+        )
 
 
 def source_line(op: Operation) -> str:

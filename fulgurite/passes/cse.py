@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.tags import own_attributes
 from fulgurite.ir.types import has_grad
 
 
@@ -42,5 +43,6 @@ def _merge_equal_ops(block: Block) -> None:
             continue
         region = op.attributes.get(CHECKPOINT) if op.operands else None
         key = op.operator, tuple(op.operands), op.properties["args"], op.result_types, region
+        key += own_attributes(op) if op.operands else ()
         if (earlier := first.setdefault(key, op)) is not op:
             functions.replace_op(op, earlier.results)

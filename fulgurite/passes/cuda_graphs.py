@@ -7,7 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from fulgurite.dialects import fusion, mem, prim
-from fulgurite.dialects.torch import autograd, boundary, scalars
+from fulgurite.dialects.torch import autograd, boundary, constants
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.dialects.torch.library import Fact, facts_of, is_custom
@@ -112,7 +112,7 @@ def _launches(op: Op) -> bool:
     is_free = (
         op.operator.is_view
         or op.operator in mem.BUFFERS
-        or op.operator in (boundary.result, scalars.literal)
+        or op.operator in (boundary.result, *constants.WRITTEN_OUT)
     )
     return not is_free and any(value.is_tensor for value in op.values)
 

@@ -12,7 +12,7 @@ from xdsl.dialects.func import FuncOp
 from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.text import TorchContext
-from fulgurite.dialects.torch import autograd, boundary, collectives
+from fulgurite.dialects.torch import autograd, boundary, collectives, constants
 from fulgurite.ir import functions
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, location_of
@@ -24,9 +24,10 @@ from fulgurite.lowering.host.kernels import launcher_like, load_call, load_kerne
 from fulgurite.lowering.host.nodes import link_attach, link_replay, link_stages, link_tape
 from fulgurite.passes.cuda_graphs import RECORDINGS
 from fulgurite.passes.inlining import nested_op
-from fulgurite.passes.memory.bufferize import Bufferize
+from fulgurite.passes.memory.bufferize import Bufferize, standalone
 from fulgurite.runtime import links
 from fulgurite.runtime.cuda_graphs import Replayer
+from fulgurite.runtime.derived import Derived
 from fulgurite.runtime.functions import FailedWithoutEffect, Function
 from fulgurite.runtime.pool import POOL
 
@@ -97,6 +98,11 @@ class Executable:
     def _link(self, op: Op) -> Callable[..., Sequence[Any]] | None:
         if fusion.is_fused(op):
             return self.launchers.get(op) or launcher_like(op, self.launchers.values())
+        if op.operator is constants.derive:
+            block = standalone(op.regions[0].clone().block, owns_results=True)
+            return Derived(
+                write_function(block, "derive", lambda _: None), functions.symbols_of(op)
+            )
         if collectives.has_to_block(op):
             return functools.partial(collectives.run_blocking, op.operator)  # pyright: ignore
         if op.operator not in (autograd.call, autograd.attach, autograd.tape):

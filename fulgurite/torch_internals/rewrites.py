@@ -1,4 +1,7 @@
-"""Sets aside the Python rewrites that PyTorch traces some ops by, where they differ from eager."""
+"""Sets aside the Python rewrites that PyTorch traces some ops by, where they differ from eager.
+
+It also shows `linear` to a dispatch mode, below autocast and inside of composite functions.
+"""
 
 import functools
 import re
@@ -10,10 +13,12 @@ import torch
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 # They round positions differently, count padding as a class, move kinks or drop checks.
 _UNFAITHFUL = re.compile(r"_?upsample_\w+\d\w*|multi\w*_margin_loss\w*|(soft|hard)shrink|istft")
 _KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+_LINEAR: OpOverload = torch.ops.aten.linear.default
 
 
 def is_unfaithful(name: str) -> bool:
@@ -27,9 +32,17 @@ def _resize(kernel: OpOverload, x: torch.Tensor, size: Any, *rest: Any) -> torch
     return kernel(x, shape, *options, *(scales or ()))
 
 
+def _linear(*args: Any, **kwargs: Any) -> Any:
+    """A mode's method `linear` may take the call, or else return NotImplemented."""
+    take = getattr(_get_current_dispatch_mode(), "linear", None)
+    if take is not None and (result := take(*args, **kwargs)) is not NotImplemented:
+        return result
+    return _LINEAR._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 @functools.cache
 def _replacements() -> dict[OpOverload, dict[Any, Callable[..., Any]]]:
-    found = {}
+    found = {_LINEAR: _LINEAR.py_kernels | dict.fromkeys(_KEYS, _linear)}
     for name in filter(is_unfaithful, list(torch.ops.aten)):
         packet = getattr(torch.ops.aten, name)
         for overload in (getattr(packet, overload_name) for overload_name in packet.overloads()):

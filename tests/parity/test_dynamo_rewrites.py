@@ -242,7 +242,7 @@ def test_new_bounded_deque(compile, device):
 @parity
 def test_set_has_pythons_order(compile, device, take):
     def plain(x, names):
-        return x + 1, take(set(names)), take({x.ndim + 2, 1, 2}), take(set(range(9)) - {8, 1})
+        return x + 1, take(names), take({x.ndim + 2, 1, 2}), take(set(range(9)) - {8, 1})
 
     def by_history(x, given):
         x = x + 1
@@ -250,7 +250,7 @@ def test_set_has_pythons_order(compile, device, take):
         return x, take(given), take(given | {x.ndim + 15}), {x.ndim + 4, 2}.pop()
 
     plain, by_history, x = compile(plain), compile(by_history), torch.ones(2, device=device)
-    seen = plain(x, list("abcdefghij")), by_history(x, {0, 8}), by_history(x, {8, 0})
+    seen = plain(x, set("abcdefghij")), by_history(x, {0, 8}), by_history(x, {8, 0})
     return seen, graph_breaks(plain)
 
 

@@ -178,7 +178,7 @@ def test_run_time_error_is_caught_inside_the_function(compile, device):
     return f(torch.eye(2)), raised(lambda: f(-torch.eye(2)))
 
 
-@parity
+@parity(rejects=True)
 def test_python_division_by_a_zero_scalar_raises(compile, device):
     f, x = compile(lambda x, k: x * (1 / k)), torch.ones(2, device=device)
     return f(x, 2.0), f(x, 4.0), raised(lambda: f(x, 0.0))

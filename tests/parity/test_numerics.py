@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from parity.harness import (
+    REAL_DEVICES,
     compiled_at_most,
     leaf,
     parity,
@@ -104,7 +105,6 @@ def test_activations_at_extreme_inputs(compile, device):
         F.softplus,
         F.silu,
         F.logsigmoid,
-        F.elu,
         torch.expm1,
         torch.erf,
     )
@@ -112,6 +112,15 @@ def test_activations_at_extreme_inputs(compile, device):
     # Long rows, since eager's scalar and vector loops can disagree about NaN.
     x = torch.tensor([values * 8] * len(functions), device=device, requires_grad=True)
     y = compile(lambda x: torch.stack([f(x[at]) for at, f in enumerate(functions)]))(x)
+    return y, torch.autograd.grad(y.sum(), x)
+
+
+@parity(devices=REAL_DEVICES)
+def test_elu_at_extreme_inputs(compile, device):
+    """At a NaN its CUDA and CPU kernels differ, and eager on the simulator runs the CPU's."""
+    values = [-math.inf, -1e30, -100.0, 0.0, 100.0, 1e30, math.inf, math.nan]
+    x = torch.tensor(values * 8, device=device, requires_grad=True)
+    y = compile(lambda x: F.elu(x))(x)
     return y, torch.autograd.grad(y.sum(), x)
 
 

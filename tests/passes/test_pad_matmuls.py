@@ -7,7 +7,7 @@ from parity.harness import DEVICES, assert_same, layout
 
 import fulgurite
 from fulgurite.ir import functions
-from fulgurite.passes import Default, Fuse, PadProducts
+from fulgurite.passes import Default, PadProducts
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -27,7 +27,7 @@ def compiled(model, device, padded=True, **options):
     passes = list(Default("nvfuser" if device == "cpu" else "auto").passes())
     passes.remove(PadProducts())
     if padded:
-        passes.insert(passes.index(Fuse()), PadProducts(device, smallest=8))
+        passes.insert([step.name for step in passes].index("fuse"), PadProducts(device, smallest=8))
     return fulgurite.lower(model, **options).run_passes(passes)
 
 

@@ -285,11 +285,14 @@ def test_an_op_that_capture_expands_cannot_be_matched(decorator, name, instead, 
         lambda: fulgurite.gradient("linear")(lambda *_: NotImplemented) and "autodiff",
     ],
 )
-def test_a_rule_does_not_miss_a_linear_that_autocast_expands(pipeline):
-    program, x = fulgurite.lower(torch.nn.Linear(3, 3)).run_passes(pipeline()), torch.ones(2, 3)
-    program(x)
-    with torch.autocast("cpu"), pytest.raises(PassFailed, match=r'match aten\("addmm"\)'):
-        program(x)
+def test_a_rule_does_not_miss_a_linear_that_capture_expands(pipeline):
+    program, x = (
+        fulgurite.lower(torch.nn.functional.linear).run_passes(pipeline()),
+        torch.ones(2, 3),
+    )
+    program(x, x)
+    with pytest.raises(PassFailed, match=r'match aten\("addmm"\)'):
+        program(x, x[0])
 
 
 @pytest.mark.parametrize("linear", [torch.ops.aten.linear, torch.ops.aten.linear.default])

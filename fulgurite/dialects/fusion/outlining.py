@@ -21,6 +21,7 @@ from fulgurite.dialects.fusion import (
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import FunctionRef, LiteralAttr
+from fulgurite.ir.tags import own_attributes
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 
@@ -78,7 +79,8 @@ def _structure(block: Block) -> Hashable:
     numbers: dict[SSAValue, int] = {arg: index for index, arg in enumerate(block.args)}
     steps: list[Hashable] = []
     for op in block.ops:
-        steps.append((op.name, op.properties["args"], tuple(numbers[x] for x in op.operands)))
+        operands = tuple(numbers[x] for x in op.operands)
+        steps.append((op.name, op.properties["args"], operands, own_attributes(op)))
         numbers.update((result, len(numbers)) for result in op.results)
     return tuple(block.arg_types), tuple(steps)
 

@@ -22,7 +22,7 @@ pullback = Operator("torch.pullback", (), None, effect=Effect.OBSERVABLE, region
 
 @operator("torch.yield", variadic=True, is_terminator=True)
 def yield_(*values: Value) -> Sequence[Attribute]:
-    """Ends the block of a `torch.checkpoint` or a `torch.pullback`."""
+    """Ends the block of a `torch.checkpoint`, a `torch.derive` or a `torch.pullback`."""
     return ()
 
 

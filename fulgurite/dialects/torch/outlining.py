@@ -3,8 +3,9 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr, i64
+from xdsl.dialects.builtin import FusedLoc, IntegerAttr, ModuleOp, NoneAttr, StringAttr, i64
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 
@@ -15,6 +16,8 @@ from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op, location_of, producer
+from fulgurite.ir.origins import module_in
+from fulgurite.ir.tags import own_attributes
 from fulgurite.ir.value import Value
 
 # Marks the ops that `outline` moves into one function. That takes its name up to the first dot.
@@ -71,7 +74,8 @@ def move_out(first: Op, last: Op, wrap: Wrap) -> Op:
         if (uses := [use for use in result.uses if use.operation.parent is not block])
     }
     new = wrap(block, list(map(Value, isolate(block))), list(map(Value, leaving)))
-    new.location = first.location
+    if not isinstance(new.location, FusedLoc):
+        new.location = first.location
     outer.insert_op_before(new, end)
     for result, uses in zip(new.results, leaving.values(), strict=True):
         for use in uses:
@@ -135,11 +139,18 @@ def _outline(module: ModuleOp, ops: Sequence[Op], name: str) -> None:
         if around is not None:
             _take_marks(body, CHECKPOINT)
         form_checkpoints(body)
-        callee = _equal_function(module, body) or functions.add_function(module, name, body)
+        shared = _equal_function(module, body)
+        callee = shared or functions.add_function(module, name, body)
         types = [output.ssa.type for output in outputs]
         op = calls.call.create([calls.reference_to(callee), inputs], types)
         if around is not None:
             op.attributes[CHECKPOINT] = around
+        if shared is not None:  # The call keeps where its own ops came from, for `inline`.
+            op.location = FusedLoc(
+                (ops[0].location, *(x.location for x in body.walk())), NoneAttr()
+            )
+            if any(module_in(x.location) for x in body.walk()):
+                shared.location = FusedLoc((ops[0].location,), NoneAttr())
         return op
 
     move_out(ops[0], ops[-1], wrap)
@@ -175,6 +186,13 @@ def splice(op: Op, body: Block, checkpoint: Attribute | None) -> list[Op]:
     assert op.parent is not None
     mapping: dict[SSAValue, SSAValue] = dict(zip(body.args, op.operands, strict=True))
     *copies, end = (inner.clone(mapping) for inner in body.ops)
+    inner = [x for copy in (*copies, end) for x in copy.walk()]
+    own: list[Any] = list(op.location.locations)[1:] if isinstance(op.location, FusedLoc) else []  # pyright: ignore
+    for index, copy in enumerate(inner if own else ()):
+        # A pass that has changed the function since has left only the call's place known.
+        copy.location = own[index] if len(own) == len(inner) else op.location
+    for copy in copies:
+        copy.attributes |= {k: v for k, v in own_attributes(op) if k not in copy.attributes}
     if checkpoint is not None:
         for copy in copies:
             copy.attributes[CHECKPOINT] = checkpoint

@@ -16,7 +16,7 @@ from xdsl.ir import Block, SSAValue
 
 from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion, mem
-from fulgurite.dialects.torch import boundary, scalars
+from fulgurite.dialects.torch import boundary, constants, scalars
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR
@@ -130,8 +130,8 @@ class _Writer:
         if operator in (scalars.constant, scalars.size):
             self._names[op.results[0]] = self._source(op.literals[0])
             return
-        if operator is scalars.literal:
-            self._names[op.results[0]] = self._constant(scalars.literal.impl(*op.literals))  # pyright: ignore
+        if operator in constants.WRITTEN_OUT:
+            self._names[op.results[0]] = self._constant(operator.impl(*op.literals))  # pyright: ignore
             return
         if operator is boundary.set_grad_enabled:
             return  # The executable applies it, once it has restored the caller's mode.

@@ -5,7 +5,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument, SSAValue
 
 from fulgurite.analysis.aliasing import memory_of
-from fulgurite.dialects.torch import autograd, scalars
+from fulgurite.dialects.torch import autograd, constants
 from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op, producer
@@ -35,15 +35,10 @@ def _edges(op: Op, module: ModuleOp) -> Edges:
     lent = {y for c in calls if c.operator is autograd.call for y in _lent_by(c, module)}
     return Edges(
         {index: root.index for index, root in enumerate(roots) if isinstance(root, BlockArgument)},
-        {index for index, root in enumerate(roots) if _is_literal(root)},
+        {index for index, root in enumerate(roots) if constants.is_constant(root)},
         {y.index for y in op.results if is_forward and _is_only_saved(y)},
         [index for index, x in enumerate(given) if x.ssa in lent],
     )
-
-
-def _is_literal(value: SSAValue) -> bool:
-    op = producer(value)
-    return op is not None and op.operator is scalars.literal
 
 
 def _is_only_saved(value: SSAValue) -> bool:
@@ -60,5 +55,5 @@ def _lent_by(call: Op, module: ModuleOp) -> set[SSAValue]:
     returned = functions.returned(autograd.callee(call, module))
     roots = dict(zip(call.results, map(memory_of, returned), strict=True))
     seen = {root for y, root in roots.items() if not _is_only_saved(y)}
-    made = (y for y, root in roots.items() if producer(root) and not _is_literal(root))
+    made = (y for y, root in roots.items() if producer(root) and not constants.is_constant(root))
     return {y for y in made if isinstance(y.type, TensorType) and roots[y] not in seen}

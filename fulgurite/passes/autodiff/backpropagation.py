@@ -102,7 +102,7 @@ class Backpropagation:
         node = self._nodes[reach]
         node.ops.append(op)
         with Builder(self._module, node.block) as builder:
-            builder.provenance = Provenance(op.location)
+            builder.provenance = Provenance.in_backward(op)
             cotangents = [self._cotangent(result, node, reach) for result in op.results]
             for operand, grad in self._gradients(op, cotangents):
                 if grad is not None and has_grad(operand.type):

@@ -11,10 +11,10 @@ from xdsl.passes import ModulePass
 from fulgurite import targets
 from fulgurite.analysis.aliasing import memory_of
 from fulgurite.dialects import fusion, mem
-from fulgurite.dialects.torch import autograd, boundary, outlining, scalars
+from fulgurite.dialects.torch import autograd, boundary, constants, outlining
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.contracts import Property
-from fulgurite.ir.op import Op, producer
+from fulgurite.ir.op import Op
 from fulgurite.ir.types import ScalarType
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.partition import Partitioned
@@ -121,8 +121,8 @@ def _give_buffers(func: FuncOp, updates: Collection[SSAValue]) -> None:
         allowed = fusion.overwrites(op) or [None] * len(op.results)
         for y, strides, index in zip(op.results, layouts.result_strides(op), allowed, strict=True):
             x = None if index is None else op.operands[index]
-            if (owner := producer(x and memory_of(x))) and owner.operator is scalars.literal:
-                x = None  # Every call reads the same tensor.
+            if constants.is_constant(x and memory_of(x)):
+                x = None
             if x is not None and y in updates:
                 outs.append(mem.reuse.create([Value(x), strides], [y.type]))
             elif (

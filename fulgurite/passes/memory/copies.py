@@ -10,7 +10,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from fulgurite.analysis.aliasing import memory_of
 from fulgurite.dialects import mem
-from fulgurite.dialects.torch import autograd, boundary, scalars
+from fulgurite.dialects.torch import autograd, boundary, constants
 from fulgurite.ir import functions
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import producer
@@ -26,7 +26,7 @@ def _copy(value: SSAValue, before: Operation, strides: Strides | None = None) ->
 
 
 def _outlives_the_call(memory: SSAValue) -> bool:
-    return (op := producer(memory)) is None or op.operator is scalars.literal
+    return producer(memory) is None or constants.is_constant(memory)
 
 
 def _is_result(value: SSAValue) -> bool:

@@ -38,7 +38,10 @@ def _insert_after(source: Op, chain: Sequence[Op]) -> None:
     copies: dict[SSAValue, SSAValue] = {}
     with Builder.before(source.next_op) as builder:
         for op in chain:
-            builder.provenance = Provenance.of(source)._replace(location=op.location)
+            marks = Provenance.of(source)
+            builder.provenance = Provenance.of(op)._replace(
+                checkpoint=marks.checkpoint, kept=marks.kept
+            )
             for operand in filter(is_known_everywhere, op.operands):
                 assert isinstance(operand.owner, Op)
                 builder.insert(operand.owner.clone(copies))
@@ -71,7 +74,7 @@ class Recomputer:
                     waiting += unmade
                 else:
                     with Builder.before(op) as builder:
-                        builder.provenance = Provenance(source.location)
+                        builder.provenance = Provenance.in_backward(source)
                         self._repeat(source, copies, builder)
                     repeated.append(source)
             op.operands = [copies.get(operand, operand) for operand in op.operands]

@@ -10,6 +10,7 @@ from fulgurite.torch_internals.faithful import (
     containers,
     custom_functions,
     floats,
+    methods,
     numpy_code,
     ops,
     python,
@@ -20,7 +21,8 @@ from fulgurite.torch_internals.faithful import (
 @contextlib.contextmanager
 def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for module in (python, containers, floats, numpy_code, ops, custom_functions, regions):
+        kinds = python, containers, floats, numpy_code, ops, custom_functions, regions, methods
+        for module in kinds:
             for correction in module.corrections():
                 stack.enter_context(correction)
         yield

@@ -1,5 +1,7 @@
 """Compares kernels with the meaning of their regions, and programs with eager."""
 
+import functools
+
 import pytest
 import torch
 from lowering.nvfuser.prim_cases import PRIM_CASES
@@ -69,9 +71,9 @@ def check_program(case, dtype, dynamic, device, monkeypatch):
     build, launched = TARGET.build, set()
 
     def checking(region, kernel):
-        def call(symbols, *operands):
+        def call(symbols, *operands, **outs):
             launched.add(region)
-            return checked_call(region, kernel, symbols, operands)
+            return checked_call(region, functools.partial(kernel, **outs), symbols, operands)
 
         return call
 

@@ -1,0 +1,112 @@
+"""The names that the modules and weights of a Dynamo graph have in the model as a whole.
+
+Dynamo names a thing by the way to it from the frame that it traces, which differs after a graph
+break. These names are found from the outermost module instead, by identity.
+"""
+
+import operator
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fulgurite.ir import functions
+from fulgurite.torch_internals import sources
+
+
+def identity(thing: Any) -> int:
+    """A Program is the same module as its model, with which it shares its attributes."""
+    return id(vars(thing) if isinstance(thing, nn.Module) else thing)
+
+
+def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Those that are inside of none of the others."""
+    tops: dict[int, nn.Module] = {}
+    inner: set[int] = set()
+    for module in modules:
+        if (key := identity(module)) not in inner and key not in tops:
+            tops[key] = module
+            below = {identity(part) for part in module.modules()} - {key}
+            tops = {other: top for other, top in tops.items() if other not in below}
+            inner |= below
+    return list(tops.values())
+
+
+def find(root: nn.Module | None, name: str) -> Any:
+    """The submodule or weight of this name, or None."""
+    try:
+        return operator.attrgetter(name)(root) if name else root
+    except AttributeError:
+        return None
+
+
+class Names:
+    """It keeps neither a module nor a tensor alive."""
+
+    def __init__(
+        self, model: nn.Module | None, running: Sequence[nn.Module], used: Sequence[sources.Used]
+    ) -> None:
+        """`running` are the modules whose methods have called the frame, outermost first."""
+        variables = {identity(module): source for module, source in used}
+        roots = outermost([*[model] * (model is not None), *running, *(x for x, _ in used)])  # pyright: ignore
+        weighted = [
+            x for x in roots if next(iter((*x.parameters(), *x.buffers())), None) is not None
+        ]
+        # A function may use several models. Their names then start with those of its variables.
+        if model is None and running:
+            model = running[0]
+        elif model is None and len(weighted or roots) == 1:
+            model = (weighted or roots)[0]
+        self._roots: dict[str, weakref.ref[nn.Module]] = {}
+        self._paths: dict[int, str] = {}
+        self._weights: dict[int, tuple[str, str]] = {}
+        if model is not None:
+            self._add("", model)
+        for root in (x for x in roots if identity(x) not in self._paths):
+            source = variables.get(identity(root))
+            name = type(root).__name__ if source is None else sources.variable_of(source)
+            self._add(self._unused(name), root)
+        by_id = {id(module): self.path(module) or "" for module, _ in used}
+        self._by_dynamos_key = {str(key): path for key, path in by_id.items()}
+        self.of_frame = (self.path(running[-1]) or "") if running else ""
+
+    def _unused(self, name: str) -> str:
+        while name in self._roots or ("" in self._roots and hasattr(self._roots[""](), name)):
+            name += "_"
+        return name
+
+    def _add(self, prefix: str, root: nn.Module) -> None:
+        self._roots[prefix] = weakref.ref(root)
+        for path, module in root.named_modules(prefix=prefix):
+            self._paths.setdefault(identity(module), path)
+        for name, parameter in root.named_parameters(prefix):
+            self._weights.setdefault(id(parameter), (functions.PARAMETER, name))
+        for name, buffer in root.named_buffers(prefix):
+            self._weights.setdefault(id(buffer), (functions.BUFFER, name))
+
+    def path(self, module: nn.Module) -> str | None:
+        return self._paths.get(identity(module))
+
+    def of_node(self, node: fx.Node) -> str:
+        """The path of the innermost module whose code made the node."""
+        for key, stated in sources.modules_around(node):
+            if not key.isdigit():  # An exported graph states its paths itself.
+                return stated
+            if key in self._by_dynamos_key:
+                return self._by_dynamos_key[key]
+        return self.of_frame
+
+    def of_weight(self, tensor: object) -> tuple[str, str] | None:
+        """The attribute that says its kind, and its name. Ask only during the compilation."""
+        if (found := self._weights.get(id(tensor))) is None and isinstance(tensor, nn.Parameter):
+            return functions.PARAMETER, ""
+        return found
+
+    def find(self, name: str) -> nn.Module | torch.Tensor | None:
+        prefix, _, rest = name.partition(".")
+        root, name = (
+            (self._roots[prefix], rest) if prefix in self._roots else (self._roots.get(""), name)
+        )
+        return find(root and root(), name)

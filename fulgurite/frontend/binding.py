@@ -1,0 +1,189 @@
+"""Ties a graph to its model, and guards whatever its passes learn from that."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fulgurite import torch_internals as internals
+from fulgurite.capture.inputs import bound_tensors
+from fulgurite.capture.names import Names, find, identity
+from fulgurite.ir.errors import PassFailed
+from fulgurite.runtime.watching import Watch
+from fulgurite.torch_internals import dynamo, sources
+from fulgurite.torch_internals.guards import guard
+
+
+class _Call(threading.local):
+    """The innermost call of a Program."""
+
+    model: Any = None
+    # It is captured from examples, so no optimizer has yet been given its parameters.
+    is_ahead = False
+
+
+CALL = _Call()
+
+
+class ModelBinding:
+    """A `Binding`. Once it is closed, it only repeats its answers, for passes that run again."""
+
+    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], *, is_lowered: bool) -> None:
+        self._root = _root_of_program if is_lowered else _outermost_running
+        self._is_ahead, self._grad_mode = is_lowered and CALL.is_ahead, torch.is_grad_enabled()
+        nodes = graph.graph.find_nodes(op="placeholder")
+        self._values: list[Any] | None = [*examples, *bound_tensors(graph)]
+        is_traced = dynamo.is_tracing()
+        self._sources = list(map(sources.source_of, nodes)) if is_traced else []
+        self._used = sources.used_modules() if is_traced else []
+        self.names = Names(self._root(), sources.running_modules() if is_traced else (), self._used)
+        found = map(self.names.of_weight, self._values)
+        self._weights = [weight and weight[1] for weight in found]
+        self._names_are_guarded = not is_traced
+        self._read: dict[int, Watch] = {}
+        self._added: dict[str, None] = {}
+        self._registered: list[tuple[nn.Module, str]] = []
+
+    def close(self, *, has_failed: bool) -> None:
+        """A pipeline that has failed leaves the model as it was."""
+        for owner, name in self._registered if has_failed else ():
+            delattr(owner, name)
+        self._registered = []
+        self._values, self._sources, self._used, self._names_are_guarded = None, [], [], True
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        found = {name: self.names.find(name) for name in (*self._weights, *self._added) if name}
+        return {name: x for name, x in found.items() if isinstance(x, Tensor)}
+
+    def added(self) -> list[Any]:
+        """The last arguments of @main, which passes have added."""
+        return list(map(self.names.find, self._added))
+
+    def depend_on_names(self) -> None:
+        if self._names_are_guarded:
+            return
+        self._names_are_guarded, root_now = True, self._root
+        if (root := root_now()) is None:  # The names then follow from the way to each weight.
+            return guard(lambda: root_now() is None, "no module has called it")
+        for thing, source, name in self._reached_directly():
+            if _is_same(find(root, name), thing):
+                sources.guard_source(
+                    source,
+                    lambda x, name=name: _is_same(find(root_now(), name), x),
+                    f"{source.name} is {name or 'the model'}",
+                )
+        if running := sources.running_modules():
+            path = self.names.path(running[-1]) or ""
+            if _is_same(find(root, path), running[-1]):
+                guard(lambda: _is_running(find(root_now(), path)), f"it runs inside of {path!r}")
+
+    def _reached_directly(self) -> list[tuple[Any, Any, str]]:
+        """The modules and weights that the frame does not reach through another module."""
+        assert self._values is not None
+        modules = [(x, source, self.names.path(x) or "") for x, source in self._used]
+        weights = [
+            found
+            for found in zip(self._values, self._sources, self._weights, strict=False)
+            if found[2]
+        ]
+        known = {source for _, source in self._used}
+        return [x for x in (*modules, *weights) if known.isdisjoint(sources.bases_of(x[1]))]  # pyright: ignore
+
+    def read(self, position: int) -> Tensor:
+        if position not in self._read:
+            if self._values is None:
+                raise PassFailed("the pass reads a tensor that it did not read when it first ran")
+            self._read[position] = self._watch(position, [*self._values, *self.added()][position])
+        copy = self._read[position].copy
+        assert copy is not None
+        with internals.on_real_tensors():
+            return copy.clone()
+
+    def _watch(self, position: int, x: Any) -> Watch:
+        if not isinstance(x, Tensor):
+            raise PassFailed(f"argument {position} is a number that changes, and no tensor")
+        with internals.on_real_tensors():
+            watch = Watch(x, keep_copy=True)
+
+        def is_unchanged(now: Any) -> bool:
+            with internals.on_real_tensors():
+                is_plain = isinstance(now, Tensor) and internals.has_plain_storage(now)
+                return is_plain and watch.is_unchanged(now)
+
+        name, names = [*self._weights, *self._added][position], self.names
+        source = self._sources[position] if position < len(self._sources) else None
+        text = f"{name or getattr(source, 'name', 'a tensor')} has the value that a pass read"
+        if source is not None:
+            sources.guard_source(source, is_unchanged, text)
+        elif name in self._added:
+            guard(lambda: is_unchanged(names.find(name)), text)
+        else:  # The graph holds this very tensor.
+            held = weakref.ref(x)
+            guard(lambda: is_unchanged(held()), text)
+        return watch
+
+    def add_parameter(self, name: str, initial: Tensor | None) -> tuple[Tensor, bool]:
+        if (x := self.names.find(name)) is None and self._values is not None:
+            x = self._register(name, initial)
+        if not isinstance(x, nn.Parameter) or not internals.has_plain_storage(x):
+            raise PassFailed(f"the model's {name} is no plain parameter, but a {type(x).__name__}")
+        if self._values is not None and name not in self._added:
+            self._added[name] = None
+            names, traits = self.names, _traits(x)
+            guard(lambda: _traits(names.find(name)) == traits, f"{name} keeps its type")
+            # The parameter is looked up in this model, so an equal one needs a graph of its own.
+            for thing, source, _ in self._reached_directly():
+                same = weakref.ref(thing)
+                sources.guard_source(
+                    source, lambda x, same=same: x is same(), f"___check_obj_id({source.name}, 0)"
+                )
+        return x, x.requires_grad and self._grad_mode
+
+    def _register(self, name: str, initial: Tensor | None) -> nn.Parameter:
+        path, _, leaf = name.rpartition(".")
+        if not isinstance(owner := self.names.find(path), nn.Module):
+            raise PassFailed(f"the parameter {name} needs a module, but there is none at {path!r}")
+        if not isinstance(initial, Tensor):
+            raise PassFailed(f"the model has no parameter {name}; give a tensor to start it from")
+        if not self._is_ahead:
+            raise PassFailed(
+                f"the parameter {name} would appear only now, at a call, so an optimizer would "
+                "miss it; give example inputs to lower(), or add it to the model beforehand"
+            )
+        with internals.on_real_tensors(), torch.inference_mode(False):
+            is_trained = initial.is_floating_point() or initial.is_complex()
+            owner.register_parameter(leaf, x := nn.Parameter(initial.detach().clone(), is_trained))
+        self._registered.append((owner, leaf))
+        return x
+
+
+def _root_of_program() -> nn.Module | None:
+    model = getattr(CALL.model, "__self__", CALL.model)
+    return model if isinstance(model, nn.Module) else _outermost_running()
+
+
+def _outermost_running() -> nn.Module | None:
+    return next(iter(sources.running_modules()), None)
+
+
+def _is_running(module: Any) -> bool:
+    return any(_is_same(module, innermost) for innermost in sources.running_modules()[-1:])
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return identity(a) == identity(b)
+
+
+def _traits(x: Any) -> object:
+    return isinstance(x, nn.Parameter) and (
+        type(x),
+        x.shape,
+        x.stride(),
+        x.dtype,
+        x.device,
+        x.requires_grad,
+    )

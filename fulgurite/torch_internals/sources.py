@@ -1,0 +1,70 @@
+"""How the frame that Dynamo is compiling reaches its modules and tensors. Call in a backend."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import fx, nn
+from torch._dynamo import eval_frame
+from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
+
+from fulgurite.torch_internals.faithful.patching import add_guard
+
+# A module, and Dynamo's source for it. Its `name` is an expression such as `L['self'].fc`.
+Used = tuple[nn.Module, Any]
+
+
+def used_modules() -> list[Used]:
+    output = InstructionTranslator.current_tx().output
+    variables = output.side_effects.id_to_variable.values()
+    found = ((vars(variable).get("value"), variable.source) for variable in variables)
+    return [(x, source) for x, source in found if isinstance(x, nn.Module) and source is not None]
+
+
+def variable_of(source: Any) -> str:
+    """The name of the variable, attribute or key that a source ends in."""
+    if cell := re.fullmatch(r"(.*)\.__closure__\[(\d+)\]\.cell_contents", source.name):
+        frame: Any = InstructionTranslator.current_tx().output.root_tx
+        function = eval(cell[1], {"L": frame.f_locals, "G": frame.f_globals, **_get_closure_vars()})
+        return function.__code__.co_freevars[int(cell[2])]
+    return re.findall(r"\w+", source.name)[-1]
+
+
+def source_of(placeholder: fx.Node) -> Any:
+    return placeholder.meta["grapharg"].source
+
+
+def bases_of(source: Any) -> Iterator[Any]:
+    while (source := getattr(source, "base", None)) is not None:
+        yield source
+
+
+def modules_around(node: fx.Node) -> Iterator[tuple[str, str]]:
+    """Innermost first, the id of each module that was being called, and Dynamo's path to it."""
+    for key, (path, _) in reversed(node.meta.get("nn_module_stack", {}).items()):
+        yield key.partition("@")[0], path
+
+
+def running_modules() -> list[nn.Module]:
+    """Those with a method that is running inside of the compiled call, outermost first."""
+    frame, found = inspect.currentframe(), []
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if frame.f_globals is vars(eval_frame) and code.co_name == "compile_wrapper":
+            break
+        is_method = code.co_varnames[:1] == ("self",)
+        if is_method and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            found.append(module)
+    return found[::-1]
+
+
+def guard_source(source: Any, holds: Callable[[Any], bool], text: str) -> None:
+    """Compile the frame again for a call at which this is false of the source's value."""
+
+    def install(builder: Any, guard: Any) -> None:
+        add_guard(builder.get_guard_manager(guard), holds, text)
+
+    TracingContext.get().guards_context.dynamo_guards.add(source.make_guard(install))
