@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from fulgurite.capture.emitting import emit
     from fulgurite.checking import Checker
     from fulgurite.dialects import prim
-    from fulgurite.dialects.text import format_module, parse_module
+    from fulgurite.dialects.text import format_module, parse_module, register_dialect
     from fulgurite.dialects.torch.aten import aten
+    from fulgurite.dialects.torch.custom.definitions import define_op
     from fulgurite.dialects.torch.custom.kernels import kernel_op
     from fulgurite.dialects.torch.decompositions import decomposition
     from fulgurite.explain import Explanation
@@ -53,6 +54,7 @@ __all__ = [
     "aten",
     "constant",
     "decomposition",
+    "define_op",
     "derive",
     "emit",
     "format_module",
@@ -66,6 +68,7 @@ __all__ = [
     "passes",
     "prim",
     "producer",
+    "register_dialect",
     "register_with_accelerate",
     "register_with_lightning",
     "remark",
@@ -80,7 +83,7 @@ _HOMES = {
     "capture.emitting": ("emit",),
     "checking": ("Checker",),
     "dialects": ("prim",),
-    "dialects.text": ("format_module", "parse_module"),
+    "dialects.text": ("format_module", "parse_module", "register_dialect"),
     "dialects.torch.aten": ("aten",),
     "explain": ("Explanation",),
     "passes.editing": ("ops", "users"),
@@ -88,6 +91,7 @@ _HOMES = {
     "passes.weights": ("constant", "derive", "parameter"),
     "ir.rewrite": ("replace",),
     "dialects.torch.decompositions": ("decomposition",),
+    "dialects.torch.custom.definitions": ("define_op",),
     "dialects.torch.custom.kernels": ("kernel_op",),
     "pipelines.decorators": ("module_pass", "rewrite"),
     "pipelines.rules": ("gradient",),

@@ -6,8 +6,10 @@ import torch
 
 from fulgurite.capture import rng
 from fulgurite.dialects.prim import elementwise
+from fulgurite.dialects.text import context
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.frontend.dynamo import Frontend
+from fulgurite.ir.foreign import Foreign
 from fulgurite.ir.operator import GRADIENTS
 from fulgurite.ir.value import OPERATORS
 from fulgurite.pipelines import registry
@@ -40,10 +42,13 @@ def _forget_extensions():
         mock.patch.dict(DECOMPOSITIONS),
         mock.patch.dict(GRADIENTS),
         mock.patch.dict(registry.ADDED),
+        mock.patch.dict(context.ADDED),
     ):
         yield
     for added in elementwise.ADDED:
         OPERATORS.pop(added.name, None)
+    for name in [name for name, operator in OPERATORS.items() if isinstance(operator, Foreign)]:
+        del OPERATORS[name]
 
 
 @pytest.fixture(autouse=True)

@@ -39,6 +39,7 @@ def assert_shows(shown, output):
         "extending.md",
         "weights.md",
         "kernels.md",
+        "dialects.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

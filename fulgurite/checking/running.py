@@ -11,8 +11,9 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import BlockArgument, SSAValue
 
 from fulgurite import torch_internals as internals
+from fulgurite.analysis.aliasing import in_callee
 from fulgurite.dialects.text import TorchContext
-from fulgurite.dialects.torch import boundary, outlining
+from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.ir import functions
 from fulgurite.ir.op import Effect, producer
 from fulgurite.ir.types import TensorType, has_grad
@@ -141,6 +142,9 @@ def _source_of_memory(value: SSAValue) -> SSAValue | None:
     """The argument or the `torch.result` whose memory a value of @main is, if it is any."""
     while (op := producer(value)) and op.operator in (boundary.alias, boundary.write_back):
         value = op.operands[0]
+    if op and op.operator is autograd.attach and (output := op.argument("outputs")[value.index]):  # pyright: ignore
+        value = output.ssa
+    op = producer(value := in_callee(value))
     is_stated = isinstance(value, BlockArgument) or (op and op.operator is boundary.result)
     return value if is_stated else None
 

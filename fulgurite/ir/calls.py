@@ -4,7 +4,7 @@ from typing import Self, cast
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
@@ -23,7 +23,7 @@ class _CallSyntax(Op):
         printer.print_operands(self.operands)
         printer.print_op_attributes(self.attributes)
         printer.print_string(" : ")
-        printer.print_operation_type(self)
+        printer.print_function_type(self.operand_types, self.result_types)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -65,3 +65,14 @@ def callee(op: Op, module: ModuleOp | None = None) -> FuncOp:
 
 def reference_to(func: FuncOp) -> FunctionRef:
     return FunctionRef(func.sym_name.data)
+
+
+def from_xdsl(op: CallOp) -> Op:
+    """A detached copy of xDSL's own `func.call`."""
+    name = FunctionRef(op.callee.string_value())
+    return call.create([name, list(map(Value, op.operands))], op.result_types)
+
+
+def to_xdsl(op: Op) -> CallOp:
+    """xDSL's own `func.call`, whose generic form other tools read."""
+    return CallOp(op.literals[0].name, op.operands, op.result_types)

@@ -14,7 +14,6 @@ from fulgurite.ir.literals import OPERAND, LiteralAttr
 from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.proofs import is_polynomial
-from fulgurite.ir.registry import is_registered_type
 from fulgurite.ir.shape_env import Prover, ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import (
@@ -234,8 +233,6 @@ class OpVerifier:
             return
         self._seen_types.add(type)
         self._scan([type])
-        if not is_registered_type(type):
-            raise InvalidIR(f'{type} is not a torch type, such as !torch.tensor<[4], f32, "cpu">')
         for size in type.shape if isinstance(type, TensorType) else ():
             self._verify_extent("size", size)
 

@@ -119,7 +119,7 @@ class Operator:
         if types is None:
             types = self.result_types(arguments)
         arguments = [
-            _as_operand(argument) if takes_scalar and not _same(argument, default) else argument
+            as_operand(argument) if takes_scalar and not _same(argument, default) else argument
             for (_, default, takes_scalar), argument in zip(self.parameters, arguments, strict=True)
         ]
         return current_builder().insert(self.create(arguments, types))
@@ -143,7 +143,7 @@ def _same(argument: Any, default: Any) -> bool:
     return type(argument) is type(default) and argument == default
 
 
-def _as_operand(argument: Any) -> Any:
+def as_operand(argument: Any) -> Any:
     argument = sizes.normalize(argument)
     if sizes.is_symbolic(argument):
         return OPERATORS["torch.size"](argument)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, cast
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 
-from fulgurite.ir import functions
+from fulgurite.ir import foreign, functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, PassFailed
 from fulgurite.ir.op import Op, location_of
@@ -27,6 +27,7 @@ MAX_ROUNDS = 100
 
 def apply_patterns(module: ModuleOp, patterns: Patterns) -> None:
     """Rewrite every function, and the regions in it, until no pattern applies."""
+    foreign.wrap_all(module, patterns)
     for func in functions.functions(module):
         Rewriter(module, patterns).settle(func.body.block)
 

@@ -5,16 +5,15 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from xdsl.dialects import builtin
 from xdsl.dialects.builtin import DictionaryAttr, FloatAttr, IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
-from xdsl.utils.exceptions import VerifyException
 
-from fulgurite.ir import calls, functions, layouts, sizes
+from fulgurite.ir import calls, foreign, functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR, require
-from fulgurite.ir.op import Op
+from fulgurite.ir.op import Op, is_foreign
 from fulgurite.ir.op_verifier import OpVerifier, require_types, verifier
-from fulgurite.ir.registry import is_registered_type
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import (
     ScalarType,
@@ -31,7 +30,7 @@ def verify(module: ModuleOp, *, thorough: bool = False) -> Sequence[Size]:
     slow shape function for each ATen op, which is otherwise held to the rules for `grad` alone.
     Returns the conditions on symbols that those functions asked for, and the module lacks.
     """
-    return Verifier(module).run(thorough=thorough)
+    return Verifier(foreign.unwrapped(module)).run(thorough=thorough)
 
 
 class Verifier(OpVerifier):
@@ -80,9 +79,12 @@ class Verifier(OpVerifier):
             self._op = func
             if isinstance(func, Op) and func.operator.is_symbol:
                 continue
+            is_foreign_symbol = is_foreign(func) and func.get_attr_or_prop("sym_name") is not None
+            if is_foreign_symbol and not isinstance(func, FuncOp | ModuleOp) and not func.results:
+                continue
             if not isinstance(func, FuncOp):
                 raise InvalidIR(
-                    f"a module holds only functions; put {func.name} in func.func @main"
+                    f"a module holds only functions; put {foreign.name_of(func)} in func.func @main"
                 )
             name = func.sym_name.data
             require(_FUNCTION_NAME.fullmatch(name), f"{name!r} is no name for a function")
@@ -99,6 +101,11 @@ class Verifier(OpVerifier):
         require_types(f"@{name} takes", block.arg_types, stated.inputs.data)
         require_types(f"@{name} returns", block.last_op.operand_types, stated.outputs.data)
         self._verify_arguments(block)
+        for type in block.arg_types if name == "main" else ():
+            if isinstance(type, builtin.TensorType):
+                raise InvalidIR(
+                    f'{type} is not a torch type, such as !torch.tensor<[4], f32, "cpu">'
+                )
         for arg, attributes in zip(func.args, functions.argument_attributes(func), strict=True):
             self._verify_strides(arg, layouts.stated(attributes.get(layouts.STRIDES)))
             if (symbol := attributes.get(functions.SYMBOL)) is not None:
@@ -123,14 +130,14 @@ class Verifier(OpVerifier):
         for op in block.ops:
             self._verify_nested(owner, op, defined)
             defined.update(op.results)
-        if block.parent_op() is not owner:
+        if block.parent_op() is not owner or is_foreign(owner):
             defined.difference_update(block.args, *(op.results for op in block.ops))
 
     def _verify_nested(self, owner: Operation, op: Operation, defined: set[SSAValue]) -> None:
         """An op and its regions. `owner` is the function or other symbol that holds it."""
         self._op = op
         if not defined.issuperset(op.operands):
-            raise InvalidIR(f"{op.name} uses a value that is not defined before it")
+            raise InvalidIR(f"{foreign.name_of(op)} uses a value that is not defined before it")
         if isinstance(op, Op):
             if op.operator is calls.call and isinstance(owner, FuncOp):
                 self._calls.append((owner, op))
@@ -143,24 +150,32 @@ class Verifier(OpVerifier):
             require(op.next_op is None, "func.return must be the last op of its block")
             require(isinstance(op.parent_op(), FuncOp), "func.return can end only a function")
         else:
-            self._verify_foreign(op, defined)
+            self._verify_foreign(owner, op, defined)
 
-    def _verify_foreign(self, op: Operation, defined: set[SSAValue]) -> None:
-        if isinstance(op, FuncOp | ModuleOp) or op.successors:
-            raise InvalidIR(f"{op.name} cannot stand inside a function")
-        outside = (x for inner in op.walk() for x in inner.operands if not op.is_ancestor(x.owner))
-        require(
-            defined.issuperset(outside), f"{op.name} uses a value that is not defined before it"
-        )
+    def _verify_foreign(self, owner: Operation, op: Operation, defined: set[SSAValue]) -> None:
+        name, parent = foreign.name_of(op), op.parent_op()
+        is_nested = parent is not None and is_foreign(parent) and not isinstance(parent, FuncOp)
+        if isinstance(op, FuncOp | ModuleOp) or (op.successors and not is_nested):
+            raise InvalidIR(f"{name} cannot stand inside a function")
         if any(map(is_static, op.result_types)):
-            raise InvalidIR(f"only torch.constant makes a static scalar, not {op.name}")
+            raise InvalidIR(f"only torch.constant makes a static scalar, not {name}")
         for type in op.result_types:
-            if is_registered_type(type):
-                self._verify_type(type)
+            self._verify_type(type)
+        for region in op.regions:
+            # Which of several blocks comes first at run time is for their dialect to say.
+            blocks = region.blocks if len(region.blocks) > 1 else ()
+            values = [x for b in blocks for x in (*b.args, *(y for i in b.ops for y in i.results))]
+            for block in region.blocks:
+                self._op, others = op, {x for x in values if not block.is_ancestor(x.owner)}
+                self._verify_arguments(block)
+                self._verify_block(owner, block, defined | others if others else defined)
+        self._op = op
         try:
-            op.verify()
-        except VerifyException as error:
-            raise InvalidIR(f"{op.name} does not verify: {error}") from None
+            op.verify(verify_nested_ops=not is_nested)
+        except Exception as error:  # Another dialect's verifier may raise anything.
+            raise InvalidIR(f"{name} does not verify: {str(error).strip()}") from error
+        foreign.operator_of(op).verify(op)
+        self._shape_env.unproved.clear()
 
     def _verify_no_recursion(self) -> None:
         callees: dict[FuncOp, list[FuncOp]] = {}

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import sys
+import textwrap
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from fulgurite.ir_opt.emit import emit
 from fulgurite.ir_opt.reduce import reduce
 from fulgurite.ir_opt.session import PipelineFailed, Session, describe_crash, reproduce
 from fulgurite.ir_opt.watching import Watcher
-from fulgurite.pipelines import parse_pipeline, registry
+from fulgurite.pipelines import parse_pipeline, registry, stock
 from fulgurite.pipelines.syntax import describe_options
 
 _SEPARATOR = "// -----\n"
@@ -72,6 +73,11 @@ def _list_passes() -> str:
             f"{name:<20} {summary}",
             *(f"{'':<23}{option}" for option in describe_options(kind)),
         ]
+    lines += [
+        "",
+        "xDSL's passes:",
+        textwrap.fill(" ".join(stock.names()), 100, break_on_hyphens=False),
+    ]
     return "\n".join(map(str.rstrip, lines)) + "\n"
 
 

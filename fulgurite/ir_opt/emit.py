@@ -24,7 +24,9 @@ def emit(module: ModuleOp, session: Session) -> str:
         return kernel_source(module)
     if options.emit == "dot":
         return to_dot(module)
-    return format_module(module, locations=options.print_debuginfo)
+    return format_module(
+        module, locations=options.print_debuginfo, generic=options.print_op_generic
+    )
 
 
 def kernel_source(module: ModuleOp) -> str:

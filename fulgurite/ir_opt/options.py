@@ -21,7 +21,7 @@ def make_parser() -> argparse.ArgumentParser:
         default=[],
         type=Path,
         metavar="FILE.py",
-        help="add passes and ops",
+        help="add passes, ops and dialects",
     )
     add("--list-passes", action="store_true", help="list the passes and their options")
 
@@ -34,6 +34,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--run", action="store_true", help="the results and gradients, on made-up inputs")
     add("--reduce", action="store_true", help="the fewest ops that fail in the same way")
+    _flag(group, "print-op-generic", "write ops in MLIR's generic form")
     _flag(group, "print-debuginfo", "give each op its source location")
 
     group = parser.add_argument_group("testing")

@@ -17,7 +17,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch.outlining import erase_unused_functions, is_known_everywhere
-from fulgurite.ir import functions
+from fulgurite.ir import foreign, functions
 from fulgurite.ir.errors import Diagnostic, InvalidIR
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType, scalar_type
@@ -34,6 +34,7 @@ def reduce(module: ModuleOp, session: Session) -> ModuleOp:
         failure = caught
     else:
         raise Diagnostic("nothing to reduce: the pipeline succeeds; for wrong results add --check")
+    foreign.wrap_all(module)
     unbufferize(module)
     shorter = Session(session.options, session.passes[: failure.position + 1])
 
@@ -113,6 +114,7 @@ def _module_of(module: ModuleOp, func: FuncOp, ops: Sequence[Op]) -> ModuleOp:
     others = (other for other in functions.all_functions(module) if other.sym_name.data != "main")
     reduced.body.block.add_ops([other.clone() for other in others])
     reduced.body.block.add_ops([kernel.op.clone() for kernel in fusion.kernels(module)])
+    foreign.unwrap_all(reduced)
     erase_unused_functions(reduced)
     for name in sorted(functions.symbols_of(reduced) - functions.symbol_sources(main).keys()):
         dtype = torch.float64 if name.startswith("k") else torch.int64

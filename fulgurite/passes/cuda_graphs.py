@@ -13,6 +13,7 @@ from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.dialects.torch.library import Fact, facts_of, is_custom
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
+from fulgurite.ir.foreign import ForeignOp
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import TapeType, TensorType, has_grad, is_static
@@ -127,7 +128,7 @@ def _why_not_recorded(op: Op) -> str | None:
             boundary.evaluate,
             mem.copy,
         )
-        is_plain = is_known or prim.kind_of(op) or not _launches(op)
+        is_plain = is_known or prim.kind_of(op) or not (_launches(op) or isinstance(op, ForeignOp))
         return None if is_plain else f"{name} may do work on the host"
     if is_custom(op):
         return f"{name} is a custom op, which may do work on the host"

@@ -28,6 +28,7 @@ from fulgurite.ir.rules import call_rule, checked_results
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import ScalarType, TensorType, has_grad
 from fulgurite.ir.value import Value, is_tensor
+from fulgurite.passes.expansion import expand_for_kernels
 from fulgurite.passes.narrow_indices import READS_INDICES, narrow_indices
 from fulgurite.runtime.functions import flatten
 
@@ -65,6 +66,7 @@ class Decompose(ModulePass):
     target: str | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        expand_for_kernels(op)
         for func in functions.all_functions(op):
             # A reference stays as captured, except that it must sample what forward does.
             is_reference = functions.REFERENCE in func.attributes

@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from fulgurite.dialects.torch.aten import as_operator
-from fulgurite.ir import functions
+from fulgurite.ir import foreign, functions
 from fulgurite.ir.op import Op
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.value import Value
@@ -18,6 +18,7 @@ def ops(module: ModuleOp, *operators: Operator | str) -> Iterator[Op]:
     The module may be changed meanwhile. New ops are left out, and so are those in fusion regions.
     """
     wanted = set(map(as_operator, operators))
+    foreign.wrap_all(module, wanted)
     found = functions.bodies(module)
     return (op for op in found if op.parent is not None and (not wanted or op.operator in wanted))
 

@@ -12,21 +12,19 @@ from fulgurite.capture.expansions import require_whole
 from fulgurite.dialects import mem
 from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch.custom import gradients
-from fulgurite.ir import functions
+from fulgurite.ir import foreign
 from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported
-from fulgurite.ir.op import location_of
 from fulgurite.ir.remarks import remarks_by
 from fulgurite.ir.verifier import Verifier
 from fulgurite.passes.autodiff.mirroring import apply_to_both
 from fulgurite.passes.inlining import nested_op
 from fulgurite.passes.memory.bufferize import Bufferize, unbufferize
+from fulgurite.pipelines import stock
 from fulgurite.pipelines.contracts import check_established, check_required
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.pipelines.syntax import parse_passes
 
 Pipeline: TypeAlias = str | ModulePass | type[ModulePass] | Iterable["Pipeline"]
-# These move no op, so they can work around one of another dialect.
-_LOCAL = (passes.Canonicalize, passes.CSE, passes.DCE, passes.Decompose)
 
 
 def parse_pipeline(pipeline: Pipeline) -> tuple[ModulePass, ...]:
@@ -36,7 +34,7 @@ def parse_pipeline(pipeline: Pipeline) -> tuple[ModulePass, ...]:
     if isinstance(pipeline, passes.Default):
         return tuple(pipeline.passes())
     if isinstance(pipeline, ModulePass):
-        return (pipeline,)
+        return (stock.guarded(pipeline),)
     if isinstance(pipeline, str):
         pipeline = parse_passes(pipeline)
     elif not isinstance(pipeline, Iterable):
@@ -81,6 +79,7 @@ def run_pipeline(
                     step.apply(context, module)
                 else:
                     apply_to_both(functools.partial(step.apply, context), module)
+            foreign.unwrap_all(module)
             doing = "after"
             verifier.run(thorough=not is_ours)
             check_established(step, module)
@@ -100,8 +99,7 @@ def run_pipeline(
 
 def _apply_ours(step: ModulePass, context: TorchContext, module: ModuleOp) -> None:
     """It must not fold or merge an op that has a user's rule, as if that were PyTorch's."""
-    if not isinstance(step, _LOCAL) and (op := functions.foreign_op(module)):
-        raise PassFailed(f"{op.name} is of an unknown dialect; rewrite it first", location_of(op))
+    foreign.wrap_all(module)
     rules = gradients.rules_of_the_process()
     require_whole(module, [rule.operator for rule in rules if not rule.keeps_values])
     gradients.tie(module, rules)

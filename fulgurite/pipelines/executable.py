@@ -13,13 +13,13 @@ from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch import autograd, boundary, collectives, constants
-from fulgurite.ir import functions
-from fulgurite.ir.errors import InvalidIR
-from fulgurite.ir.op import Op, location_of
+from fulgurite.ir import foreign, functions
+from fulgurite.ir.op import Op
 from fulgurite.ir.types import has_grad
 from fulgurite.lowering.host.arguments import Signature
 from fulgurite.lowering.host.codegen import write_function
 from fulgurite.lowering.host.cuda_graphs import link_replayer
+from fulgurite.lowering.host.foreign import link_foreign, require_meanings
 from fulgurite.lowering.host.kernels import launcher_like, load_call, load_kernels
 from fulgurite.lowering.host.nodes import link_attach, link_replay, link_stages, link_tape
 from fulgurite.passes.cuda_graphs import RECORDINGS
@@ -40,13 +40,12 @@ class Executable:
 
     def __init__(self, module: ModuleOp, on_replay: Callable[[], None] | None = None) -> None:
         """`on_replay` is called when a backward runs `@reference` in place of compiled code."""
-        if foreign := functions.foreign_op(module):
-            message = f"{foreign.name} is of an unknown dialect, and cannot run"
-            raise InvalidIR(message, location_of(foreign))
+        require_meanings(foreign.unwrapped(module))
         self.module, self._on_replay = module, on_replay or (lambda: None)
+        module = foreign.wrapped(module)
         if not mem.is_bufferized(module) or nested_op(module):
             Bufferize().apply(TorchContext(), module := module.clone())
-        # What runs: a copy, if the module was not bufferized.
+        # What runs: a copy, if the module was not bufferized or has foreign ops.
         self.loaded, self.launchers = module, load_kernels(module)
         main = functions.lookup(module, "main")
         ops = functions.body(main)
@@ -106,7 +105,7 @@ class Executable:
         if collectives.has_to_block(op):
             return functools.partial(collectives.run_blocking, op.operator)  # pyright: ignore
         if op.operator not in (autograd.call, autograd.attach, autograd.tape):
-            return load_call(op)
+            return link_foreign(op) or load_call(op)
         callee = autograd.callee(op, self.loaded)
         if op.operator is autograd.call:
             return functools.partial(_call, self._write_callee(op, callee))

@@ -1,4 +1,4 @@
-"""The passes that can be named: ours, those of installed packages, and those defined here."""
+"""The passes that can be named: ours, those of installed packages or defined here, and xDSL's."""
 
 import functools
 import importlib.util
@@ -12,7 +12,9 @@ from typing import TypeGuard
 from xdsl.passes import ModulePass
 
 from fulgurite import passes
+from fulgurite.dialects.text.context import register_dialects_of
 from fulgurite.ir.errors import suggest
+from fulgurite.pipelines import stock
 
 ENTRY_POINTS = "fulgurite.passes"
 BUILT_IN: dict[str, type[ModulePass]] = {
@@ -34,9 +36,10 @@ def all_passes() -> dict[str, type[ModulePass]]:
 
 
 def find_pass(name: str) -> type[ModulePass]:
-    if found := BUILT_IN.get(name) or ADDED.get(name) or all_passes().get(name):
+    if found := BUILT_IN.get(name) or ADDED.get(name) or all_passes().get(name) or stock.find(name):
         return found
-    raise ValueError(f"there is no pass {name!r}; {suggest(name, all_passes())}")
+    hint = suggest(name, all_passes(), suggest(name, stock.names(), suggest(name, all_passes())))
+    raise ValueError(f"there is no pass {name!r}; {hint}")
 
 
 @functools.cache
@@ -61,12 +64,13 @@ def load_installed() -> None:
 
 
 def load_file(path: Path) -> None:
-    """Run a Python file, and register the passes that it defines."""
+    """Run a Python file, and register the passes that it defines and the dialects that it holds."""
     spec = importlib.util.spec_from_file_location(f"fulgurite_loaded_{path.stem}", path)
     if spec is None or spec.loader is None or not path.is_file():
         raise ValueError(f"cannot load {path}: it is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    register_dialects_of(module)
     _register_passes_of(module)
 
 

@@ -12,6 +12,7 @@ from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.custom.gradients import UserRule, tie
 from fulgurite.ir import functions
 from fulgurite.ir.errors import PassFailed
+from fulgurite.ir.foreign import Foreign
 from fulgurite.ir.operator import GRADIENTS, Operator, Rule, checked_gradient
 from fulgurite.ir.rules import note_defined
 from fulgurite.pipelines.decorators import define_pass
@@ -34,6 +35,9 @@ def gradient(
     wanted = captured_operators("gradient", operators)
     if scope not in ("process", "pipeline"):
         raise ValueError(f"the scope of a rule is 'process' or 'pipeline', got {scope!r}")
+
+    if scope == "pipeline" and (own := [op for op in wanted if isinstance(op, Foreign)]):
+        raise ValueError(f"{own[0].name} has one gradient rule for the process; leave out `scope`")
 
     def register(rule: Rule) -> Any:
         name = re.sub(r"\W", "", getattr(rule, "__name__", ""), flags=re.ASCII) or "_"

@@ -49,7 +49,17 @@ BLOW_UPS = {
     "signs": (sized("- " * 10**5 + "1"), "nests too deeply"),
     "angles": (attributed("a = " + "tuple<" * 10**5), "nests too deeply"),
     "integer type": (attributed("a = 1 : i99999999999"), "too large"),
-    "splat": (attributed("a = dense<1> : tensor<99999999999xi64>"), "attribute expected"),
+    "splat": (attributed("a = dense<1> : tensor<99999999999xi64>"), "elements in all"),
+    "many splats": (attributed("a = [" + 'dense<"0x01"> : tensor<99999xi8>, ' * 99), "in all"),
+    "splat of bytes": (attributed('a = dense<"0x01"> : tensor<99999999999xi8>'), "in all"),
+    "wide elements": (attributed("a = dense<1> : tensor<1xi99999999999>"), "too large"),
+    "wide array": (attributed("a = array<i99999999999: 1>"), "too large"),
+    "resource": (attributed("a = dense_resource<x> : tensor<1xi8>"), "outside the module"),
+    "bit vector": (main("%0 = smt.bv.constant #smt.bv<1> : !smt.bv<99999999999>"), "register_dial"),
+    "aliases of types": (
+        "!t0 = i1\n" + "".join(f"!t{n + 1} = tuple<!t{n}, !t{n}>\n" for n in range(60)) + main(""),
+        "at most 1024 characters",
+    ),
     "aliases": ("#a = [1, 1]\n#b = [#a, #a]\n" + main(""), "an alias can stand only"),
     "scalar chain": (squarings(60), "at most 10000 steps"),
 }

@@ -4,8 +4,6 @@ import io
 
 import pytest
 import torch
-from xdsl.dialects import arith
-from xdsl.dialects.builtin import IntegerAttr, i64
 from xdsl.printer import Printer
 from xdsl.transforms.canonicalize import CanonicalizePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
@@ -13,7 +11,7 @@ from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 from xdsl.utils.exceptions import VerifyException
 
 import fulgurite
-from fulgurite import InvalidIR, PassFailed, format_module, parse_module, prim
+from fulgurite import InvalidIR, format_module, parse_module, prim
 
 STOCK = [CommonSubexpressionElimination(), DeadCodeElimination(), CanonicalizePass()]
 STEPS = fulgurite.passes.Default().passes()
@@ -98,16 +96,3 @@ def test_the_generic_form_round_trips():
 def test_wrong_generic_op(body, message):
     with pytest.raises(InvalidIR, match=message):
         module_of(body)
-
-
-def test_a_foreign_op_is_opaque_and_has_an_effect():
-    foreign = '"other.op"(%x) : (!t) -> !t'
-    module = module_of(f"%a = {foreign} %b = {foreign} %y = torch.aten.neg.default(%a) : !t")
-    (op,) = fulgurite.ops(module)
-    op.parent.insert_op_before(arith.ConstantOp(IntegerAttr(1, i64)), op)
-    fulgurite.run_pipeline(module, "decompose,canonicalize,cse,dce")
-    assert names(module) == [*["builtin.unregistered"] * 2, "arith.constant", "prim.neg"]
-    with pytest.raises(PassFailed, match=r"unknown dialect.*\n  in pass 'fuse'"):
-        fulgurite.run_pipeline(module, "fuse")
-    with pytest.raises(InvalidIR, match="cannot run"):
-        fulgurite.Executable(module)

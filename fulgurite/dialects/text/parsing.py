@@ -3,34 +3,37 @@
 Text is not trusted: reading it is bounded, and it cannot name an op that reaches outside tensors.
 """
 
+import math
 import re
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
-from xdsl.context import Context
+from xdsl.dialects import func, get_all_dialects
 from xdsl.dialects.builtin import (
-    Builtin,
+    AffineMapAttr,
+    AffineSetAttr,
     FileLineColLoc,
     IntAttr,
+    IntegerType,
     ModuleOp,
     StringAttr,
+    SymbolRefAttr,
     UnknownLoc,
     UnregisteredOp,
 )
-from xdsl.dialects.func import Func
-from xdsl.ir import Attribute, Operation
-from xdsl.irdl import IRDLOperation
+from xdsl.ir import Operation, TypeAttribute
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError, VerifyException
 
 from fulgurite.dialects.fusion.outlining import outline_kernels
 from fulgurite.dialects.text import versions
+from fulgurite.dialects.text.context import TorchContext, is_closed
 from fulgurite.dialects.torch import boundary
-from fulgurite.dialects.torch.aten import Aten, find, full_name
-from fulgurite.ir.errors import InvalidIR, Location, Unsupported, suggest
+from fulgurite.dialects.torch.aten import find, full_name
+from fulgurite.ir import calls
+from fulgurite.ir.errors import InvalidIR, Location, suggest
+from fulgurite.ir.literals import OPERAND, FunctionRef, LiteralAttr
 from fulgurite.ir.op import Op
-from fulgurite.ir.op_verifier import MISFITS
-from fulgurite.ir.registry import ATTRIBUTES, is_registered_type
+from fulgurite.ir.registry import ATTRIBUTES, OURS
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import OPERATORS
 from fulgurite.ir.verifier import verify
@@ -38,13 +41,8 @@ from fulgurite.torch_internals import dispatcher
 
 MAX_CHARACTERS, MAX_NESTING = 128 << 20, 64
 
-# PyTorch's own namespaces that do more than compute: they reach files, other processes or memory.
-# Functional collectives are open: they reach only a process group that the caller has set up.
-_CLOSED_NAMESPACES = {
-    *("c10d", "symm_mem", "fsdp", "debugprims", "debug_mode_ops", "profiler", "export", "streams"),
-    *("inductor", "_inductor_test", "static_runtime", "prim", "_native", "_test"),
-}
-_CLOSED_OPS = ("from_file", "_print", "_backward", "_cufft_set_plan_cache_max_size")
+# An alias is written out at each use. A dense attribute may give one number for all its elements.
+MAX_ALIAS_CHARACTERS, MAX_DENSE_ELEMENTS, MAX_INTEGER_BITS = 1 << 10, 1 << 20, 999
 _SCANNED = re.compile(
     r'"(?:[^"\\\n\v\f]|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"|//.*|(?P<open>[\[({])|(?P<close>[\])}])'
     r'|(?P<quote>")|(?P<number>:\s*[su]?i[0-9]{4}|(?<![0-9])[0-9]{1000})'
@@ -57,56 +55,29 @@ _REFUSED = {
 }
 
 
-class TorchContext(Context):
-    """An xDSL context that knows every op in `torch.ops`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        for dialect in (Builtin, Func):
-            self.load_dialect(dialect)
-        for attribute in ATTRIBUTES:
-            self.load_attr_or_type(attribute)
-
-    def clone(self) -> Self:
-        return type(self)()
-
-    def get_optional_op(
-        self, name: str, *, dialect_stack: Sequence[str] = ()
-    ) -> type[Operation] | None:
-        is_retired = name == versions.RETIRED_FMA.name
-        if (operator := versions.RETIRED_FMA if is_retired else find(name)) is not None:
-            return operator.op_class
-        return super().get_optional_op(name, dialect_stack=dialect_stack)
-
-
-def _is_closed(name: str) -> bool:
-    if not isinstance(operator := find(name), Aten):
-        return False
-    _, namespace, packet, _ = operator.name.split(".")
-    return (
-        not dispatcher.is_dispatched(operator.overload)
-        or namespace in _CLOSED_NAMESPACES
-        or (namespace == "aten" and packet in _CLOSED_OPS)
-    )
-
-
-def _suggest_op(name: str) -> str:
+def _suggest_op(name: str, context: TorchContext) -> str:
+    if (prefix := name.partition(".")[0]) in get_all_dialects() and not context.knows_dialect_of(
+        name
+    ):
+        return f"to use xDSL's {prefix} dialect, give it to fulgurite.register_dialect"
     short = name.removeprefix("torch.").removeprefix("aten.")
-    if find(full_name(short)) and not _is_closed(full_name(short)):
+    if find(full_name(short)) and not is_closed(full_name(short)):
         return f"did you mean {full_name(short)}?"
-    known = [*OPERATORS, "func.func", "func.return", "builtin.module"]
+    known = [*OPERATORS, *(op.name for op in context.loaded_ops)]
     if "aten." in name:
         known = [f"torch.{overload}" for overload in dispatcher.operator_names()]
     return suggest(name, known, "to define an op of your own, use ir-opt --load FILE.py")
 
 
 class _Parser(Parser):
-    """Takes only the part of MLIR's syntax that modules are printed in."""
+    """Takes MLIR's syntax, but for the parts by which short text could fill the memory."""
+
+    ctx: TorchContext  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def __init__(self, text: str, name: str, first_line: int) -> None:
         super().__init__(TorchContext(), text, name)
         self._text, self._name = text, StringAttr(name)
-        self._line, self._counted = first_line, 0
+        self._line, self._counted, self._dense_elements = first_line, 0, 0
         # The locations that the text states. Until it verifies, ops point into the text instead.
         self.stated: dict[Operation, Any] = {}
 
@@ -115,7 +86,10 @@ class _Parser(Parser):
         self._line += self._text.count("\n", self._counted, start)
         self._counted = start
         line, column = self._line, start - self._text.rfind("\n", 0, start)
-        op = super().parse_operation()
+        try:
+            op = super().parse_operation()
+        except VerifyException as error:  # The parser has moved on by now.
+            self.raise_error(str(error), start)
         if isinstance(op, Op) and op.operator is boundary.alias:
             self._refuse_if_closed(f"torch.{op.literals[1]}", start)
         if not isinstance(op.location, UnknownLoc):
@@ -132,34 +106,67 @@ class _Parser(Parser):
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         start = self._text.rfind(name, 0, self.pos)
-        is_generic, prefix = self._text[start - 1 : start] == '"', name.partition(".")[0] + "."
-        if is_generic and not any(n.startswith(prefix) for n in (*OPERATORS, "func.", "builtin.")):
-            return UnregisteredOp.with_name(name)
-        if not (op := self.ctx.get_optional_op(name, dialect_stack=("builtin", "func"))):
-            self.raise_error(f"there is no op {name}; {_suggest_op(name[:200])}", max(start, 0))
+        is_generic = self._text[start - 1 : start] == '"'
+        inside = [name for name in self._parser_state.dialect_stack[-1:] if name not in OURS]
+        is_unknown = is_generic and "." in name and not self.ctx.knows_dialect_of(name)
+        with self.ctx.unregistered(is_unknown):
+            op = self.ctx.get_optional_op(name, dialect_stack=("builtin", "func", *inside))
+        if op is None or (issubclass(op, UnregisteredOp) and not is_generic):
+            hint = _suggest_op(name[:200], self.ctx)
+            self.raise_error(f"there is no op {name}; {hint}", max(start, 0))
         self._refuse_if_closed(name, start)
         return op
 
     def _refuse_if_closed(self, name: str, start: int) -> None:
-        if _is_closed(name):
+        if is_closed(name):
             self.raise_error(f"text cannot use {name}, which does more than compute tensors", start)
 
     def _parse_generic_operation(self, op_type: type[Operation]) -> Operation:
         op = super()._parse_generic_operation(op_type)
-        if isinstance(op, IRDLOperation):
+        if op_type is calls.call.op_class and "callee" in op.properties:
+            if not isinstance(callee := op.properties.pop("callee"), SymbolRefAttr):
+                self.raise_error(f"func.call needs a function, such as @forward, got {callee}")
+            arguments = FunctionRef(callee.string_value()), (OPERAND,) * len(op.operands)
+            op.properties["args"] = LiteralAttr.of(arguments)
+        if isinstance(op, func.FuncOp | ModuleOp):
             op.get_irdl_definition().verify(op)
         return op
 
-    def _parse_optional_builtin_parametrized_attr(self) -> Attribute | None:
-        return None  # Such as `dense`, where a few characters can ask for any amount of memory.
+    def _parse_optional_integer_or_float_type(self) -> TypeAttribute | None:
+        start, type = self.pos, super()._parse_optional_integer_or_float_type()
+        if isinstance(type, IntegerType) and type.bitwidth > MAX_INTEGER_BITS:
+            self.raise_error(_REFUSED["number"], start)
+        return type
+
+    def _parse_dense_literal_type(self) -> Any:
+        return self._counted_as_dense(super()._parse_dense_literal_type())
+
+    def parse_dense_int_or_fp_elements_attr(self, type: Any) -> Any:
+        counted = type if type is None else self._counted_as_dense(type)
+        return super().parse_dense_int_or_fp_elements_attr(counted)
+
+    def _counted_as_dense(self, type: Any) -> Any:
+        self._dense_elements += abs(math.prod(type.get_shape()))
+        if self._dense_elements > (limit := MAX_DENSE_ELEMENTS + len(self._text)):
+            self.raise_error(f"the dense attributes of this text can have {limit} elements in all")
+        return type
+
+    def _parse_builtin_dense_resource_attr(self) -> Any:
+        self.raise_error("dense_resource refers to data outside the module; write dense<...>")
 
     def _parse_alias_def(self) -> None:
         start = self.pos
         super()._parse_alias_def()
         value = next(reversed(self.attribute_aliases.values()))
         # Aliases that hold aliases could double in size with each line.
-        if not is_registered_type(value) and not isinstance(value, FileLineColLoc):
-            self.raise_error("an alias can stand only for a torch type or a location", start)
+        if not isinstance(value, TypeAttribute | FileLineColLoc | AffineMapAttr | AffineSetAttr):
+            self.raise_error(
+                "an alias can stand only for a type, a location or an affine map", start
+            )
+        if type(value) not in ATTRIBUTES and len(str(value)) > MAX_ALIAS_CHARACTERS:
+            self.raise_error(
+                f"an alias stands for at most {MAX_ALIAS_CHARACTERS} characters", start
+            )
 
 
 def _place(text: str, start: Location, position: int) -> Location:
@@ -197,8 +204,7 @@ def parse_module(text: str, name: str = "<text>", *, first_line: int = 1) -> Mod
     except ParseError as error:
         message = _CLEARER.get(error.msg, error.msg)
         raise InvalidIR(message, _place(text, start, error.span.start)) from None
-    except (InvalidIR, Unsupported, VerifyException, AssertionError, *MISFITS) as error:
-        # xDSL and sympy also refuse text through plain exceptions.
+    except Exception as error:  # xDSL's dialects and sympy refuse text in every way.
         message = "the text nests too deeply" if isinstance(error, RecursionError) else str(error)
         place = _place(text, start, parser.pos if parser else 0)
         raise InvalidIR(message or "this cannot be parsed", place) from error

@@ -5,12 +5,12 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredAttr
 from xdsl.ir import Attribute, Operation
 from xdsl.printer import Printer
 
 from fulgurite.dialects.text import versions
-from fulgurite.ir import sizes
+from fulgurite.ir import calls, foreign, sizes
 from fulgurite.ir.literals import ENUM_NAMES
 from fulgurite.ir.types import ScalarType, TensorType
 
@@ -21,19 +21,22 @@ _TOKEN = re.compile(
     r'"(?:[^"\\]|\\.)*"|(?P<open>[\[({])|(?P<close>[\])}])|(?P<gap>, | (?=[:{].|-> ))'
 )
 _SPELLED = str.maketrans({"*": "", " ": "", "+": "p", "-": "m"})
+_UNBREAKABLE = "\0"
 _HEADER = re.compile(r" *(func\.func @|\^)")
 
 
-def format_module(module: Operation, *, locations: bool = False) -> str:
+def format_module(module: Operation, *, locations: bool = False, generic: bool = False) -> str:
     """The text of a module. With `locations`, each op states its line of the model.
 
+    With `generic`, ops take MLIR's generic form, which a tool can read without knowing them.
     A part of a module, such as a function, is written with full types and one op a line.
     """
     text = io.StringIO()
     if not isinstance(module, ModuleOp):
-        Printer(text, print_debuginfo=locations).print_op(module)
+        Printer(text, print_debuginfo=locations, print_generic_format=generic).print_op(module)
         return text.getvalue() + "\n"
-    printer, attributes = _AliasingPrinter(text, locations), module.attributes
+    module = _with_xdsls_calls(foreign.unwrapped(module)) if generic else foreign.unwrapped(module)
+    printer, attributes = _AliasingPrinter(text, locations, generic), module.attributes
     module.attributes = {versions.ATTRIBUTE: StringAttr(versions.CURRENT), **attributes}
     try:
         printer.print_op(module)
@@ -41,15 +44,24 @@ def format_module(module: Operation, *, locations: bool = False) -> str:
         module.attributes = attributes
     lines = [f"!{name} = {type}" for type, name in printer.aliases.items()]
     lines += itertools.chain.from_iterable(map(_wrapped, text.getvalue().split("\n")))
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines).replace(_UNBREAKABLE, " ") + "\n"
+
+
+def _with_xdsls_calls(module: ModuleOp) -> ModuleOp:
+    module = module.clone()
+    for op in [op for op in module.walk() if isinstance(op, calls.call.op_class)]:
+        foreign.swap(op, calls.to_xdsl(op))
+    return module
 
 
 class _AliasingPrinter(Printer):
-    def __init__(self, text: io.StringIO, locations: bool) -> None:
-        super().__init__(text, print_debuginfo=locations)
+    def __init__(self, text: io.StringIO, locations: bool, generic: bool) -> None:
+        super().__init__(text, print_debuginfo=locations, print_generic_format=generic)
         self.aliases: dict[Attribute, str] = {}
 
     def print_attribute(self, attribute: Attribute) -> None:
+        if isinstance(attribute, UnregisteredAttr):  # It is its text, so that must not be wrapped.
+            return self.print_string(str(attribute).replace(" ", _UNBREAKABLE), indent=0)
         if not isinstance(attribute, TensorType | ScalarType):
             return super().print_attribute(attribute)
         if attribute not in self.aliases:

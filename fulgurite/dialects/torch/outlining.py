@@ -11,10 +11,9 @@ from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 
 from fulgurite.dialects.fusion.outlining import erase_unused_kernels
 from fulgurite.dialects.torch import control, scalars
-from fulgurite.ir import calls, functions
+from fulgurite.ir import calls, foreign, functions
 from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.errors import InvalidIR
-from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op, location_of, producer
 from fulgurite.ir.origins import module_in
 from fulgurite.ir.tags import own_attributes
@@ -206,10 +205,11 @@ def erase_unused_functions(module: ModuleOp) -> None:
     """Without a @main, every function counts as used."""
     by_name = {func.sym_name.data: func for func in functions.all_functions(module)}
     waiting = ["main"] if "main" in by_name else list(by_name)
+    others = (op for op in module.ops if not isinstance(op, Op | FuncOp))
+    waiting += (name for op in others for name in foreign.symbols_named(op))
     while waiting:
         if func := by_name.pop(waiting.pop(), None):
-            ops = (op for block in functions.blocks(func) for op in functions.ops_of(block))
-            waiting += [x.name for op in ops for x in op.literals if isinstance(x, FunctionRef)]
+            waiting += foreign.symbols_named(func)
     for func in by_name.values():
         module.body.block.erase_op(func)
     erase_unused_kernels(module)

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.ir.errors import require
+from fulgurite.ir.foreign import Foreign
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.operator import operator
 from fulgurite.ir.types import TapeType, TensorType
@@ -18,7 +19,9 @@ _EAGER_RNG = "torch.eager_draws"
 
 def generator_devices(ops: Iterable[Op]) -> list[torch.device]:
     """A custom op may use a generator too, without saying so."""
-    sampling = (op for op in ops if op.effect is not Effect.NONE and isinstance(op.operator, Aten))
+    sampling = (
+        op for op in ops if op.effect is not Effect.NONE and isinstance(op.operator, Aten | Foreign)
+    )
     types = (type for op in sampling for type in op.result_types if isinstance(type, TensorType))
     return list(dict.fromkeys(type.device for type in types if type.device.type != "meta"))
 

@@ -65,9 +65,8 @@ class Signature:
 def _has_kind(argument: Any, type: Attribute) -> bool:
     if isinstance(type, ScalarType):
         return SCALAR_DTYPES.get(argument.__class__) == type.dtype
-    return (
-        isinstance(type, TensorType)
-        and isinstance(argument, torch.Tensor)
+    return not isinstance(type, TensorType) or (
+        isinstance(argument, torch.Tensor)
         and internals.has_plain_storage(argument)
         and (argument.ndim, argument.dtype) == (len(type.shape), type.dtype)
         and argument.device == type.device

@@ -24,6 +24,7 @@ from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.partition import Partitioned, copy_forward
 from fulgurite.passes.autodiff.reference import add_reference
 from fulgurite.passes.autodiff.saved_by_eager import mark_what_eager_saves
+from fulgurite.passes.expansion import expand_for_gradients
 
 
 def _undifferentiated(module: ModuleOp) -> Op | None:
@@ -48,6 +49,7 @@ class Autodiff(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         main = functions.lookup(op, "main")
         outlining.inline(op)
+        expand_for_gradients(op)
         ops = boundary.computation(main)
         done = any(inner.operator is autograd.call for inner in ops)
         if not done and any(has_grad(type) for inner in ops for type in inner.result_types):

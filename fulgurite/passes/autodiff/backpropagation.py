@@ -11,6 +11,7 @@ from xdsl.ir import Block, SSAValue
 from fulgurite.capture.formulas import Formulas
 from fulgurite.dialects.torch import autograd, control
 from fulgurite.dialects.torch.aten import aten, zeros
+from fulgurite.ir import foreign
 from fulgurite.ir.builder import Builder, Provenance, current_builder
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, argument_for, producer, source_line
@@ -124,6 +125,8 @@ class Backpropagation:
     ) -> Iterator[tuple[SSAValue, Value | None]]:
         if op.operator is autograd.attach:
             return self._inline_backward(op, cotangents)
+        if isinstance(op, foreign.ForeignOp):
+            foreign.require_gradient(op)
         forward = self._in_forward
         if rule := GRADIENTS.get(op.name):
             outs = [Value(forward[result]) for result in op.results]

@@ -14,7 +14,7 @@ from xdsl.dialects.func import FuncOp
 from fulgurite.dialects.text import format_module
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.outlining import erase_unused_functions
-from fulgurite.ir import functions
+from fulgurite.ir import foreign, functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import Diagnostic, Unsupported
 from fulgurite.ir.literals import FunctionRef
@@ -57,6 +57,7 @@ def _names_touched(apply: Callable[[ModuleOp], None], module: ModuleOp) -> set[s
     ops = [op for func in functions.functions(module) for op in functions.walk(func.body.block)]
     states = {op: (tuple(op.operands), dict(op.properties)) for op in ops}
     apply(module)
+    foreign.unwrap_all(module)
     touched: set[str] = set()
     for op, (operands, properties) in states.items():
         if op.parent is None or op.properties != properties:
@@ -70,6 +71,7 @@ def _mirror(
     module: ModuleOp, apply: Callable[[ModuleOp], None], touched: set[str]
 ) -> ModuleOp | str:
     """A module with a rewritten joint function for each node, or why there can be none."""
+    foreign.wrap_all(module)
     try:
         joints = [_joint_of(node, module) for node in _nodes(module)]
     except (Diagnostic, Unsupported) as error:
@@ -82,6 +84,7 @@ def _mirror(
         joint.sym_name = StringAttr(f"node{index}")
         del joint.attributes[functions.REFERENCE]
     mirror = ModuleOp(joints, dict(module.attributes))
+    foreign.unwrap_all(mirror)
     text = format_module(mirror)
     try:
         extra = _names_touched(apply, mirror) & (mirrored - compiled)

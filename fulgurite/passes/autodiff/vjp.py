@@ -1,6 +1,6 @@
 """The vector-Jacobian product, from function to function."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -8,19 +8,20 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
 
 from fulgurite.capture.formulas import Formulas
 from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.dialects.torch.aten import aten, zeros
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir import functions
+from fulgurite.ir.bodies import infer_grad
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import PassFailed
-from fulgurite.ir.op import Op, location_of
+from fulgurite.ir.op import location_of
 from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value, tensor_type_of
 from fulgurite.passes.autodiff.backpropagation import Backpropagation, Node
+from fulgurite.passes.expansion import expand_for_gradients
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class VJP(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         outlining.inline(op)
+        expand_for_gradients(op)
         main = functions.lookup(op, "main")
         joint = vjp(op, main, create_graph=self.create_graph)
         op.body.block.erase_op(main)
@@ -87,7 +89,8 @@ def vjp(
             for original, detached in plain.items():
                 if detached is not original:
                     detached.replace_all_uses_with(original)
-            _infer_grad(backward)
+            for op in backward:
+                infer_grad(op)
     functions.erase_dead_ops(block)
     joint = functions.add_function(module, f"{func.sym_name.data}_vjp", block)
     functions.set_argument_attributes(joint, stated + [{} for _ in seeds])
@@ -96,17 +99,6 @@ def vjp(
 
 def _detached(x: SSAValue) -> SSAValue:
     return aten("detach").emit([Value(x)], [without_grad(x.type)]).results[0]
-
-
-def _infer_grad(ops: Sequence[Op]) -> None:
-    for op in ops:
-        if any(map(has_grad, op.operand_types)):
-            inferred = op.operator.result_types(op.arguments)
-            for result, type in zip(op.results, inferred, strict=True):
-                if has_grad(type):
-                    Rewriter.replace_value_with_new_type(
-                        result, tensor_type_of(result).replace(grad=True)
-                    )
 
 
 def _require_differentiable(func: FuncOp, create_graph: bool) -> None:

@@ -18,6 +18,7 @@ from fulgurite.dialects.torch.custom.kernels import KernelOp, run_with_gradient_
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.foreign import Foreign
 from fulgurite.ir.op import Op, argument_for, source_line
 from fulgurite.ir.operator import GRADIENTS, Operator, Rule
 from fulgurite.ir.types import has_grad, is_static, without_grad
@@ -69,9 +70,9 @@ class Tied(Operator):
 
 
 def rules_of_the_process() -> list[UserRule]:
-    """Those that eager does not know. A kernel's op has its rule wherever it runs."""
+    """Those that eager does not know. A kernel's or a foreign op has its rule wherever it runs."""
     rules = (rule for rule in GRADIENTS.values() if isinstance(rule, UserRule))
-    return [rule for rule in rules if not isinstance(rule.operator, KernelOp)]
+    return [rule for rule in rules if not isinstance(rule.operator, KernelOp | Foreign)]
 
 
 def tie(module: ModuleOp, rules: Iterable[UserRule]) -> None:

@@ -69,10 +69,11 @@ def kernel_op(name: str, kernel: Rule, *, fresh: bool = False) -> Callable[[Rule
 def run_with_gradient_rule(operator: Operator, run: Rule, arguments: Sequence[Any]) -> Any:
     """The results of `run(arguments)`, which autograd differentiates by the operator's rule."""
     tensors = _tensors_in(arguments)
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        results: Any = _Differentiable.apply(operator, run, arguments, *tensors)
-    else:
+    with torch.no_grad():
         results = run(arguments)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        typed = Literal((list(map(type_of, results)), _map_tensors(type_of, arguments)))
+        results = with_backward(results, tensors, functools.partial(_by_rule, operator, typed))
     return results[0] if len(results) == 1 else results
 
 
@@ -80,8 +81,8 @@ def _no_gradient(*_: Any) -> Any:
     raise InvalidIR("there is no rule; define one with @fulgurite.gradient")
 
 
-def _type_of(x: torch.Tensor, grad: bool = False) -> TensorType:
-    return tensor_type(x.shape, x.dtype, x.device, grad and x.requires_grad)
+def type_of(x: torch.Tensor) -> TensorType:
+    return tensor_type(x.shape, x.dtype, x.device)
 
 
 def _tensors_in(arguments: Any) -> list[torch.Tensor]:
@@ -121,8 +122,8 @@ class _Kernel:
         if versions != list(map(internals.version_of, operands)):
             raise RuntimeError(f"the kernel of {name} wrote to an argument; it must be pure")
         # Generated kernels trust the types, and would read past a result that is too small.
-        wanted = _result_types(self.operator, Literal(_map_tensors(_type_of, given)))
-        if (got := _map_tensors(_type_of, results)) != list(wanted):
+        wanted = _result_types(self.operator, Literal(_map_tensors(type_of, given)))
+        if (got := _map_tensors(type_of, results)) != list(wanted):
             got, wanted = (", ".join(map(str, types)) for types in (got, wanted))
             raise RuntimeError(
                 f"the kernel of {name} returned {got}, but its type rule says {wanted}"
@@ -135,30 +136,50 @@ class _Kernel:
 
 
 class _Differentiable(torch.autograd.Function):
-    """The op under PyTorch's autograd: before `autodiff`, and for gradients of gradients.
-
-    Backward runs the ops that the gradient rule emits, so it can be differentiated in turn.
-    """
-
     @staticmethod
-    def forward(ctx: Any, operator: Operator, run: Rule, arguments: Any, *tensors: Any) -> Any:
-        results = run(arguments)
-        ctx.operator, ctx.typed = operator, _map_tensors(_type_of, arguments)
-        ctx.save_for_backward(*results, *tensors)
-        return results
+    def forward(ctx: Any, results: Any, backward: Rule, *inputs: torch.Tensor) -> Any:
+        outputs = tuple(result.detach() for result in results)
+        ctx.rule = backward
+        ctx.save_for_backward(*outputs, *inputs)
+        return outputs
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         saved, count = ctx.saved_tensors, len(grads)
-        rule = GRADIENTS[ctx.operator.name]
-        typed = Literal((list(map(_type_of, saved[:count])), ctx.typed))
-        try:
-            function = _backward_function(rule, typed)
-        except InvalidIR as error:
-            raise InvalidIR(f"in the gradient of {ctx.operator.name}, {error}") from None
         with internals.without_autocast():
-            return None, None, None, *function([*grads, *saved])
+            return None, None, *ctx.rule(saved[count:], saved[:count], grads)
+
+
+def with_backward(results: Any, inputs: Sequence[torch.Tensor], backward: Rule) -> Any:
+    """An op's results under PyTorch's autograd: before `autodiff`, and for gradients of gradients.
+
+    `backward(inputs, results, grads)` runs the ops of the gradient rule, which autograd can
+    differentiate in turn.
+    """
+    return _Differentiable.apply(results, backward, *inputs)
+
+
+def _by_rule(operator: Operator, typed: Literal, inputs: Any, results: Any, grads: Any) -> Any:
+    try:
+        function = _backward_function(GRADIENTS[operator.name], typed)
+    except InvalidIR as error:
+        raise InvalidIR(f"in the gradient of {operator.name}, {error}") from None
+    return function([*grads, *results, *inputs])
+
+
+def cotangents_by_value(
+    rule: Rule, grads: Sequence[Any], outs: Sequence[Value], arguments: Sequence[Any]
+) -> dict[Value, Value]:
+    """Emit a gradient rule's ops. `grads` has an entry for each result."""
+    grads = tuple(grad if grad and can_have_grad(grad.dtype) else None for grad in grads)
+    returned = rule(*((grads[0], outs[0]) if len(outs) == 1 else (grads, outs)), *arguments)
+    return {
+        x: fit_gradient(cotangent, x.type)
+        for argument, given in zip(arguments, returned, strict=False)
+        for x, cotangent in zip(flatten(argument), flatten(given), strict=False)
+        if is_tensor(x) and cotangent is not None and can_have_grad(x.dtype)
+    }
 
 
 @functools.lru_cache(maxsize=1 << 8)
@@ -167,14 +188,7 @@ def _backward_function(rule: Rule, typed: Literal) -> Callable[[list[Any]], list
     results, arguments = typed.value
     with Builder(module := ModuleOp([]), block := Block()):
         grads, outs, arguments = _as_values((results, results, arguments), block)
-        grads = tuple(grad if can_have_grad(grad.dtype) else None for grad in grads)
-        returned = rule(*((grads[0], outs[0]) if len(outs) == 1 else (grads, outs)), *arguments)
-        found = {
-            x: fit_gradient(cotangent, x.type)
-            for argument, given in zip(arguments, returned, strict=False)
-            for x, cotangent in zip(flatten(argument), flatten(given), strict=False)
-            if is_tensor(x) and cotangent is not None and can_have_grad(x.dtype)
-        }
+        found = cotangents_by_value(rule, grads, outs, arguments)
     block.add_op(ReturnOp(*(cotangent.ssa for cotangent in found.values())))
     functions.add_function(module, "backward", block)
     operands = [x for x in flatten(arguments) if is_tensor(x)]

@@ -1,0 +1,52 @@
+"""Replaces ops of other dialects by their expansions, for `autodiff` and `decompose`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from fulgurite.dialects.torch import outlining
+from fulgurite.dialects.torch.custom.definitions import Defined
+from fulgurite.ir import functions
+from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.operator import GRADIENTS
+from fulgurite.ir.rewrite import apply_patterns
+from fulgurite.ir.rules import call_rule
+from fulgurite.ir.types import has_grad
+from fulgurite.ir.value import OPERATORS
+
+
+def expand_for_gradients(module: ModuleOp) -> None:
+    """An op without a gradient rule is differentiated through its expansion."""
+    _expand(module, lambda op: _has_grad(op) and op.name not in GRADIENTS, lambda new: True)
+
+
+def expand_for_kernels(module: ModuleOp) -> None:
+    """A random op stays inside: once decomposed, it would not sample what `@reference` does."""
+    _expand(
+        module,
+        lambda op: not _has_grad(op) or op.name not in GRADIENTS,
+        lambda new: new.effect is not Effect.RANDOM,
+    )
+
+
+def _has_grad(op: Op) -> bool:
+    return any(map(has_grad, op.result_types))
+
+
+def _expand(module: ModuleOp, wants: Callable[[Op], bool], may_emit: Callable[[Op], bool]) -> None:
+    def expansion(op: Any, *arguments: Any) -> Any:
+        if not wants(op):
+            return None
+        before, what = op.prev_op, f"the expansion of {op.name}"
+        values, new = call_rule(op.operator.expansion, what, *arguments), op.prev_op
+        while new is not before:
+            if not may_emit(new):
+                return None
+            new = new.prev_op
+        return values
+
+    known = {x for x in OPERATORS.values() if isinstance(x, Defined) and x.expansion}
+    if known and any(op.operator in known for op in functions.bodies(module)):
+        apply_patterns(module, dict.fromkeys(known, (expansion,)))
+        outlining.inline(module)  # A region may have held calls.
