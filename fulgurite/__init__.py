@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from fulgurite.passes.editing import ops, users
     from fulgurite.passes.weights import constant, derive, parameter
     from fulgurite.pipelines import run_pipeline
-    from fulgurite.pipelines.decorators import module_pass, rewrite
+    from fulgurite.pipelines.decorators import module_pass, pattern, rewrite
     from fulgurite.pipelines.executable import Executable
     from fulgurite.pipelines.rules import gradient
     from fulgurite.program import Program, lower
@@ -66,6 +66,7 @@ __all__ = [
     "parameter",
     "parse_module",
     "passes",
+    "pattern",
     "prim",
     "producer",
     "register_dialect",
@@ -93,7 +94,7 @@ _HOMES = {
     "dialects.torch.decompositions": ("decomposition",),
     "dialects.torch.custom.definitions": ("define_op",),
     "dialects.torch.custom.kernels": ("kernel_op",),
-    "pipelines.decorators": ("module_pass", "rewrite"),
+    "pipelines.decorators": ("module_pass", "pattern", "rewrite"),
     "pipelines.rules": ("gradient",),
     "frontend.fallbacks": ("FellBack",),
     "integrations": ("register_with_accelerate", "register_with_lightning"),

@@ -40,6 +40,7 @@ def assert_shows(shown, output):
         "weights.md",
         "kernels.md",
         "dialects.md",
+        "patterns.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

@@ -26,7 +26,7 @@ from fulgurite.explain.roles import Role, name_of, role_of
 from fulgurite.explain.text import format_report
 from fulgurite.frontend.dynamo import Frontend
 from fulgurite.ir.op import source_line
-from fulgurite.ir.remarks import Remark
+from fulgurite.ir.remarks import Remark, count_matches
 from fulgurite.torch_internals import dynamo
 
 
@@ -73,6 +73,11 @@ class Explanation:
     def remarks(self) -> tuple[Remark, ...]:
         """What the passes said about their decisions, besides the reasons in `unfused`."""
         return tuple(remark for graph in self.graphs for remark in graph.remarks)
+
+    @property
+    def matches(self) -> dict[str, int]:
+        """How often each pass made by `rewrite` or `pattern` has applied, by its name."""
+        return count_matches(run for graph in self.graphs for run in graph.rewrites)
 
     @property
     def saved(self) -> tuple[Saved, ...]:

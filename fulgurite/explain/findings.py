@@ -18,7 +18,7 @@ from fulgurite.frontend.graph import Graph
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op, producer
-from fulgurite.ir.remarks import Remark, remarks_of, subject_of
+from fulgurite.ir.remarks import Matches, Remark, count_matches, matches_of, remarks_of, subject_of
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.memory import usage
 
@@ -85,6 +85,7 @@ class GraphFindings:
     kernels: tuple[Kernel, ...] = ()
     unfused: tuple[Unfused, ...] = ()
     saved: tuple[Saved, ...] = ()
+    rewrites: tuple[Matches, ...] = ()
     peak_bytes: int = 0
     cuda_graphs: tuple[Replayed, ...] = ()
     remarks: tuple[Remark, ...] = ()
@@ -92,6 +93,10 @@ class GraphFindings:
     @property
     def fusions(self) -> int:
         return sum(kernel.count for kernel in self.kernels)
+
+    @property
+    def matches(self) -> dict[str, int]:
+        return count_matches(self.rewrites)
 
     @property
     def saved_bytes(self) -> int:
@@ -139,6 +144,7 @@ def _why_no_pass_saw(op: Op, graph: Graph) -> str:
 
 def findings_of(compiled: Compiled) -> GraphFindings:
     module, shape_env = compiled.module, ShapeEnv(compiled.module)
+    source = (compiled.graph.executable or compiled).module  # What the passes ran on.
     kernels: dict[Hashable, list[Kernel]] = {}
     unfused: list[Unfused] = []
     for func, direction in directions(module).items():
@@ -152,6 +158,7 @@ def findings_of(compiled: Compiled) -> GraphFindings:
     saved = merged(_saved(value, shape_env) for value in usage.saved_values(module))
     return GraphFindings(
         kernels=tuple(kernel for equal in kernels.values() for kernel in merged(equal)),
+        rewrites=tuple(matches_of(source)),
         unfused=merged(unfused),
         saved=largest_first(saved),
         peak_bytes=usage.peak_bytes(module),

@@ -75,6 +75,7 @@ def tables(report: "Explanation") -> list[Table]:
             [(f"{index}:", _graph(record)) for index, record in enumerate(graphs)],
         ),
         Table("Not fused", "unfused", _fallbacks(e for e in unfused if not e.is_library_call)),
+        Table("Matches", "matches", _matches(report)),
         Table("Remarks", "remarks", _remarks(report.remarks)),
         Table("CUDA graphs", "cuda_graphs", _cuda_graphs(report.cuda_graphs)),
         *(
@@ -114,6 +115,14 @@ def _graph(graph: GraphFindings) -> str:
         return f"runs in eager: {graph.eager_reason}"
     saved, peak = format_bytes(graph.saved_bytes), format_bytes(graph.peak_bytes)
     return f"{counted(graph.fusions, 'fusion')}, {saved} saved, predicted peak {peak}"
+
+
+def _matches(report: "Explanation") -> list[Sequence[Cell]]:
+    def lines(name: str) -> tuple[Location, ...]:
+        runs = (run for graph in report.graphs for run in graph.rewrites if run.by == name)
+        return tuple(dict.fromkeys(place for run in runs for place in run.places if place))
+
+    return [(_times(n), name, lines(name)) for name, n in report.matches.items()]
 
 
 def _remarks(remarks: Iterable[Remark]) -> list[Sequence[Cell]]:

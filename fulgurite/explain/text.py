@@ -31,8 +31,9 @@ def _rows(table: Table) -> Iterator[str]:
         *aligned, last = map(str.ljust, others, widths)
         start = "  ".join(("", first.rjust(first_width), *aligned, ""))
         width = max(_WIDTH - len(start), _NARROWEST) if ends_in_prose else len(last)
-        for line in textwrap.wrap(last, width, break_long_words=False, break_on_hyphens=False):
-            yield start + line
+        lines = textwrap.wrap(last, width or 1, break_long_words=False, break_on_hyphens=False)
+        for line in lines or [""]:
+            yield (start + line).rstrip()
             start = " " * len(start)
     if hidden := len(table.rows) - len(rows):
         yield f"  ... and {hidden} more in .{table.attribute}"

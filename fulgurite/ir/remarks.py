@@ -1,7 +1,8 @@
 """What passes tell the user about their decisions. Remarks are no part of a module's text."""
 
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -26,6 +27,17 @@ class Remark:
     unfused: Hashable = attrs.field(default=None, repr=False)
 
 
+@attrs.frozen
+class Matches:
+    """One run of a rewrite or a pattern."""
+
+    # The name of the pass.
+    by: str
+    # The source line of each match.
+    places: tuple[Location | None, ...]
+
+
+_MATCHES: weakref.WeakKeyDictionary[ModuleOp, list[Matches]] = weakref.WeakKeyDictionary()
 _REMARKS: weakref.WeakKeyDictionary[ModuleOp, list[Remark]] = weakref.WeakKeyDictionary()
 _running: ContextVar[str] = ContextVar("pass", default="")
 
@@ -42,6 +54,22 @@ def remark(op: Operation, message: str, *, unfused: bool = False) -> None:
 
 def remarks_of(module: ModuleOp) -> Sequence[Remark]:
     return _REMARKS.get(module, ())
+
+
+def note_matches(module: ModuleOp, ops: Iterable[Operation]) -> None:
+    """Say what the running pass has replaced: one op for each match."""
+    _MATCHES.setdefault(module, []).append(Matches(_running.get(), tuple(map(location_of, ops))))
+
+
+def matches_of(module: ModuleOp) -> Sequence[Matches]:
+    return _MATCHES.get(module, ())
+
+
+def count_matches(runs: Iterable[Matches]) -> dict[str, int]:
+    counts = Counter[str]()
+    for run in runs:
+        counts[run.by] += len(run.places)
+    return dict(counts)
 
 
 def subject_of(op: Operation) -> Hashable:

@@ -20,7 +20,7 @@ from fulgurite.passes.autodiff.mirroring import apply_to_both
 from fulgurite.passes.inlining import nested_op
 from fulgurite.passes.memory.bufferize import Bufferize, unbufferize
 from fulgurite.pipelines import stock
-from fulgurite.pipelines.contracts import check_established, check_required
+from fulgurite.pipelines.contracts import check_established, check_matched, check_required
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.pipelines.syntax import parse_passes
 
@@ -80,6 +80,7 @@ def run_pipeline(
                 else:
                     apply_to_both(functools.partial(step.apply, context), module)
             foreign.unwrap_all(module)
+            check_matched(step, module)
             doing = "after"
             verifier.run(thorough=not is_ours)
             check_established(step, module)

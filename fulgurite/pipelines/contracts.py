@@ -8,6 +8,7 @@ from xdsl.passes import ModulePass
 from fulgurite.ir.contracts import Property
 from fulgurite.ir.errors import PassFailed
 from fulgurite.ir.op import location_of
+from fulgurite.ir.remarks import matches_of, remarks_of
 from fulgurite.pipelines.registry import find_pass
 
 
@@ -30,3 +31,10 @@ def check_established(step: ModulePass, module: ModuleOp) -> None:
     if promised is not None and (op := promised.counterexample(module)) is not None:
         message = f"the pass promises that {promised.claim}, but left {op.name}"
         raise PassFailed(message, location_of(op))
+
+
+def check_matched(step: ModulePass, module: ModuleOp) -> None:
+    if getattr(step, "must_match", False) and not any(x.places for x in matches_of(module)[-1:]):
+        said = (remark for remark in remarks_of(module) if remark.by == step.name)
+        lines = dict.fromkeys(f"\n  {x.place or ''}: {x.op} {x.message}" for x in said)
+        raise PassFailed(f"the pass must match, but matched nothing{''.join(list(lines)[:3])}")

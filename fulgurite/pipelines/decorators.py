@@ -16,7 +16,10 @@ from fulgurite.ir.contracts import Property
 from fulgurite.ir.errors import PassFailed, Unsupported, suggest
 from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.operator import Operator, Rule
+from fulgurite.ir.remarks import note_matches
 from fulgurite.ir.rewrite import apply_patterns
+from fulgurite.passes.patterns import Substitution
+from fulgurite.passes.patterns.pattern import Pattern
 from fulgurite.pipelines.registry import register
 
 
@@ -25,6 +28,8 @@ class Declared(TypedDict, total=False):
 
     # It changes nothing but rounding, so eager may stand in where code cannot be compiled.
     keeps_values: bool
+    # It is meant to change values, so checking goes on from its result.
+    changes_values: bool
     # The names of passes. What each of them establishes has to hold before this one runs.
     requires: Sequence[str]
     establishes: Property
@@ -47,41 +52,91 @@ def module_pass(function: Any = None, /, **declared: Unpack[Declared]) -> Any:
 
 
 def rewrite(
-    *operators: Operator | str, **declared: Unpack[Declared]
+    *operators: Operator | str, must_match: bool = False, **declared: Unpack[Declared]
 ) -> Callable[[Rule], type[ModulePass]]:
     """Make a pass of `pattern(op, *arguments)`, which sees each op of `operators`.
 
     It returns a value for each result of the op, or None to leave it. What it emits goes before
     the op and takes its source line. It is applied until nothing changes.
+    `explain().matches` says how often it applied. With `must_match`, never is an error.
     """
     wanted = captured_operators("rewrite", operators)
 
     def define(pattern: Rule) -> type[ModulePass]:
         def apply(module: ModuleOp, **options: Any) -> None:
+            matched: list[Op] = []
+
             @functools.wraps(pattern)
             def configured(op: Op, *arguments: Any) -> Any:
                 try:
-                    return pattern(op, *arguments, **options)
+                    values = pattern(op, *arguments, **options)
                 except Unsupported as error:
                     raise PassFailed(str(error), location_of(op)) from error
+                if values is not None:
+                    matched.append(op)
+                return values
 
             if not declared.get("keeps_values"):
                 require_whole(module, wanted)
             apply_patterns(module, dict.fromkeys(wanted, (configured,)))
+            note_matches(module, matched)
 
-        return define_pass(pattern, apply, **declared)
+        return define_pass(pattern, apply, must_match, **declared)
+
+    return define
+
+
+def pattern(
+    function: Callable[..., Any],
+    /,
+    *,
+    where: Callable[..., object] | None = None,
+    example: Sequence[Any] | None = None,
+    must_match: bool = False,
+    **declared: Unpack[Declared],
+) -> Callable[[Callable[..., Any]], type[ModulePass]]:
+    """Make a pass that finds the ops of a PyTorch function, and emits those of the decorated one.
+
+    The two take the same arguments. A parameter stands for any tensor, or for any number if it is
+    annotated `float`, `int` or `bool`. A match is left if `where(op, *arguments)` is false of its
+    last op and its `Value`s, or if the replacement returns None. `example` has arguments for a
+    function that takes only certain shapes; it matches others too. `must_match` is as for `rewrite`.
+    """
+    wanted = Pattern(function, example)
+
+    def define(replacement: Callable[..., Any]) -> type[ModulePass]:
+        names = [wildcard.name for wildcard in wanted.wildcards]
+        try:
+            inspect.signature(replacement).bind_partial(*names)
+        except TypeError:
+            raise TypeError(f"the replacement has to take {', '.join(names)}") from None
+
+        def apply(module: ModuleOp, **options: Any) -> None:
+            substitution = Substitution(module, wanted, replacement, options, where)
+            if not declared.get("keeps_values"):
+                require_whole(module, [op.operator for x in substitution.skeletons for op in x.ops])
+            note_matches(module, substitution.run())
+
+        return define_pass(replacement, apply, must_match, **declared)
 
     return define
 
 
 def define_pass(
-    function: Callable[..., Any], run: Callable[..., None], **declared: Unpack[Declared]
+    function: Callable[..., Any],
+    run: Callable[..., None],
+    must_match: bool | None = None,
+    /,
+    **declared: Unpack[Declared],
 ) -> type[ModulePass]:
+    """A pass that counts its matches also has the option `must_match`, with the given default."""
     if unknown := sorted(declared.keys() - Declared.__optional_keys__):
         hint = suggest(unknown[0], Declared.__annotations__)
         raise TypeError(f"a pass cannot declare {unknown[0]!r}; {hint}")
     if not isinstance(declared.get("establishes"), Property | None):
         raise TypeError("establishes takes a fulgurite.Property(claim, counterexample)")
+    if declared.get("keeps_values") and declared.get("changes_values"):
+        raise TypeError("a pass cannot declare both keeps_values and changes_values")
     hints = typing.get_type_hints(function)
     parameters = inspect.signature(function).parameters.values()
     fields = [
@@ -97,7 +152,7 @@ def define_pass(
     namespace = {"name": name, "apply": apply, "keeps_values": False, **declared}
     kind = dataclasses.make_dataclass(
         function.__name__,
-        fields,
+        fields if must_match is None else [*fields, ("must_match", bool, must_match)],
         bases=(ModulePass,),
         namespace=namespace,
         frozen=True,
