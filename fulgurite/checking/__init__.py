@@ -10,13 +10,14 @@ from xdsl.passes import ModulePass
 from fulgurite import torch_internals as internals
 from fulgurite.checking import blame
 from fulgurite.checking.inputs import make_arguments
-from fulgurite.checking.running import Outcome, Runner, with_same_samples
+from fulgurite.checking.running import GRADIENT, Outcome, Runner, with_same_samples
 from fulgurite.checking.tolerance import Tolerance, measure, worst_element
 from fulgurite.dialects import fusion
 from fulgurite.dialects.text import format_module
 from fulgurite.ir import functions
 from fulgurite.ir.errors import CheckFailed, Diagnostic
 from fulgurite.ir.op import Op, location_of, source_line
+from fulgurite.ir.remarks import remark, remarks_by
 from fulgurite.pipelines import name_of
 
 
@@ -27,9 +28,15 @@ class Checker:
     """
 
     def __init__(self, module: ModuleOp, arguments: Sequence[Any] | None = None) -> None:
-        self._module, self._previous, self._text = module, module.clone(), format_module(module)
+        self._module = module
         self._run = Runner(module, make_arguments(module) if arguments is None else arguments)
-        first = with_same_samples(module)
+        # How far each pass that `changes_values` has moved them. These are remarks too.
+        self.notes: list[str] = []
+        self._start_from_here()
+
+    def _start_from_here(self) -> None:
+        self._previous, self._text = self._module.clone(), format_module(self._module)
+        first = with_same_samples(self._module)
         # Rounding cannot be varied inside a kernel.
         for kernel in fusion.kernels(first):
             kernel.op.attributes.pop(fusion.TARGET, None)
@@ -38,13 +45,17 @@ class Checker:
             self._expected.values, lambda mode: self._run(first, mode).values
         )
         if error := self._expected.backward_error:
-            warnings.warn(f"gradients go unchecked, since backward fails: {error}", stacklevel=2)
+            warnings.warn(f"gradients go unchecked, since backward fails: {error}", stacklevel=3)
         values = self._expected.values.items()
         if blank := [name for name, x in values if x.numel() and x.isnan().all()]:
-            warnings.warn(f"{blank[0]} is all NaN, so the check says little about it", stacklevel=2)
+            warnings.warn(f"{blank[0]} is all NaN, so the check says little about it", stacklevel=3)
 
     def __call__(self, after: ModulePass) -> None:
-        """Raises `CheckFailed` unless the module still computes what it did at first."""
+        """Raises `CheckFailed` unless the module still computes what it did at first.
+
+        After a pass that `changes_values`, all but those has to be the same. They are then the
+        ones to keep.
+        """
         if (text := format_module(self._module)) == self._text:
             return
         try:
@@ -54,13 +65,34 @@ class Checker:
         except Exception as error:  # Kernels, the user's among them, raise classes of every kind.
             changed = blame.changed_ops(self._previous, self._module)
             raise _failure(after, f"made the module fail: {_summary(error)}", changed) from error
+        is_lossy = getattr(after, "changes_values", False)
         with internals.on_real_tensors():
-            if difference := self._difference(outcome):
+            if difference := self._difference(outcome, in_values=not is_lossy):
                 found = blame.suspects(self._previous, self._module, self._run)
                 raise _failure(after, f"changed {difference}", found)
-        self._previous, self._text = self._module.clone(), text
+            if is_lossy:
+                self._report(name_of(after), outcome)
+        if is_lossy:
+            self._start_from_here()
+        else:
+            self._previous, self._text = self._module.clone(), text
 
-    def _difference(self, outcome: Outcome) -> str | None:
+    def _report(self, name: str, outcome: Outcome) -> None:
+        """Name the result that has moved the furthest, and the gradient."""
+        errors = {key: measure(x, outcome.values[key]) for key, x in self._expected.values.items()}
+        ranked = sorted(errors.items(), key=lambda item: item[1].typical)
+        furthest = {key.startswith(GRADIENT): (key, error) for key, error in ranked if error.worst}
+        messages = [
+            f"moved {key} by a relative error of {error.typical:.2g} on average "
+            f"and {error.worst:.2g} at worst"
+            for _, (key, error) in sorted(furthest.items())
+        ]
+        for message in messages or ["moved no result and no gradient"]:
+            self.notes.append(f"pass '{name}' {message}")
+            with remarks_by(name):
+                remark(functions.lookup(self._module, "main"), message)
+
+    def _difference(self, outcome: Outcome, *, in_values: bool) -> str | None:
         expected = self._expected
         for name in expected.traits | outcome.traits:
             old, new = (run.traits.get(name, "nothing") for run in (expected, outcome))
@@ -69,7 +101,7 @@ class Checker:
         for name, old in expected.values.items():
             if (new := outcome.values.get(name)) is None:
                 return f"{name} to nothing"
-            if not self._tolerance.explains(name, error := measure(old, new)):
+            if in_values and not self._tolerance.explains(name, error := measure(old, new)):
                 allowed = self._tolerance.allowed(name)
                 return (
                     f"{name}: {worst_element(old, new)}\n"

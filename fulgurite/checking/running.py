@@ -23,6 +23,8 @@ from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.links import linked_alias
 from fulgurite.runtime.memory import copy_as
 
+GRADIENT = "the gradient of"
+
 
 @attrs.define
 class Outcome:
@@ -135,7 +137,7 @@ class Runner:
             outcome.backward_error = error
             return
         for index, grad in zip(wanted, grads, strict=True):
-            outcome.values[f"the gradient of {self._names[index]}"] = grad.detach().to_dense()
+            outcome.values[f"{GRADIENT} {self._names[index]}"] = grad.detach().to_dense()
 
 
 def _source_of_memory(value: SSAValue) -> SSAValue | None:

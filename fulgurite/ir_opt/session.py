@@ -1,6 +1,7 @@
 """One run of the pipeline, and what is left behind when it fails."""
 
 import shlex
+import sys
 import sysconfig
 import traceback
 from argparse import Namespace
@@ -84,6 +85,8 @@ class Session:
                         checker(step)
             except Exception as error:  # A pass can raise anything; all of it gets a reproducer.
                 raise PipelineFailed(error, position, step, before) from error
+        for note in checker.notes if checker and not self.options.reduce else ():
+            print(f"ir-opt: note: {note}", file=sys.stderr)
 
 
 def reproduce(failure: PipelineFailed, options: Namespace) -> str:

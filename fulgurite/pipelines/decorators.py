@@ -100,7 +100,7 @@ def pattern(
     The two take the same arguments. A parameter stands for any tensor, or for any number if it is
     annotated `float`, `int` or `bool`. A match is left if `where(op, *arguments)` is false of its
     last op and its `Value`s, or if the replacement returns None. `example` has arguments for a
-    function that takes only certain shapes; it matches others too. `must_match` is as for `rewrite`.
+    function that takes only certain shapes; others match too. `must_match` is as for `rewrite`.
     """
     wanted = Pattern(function, example)
 

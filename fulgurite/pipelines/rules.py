@@ -22,6 +22,7 @@ def gradient(
     *operators: Operator | str,
     scope: Literal["process", "pipeline"] = "process",
     keeps_values: bool = False,
+    changes_values: bool = False,
 ) -> Callable[[Rule], Any]:
     """Let `autodiff` use `rule(grad, out, *arguments)`, which returns the arguments' gradients.
 
@@ -30,11 +31,14 @@ def gradient(
     Broadcast dimensions are summed and dtypes restored afterwards.
 
     With `scope="pipeline"` the result is a pass, and the rule holds for the ops that it finds.
-    `keeps_values` promises PyTorch's own gradient, so that eager may stand in.
+    `keeps_values` promises PyTorch's own gradient, so that eager may stand in. For a pass,
+    `changes_values` lets checking go on from the new gradients.
     """
     wanted = captured_operators("gradient", operators)
     if scope not in ("process", "pipeline"):
         raise ValueError(f"the scope of a rule is 'process' or 'pipeline', got {scope!r}")
+    if changes_values and scope != "pipeline":
+        raise ValueError("only a pass can declare changes_values; give the rule scope='pipeline'")
 
     if scope == "pipeline" and (own := [op for op in wanted if isinstance(op, Foreign)]):
         raise ValueError(f"{own[0].name} has one gradient rule for the process; leave out `scope`")
@@ -43,7 +47,10 @@ def gradient(
         name = re.sub(r"\W", "", getattr(rule, "__name__", ""), flags=re.ASCII) or "_"
         rules = [UserRule(name, op, checked_gradient(op, rule), keeps_values) for op in wanted]
         if scope == "pipeline":
-            return define_pass(rule, functools.partial(_apply, rules), keeps_values=keeps_values)
+            apply = functools.partial(_apply, rules)
+            return define_pass(
+                rule, apply, keeps_values=keeps_values, changes_values=changes_values
+            )
         GRADIENTS.update({made.operator.name: made for made in rules})
         note_defined(op.name for op in wanted)
         return rule

@@ -1,8 +1,11 @@
 import inspect
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from ir_opt.commands import opt
 from torch import nn
 
 import fulgurite
@@ -183,3 +186,56 @@ def test_aliasing_and_strides_are_compared(replacement, message):
     program = fulgurite.lower(lambda x: (x + 1, x + 1), (torch.ones(2, 3),))
     with pytest.raises(fulgurite.CheckFailed, match=message):
         program.run_passes(["cse", careless], check=True)
+
+
+@fulgurite.pattern(lambda x: x.tanh(), changes_values=True)
+def coarse_tanh(x):
+    y = x.tanh()
+    return y + ((y * 16).round() / 16 - y).detach()
+
+
+def test_checking_goes_on_from_a_lossy_pass():
+    inputs = [(torch.randn(16, 16) / 4).requires_grad_() for _ in "xw"]
+    program = fulgurite.lower(lambda x, w: (x @ w).tanh() @ w, inputs)
+    moved = program.run_passes([coarse_tanh, UNLOWERED], check=True).explain().remarks[:2]
+    exact, coarse = program(*inputs), program.run_passes(coarse_tanh)(*inputs)
+    worst = ((exact - coarse).abs() / (exact.abs() + exact.abs().median())).max()
+    assert moved[0].by == "coarse-tanh" and moved[0].message.endswith(f"and {worst:.2g} at worst")
+    assert moved[1].message.startswith("moved the gradient of")
+    slightly_off = fulgurite.rewrite(aten("tanh"))(lambda op, x: prim.tanh(x) * 1.02)
+    assert failure([coarse_tanh, slightly_off]).message.startswith("pass '<lambda>' changed")
+
+
+def test_a_lossy_pass_has_to_keep_aliasing():
+    @fulgurite.module_pass(changes_values=True)
+    def careless(module):
+        for op in fulgurite.ops(module, "torch.result"):
+            fulgurite.replace(op, op.arguments[0])
+
+    program = fulgurite.lower(lambda x: (x + 1, x + 1), (torch.ones(2, 3),))
+    with pytest.raises(CheckFailed, match="what shares memory with result 1"):
+        program.run_passes(["cse", careless], check=True)
+
+
+def test_a_gradient_rule_can_be_lossy():
+    def straight_through(grad, out, x):
+        return grad
+
+    rule = fulgurite.gradient("round", scope="pipeline", changes_values=True)(straight_through)
+    program = fulgurite.lower(torch.round, (torch.randn(8, requires_grad=True),))
+    (said,) = program.run_passes([rule, "autodiff"], check=True).explain().remarks
+    assert said.message.startswith("moved the gradient of")
+    with pytest.raises(ValueError, match="only a pass can declare"):
+        fulgurite.gradient("round", changes_values=True)
+    with pytest.raises(TypeError, match="cannot declare both"):
+        fulgurite.module_pass(keeps_values=True, changes_values=True)(straight_through)
+
+
+def test_example_of_a_lossy_pass(capsys):
+    path = Path(__file__).parents[2] / "examples/check_lossy_pass.py"
+    example = runpy.run_path(str(path))
+    example["main"]()
+    assert "pass 'wrong-gelu' changed result 0" in capsys.readouterr().out
+    text = str(fulgurite.lower(nn.Linear(8, 8), (torch.randn(2, 8),)))
+    status, _, err = opt(text, "--load", path, "-p", "fake-quantize,autodiff", "--check")
+    assert status == 0 and "note: pass 'fake-quantize' moved result 0" in err

@@ -273,7 +273,9 @@ def test_arguments_are_guessed_or_given():
     def fixed(x):
         return x.view(-1, 7).cumsum(0)
 
-    assert count(itself(conv_norm), conv_norm, leaf(2, 3, 5, 5), leaf(4, 3, 2, 2), *torch.rand(2, 4))
+    assert count(
+        itself(conv_norm), conv_norm, leaf(2, 3, 5, 5), leaf(4, 3, 2, 2), *torch.rand(2, 4)
+    )
     assert count(itself(masked), masked, leaf(3), torch.rand(3) > 0.5)
     assert count(itself(fixed, example=(torch.ones(7),)), fixed, leaf(2, 14))
     with pytest.raises(PassFailed, match=r"cannot trace the pattern fixed; .*example=\n.*shape"):
@@ -344,5 +346,7 @@ def test_no_match_is_counted_or_an_error():
 
 
 def test_example(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/fuse_rms_norm.py"), run_name="__main__")
+    runpy.run_path(
+        str(Path(__file__).parents[2] / "examples/fuse_rms_norm.py"), run_name="__main__"
+    )
     assert capsys.readouterr().out.count("{'fuse-rms-norm': 2}") == 2

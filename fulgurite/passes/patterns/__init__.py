@@ -92,7 +92,8 @@ class Substitution:
             if reason := self._wrong_kind(match.arguments) or obstacle(match, last):
                 self._near_misses[op].append(reason)
             elif self._where is None or self._where(op, *match.arguments):
-                if (replacement := self._trace_replacement(match, op)).returned is not None:
+                replacement = self._trace_replacement(match, op)
+                if replacement.returned is not None:
                     return _Plan(match, replacement, op)
         return None
 

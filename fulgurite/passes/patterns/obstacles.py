@@ -29,8 +29,8 @@ def obstacle(match: Match, last: Op) -> str | None:
     """`last` is the match's last op, before which the replacement would go."""
     ops, span = match.ops, span_of(match.ops, last)
     for op in filter(ops.__contains__, span):
-        inner = (y for y in op.values if y not in match.results)
-        outside = (user for y in inner for user in functions.users(y.ssa) if user not in ops)
+        inner = (y for y in op.results if Value(y) not in match.results)
+        outside = (user for y in inner for user in functions.users(y) if user not in ops)
         if (user := next(outside, None)) and not _is_free_to_keep(op, ops):
             return f"{user.name} uses the result of {op.name} too"
     computing = (op for op in ops if op.operands and not op.operator.is_view)

@@ -19,7 +19,6 @@ from fulgurite.passes.patterns.aligning import upstream
 from fulgurite.passes.patterns.proving import only_reshapes
 from fulgurite.passes.patterns.skeletons import Skeleton
 from fulgurite.passes.patterns.wildcards import from_example, guesses, wildcards_of
-from fulgurite.runtime.functions import flatten
 
 
 class Pattern:
@@ -86,7 +85,9 @@ class Pattern:
             return ValueError("a result is an argument, or only a copy or reshape of one")
         for wildcard, parameter in zip(self.wildcards, skeleton.parameters, strict=True):
             if not skeleton.shows(parameter):
-                return ValueError(f"no op takes '{wildcard.name}' as it is, so none tells its value")
+                return ValueError(
+                    f"no op takes '{wildcard.name}' as it is, so none tells its value"
+                )
         return skeleton
 
 

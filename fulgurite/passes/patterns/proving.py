@@ -3,7 +3,6 @@
 It allows only for differences that change neither a value nor a gradient.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -93,7 +92,7 @@ class Proof:
         if all(type(x) is int or sizes.is_symbolic(x) for x in (a, b)):
             return self._facts.proves_equal(a, b)
         if as_floats and {type(a), type(b)} == {int, float}:
-            return a == b and math.copysign(1, a) == math.copysign(1, b)
+            return a == b and "-0.0" not in (repr(a), repr(b))
         return literal_key(a) == literal_key(b)
 
 
