@@ -15,7 +15,8 @@ def corrections() -> Iterator[Correction]:
 
 def _inside_of_its_module(call: Any, method: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     # Reading an attribute of a lazy variable would add guards.
-    module = vars(method.obj.unwrap()).get("value") if method.obj.is_realized() else None
+    (owner,) = method.self_args()
+    module = vars(owner.unwrap()).get("value") if owner.is_realized() else None
     if not isinstance(module, nn.Module) or tx.export:
         return call(method, tx, args, kwargs)
     key = f"{id(module)}@method{len(tx.nn_module_stack)}"
