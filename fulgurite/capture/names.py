@@ -6,7 +6,7 @@ break. These names are found from the outermost module instead, by identity.
 
 import operator
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import fx, nn
 
 from fulgurite.ir import functions
 from fulgurite.torch_internals import sources
+from fulgurite.torch_internals.modules import own_buffers, own_parameters, submodules
 
 
 def identity(thing: Any) -> int:
@@ -28,7 +29,7 @@ def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
     for module in modules:
         if (key := identity(module)) not in inner and key not in tops:
             tops[key] = module
-            below = {identity(part) for part in module.modules()} - {key}
+            below = {identity(part) for _, part in submodules(module)} - {key}
             tops = {other: top for other, top in tops.items() if other not in below}
             inner |= below
     return list(tops.values())
@@ -42,6 +43,12 @@ def find(root: nn.Module | None, name: str) -> Any:
         return None
 
 
+def _weights(root: nn.Module, prefix: str) -> Iterator[tuple[str, str, torch.Tensor]]:
+    for path, module in submodules(root, prefix):
+        yield from ((functions.PARAMETER, *found) for found in own_parameters(module, path))
+        yield from ((functions.BUFFER, *found) for found in own_buffers(module, path))
+
+
 class Names:
     """It keeps neither a module nor a tensor alive."""
 
@@ -50,10 +57,9 @@ class Names:
     ) -> None:
         """`running` are the modules whose methods have called the frame, outermost first."""
         variables = {identity(module): source for module, source in used}
-        roots = outermost([*[model] * (model is not None), *running, *(x for x, _ in used)])  # pyright: ignore
-        weighted = [
-            x for x in roots if next(iter((*x.parameters(), *x.buffers())), None) is not None
-        ]
+        given = [] if model is None else [model]
+        roots = outermost([*given, *running, *(module for module, _ in used)])
+        weighted = [root for root in roots if next(_weights(root, ""), None)]
         # A function may use several models. Their names then start with those of its variables.
         if model is None and running:
             model = running[0]
@@ -79,12 +85,10 @@ class Names:
 
     def _add(self, prefix: str, root: nn.Module) -> None:
         self._roots[prefix] = weakref.ref(root)
-        for path, module in root.named_modules(prefix=prefix):
+        for path, module in submodules(root, prefix):
             self._paths.setdefault(identity(module), path)
-        for name, parameter in root.named_parameters(prefix):
-            self._weights.setdefault(id(parameter), (functions.PARAMETER, name))
-        for name, buffer in root.named_buffers(prefix):
-            self._weights.setdefault(id(buffer), (functions.BUFFER, name))
+        for kind, name, tensor in _weights(root, prefix):
+            self._weights.setdefault(id(tensor), (kind, name))
 
     def path(self, module: nn.Module) -> str | None:
         return self._paths.get(identity(module))

@@ -35,4 +35,6 @@ class Derived:
             results = self._function(symbols, [x.detach() for x in weights])
             watches = map(Watch.renewed, old.watches, weights) if old else map(Watch, weights)
             self._entries[key] = _Entry(sizes, list(watches), results)
+        for device in {y.device for y in results if y.is_cuda}:  # They may serve another stream.
+            torch.cuda.current_stream(device).synchronize()
         return results

@@ -76,6 +76,31 @@ def calls_redirected(module: Any, to: Call) -> Iterator[_Redirect]:
                 del attributes[_CALL]
 
 
+def submodules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """`named_modules`, without the user's code: a module may be unhashable or half constructed."""
+    waiting, seen = [(prefix, root)], set[int]()
+    while waiting:
+        path, module = waiting.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield path, module
+            waiting += reversed(list(_members(module, "_modules", path)))
+
+
+def own_parameters(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    return _members(module, "_parameters", path)
+
+
+def own_buffers(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    return _members(module, "_buffers", path)
+
+
+def _members(module: nn.Module, kind: str, path: str) -> Iterator[tuple[str, Any]]:
+    for name, member in vars(module).get(kind, {}).items():
+        if member is not None:
+            yield f"{path}.{name}" if path else name, member
+
+
 def written_forward(graph: fx.GraphModule) -> Callable[..., Any]:
     """Calling the module, or its lazy `forward`, would print the graph's code at any error."""
     _LazyGraphModule.force_recompile(graph)

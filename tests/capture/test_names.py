@@ -245,3 +245,27 @@ def test_guards_keep_no_model_alive():
     del model
     gc.collect()
     assert [reference() for reference in alive] == [None, None]
+
+
+def test_a_module_may_be_unhashable_or_half_constructed():
+    class Late(nn.Module):
+        __hash__ = None
+
+        def __init__(self, x):
+            y = x.sin()
+            torch._dynamo.graph_break()
+            y = self.twice(y)
+            torch._dynamo.graph_break()
+            super().__init__()
+            self.y = y
+
+        def twice(self, y):
+            return y * 2
+
+        def forward(self, x):
+            return x + self.y
+
+    x, (observe, _, modules) = torch.randn(3), observer()
+    program = fulgurite.lower(lambda x: Late(x).forward(x)).run_passes(observe)
+    torch.testing.assert_close(program(x), x + x.sin() * 2)
+    assert {name for _, name in modules} == {"sin", "mul.Tensor"}
