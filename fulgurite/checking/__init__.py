@@ -15,6 +15,7 @@ from fulgurite.checking.tolerance import Tolerance, measure, worst_element
 from fulgurite.dialects import fusion
 from fulgurite.dialects.text import format_module
 from fulgurite.ir import functions
+from fulgurite.ir.binding import added_parameters
 from fulgurite.ir.errors import CheckFailed, Diagnostic
 from fulgurite.ir.op import Op, location_of, source_line
 from fulgurite.ir.remarks import remark, remarks_by
@@ -29,14 +30,15 @@ class Checker:
 
     def __init__(self, module: ModuleOp, arguments: Sequence[Any] | None = None) -> None:
         self._module = module
-        self._run = Runner(module, make_arguments(module) if arguments is None else arguments)
+        self._arguments = list(make_arguments(module) if arguments is None else arguments)
+        self._given, self._run = len(self._arguments), Runner(module, self._arguments)
         # How far each pass that `changes_values` has moved them. These are remarks too.
         self.notes: list[str] = []
-        self._start_from_here()
+        self._start_from(module)
 
-    def _start_from_here(self) -> None:
-        self._previous, self._text = self._module.clone(), format_module(self._module)
-        first = with_same_samples(self._module)
+    def _start_from(self, module: ModuleOp) -> None:
+        self._previous, self._text = module.clone(), format_module(module)
+        first = with_same_samples(module)
         # Rounding cannot be varied inside a kernel.
         for kernel in fusion.kernels(first):
             kernel.op.attributes.pop(fusion.TARGET, None)
@@ -58,6 +60,7 @@ class Checker:
         """
         if (text := format_module(self._module)) == self._text:
             return
+        self._take_added_parameters()
         try:
             outcome = self._run(with_same_samples(self._module))
             if outcome.backward_error and not self._expected.backward_error:
@@ -73,9 +76,21 @@ class Checker:
             if is_lossy:
                 self._report(name_of(after), outcome)
         if is_lossy:
-            self._start_from_here()
+            self._start_from(self._module)
         else:
             self._previous, self._text = self._module.clone(), text
+
+    def _take_added_parameters(self) -> None:
+        """The stage before gets them too, and leaves them unused."""
+        if not (added := added_parameters()[len(self._arguments) - self._given :]):
+            return
+        old, new = (functions.lookup(stage, "main") for stage in (self._previous, self._module))
+        for arg in new.args[len(old.args) :]:
+            old.body.block.insert_arg(arg.type, arg.index).name_hint = arg.name_hint
+        old.update_function_type()
+        old.arg_attrs, self._arguments = new.arg_attrs, [*self._arguments, *added]
+        self._run = Runner(self._previous, self._arguments)
+        self._start_from(self._previous)
 
     def _report(self, name: str, outcome: Outcome) -> None:
         """Name the result that has moved the furthest, and the gradient."""

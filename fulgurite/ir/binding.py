@@ -24,6 +24,10 @@ class Binding(Protocol):
         """The model's parameter, which becomes the next argument of @main, and if it has grad."""
         ...
 
+    def added(self) -> list[torch.Tensor]:
+        """The parameters that passes have added so far."""
+        ...
+
 
 _current: ContextVar[Binding | None] = ContextVar("binding", default=None)
 
@@ -40,6 +44,10 @@ def bound_to(binding: Binding) -> Iterator[None]:
 def depend_on_names() -> None:
     if (binding := _current.get()) is not None:
         binding.depend_on_names()
+
+
+def added_parameters() -> list[torch.Tensor]:
+    return [] if (binding := _current.get()) is None else binding.added()
 
 
 def current_binding(purpose: str) -> Binding:

@@ -228,7 +228,7 @@ def test_a_pass_runs_again_when_what_it_read_has_changed(size, tmp_path):
         fulgurite.run_pipeline(program.graphs[1].ir, drop_zero_shift)
 
 
-@fulgurite.module_pass
+@fulgurite.module_pass(changes_values=True)
 def add_gain(module):
     for op in fulgurite.ops(module, aten("linear")):
         with fulgurite.Builder.before(op):
@@ -244,7 +244,7 @@ def with_gain(model, x):
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_added_parameter_is_the_models_own(device):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device), torch.randn(3, 4).to(device)
-    program = fulgurite.lower(model, (x,)).run_passes([add_gain, "default"])
+    program = fulgurite.lower(model, (x,)).run_passes([add_gain, "default"], check=True)
     assert list(program.state_dict()) == ["0.weight", "0.bias", "0.gain"]
     optimizer = torch.optim.SGD(program.parameters(), lr=0.1)
     for rows in (3, 5, 6):
