@@ -117,6 +117,7 @@ def reference() -> str:
 
 
 def _describe(name: str, thing: Any, level: str) -> Iterator[str]:
+    thing = inspect.unwrap(thing)
     if inspect.isfunction(thing) or name in ("Builder", "Checker", "Executable", "Property"):
         given = (
             p for p in inspect.signature(thing).parameters.values() if p.name not in ("self", "cls")

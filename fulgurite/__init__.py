@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fulgurite import passes
+    from fulgurite import analysis, passes
     from fulgurite.capture.emitting import emit
     from fulgurite.checking import Checker
     from fulgurite.dialects import prim
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fulgurite.dialects.torch.custom.definitions import define_op
     from fulgurite.dialects.torch.custom.kernels import kernel_op
     from fulgurite.dialects.torch.decompositions import decomposition
-    from fulgurite.explain import Explanation
+    from fulgurite.explain import Explanation, analyze, explain
     from fulgurite.frontend.fallbacks import FellBack
     from fulgurite.integrations import register_with_accelerate, register_with_lightning
     from fulgurite.ir.builder import Builder
@@ -49,6 +49,8 @@ __all__ = [
     "Property",
     "TensorType",
     "Value",
+    "analysis",
+    "analyze",
     "argument_of",
     "arguments",
     "aten",
@@ -57,6 +59,7 @@ __all__ = [
     "define_op",
     "derive",
     "emit",
+    "explain",
     "format_module",
     "gradient",
     "kernel_op",
@@ -86,7 +89,7 @@ _HOMES = {
     "dialects": ("prim",),
     "dialects.text": ("format_module", "parse_module", "register_dialect"),
     "dialects.torch.aten": ("aten",),
-    "explain": ("Explanation",),
+    "explain": ("Explanation", "analyze"),
     "passes.editing": ("ops", "users"),
     "passes.arguments": ("Argument", "argument_of", "arguments"),
     "passes.weights": ("constant", "derive", "parameter"),
@@ -112,8 +115,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "passes":
-        return importlib.import_module(f"{__name__}.passes")
+    if name in ("analysis", "explain", "passes"):
+        return importlib.import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -50,9 +50,11 @@ class Program:
             raise ValueError(self._nothing_yet())
         return self.graphs[0].ir
 
-    def explain(self) -> Explanation:
-        """What has been fused and saved, what ran in eager, and why it compiled again."""
-        return explain(self._model_frontend)
+    def explain(
+        self, *, measure: Callable[[], object] | None = None, repeats: int = 3
+    ) -> Explanation:
+        """What was fused and saved, what ran in eager, and what took time. See `explain`."""
+        return explain(self, measure=measure, repeats=repeats)
 
     def _nothing_yet(self) -> str:
         if reason := self._model_frontend.frame_hook.deferred:

@@ -41,6 +41,7 @@ def assert_shows(shown, output):
         "kernels.md",
         "dialects.md",
         "patterns.md",
+        "analyses.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

@@ -29,3 +29,11 @@ def test_benchmark_measures_both_compilers():
 def test_example_on_weights(name, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert "graph breaks: 0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "name, shown", [("count_flops", "<model>"), ("find_slow_ops", "The slowest call is")]
+)
+def test_looking_into_a_program(name, shown, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert shown in capsys.readouterr().out

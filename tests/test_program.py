@@ -129,5 +129,5 @@ def test_long_compilation_shows_progress_on_a_terminal_only(monkeypatch, is_term
     monkeypatch.setattr(progress, "SECONDS_BEFORE_SHOWING", 0)
     slow = fulgurite.module_pass(lambda module: time.sleep(0.5))
     fulgurite.lower(lambda x: x + 1).run_passes(slow)(torch.ones(2))
-    assert ("running passes" in screen.getvalue()) == is_terminal
+    assert (": passes, " in screen.getvalue()) == is_terminal
     assert screen.getvalue().endswith("\x1b[K") == is_terminal

@@ -1,20 +1,44 @@
 """Whose memory a value is in."""
 
+from typing import overload
+
 from xdsl.ir import BlockArgument, OpResult, SSAValue
 
+from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.torch import autograd, boundary
 from fulgurite.ir import calls, functions
 from fulgurite.ir.op import producer
+from fulgurite.ir.value import Value
 
 
-def memory_of(value: SSAValue) -> SSAValue:
+@overload
+def memory_of(value: SSAValue) -> SSAValue: ...
+@overload
+def memory_of(value: Value) -> Value: ...
+def memory_of(value: SSAValue | Value) -> SSAValue | Value:
     """The argument, or the result of an op, that owns the memory which `value` may share.
 
     For a result of `torch.call`, that is a value of the callee, or else one that was passed to it.
     """
+    if isinstance(value, Value):
+        return Value(memory_of(value.ssa))
     while (source := _aliased(value)) is not None:
         value = source
     return value
+
+
+def may_alias(a: Value, b: Value) -> bool:
+    """Whether two values may be in one memory. Two arguments count as separate."""
+    return memory_of(a) == memory_of(b)
+
+
+def is_in_an_argument(value: SSAValue) -> bool:
+    """Whether `bufferize` has its op write it straight into the argument that it replaces."""
+    if (op := producer(value)) is None:
+        return False
+    assert isinstance(value, OpResult)
+    buffer = producer(outs[value.index]) if (outs := fusion.outs_of(op)) else None
+    return mem.IN_PLACE in op.attributes or (buffer is not None and buffer.operator is mem.reuse)
 
 
 def in_callee(value: SSAValue) -> SSAValue:

@@ -41,7 +41,9 @@ def emit_outputs(recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[An
             owner = slot if alone and _covers_its_memory(recorder, slot) else slot.root
             if owner not in visible:
                 inference = slot.memory.is_inference
-                visible[owner] = boundary.result(owner.read(), owner.strides, inference=inference)
+                value = owner.read()
+                result = boundary.result(value, owner.strides, inference=inference)
+                visible[owner] = _placed_like(value, result)
 
     arguments = [recorder.slot(x) for x in inputs if isinstance(x, torch.Tensor)]
     written = {slot: _new_contents(slot) for slot in arguments if slot.memory.writes}
@@ -52,7 +54,7 @@ def emit_outputs(recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[An
         tracked = slot.memory.has_tracked_write
         unseen = slot.memory.hidden_writes + _unversioned_writes(slot.read())
         hidden = not tracked and unseen >= slot.memory.writes
-        visible[slot] = boundary.write_back(visible[slot], new, tracked, hidden)
+        visible[slot] = _placed_like(new, boundary.write_back(visible[slot], new, tracked, hidden))
 
     for slot, tensor in tensors.items():
         explained = values[slot].grad or not tensor.requires_grad or slot.view or slot in arguments
@@ -89,7 +91,15 @@ def _covers_its_memory(recorder: Recorder, slot: Slot) -> bool:
 
 def _new_contents(argument: Slot) -> Value:
     value = argument.read()
-    return boundary.result(value if argument.memory.has_tracked_write else detach(value))
+    new = value if argument.memory.has_tracked_write else _placed_like(value, detach(value))
+    return _placed_like(value, boundary.result(new))
+
+
+def _placed_like(source: Value, made: Value) -> Value:
+    """What ends @main belongs to the op that computed its value, and not to the last line."""
+    if (origin := producer(source)) and (op := producer(made)) and op.next_op is None:
+        op.location = origin.location
+    return made
 
 
 def _unversioned_writes(value: Value) -> int:

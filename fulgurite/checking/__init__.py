@@ -20,6 +20,7 @@ from fulgurite.ir.errors import CheckFailed, Diagnostic
 from fulgurite.ir.op import Op, location_of, source_line
 from fulgurite.ir.remarks import remark, remarks_by
 from fulgurite.pipelines import name_of
+from fulgurite.runtime.timing import timed
 
 
 class Checker:
@@ -28,6 +29,7 @@ class Checker:
     It works on copies of `arguments`. Without any, it makes some from the types.
     """
 
+    @timed("check")
     def __init__(self, module: ModuleOp, arguments: Sequence[Any] | None = None) -> None:
         self._module = module
         self._arguments = list(make_arguments(module) if arguments is None else arguments)
@@ -52,6 +54,7 @@ class Checker:
         if blank := [name for name, x in values if x.numel() and x.isnan().all()]:
             warnings.warn(f"{blank[0]} is all NaN, so the check says little about it", stacklevel=3)
 
+    @timed("check")
     def __call__(self, after: ModulePass) -> None:
         """Raises `CheckFailed` unless the module still computes what it did at first.
 

@@ -2,9 +2,9 @@
 
 from xdsl.dialects.builtin import ModuleOp
 
+from fulgurite.analysis.roles import Role
 from fulgurite.explain.flow import Node, flow_of, summarize_results
 from fulgurite.explain.locations import format_locations
-from fulgurite.explain.roles import Role
 from fulgurite.ir import functions
 from fulgurite.ir.shape_env import ShapeEnv
 

@@ -2,12 +2,16 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 
+from fulgurite.analysis.costs import paths_to
+from fulgurite.analysis.roles import Role, role_of
 from fulgurite.dialects import fusion
+from fulgurite.explain.calls import Call
 from fulgurite.explain.findings import (
     Compiled,
     GraphFindings,
@@ -19,14 +23,16 @@ from fulgurite.explain.findings import (
     look_at,
     merged,
 )
+from fulgurite.explain.labels import name_of
+from fulgurite.explain.measuring import measure_step
 from fulgurite.explain.page import render_page
 from fulgurite.explain.recompiles import Recompile, describe_recompiles
 from fulgurite.explain.replays import Replayed
-from fulgurite.explain.roles import Role, name_of, role_of
 from fulgurite.explain.text import format_report
-from fulgurite.frontend.dynamo import Frontend
+from fulgurite.frontend.programs import graphs_of, parts_of
 from fulgurite.ir.op import source_line
 from fulgurite.ir.remarks import Remark, count_matches
+from fulgurite.runtime.timing import add_up
 from fulgurite.torch_internals import dynamo
 
 
@@ -45,6 +51,10 @@ class Explanation:
     library_calls: Mapping[str, int]
     graph_breaks: list[str]
     recompiles: tuple[Recompile, ...]
+    # By phase: "Dynamo", "capture", "passes", "check", "kernels" and "first launches".
+    compile_seconds: Mapping[str, float]
+    # The time of the step that was measured, without any stopwatch in it.
+    step_seconds: float | None
     _compiled: tuple[Compiled | None, ...] = attrs.field(eq=False)
 
     @property
@@ -96,6 +106,23 @@ class Explanation:
         """
         return max((graph.peak_bytes for graph in self.graphs), default=0)
 
+    @property
+    def pass_seconds(self) -> dict[str, float]:
+        """By the name of each pass. The verifier, which follows each, has `"verify"`."""
+        return add_up(item for graph in self.graphs for item in graph.pass_seconds.items())
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        """Each kernel, library call and other op. After measuring, only those that ran."""
+        calls = (call for graph in self.graphs for call in graph.calls)
+        return tuple(call for call in calls if call.runs or self.step_seconds is None)
+
+    @property
+    def seconds_by_module(self) -> dict[str, float]:
+        """The measured time of each `nn.Module`, with those inside of it, by its path."""
+        shares = ((own, x.seconds_of(own)) for x in self.calls if x.runs for own in x.modules)
+        return add_up((path, seconds) for own, seconds in shares for path in paths_to(own))
+
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one file with this report, each pass's changes, the fusions and their source.
 
@@ -109,33 +136,46 @@ class Explanation:
         return format_report(self)
 
 
-def explain(frontend: Frontend) -> Explanation:
-    frame_hook = frontend.frame_hook
-    graphs, library_calls = tuple(frame_hook.graphs), Counter[str]()
-    compiled = tuple(map(look_at, graphs))
-    in_eager = {str(fallback): count for fallback, count in frontend.fallbacks.counts.items()}
-    fallbacks = Counter(in_eager)
-    findings: list[GraphFindings] = []
-    for graph, looked_at in zip(graphs, compiled, strict=True):
-        if looked_at is None:
-            findings.append(GraphFindings(graph.eager_reason))
-            continue
-        findings.append(findings_of(looked_at))
-        for op, reason in looked_at.reasons.items():
-            if fusion.is_fused(op):
-                fallbacks[f"the fusion at {source_line(op)}: {reason}"] += 1
-            elif role_of(op) is Role.LIBRARY:
-                library_calls[name_of(op)] += 1
-            else:
-                fallbacks[name_of(op)] += 1
-    breaks = [f"{where}: {dynamo.gist(why)}" for why, where in frame_hook.graph_breaks.items()]
+def explain(
+    program: Callable[..., Any], *, measure: Callable[[], object] | None = None, repeats: int = 3
+) -> Explanation:
+    """A report on a Program, or on a result of `torch.compile(..., backend="fulgurite")`.
+
+    It also takes a module after `module.compile(...)`, and one with compiled submodules.
+    `measure` is a function that runs one step of the program. It is called `1 + 2 * repeats` times,
+    and the report then has the time of each kernel and library call.
+    """
+    step_seconds, laps = None, {}
+    if measure is not None:
+        step_seconds, laps = measure_step(program, measure, repeats)
+    name, parts = parts_of(program)
+    graphs, hooks = graphs_of(parts), [part.frame_hook for part in parts]
+    compiled = tuple(look_at(graph, laps) for graph in graphs)
+    findings = tuple(map(findings_of, graphs, compiled))
+    in_eager, library_calls = Counter[str](), Counter[str]()
+    for fallback, count in (item for hook in hooks for item in hook.fallbacks.counts.items()):
+        in_eager[str(fallback)] += count
+    fallbacks = in_eager.copy()
+    for op, reason in (item for each in compiled if each for item in each.reasons.items()):
+        if fusion.is_fused(op):
+            fallbacks[f"the fusion at {source_line(op)}: {reason}"] += 1
+        elif role_of(op) is Role.LIBRARY:
+            library_calls[name_of(op)] += 1
+        else:
+            fallbacks[name_of(op)] += 1
+    breaks = {why: where for hook in hooks for why, where in hook.graph_breaks.items()}
+    times = add_up(item for graph in findings for item in graph.compile_seconds.items())
+    if dynamo_seconds := sum(hook.dynamo_seconds for hook in hooks):
+        times["Dynamo"] = dynamo_seconds  # Some frames give no graph.
     return Explanation(
-        frame_hook.name.rpartition("<locals>.")[2],
-        tuple(findings),
+        name.rpartition("<locals>.")[2],
+        findings,
         dict(fallbacks),
-        in_eager,
+        dict(in_eager),
         dict(library_calls),
-        breaks,
-        describe_recompiles(frontend.function, frame_hook.recompiles),
+        [f"{where}: {dynamo.gist(why)}" for why, where in breaks.items()],
+        tuple(x for model, hook in parts for x in describe_recompiles(model, hook.recompiles)),
+        times,
+        step_seconds,
         compiled,
     )

@@ -10,17 +10,20 @@ from xdsl.ir import OpResult, SSAValue
 
 from fulgurite import pipelines
 from fulgurite.analysis.aliasing import memory_of
+from fulgurite.analysis.liveness import liveness_of, saved_values
+from fulgurite.analysis.roles import Direction, Role, directions, role_of
 from fulgurite.dialects import fusion, mem, prim
+from fulgurite.explain.calls import Call, Lap, calls_of
+from fulgurite.explain.labels import lines_of, name_of, work_of
 from fulgurite.explain.locations import format_type
 from fulgurite.explain.replays import Replayed, replays_of
-from fulgurite.explain.roles import Direction, Role, directions, lines_of, name_of, role_of, work_of
 from fulgurite.frontend.graph import Graph
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.remarks import Matches, Remark, count_matches, matches_of, remarks_of, subject_of
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.passes.memory import usage
+from fulgurite.runtime.timing import add_up
 
 
 @attrs.frozen
@@ -80,7 +83,7 @@ def merged(records: Iterable[Record]) -> tuple[Record, ...]:
 class GraphFindings:
     """One graph as it was when asked. Sizes are those of the call that it was compiled for."""
 
-    # Why the whole graph runs in eager. If it does, the other fields are empty.
+    # Why the whole graph runs in eager. If it does, it has only times of compiling.
     eager_reason: str | None = None
     kernels: tuple[Kernel, ...] = ()
     unfused: tuple[Unfused, ...] = ()
@@ -89,6 +92,9 @@ class GraphFindings:
     peak_bytes: int = 0
     cuda_graphs: tuple[Replayed, ...] = ()
     remarks: tuple[Remark, ...] = ()
+    calls: tuple[Call, ...] = ()
+    compile_seconds: Mapping[str, float] = attrs.field(factory=dict, hash=False)
+    pass_seconds: Mapping[str, float] = attrs.field(factory=dict, hash=False)
 
     @property
     def fusions(self) -> int:
@@ -115,9 +121,10 @@ class Compiled:
     targets: Mapping[Op, str | None]
     cuda_graphs: tuple[Replayed, ...]
     remarks: Sequence[Remark]
+    calls: Mapping[Op, Call]
 
 
-def look_at(graph: Graph) -> Compiled | None:
+def look_at(graph: Graph, laps: Mapping[Op, Lap]) -> Compiled | None:
     if (executable := graph.executable) is None:
         return None
     remarks = remarks_of(executable.module)
@@ -132,7 +139,8 @@ def look_at(graph: Graph) -> Compiled | None:
         if launcher.refusal is not None:
             reasons[region] = launcher.refusal
     targets = {region: launcher.target for region, launcher in executable.launchers.items()}
-    return Compiled(graph, executable.loaded, reasons, targets, replays_of(executable), remarks)
+    replays, calls = replays_of(executable), calls_of(executable.loaded, laps)
+    return Compiled(graph, executable.loaded, reasons, targets, replays, remarks, calls)
 
 
 def _why_no_pass_saw(op: Op, graph: Graph) -> str:
@@ -142,7 +150,9 @@ def _why_no_pass_saw(op: Op, graph: Graph) -> str:
     return f"the pipeline has no {name} pass"
 
 
-def findings_of(compiled: Compiled) -> GraphFindings:
+def findings_of(graph: Graph, compiled: Compiled | None) -> GraphFindings:
+    if compiled is None:
+        return _with_times(GraphFindings(graph.eager_reason), graph)
     module, shape_env = compiled.module, ShapeEnv(compiled.module)
     source = (compiled.graph.executable or compiled).module  # What the passes ran on.
     kernels: dict[Hashable, list[Kernel]] = {}
@@ -155,16 +165,30 @@ def findings_of(compiled: Compiled) -> GraphFindings:
             elif role_of(op) is Role.KERNEL:
                 kernel = _kernel(op, direction, str(compiled.targets[op]))
                 kernels.setdefault(op.literals[0], []).append(kernel)
-    saved = merged(_saved(value, shape_env) for value in usage.saved_values(module))
-    return GraphFindings(
+    saved = merged(_saved(value.ssa, shape_env) for value in saved_values(module))
+    findings = GraphFindings(
         kernels=tuple(kernel for equal in kernels.values() for kernel in merged(equal)),
         rewrites=tuple(matches_of(source)),
         unfused=merged(unfused),
         saved=largest_first(saved),
-        peak_bytes=usage.peak_bytes(module),
+        peak_bytes=liveness_of(module).peak_bytes,
         cuda_graphs=compiled.cuda_graphs,
         remarks=tuple(remark for remark in compiled.remarks if remark.unfused is None),
+        calls=tuple(compiled.calls.values()),
     )
+    return _with_times(findings, graph)
+
+
+def _with_times(findings: GraphFindings, graph: Graph) -> GraphFindings:
+    phases = graph.timing.parts
+    steps = [step for phase in phases if phase.name == "passes" for step in phase.parts]
+    checks = [step for step in steps if step.name == "check"]
+    times = [("Dynamo", graph.dynamo_seconds), *((x.name, x.seconds) for x in (*phases, *checks))]
+    times += [("passes", -check.seconds) for check in checks]
+    launchers = set(graph.executable.launchers.values()) if graph.executable else ()
+    times += [("first launches", x.first_seconds) for x in launchers if x.first_seconds]
+    passes = add_up((step.name, step.seconds) for step in steps if step.name != "check")
+    return attrs.evolve(findings, compile_seconds=add_up(times), pass_seconds=passes)
 
 
 def largest_first(saved: Iterable[Saved]) -> tuple[Saved, ...]:

@@ -6,8 +6,9 @@ import attrs
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from fulgurite.analysis.roles import Role, role_of
+from fulgurite.explain.labels import lines_of, name_of
 from fulgurite.explain.locations import format_type
-from fulgurite.explain.roles import Role, lines_of, name_of, role_of
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Location
 from fulgurite.ir.op import Op

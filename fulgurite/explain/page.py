@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import jinja2
 
 from fulgurite import targets
+from fulgurite.analysis.roles import Role, directions
 from fulgurite.dialects import fusion
-from fulgurite.explain import picture
+from fulgurite.explain import picture, times
 from fulgurite.explain.findings import Compiled
 from fulgurite.explain.flow import Node, flow_of, summarize_results
+from fulgurite.explain.labels import lines_of, name_of
 from fulgurite.explain.locations import counted, format_locations, format_type
-from fulgurite.explain.roles import Role, directions, lines_of, name_of
 from fulgurite.explain.stages import Stage, stages_of
 from fulgurite.explain.tables import headline, tables
 from fulgurite.ir.binding import bound_to
@@ -58,7 +59,7 @@ def render_page(report: "Explanation", graphs: Sequence[Compiled | None]) -> str
     preludes, sources = _sources([entry for entry in graphs if entry is not None])
     return _template().render(
         report=report,
-        headline=headline(report),
+        headline=itertools.chain(*headline(report)),
         tables=tables(report),
         graphs=[entry and _graph_page(entry) for entry in graphs],
         preludes=preludes,
@@ -79,7 +80,12 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        counted=counted, places=format_locations, type=format_type, results=summarize_results
+        call=times.format_call,
+        phases=times.format_phases,
+        counted=counted,
+        places=format_locations,
+        type=format_type,
+        results=summarize_results,
     )
     return environment.get_template("page.html", globals={"picture": picture})
 

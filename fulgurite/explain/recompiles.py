@@ -12,6 +12,7 @@ import torch
 
 from fulgurite.explain.locations import is_ours
 from fulgurite.ir.errors import Location
+from fulgurite.torch_internals.compiled import only_calls_the_model
 
 _TORCH = PurePath(torch.__file__).parent
 _COMPILE_ID = re.compile(r"(\d+)/\d+\S*: ")
@@ -103,7 +104,7 @@ def _describe(model: Callable[..., Any], code: CodeType, text: str) -> Recompile
         guard = re.sub(pattern, spelling, guard)
     called = getattr(model, "forward", model)
     name = code.co_qualname
-    is_entry = is_ours(code.co_filename)
+    is_entry = is_ours(code.co_filename) or only_calls_the_model(code)
     if is_entry or code is getattr(called, "__code__", None):
         # Past decorators, whose names and lines are not the model's.
         code = getattr(inspect.unwrap(called), "__code__", code)
@@ -138,7 +139,7 @@ def _in_own_names(guard: str, model: Callable[..., Any], code: CodeType) -> str:
 
     return re.sub(
         r"(?<![\w.])(?:args\[(?P<position>\d+)\]|kwargs\['(?P<keyword>\w+)'\]"
-        r"|function\.__closure__\[(?P<cell>\d+)\]\.cell_contents|function(?=\.))",
+        r"|function\.__closure__\[(?P<cell>\d+)\]\.cell_contents|(?:function|fn)(?=[.\[]))",
         rename,
         guard,
     )

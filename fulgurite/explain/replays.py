@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import attrs
 from xdsl.dialects.builtin import StringAttr
 
-from fulgurite.explain.roles import Direction, directions
+from fulgurite.analysis.roles import Direction, directions
 from fulgurite.passes.cuda_graphs import NOT_RECORDED
 from fulgurite.pipelines.executable import Executable
 

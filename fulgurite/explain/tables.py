@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 
+from fulgurite.explain import times
 from fulgurite.explain.findings import GraphFindings, Kernel, Unfused, merged
 from fulgurite.explain.locations import counted, format_bytes
 from fulgurite.explain.replays import Replayed
@@ -25,29 +26,47 @@ class Table(NamedTuple):
     attribute: str
     # The most important first. The first cell of each is a number.
     rows: Sequence[Sequence[Cell]]
+    # How many of the first columns are numbers.
+    numbers: int = 1
 
 
-def headline(report: "Explanation") -> list[tuple[str, str]]:
+def headline(report: "Explanation") -> list[list[tuple[str, str]]]:
+    """Rows of figures."""
     saved, peak = "saved for backward", "predicted peak"
     if report.compilations > 1:
         saved, peak = f"{saved}, all graphs", f"{peak}, largest graph"
-    return [
+    counts = [
         ("compilations", str(report.compilations)),
         ("fusions", str(report.fusions)),
         ("library calls", str(sum(report.library_calls.values()))),
         ("fallbacks", str(sum(report.fallbacks.values()))),
         ("graph breaks", str(len(report.graph_breaks))),
-        (saved, format_bytes(report.saved_bytes)),
-        (peak, format_bytes(report.peak_bytes)),
     ]
+    memory = [(saved, format_bytes(report.saved_bytes)), (peak, format_bytes(report.peak_bytes))]
+    seconds = [("compile time", sum(report.compile_seconds.values()))]
+    if report.step_seconds is not None:
+        in_calls = sum(call.seconds or 0 for call in report.calls)
+        seconds += [("step", report.step_seconds), ("in compiled ops", in_calls)]
+    return [counts, memory, [(what, times.format_seconds(each)) for what, each in seconds]]
 
 
-def tables(report: "Explanation") -> list[Table]:
+def tables(report: "Explanation", *, is_short: bool = False) -> list[Table]:
     """The tables that have rows: first what the user can improve, then what went well."""
+    calls, is_measured = report.calls, report.step_seconds is not None
+    figures = 6 if any(call.seconds for call in calls) else 2
+    work = [
+        Table(f"{'Time' if is_measured else 'Work'} by {what}", attribute, rows(calls), figures)
+        for what, attribute, rows in (
+            ("call", "calls", times.call_rows),
+            ("module", "seconds_by_module", times.module_rows),
+        )
+        if is_measured or not is_short
+    ]
     unfused, kernels = report.unfused, report.kernels
     recompiles = Counter(report.recompiles).items()
     graphs = report.graphs if report.compilations > 1 else ()
     found = [
+        *(work if is_measured else ()),
         Table(
             "Run in eager",
             "in_eager",
@@ -95,6 +114,9 @@ def tables(report: "Explanation") -> list[Table]:
                 for s in report.saved
             ],
         ),
+        *(() if is_measured else work),
+        Table("Time by compilation", "graphs", _compilations(report.graphs)),
+        Table("Time by pass", "pass_seconds", times.pass_rows(report.pass_seconds), 2),
     ]
     return [table for table in found if table.rows]
 
@@ -123,6 +145,15 @@ def _matches(report: "Explanation") -> list[Sequence[Cell]]:
         return tuple(dict.fromkeys(place for run in runs for place in run.places if place))
 
     return [(_times(n), name, lines(name)) for name, n in report.matches.items()]
+
+
+def _compilations(graphs: Sequence[GraphFindings]) -> list[Sequence[Cell]]:
+    phases = [graph.compile_seconds for graph in graphs]
+    ranked = sorted(enumerate(phases), key=lambda pair: -sum(pair[1].values()))
+    return [
+        (times.format_seconds(sum(own.values())), f"graph {index}", times.format_phases(own))
+        for index, own in ranked
+    ]
 
 
 def _remarks(remarks: Iterable[Remark]) -> list[Sequence[Cell]]:

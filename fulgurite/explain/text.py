@@ -16,20 +16,23 @@ _WIDTH, _NARROWEST = 120, 60
 
 
 def format_report(report: "Explanation") -> str:
-    figures = [f"{what}: {value}" for what, value in headline(report)]
-    lines = [report.name, "  " + "   ".join(figures[:-2]), "  " + "   ".join(figures[-2:])]
-    for table in tables(report):
+    rows = ("   ".join(f"{what}: {value}" for what, value in row) for row in headline(report))
+    lines = [report.name, *(f"  {row}" for row in rows)]
+    for table in tables(report, is_short=True):
         lines += ["", table.title, *_rows(table)]
     return "\n".join(lines)
 
 
 def _rows(table: Table) -> Iterator[str]:
     rows = [list(map(_cell, row)) for row in table.rows[:_MAX_ROWS]]
-    first_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     ends_in_prose = isinstance(table.rows[0][-1], str)
-    for first, *others in rows:
-        *aligned, last = map(str.ljust, others, widths)
-        start = "  ".join(("", first.rjust(first_width), *aligned, ""))
+    for row in rows:
+        *aligned, last = (
+            (str.rjust if index < table.numbers else str.ljust)(cell, width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        start = "  ".join(("", *aligned, ""))
         width = max(_WIDTH - len(start), _NARROWEST) if ends_in_prose else len(last)
         lines = textwrap.wrap(last, width or 1, break_long_words=False, break_on_hyphens=False)
         for line in lines or [""]:

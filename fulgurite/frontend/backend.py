@@ -1,17 +1,25 @@
 """The backend that `torch.compile(model, backend="fulgurite")` finds by its entry point."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import fx
 
 from fulgurite import torch_internals as internals
+from fulgurite.frontend import programs
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.frame_hook import GLOBAL_HOOKS, FrameHook
 from fulgurite.frontend.graph import Graph
 from fulgurite.ir.errors import Location
 from fulgurite.pipelines import parse_pipeline
 from fulgurite.torch_internals import dynamo
+from fulgurite.torch_internals.compiled import (
+    earlier_break,
+    running_compilation,
+    seconds_traced,
+    traced_code,
+)
 
 # What each mode of `torch.compile` adds to the pipeline. There is nothing to tune.
 _MODES = {
@@ -48,13 +56,32 @@ def compile_graph(
     if fallbacks.are_refused and (caller := dynamo.eager_caller()):
         fallbacks.note(Kind.CALL, "a graph break before the first graph", Location(*caller))
     if not isinstance(callback, dynamo.HookedCallback):
-        frame_hook = FrameHook("", None, fallbacks, fullgraph=dynamo.is_fullgraph(callback))
-        dynamo.start_over_with_hook(callback, frame_hook, frame_hook.tracing())
+        _start_over(callback, fallbacks)
+    frame_hook = callback.frame_hook
+    fallbacks = frame_hook.fallbacks
     if internals.has_global_module_hooks():
         fallbacks.note(Kind.CALL, GLOBAL_HOOKS, None)
         raise dynamo.SkipFrame(GLOBAL_HOOKS)
     compiled = Graph(graph, examples, passes, fallbacks, check=check)
     if compiled.is_unsound and callback.is_starting_over:
         raise dynamo.SkipFrame(compiled.eager_reason)
-    callback.frame_hook.graphs.append(compiled)
-    return compiled.__call__
+    frame_hook.graphs.append(compiled)
+    return functools.partial(_run, frame_hook, compiled)
+
+
+def _run(frame_hook: FrameHook, graph: Graph, *inputs: Any) -> Sequence[Any]:
+    """Dynamo may give the graph to an equal model later, whose report then needs `frame_hook`."""
+    return graph(*inputs)
+
+
+def _start_over(callback: Any, fallbacks: Fallbacks) -> NoReturn:
+    """Give the callback a frame hook, which takes over what Dynamo has found out so far."""
+    made, code = running_compilation(callback), traced_code()
+    frame_hook = FrameHook("", None, fallbacks, fullgraph=dynamo.is_fullgraph(callback))
+    for equal in programs.hooks_for(made)[:1]:
+        frame_hook.failed_guards = equal.failed_guards
+    programs.remember(frame_hook, made)
+    if (caller := dynamo.eager_caller()) and (reason := earlier_break(*caller)):
+        frame_hook.note_break(reason, str(Location(*caller)))
+    meanwhile = frame_hook.compiling(code, code.co_qualname, seconds_traced())
+    dynamo.start_over_with_hook(callback, frame_hook, frame_hook.failed_guards, meanwhile)

@@ -72,7 +72,7 @@ class Frontend:
             entry,
             self._weak_backend,
             self.frame_hook,
-            self.frame_hook.failed_guards.append,
+            self.frame_hook.failed_guards,
             dynamic=self.options.dynamic,
             fullgraph=self.options.fullgraph,
         )

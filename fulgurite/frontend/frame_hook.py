@@ -19,6 +19,7 @@ from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.graph import Graph, Restart
 from fulgurite.ir import rules
 from fulgurite.ir.errors import Location
+from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo
 from fulgurite.torch_internals.guards import guarding
 
@@ -59,7 +60,9 @@ class FrameHook:
         self.deferred: str | None = None
         # For each function that was compiled again, Dynamo's account of the guard that failed.
         self.recompiles: list[tuple[CodeType, str]] = []
-        self.failed_guards: list[str] = []
+        self.failed_guards = dynamo.FailedGuards()
+        # What Dynamo itself has taken, for tracing and for guards.
+        self.dynamo_seconds = 0.0
         # The frames with which a call starts, so that their caller can start over.
         self.entries: set[CodeType] = set()
         self.thread = _Thread()
@@ -76,12 +79,11 @@ class FrameHook:
             self._reach_limit(code, name, place)
         if code in self._given_up:
             return self._in_eager(*self._given_up[code])
-        self._attempts[code] += 1
         known = len(self.graphs)
-        self.failed_guards.clear()
+        self.failed_guards.take()
         self.fallbacks.review()
         try:
-            converted, breaks = self._convert(name, convert)
+            converted = self._convert(code, name, convert)
         except dynamo.BackendCompilerFailed:
             raise
         except dynamo.TRACING_ERRORS as error:
@@ -91,15 +93,8 @@ class FrameHook:
             return self._after_failure(
                 code, name, innermost(dynamo.stack_of(error)) or place, error
             )
-        if self._attempts[code] > 1 and self.failed_guards:
-            self.recompiles.append((code, self.failed_guards[0]))
         for graph in self.graphs[known:]:
             graph.may_restart = code in self.entries
-        endings = (graph.graph_break for graph in self.graphs[known:])
-        where, reason = next(filter(None, endings), (f"in {name}", None))
-        for message in breaks or filter(None, [reason]):
-            if self.graph_breaks.get(message, "in ").startswith("in "):
-                self.graph_breaks[message] = where
         if any(graph.is_unsound for graph in self.graphs[known:]):
             graph = self.graphs.pop()
             self._given_up[code] = str(graph.eager_reason), graph.place
@@ -107,7 +102,35 @@ class FrameHook:
         return converted
 
     @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
+    def compiling(self, code: CodeType, name: str, seconds_so_far: float = 0.0) -> Iterator[None]:
+        """Around Dynamo's work on one frame. It keeps the time, the breaks and the failed guard."""
+        self._attempts[code] += 1
+        known = len(self.graphs)
+        with (
+            timed("Dynamo") as phase,
+            progress.shown(name.rpartition(">.")[2], phase),
+            self._tracing(),
+            dynamo.collecting_graph_breaks() as breaks,
+        ):
+            yield
+        self.dynamo_seconds += (seconds := seconds_so_far + phase.own_seconds)
+        for graph in self.graphs[known:][-1:]:
+            graph.dynamo_seconds = seconds
+        # Under `torch.compile`, the first compilation may have been for an equal model.
+        if (failed := self.failed_guards.take()) and (self._attempts[code] > 1 or not self.entries):
+            self.recompiles.append((code, failed))
+        endings = (graph.graph_break for graph in self.graphs[known:])
+        where, reason = next(filter(None, endings), (f"in {name}", None))
+        for message in breaks or filter(None, [reason]):
+            self.note_break(message, where)
+
+    def note_break(self, message: str, where: str) -> None:
+        """A place with a line replaces one that only names a function."""
+        if self.graph_breaks.get(message, "in ").startswith("in "):
+            self.graph_breaks[message] = where
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
         # At a graph break an op, a layer or a whole loop may run in eager, and nothing says so.
         refuses, known = self.fallbacks.are_refused, functools.cache(rules.count_defined)
         with (
@@ -118,15 +141,11 @@ class FrameHook:
         ):
             yield
 
-    def _convert(self, name: str, convert: Callable[[], Any]) -> tuple[Any, list[str]]:
+    def _convert(self, code: CodeType, name: str, convert: Callable[[], Any]) -> Any:
         outer, _any.at_work = _any.at_work, self.identity
         try:
-            with (
-                self.tracing(),
-                dynamo.collecting_graph_breaks() as breaks,
-                progress.shown(name.rpartition(">.")[2]),
-            ):
-                return convert(), breaks
+            with self.compiling(code, name):
+                return convert()
         finally:
             _any.at_work = outer
 

@@ -17,7 +17,7 @@ from fulgurite.dialects.text import format_module
 from fulgurite.dialects.torch.collectives import communicates
 from fulgurite.dialects.torch.library import is_custom
 from fulgurite.dialects.torch.random import generator_devices
-from fulgurite.frontend import eager, progress
+from fulgurite.frontend import eager
 from fulgurite.frontend.binding import ModelBinding
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.ir import functions, sizes
@@ -29,6 +29,7 @@ from fulgurite.pipelines import run_pipeline
 from fulgurite.pipelines.executable import Executable
 from fulgurite.runtime.functions import FailedWithoutEffect
 from fulgurite.runtime.generators import GeneratorStates
+from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo
 
 _REPLAYED = "as it is under create_graph=True, a dispatch mode or batched gradients"
@@ -60,12 +61,18 @@ class Graph:
         self.is_unsound = False
         # Whether nothing ran before it, so that its caller can start over.
         self.may_restart = False
+        # What Dynamo took for the frame. The frame hook sets it.
+        self.dynamo_seconds = 0.0
         self.graph_break = dynamo.graph_break(graph)
         dynamo.guard_signs_of_zeros()
         dynamo.guard_choice_of_attention(graph)
         self.binding = ModelBinding(graph, examples, is_lowered=is_lowered)
         try:
-            with internals.apart_from_the_caller(), bound_to(self.binding):
+            with (
+                timed("graph") as self.timing,
+                internals.apart_from_the_caller(),
+                bound_to(self.binding),
+            ):
                 self._compile(graph, examples, check)
         except Unsupported as reason:
             self.eager_reason, self.place = str(reason), location_of_graph(graph, reason)
@@ -81,11 +88,11 @@ class Graph:
         return internals.written_forward(self._traced)
 
     def _compile(self, graph: fx.GraphModule, examples: Sequence[Any], check: bool) -> None:
-        progress.enter_stage("capturing")
-        captured = capture(graph, examples, self.binding.names)
-        if self.graph_break or dynamo.follows_a_break():
-            ShapeEnv(captured.module).mark_as_part_of_a_call()
-        verify(captured.module)
+        with timed("capture"):
+            captured = capture(graph, examples, self.binding.names)
+            if self.graph_break or dynamo.follows_a_break():
+                ShapeEnv(captured.module).mark_as_part_of_a_call()
+            verify(captured.module)
         ops = functions.bodies(captured.module)
         self._bound, self._boxed, self._rng_choice = (
             captured.bound,
@@ -99,18 +106,18 @@ class Graph:
         if check and any(map(communicates, ops)):
             raise ValueError("check=True runs a graph many times, so it cannot have collectives")
         checker = Checker(captured.module, self._example_arguments(examples)) if check else None
-        progress.enter_stage("running passes")
         arity = _arity(captured.module)
-        run_pipeline(captured.module, self.passes, checker)
+        with timed("passes"):
+            run_pipeline(captured.module, self.passes, checker)
         self._has_added = bool(added := len(self.binding.added()))
         if _arity(captured.module) != (arity[0] + added, arity[1]):
             raise PassFailed(
                 "a pass has changed what @main takes or returns, so it no longer fits the model; "
                 "run such a pass on a parsed module, and call fulgurite.Executable"
             )
-        progress.enter_stage("building kernels")
         note = functools.partial(self._fallbacks.note, Kind.BACKWARD, _REPLAYED, self.place)
-        self.executable = Executable(captured.module, note)
+        with timed("kernels"):
+            self.executable = Executable(captured.module, note)
         for condition in self.executable.signature.assumptions:
             # On Dynamo's own symbolic numbers, asking is what installs the guard.
             holds = bool(sizes.evaluate(condition, captured.symbols))

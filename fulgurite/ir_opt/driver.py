@@ -24,6 +24,7 @@ from fulgurite.ir_opt.session import PipelineFailed, Session, describe_crash, re
 from fulgurite.ir_opt.watching import Watcher
 from fulgurite.pipelines import parse_pipeline, registry, stock
 from fulgurite.pipelines.syntax import describe_options
+from fulgurite.runtime.timing import timed
 
 _SEPARATOR = "// -----\n"
 
@@ -126,31 +127,32 @@ def _process_file(options: Namespace, passes: Sequence[ModulePass]) -> str | Non
     name = "<stdin>" if options.file == "-" else options.file
     watcher, text = Watcher(options, passes), _read(options.file, name)
     outputs, failed = [], False
-    for part, line in _split(text) if options.split_input_file else [(text, 1)]:
-        error, start = None, Location(name, line, 1)
-        try:
-            outputs.append(_process(part, start, Session(options, passes), watcher))
-        except Diagnostic as caught:
-            error = caught
-        if options.verify_diagnostics:
-            problems = expectations.compare(part, start, error)
-        else:
-            problems = [error] if error else []
-        for problem in problems:
-            _report(problem, options)
-            if isinstance(problem, PipelineFailed):
-                print(reproduce(problem, options), file=sys.stderr)
-        failed = failed or bool(problems)
-    watcher.report_times()
+    with timed("ir-opt") as whole:
+        for part, line in _split(text) if options.split_input_file else [(text, 1)]:
+            error, start = None, Location(name, line, 1)
+            try:
+                outputs.append(_process(part, start, Session(options, passes), watcher))
+            except Diagnostic as caught:
+                error = caught
+            if options.verify_diagnostics:
+                problems = expectations.compare(part, start, error)
+            else:
+                problems = [error] if error else []
+            for problem in problems:
+                _report(problem, options)
+                if isinstance(problem, PipelineFailed):
+                    print(reproduce(problem, options), file=sys.stderr)
+            failed = failed or bool(problems)
+    watcher.report_times(whole)
     return None if failed else _SEPARATOR.join(outputs)
 
 
 def _process(text: str, start: Location, session: Session, watcher: Watcher) -> str:
-    with watcher.timing("parse"):
+    with timed("parse"):
         module = parse_module(text, start.file, first_line=start.line)
     if session.options.reduce:
         module = reduce(module, session)
     else:
         session.run(module, watcher)
-    with watcher.timing("output"):
+    with timed("output"):
         return emit(module, session)

@@ -73,16 +73,14 @@ class Session:
     def run(self, module: ModuleOp, watcher: Watcher) -> None:
         checker = None
         if self.options.check:
-            with watcher.timing("check"):
-                checker = Checker(module, self.arguments(module))
+            checker = Checker(module, self.arguments(module))
         for position, step in enumerate(self.passes):
             before = module.clone()
             try:
                 with watcher.watching(step, module):
                     run_pipeline(module, step)
                 if checker is not None:
-                    with watcher.timing("check"):
-                        checker(step)
+                    checker(step)
             except Exception as error:  # A pass can raise anything; all of it gets a reproducer.
                 raise PipelineFailed(error, position, step, before) from error
         for note in checker.notes if checker and not self.options.reduce else ():

@@ -1,9 +1,7 @@
 """What goes to standard error while passes run: the IR between them, and their times."""
 
 import sys
-import time
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,12 +10,12 @@ from xdsl.passes import ModulePass
 
 from fulgurite.dialects.text import format_module
 from fulgurite.ir.errors import suggest
+from fulgurite.runtime.timing import Phase, add_up
 
 
 class Watcher:
     def __init__(self, options: Namespace | None = None, passes: Sequence[ModulePass] = ()) -> None:
         """Without options it prints nothing."""
-        self._times: defaultdict[str, float] = defaultdict(float)
         self._before, self._after = set[str](), set[str]()
         self._only_changes = self._reports_times = self._locations = False
         if options is None:
@@ -32,30 +30,22 @@ class Watcher:
         self._after = _chosen(options.print_ir_after, after_all, names)
 
     @contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self._times[name] += time.perf_counter() - start
-
-    @contextmanager
     def watching(self, step: ModulePass, module: ModuleOp) -> Iterator[None]:
         old = self._text(module) if self._only_changes else None
         if step.name in self._before:
             _dump("Before", step, self._text(module))
-        with self.timing(step.name):
-            yield
+        yield
         if step.name in self._after and (new := self._text(module)) != old:
             _dump("After", step, new)
 
     def _text(self, module: ModuleOp) -> str:
         return format_module(module, locations=self._locations)
 
-    def report_times(self) -> None:
+    def report_times(self, whole: Phase) -> None:
         if self._reports_times:
-            total = sum(self._times.values())
-            for name, seconds in (*self._times.items(), ("total", total)):
+            times = add_up((part.name, part.seconds) for part in whole.parts)
+            total = sum(times.values())
+            for name, seconds in (*times.items(), ("total", total)):
                 print(f"{seconds:9.4f} s {seconds / total:6.1%}  {name}", file=sys.stderr)
 
 

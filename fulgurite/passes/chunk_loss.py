@@ -8,6 +8,7 @@ from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch import head_loss
 from fulgurite.dialects.torch.aten import aten, view
+from fulgurite.dialects.torch.library import is_costly
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.remarks import remark
@@ -62,11 +63,19 @@ def _chunk(
     arguments = [x, weight, bias, target, reduction, ignored, gradients, None, unrounded]
     if loss.values[0].grad != any(part is not None and part.grad for part in head):
         return None
-    value = head_loss.linear_cross_entropy.emit(arguments).values[0]
+    joined = head_loss.linear_cross_entropy.emit(arguments)
+    # Nearly all of its work is the layer's.
+    joined.location, value = _layer_before(softmax).location, joined.values[0]
     if value.dtype != scores.dtype:
         value = aten("_to_copy")(value, dtype=scores.dtype)
     remark(loss, f"computes the logits of {classes} classes a few rows at a time")
     return value, None
+
+
+def _layer_before(op: Any) -> Op:
+    while not is_costly(op.operator):
+        op = producer(op.operands[0])
+    return op
 
 
 def _sole_source(value: Value) -> Any:

@@ -23,6 +23,7 @@ from fulgurite.pipelines import stock
 from fulgurite.pipelines.contracts import check_established, check_matched, check_required
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.pipelines.syntax import parse_passes
+from fulgurite.runtime.timing import timed
 
 Pipeline: TypeAlias = str | ModulePass | type[ModulePass] | Iterable["Pipeline"]
 
@@ -72,7 +73,7 @@ def run_pipeline(
                 unbufferize(module)
                 was_bufferized = True
             check_required(step, module)
-            with remarks_by(name_of(step)):
+            with timed(name_of(step)), remarks_by(name_of(step)):
                 if is_ours:
                     _apply_ours(step, context, module)
                 elif keeps_values(step):
@@ -82,7 +83,8 @@ def run_pipeline(
             foreign.unwrap_all(module)
             check_matched(step, module)
             doing = "after"
-            verifier.run(thorough=not is_ours)
+            with timed("verify"):
+                verifier.run(thorough=not is_ours)
             check_established(step, module)
         except Diagnostic as error:
             error.message += f"\n  {doing} pass '{name_of(step)}'"

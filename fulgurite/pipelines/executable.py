@@ -1,8 +1,9 @@
 """A module, ready to be called."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from fulgurite.ir import foreign, functions
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import has_grad
 from fulgurite.lowering.host.arguments import Signature
-from fulgurite.lowering.host.codegen import write_function
+from fulgurite.lowering.host.codegen import Probe, write_function
 from fulgurite.lowering.host.cuda_graphs import link_replayer
 from fulgurite.lowering.host.foreign import link_foreign, require_meanings
 from fulgurite.lowering.host.kernels import launcher_like, load_call, load_kernels
@@ -61,6 +62,7 @@ class Executable:
         modes = [op.literals[0] for op in ops if op.operator is boundary.set_grad_enabled]
         self._final_grad_mode: bool | None = modes[-1] if modes else None
         self.replayers: dict[FuncOp, Replayer] = {}
+        self._probe: Probe | None = None
         self._main = write_function(main.body.block, "main", self._link)
         weakref.finalize(self, POOL.release)
 
@@ -87,9 +89,20 @@ class Executable:
             internals.SET_GRAD_ENABLED(self._final_grad_mode)
         return results
 
+    @contextlib.contextmanager
+    def measured(self, probe: Probe) -> Iterator[None]:
+        # Meanwhile it runs a second copy of its host code, with stopwatches and no CUDA graph.
+        plain, self._probe = self._main, probe
+        try:
+            main = functions.lookup(self.loaded, "main")
+            self._main = write_function(main.body.block, "main", self._link, probe)
+            yield
+        finally:
+            self._main, self._probe = plain, None
+
     def _write_callee(self, op: Op, func: FuncOp) -> Any:
-        function = write_function(func.body.block, func.sym_name.data, self._link)
-        if not isinstance(limit := func.attributes.get(RECORDINGS), IntegerAttr):
+        function = write_function(func.body.block, func.sym_name.data, self._link, self._probe)
+        if self._probe or not isinstance(limit := func.attributes.get(RECORDINGS), IntegerAttr):
             return function
         self.replayers[func] = link_replayer(function, op, self.loaded, limit.value.data)
         return self.replayers[func]

@@ -1,4 +1,4 @@
-"""The private names that recording and replaying CUDA graphs takes."""
+"""The private names that CUDA graphs and timing on CUDA take."""
 
 from typing import Any
 
@@ -13,6 +13,12 @@ def has_saved_tensor_hooks() -> bool:
 
 def clear_cublas_workspaces() -> None:
     _C._cuda_clearCublasWorkspaces()
+
+
+def keep_busy(device: torch.device, cycles: int) -> None:
+    """Launch a kernel that only spins, on the device's current stream."""
+    with torch.cuda.device(device):
+        torch.cuda._sleep(cycles)
 
 
 def abandon_pool(device: torch.device, pool: Any) -> None:

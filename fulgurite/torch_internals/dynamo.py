@@ -28,10 +28,11 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
-from torch._guards import TracingContext
+from torch._guards import CompileContext, TracingContext
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.parallel import DistributedDataParallel
 
+from fulgurite.torch_internals.compiled import Compiled
 from fulgurite.torch_internals.faithful import tracing_faithfully
 from fulgurite.torch_internals.faithful.patching import add_guard
 from fulgurite.torch_internals.guards import guard
@@ -125,23 +126,41 @@ def _our_settings() -> Iterator[None]:
         yield
 
 
+class FailedGuards:
+    """Dynamo calls it for each compilation of a frame that does not fit the present call."""
+
+    def __init__(self) -> None:
+        self._first: str | None = None
+        self._compile_id: object = None
+
+    def __call__(self, failure: Any) -> None:
+        self.forget_other_frames()
+        if "BACKEND_MATCH" not in failure.reason:  # That entry is another Program's.
+            self._first = self._first or failure.reason
+
+    def forget_other_frames(self) -> None:
+        """It also hears of frames that another model of the same class compiles."""
+        if (present := CompileContext.current_compile_id()) != self._compile_id:
+            self._first, self._compile_id = None, present
+
+    def take(self) -> str | None:
+        """Dynamo's account of the first guard that failed."""
+        first, self._first = self._first, None
+        return first
+
+
 def compile_with_hook(
     function: Callable[..., Any],
     backend: Callable[..., Any],
     frame_hook: FrameHook,
-    on_failed_guard: Callable[[str], object],
+    failed_guards: FailedGuards,
     *,
     dynamic: bool | None,
     fullgraph: bool,
 ) -> Callable[..., Any]:
     """Like `torch.compile`. A call that finds its compiled code pays nothing for the frame hook."""
-
-    def report(failure: Any) -> None:
-        if "BACKEND_MATCH" not in failure.reason:  # That entry is another Program's.
-            on_failed_guard(failure.reason)
-
     context: Any = torch._dynamo.optimize(
-        backend, nopython=fullgraph, dynamic=dynamic, guard_fail_fn=report
+        backend, nopython=fullgraph, dynamic=dynamic, guard_fail_fn=failed_guards
     )
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
@@ -174,7 +193,10 @@ def is_fullgraph(callback: Any) -> bool:
 
 
 def start_over_with_hook(
-    callback: Any, frame_hook: FrameHook, meanwhile: contextlib.AbstractContextManager[Any]
+    callback: Any,
+    frame_hook: FrameHook,
+    failed_guards: FailedGuards,
+    meanwhile: contextlib.AbstractContextManager[Any],
 ) -> NoReturn:
     """Hook into a callback of `torch.compile`, whose backend is called only after the tracing.
 
@@ -182,6 +204,8 @@ def start_over_with_hook(
     """
     _discard_unhooked_entries(callback)
     _install_hook(callback, frame_hook)
+    failed_guards.forget_other_frames()
+    callback.hooks.guard_fail_fn = callback.hooks.guard_fail_fn or failed_guards
     handler, stack = torch._dynamo.callback_handler, contextlib.ExitStack()
 
     def finish(_: object) -> None:
@@ -212,14 +236,17 @@ def _skip_this_once(*args: Any, **kwargs: Any) -> Any:
 
 def _discard_unhooked_entries(callback: Any) -> None:
     """A frame without a graph never reaches the backend, so Dynamo has compiled it its own way."""
-    backend = callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
+    backend = Compiled(callback, None).backend
     for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
         for entry in eval_frame._debug_get_cache_entry_list(code):
-            if entry.backend == backend and _OURS not in entry.guard_manager.id_matched_objs:
+            # The frame with which an equal model started over has no mark, but reports to us.
+            guards = entry.guard_manager
+            is_ours = _OURS in guards.id_matched_objs or isinstance(
+                guards.guard_fail_fn, FailedGuards
+            )
+            if entry.backend == backend and not is_ours:
                 add_guard(
-                    entry.guard_manager.root,
+                    guards.root,
                     lambda _: False,
                     "it was compiled without a frame hook",
                 )

@@ -34,8 +34,7 @@ def test_index_map(operator, arguments):
 
 
 def test_cost_and_failure():
-    a, b, count = torch.ones(2, 5), torch.ones(5, 3), torch.ones(2, dtype=torch.int64)
-    assert cost(op_on(aten("mm"), a, b)) == cost(op_on(aten("addmm"), b[0], a, b)) == 10
+    a, count = torch.ones(2, 5), torch.ones(2, dtype=torch.int64)
     assert cost(op_on(prim.neg, a)) < cost(op_on(prim.div, a, a)) < cost(op_on(prim.exp, a))
     for divide in (prim.div, aten("floor_divide")):
         assert may_fail(op_on(divide, count, count)) and not may_fail(op_on(divide, a, a))

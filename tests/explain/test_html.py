@@ -1,5 +1,6 @@
 """The HTML report, read by a parser."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from html.parser import HTMLParser
@@ -88,7 +89,7 @@ def test_passes_run_again_only_for_the_page(tmp_path):
     program = fulgurite.lower(lambda x: x.sin(), (torch.ones(3),)).run_passes(Watch())
     assert "aten.sin" in str(program.explain()) and len(runs) == 1
     page = Page(program, tmp_path)
-    assert page.texts[page.texts.index("watch") + 1] == "no change"
+    assert ("watch", "no change") in itertools.pairwise(page.texts)
     assert len(runs) == 2 and runs[0] is not runs[1]
 
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fulgurite
+from fulgurite.analysis.roles import Role
 from fulgurite.explain import picture
 from fulgurite.explain.dot import to_dot
 from fulgurite.explain.flow import Node
-from fulgurite.explain.roles import Role
 
 
 def edges(dot):

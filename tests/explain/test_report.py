@@ -10,7 +10,6 @@ from torch import nn
 import fulgurite
 from fulgurite.explain.locations import format_bytes, format_locations
 from fulgurite.ir.errors import Location
-from fulgurite.passes.memory import usage
 from fulgurite.targets import KernelRefused
 
 
@@ -165,7 +164,7 @@ def test_a_copy_of_an_argument_counts_as_saved():
     program = fulgurite.lower(model, inputs).run_passes("default{target=nvfuser}")
     (saved,) = program.explain().saved
     assert saved.made_by.startswith("a copy of ") and saved.bytes == 256
-    assert program.explain().saved_bytes == usage.saved_bytes(program.ir)
+    assert [value.shape for value in fulgurite.analysis.saved_values(program.ir)] == [(64,)]
 
 
 def test_the_chunked_loss_is_a_library_call():

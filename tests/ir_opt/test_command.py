@@ -166,7 +166,14 @@ def test_printing_without_passes():
 
 def test_timing():
     lines = opt(GOOD, "-p", "cse,dce", "--timing").err.splitlines()
-    assert [line.split()[-1] for line in lines] == ["parse", "cse", "dce", "output", "total"]
+    assert [line.split()[-1] for line in lines] == [
+        "parse",
+        "cse",
+        "verify",
+        "dce",
+        "output",
+        "total",
+    ]
 
 
 def test_list_of_passes(faulty):

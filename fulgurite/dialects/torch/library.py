@@ -7,12 +7,9 @@ import itertools
 from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
-from fulgurite.ir import sizes
-from fulgurite.ir.interfaces import cost, may_fail
+from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.operator import Operator
-from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
 
 
@@ -35,6 +32,10 @@ class Fact(enum.Flag):
     ADDS = enum.auto()
     # Even on the CPU, its threads may add to one element in any order.
     ATOMIC = enum.auto()
+    # It copies or converts elements, and does no arithmetic on them.
+    MOVES = enum.auto()
+    # It reads no more of its first operand than it gives.
+    LOOKS_UP = enum.auto()
 
 
 def _joined(*parts: str) -> list[str]:
@@ -82,17 +83,22 @@ _ROWS: dict[Fact, list[str]] = {
     Fact.ONLY_SHAPES: _joined("rand_like|randn_like|randint_like|new_empty|new_empty_strided"),
     Fact.ATOMIC: _joined("index_put|_index_put_impl|_unsafe_index_put|put", "|_"),
     Fact.DIVIDES: _joined("div|floor_divide|fmod|remainder"),
+    Fact.MOVES: [
+        *_joined("_to_copy|clone|copy_|copy|cat|stack|constant_pad_nd|flip|roll|repeat"),
+        *_joined("slice|select", "_backward|_scatter"),
+    ],
+    Fact.MOVES | Fact.LOOKS_UP: _joined("embedding|gather|index|index_select|take"),
 }
-_BY_NAME = {name: facts for facts, names in _ROWS.items() for name in names}
 _RANDINTS = (aten("randint"), aten("randint.low"))
 
 
 @functools.cache
 def facts_of(operator: Operator) -> Fact:
-    """The overloads of an op share a row."""
+    """The overloads of an op share its rows."""
     if not isinstance(operator, Aten) or operator.overload.namespace != "aten":
         return Fact(0)
-    return _BY_NAME.get(operator.overload.overloadpacket.__name__, Fact(0))
+    name = operator.overload.overloadpacket.__name__
+    return Fact(sum({fact.value for row, names in _ROWS.items() if name in names for fact in row}))
 
 
 def is_custom(op: Op) -> bool:
@@ -115,24 +121,6 @@ def takes_any_layout(operator: Aten) -> bool:
     ops may do so too. So any op not known to be safe gets its operands in eager's layout."""
     pointwise = operator.is_pointwise and operator.effect is Effect.NONE
     return pointwise or operator.is_view or Fact.ANY_LAYOUT in facts_of(operator)
-
-
-@cost.of(Aten)
-def _(op: Op) -> Size:
-    facts, shapes = facts_of(op.operator), [x.shape for x in map(Value, op.operands) if x.is_tensor]
-    if Fact.ATTENTION in facts:
-        return 4 * shapes[1][-2]
-    if Fact.CONVOLUTION in facts:
-        return 2 * sizes.product(shapes[1][1:])
-    return 2 * shapes[Fact.ADDS in facts][-1] if Fact.MATMUL in facts else 0
-
-
-def operations_in(op: Op, shape_env: ShapeEnv) -> int:
-    """The multiplications and additions of a costly op, at the example sizes. Otherwise 0."""
-    if op.operator is linear_cross_entropy:
-        x, weight = op.arguments[:2]
-        return 2 * len(op.results) * shape_env.hint(x.shape[0] * weight.numel)
-    return shape_env.hint(cost(op) * next((y.numel for y in op.values if y.is_tensor), 0))
 
 
 @may_fail.of(Aten)

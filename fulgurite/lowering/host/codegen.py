@@ -23,11 +23,14 @@ from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op
 from fulgurite.runtime import memory, pool, scatters
 from fulgurite.runtime.functions import FailedWithoutEffect
+from fulgurite.runtime.stopwatch import Stopwatch
 
 # For the ops that refer to more than their arguments: something to call with the symbols' values
 # and the op's operands, which returns a sequence of results. For an op that has an `impl`:
 # another way to compute it from its arguments.
 Linker = Callable[[Op], Callable[..., Sequence[Any]] | None]
+# Gives the stopwatch to put around the line of some ops, if they are to be timed.
+Probe = Callable[[Sequence[Op]], Stopwatch | None]
 
 _serial = itertools.count()
 # Others steer the caller, such as the one by which `checkpoint` ends a recomputation early.
@@ -38,9 +41,9 @@ class _Code(str):
     """Python source, as opposed to a string constant."""
 
 
-def write_function(block: Block, name: str, link: Linker) -> Any:
+def write_function(block: Block, name: str, link: Linker, probe: Probe | None = None) -> Any:
     """A `Function`, or for a block with `mem.hand_over` ops a `StagedFunction`."""
-    return _Writer(block, link).define(name)
+    return _Writer(block, link, probe).define(name)
 
 
 def _is_untracked_write(op: Op) -> bool:
@@ -48,7 +51,7 @@ def _is_untracked_write(op: Op) -> bool:
 
 
 class _Writer:
-    def __init__(self, block: Block, link: Linker) -> None:
+    def __init__(self, block: Block, link: Linker, probe: Probe | None) -> None:
         self._link = link
         self._globals: dict[str, Any] = dict(sizes.NAMESPACE)
         self._names: dict[SSAValue, _Code] = {}
@@ -60,7 +63,10 @@ class _Writer:
         self._has_undo = any(mem.IN_PLACE in op.attributes for op in ops)
         for is_batch, run in itertools.groupby(ops, _is_untracked_write):
             for step in [list(run)] if is_batch else ([op] for op in run):
+                if watch := probe and probe(step):
+                    self._lines.append(f"stop = {self._constant(watch.start)}(symbols)")
                 self._emit_writes(step) if is_batch else self._emit(step[0])
+                self._lines += ["stop()"] * bool(watch)
         if not any(op.operator is mem.hand_over for op in ops):
             self._lines.append(f"return {self._list(functions.terminator(block).operands)}")
 

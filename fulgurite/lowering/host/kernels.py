@@ -22,6 +22,7 @@ from fulgurite.lowering.host.codegen import write_function
 from fulgurite.passes.memory.bufferize import standalone
 from fulgurite.runtime.cache import save_reproducer
 from fulgurite.runtime.functions import Function
+from fulgurite.runtime.timing import timed
 from fulgurite.targets import KernelFunction, KernelRefused
 
 
@@ -35,6 +36,8 @@ class Launcher:
         self.refusal: str | None = _why_unsupported(op)
         # The dtype and shape that it checks before each launch, by the operand's position.
         self._checked: dict[int, tuple[torch.dtype, Callable[..., Any]]] = {}
+        # On a GPU, a target may compile or load a kernel only when it is first launched.
+        self.first_seconds = 0.0
         self.serve(op)
 
     def serve(self, op: Op) -> None:
@@ -71,6 +74,8 @@ class Launcher:
             # Only the target in the IR has said that the results may overwrite operands.
             is_stated = self.target == fusion.target_of(self.op)
             self.kernel = built if is_stated else lambda *given, **into: built(*given)
+            if self.op.values[0].device.type != "cpu":
+                self.kernel = functools.partial(self._launch_first, self.kernel)
             return
         kernel = fusion.kernel_of(self.op)
         successor = targets.successor(str(self.target), kernel)
@@ -86,6 +91,13 @@ class Launcher:
         else:
             self.target = successor.name
             self.take(*successor.build([targets.retargeted(kernel, self.target)]))
+
+    def _launch_first(self, kernel: KernelFunction, *given: Any, **into: Any) -> Any:
+        self.kernel = kernel
+        with timed("first launch") as phase:
+            results = kernel(*given, **into)
+        self.first_seconds += phase.seconds
+        return results
 
     @functools.cached_property
     def _profiled_name(self) -> str:

@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from fulgurite import targets
 from fulgurite.analysis.aliasing import memory_of
+from fulgurite.analysis.liveness import last_uses
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.torch import autograd, boundary, constants, outlining
 from fulgurite.ir import functions, layouts
@@ -110,7 +111,7 @@ def _hand_over_gradients(backward: FuncOp, nodes: Sequence[Op], module: ModuleOp
 
 def _give_buffers(func: FuncOp, updates: Collection[SSAValue]) -> None:
     block = func.body.block
-    last_use = {operand: op for op in block.ops for operand in op.operands}
+    last_use = last_uses(block.ops)
     # A replay would overwrite the same memory whoever holds it by then.
     may_reuse = RECORDINGS not in func.attributes
     for op in functions.body(func):
@@ -141,9 +142,7 @@ def _give_buffers(func: FuncOp, updates: Collection[SSAValue]) -> None:
 
 def insert_frees(block: Block) -> None:
     """Let go of each value after its last use. The epilogue of @main needs nothing more."""
-    last_use: dict[SSAValue, Operation | None] = dict.fromkeys(block.args)
-    for op in block.ops:
-        last_use.update(dict.fromkeys((*op.results, *op.operands), op))
+    last_use = dict.fromkeys(block.args) | last_uses(block.ops)
     dying: dict[Operation | None, list[Value]] = {}
     for value, op in last_use.items():
         if not isinstance(value.type, ScalarType):

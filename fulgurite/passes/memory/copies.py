@@ -13,14 +13,16 @@ from fulgurite.dialects import mem
 from fulgurite.dialects.torch import autograd, boundary, constants
 from fulgurite.ir import functions
 from fulgurite.ir.layouts import Strides
-from fulgurite.ir.op import producer
+from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 
 
 def _copy(value: SSAValue, before: Operation, strides: Strides | None = None) -> SSAValue:
     assert before.parent is not None
+    readers = (user for user in functions.users(value) if isinstance(user, Op))
+    location = (producer(value) or next(readers, before)).location
     op = mem.copy.create([Value(value), strides], [value.type])
-    op.location = (producer(value) or before).location
+    op.location = location
     before.parent.insert_op_before(op, before)
     return op.results[0]
 

@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from fulgurite import targets
 from fulgurite.analysis.aliasing import memory_of
+from fulgurite.analysis.liveness import last_uses
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch import boundary
 from fulgurite.ir import functions
@@ -47,7 +48,7 @@ def _offer_dying_operands(
     shape_env: ShapeEnv,
     overwritable: Callable[[fusion.Kernel], Sequence[Collection[int]]],
 ) -> None:
-    last_use = {memory_of(x): op for op in func.body.block.ops for x in op.operands}
+    last_use = last_uses(func.body.block.ops, memory_of)
     for op in functions.body(func):
         if op.operator is not fusion.launch:
             continue

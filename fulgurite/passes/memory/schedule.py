@@ -10,12 +10,12 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite.analysis.aliasing import memory_of
+from fulgurite.analysis.liveness import liveness_along
 from fulgurite.dialects.torch import boundary, scalars
 from fulgurite.ir import functions
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Partitioned
-from fulgurite.passes.memory.usage import peak_of
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,13 @@ def _reorder(func: FuncOp, given: dict[SSAValue, SSAValue], shape_env: ShapeEnv)
     ops = boundary.computation(func)
     if not ops:
         return
-    end, before = ops[-1].next_op, peak_of(list(func.body.block.ops), given, (), shape_env)
+
+    def peak() -> int:
+        return liveness_along(list(func.body.block.ops), given, (), shape_env).peak_bytes
+
+    end, before = ops[-1].next_op, peak()
     _place(_Order(func, ops, given, shape_env).ops, end)
-    if peak_of(list(func.body.block.ops), given, (), shape_env) > before:
+    if peak() > before:
         _place(ops, end)
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
+from fulgurite.analysis import cost_of
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch import boundary, saving
-from fulgurite.dialects.torch.library import operations_in
 from fulgurite.dialects.torch.outlining import is_known_everywhere
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT
@@ -96,8 +96,8 @@ class Costs:
         if prim.kind_of(op):
             # Inside a kernel, most values never leave the registers.
             return max(self.shape_env.bytes_of(x.type) for x in (*op.operands, *op.results))
-        moved = sum(self.shape_env.bytes_of(x.type) for x in (*op.operands, *op.results))
-        return operations_in(op, self.shape_env) + _OPERATIONS_A_BYTE * moved
+        cost = cost_of(op)
+        return cost.matmul_flops + _OPERATIONS_A_BYTE * cost.bytes
 
     def _is_dropped(self, value: SSAValue) -> bool:
         """Whether a value lives only inside a checkpoint region, whose policy does not keep it."""

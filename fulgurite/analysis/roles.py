@@ -1,4 +1,4 @@
-"""What an op or a function is to the reader of a report."""
+"""What part an op or a function has in a step."""
 
 import enum
 from typing import Literal, TypeAlias
@@ -7,12 +7,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from fulgurite.dialects import fusion, prim
-from fulgurite.dialects.torch import autograd
+from fulgurite.dialects.torch import autograd, control, outlining
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import is_library_call
-from fulgurite.explain.locations import locations_of
-from fulgurite.ir import functions
-from fulgurite.ir.errors import Location
+from fulgurite.ir import calls, foreign, functions
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import TensorType
 
@@ -45,22 +43,16 @@ def role_of(op: Op) -> Role:
     return Role.UNFUSED if makes_tensor and not is_ours else Role.PLUMBING
 
 
-def name_of(op: Op) -> str:
-    """For a region, the name that `torch.profiler` shows after `fulgurite::`."""
-    if fusion.is_fused(op):
-        return fusion.label(fusion.body_of(op))
-    return op.name.removeprefix("torch.")
-
-
-def work_of(op: Op) -> list[Op]:
-    """The ops that compute for a region, or else the op itself."""
-    blocks = [fusion.own_body(op)] if fusion.is_fused(op) else [r.block for r in op.regions]
-    inner = (part for block in blocks for part in functions.ops_of(block))
-    return [part for part in inner if role_of(part) is Role.UNFUSED] or [op]
-
-
-def lines_of(op: Op) -> tuple[Location, ...]:
-    return locations_of(work_of(op))
+def flattened(module: ModuleOp) -> ModuleOp:
+    """The module, or a copy that has calls and checkpoints in line, and foreign ops as `Op`s."""
+    if not isinstance(module, ModuleOp):
+        raise TypeError(
+            f"an analysis takes a module, such as program.ir, got {type(module).__name__}"
+        )
+    module = foreign.wrapped(module)
+    if any(op.operator in (calls.call, control.checkpoint) for op in functions.bodies(module)):
+        outlining.inline(module := module.clone())
+    return module
 
 
 def directions(module: ModuleOp) -> dict[FuncOp, Direction]:
