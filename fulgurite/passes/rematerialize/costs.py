@@ -97,7 +97,7 @@ class Costs:
             # Inside a kernel, most values never leave the registers.
             return max(self.shape_env.bytes_of(x.type) for x in (*op.operands, *op.results))
         cost = cost_of(op)
-        return cost.matmul_flops + _OPERATIONS_A_BYTE * cost.bytes
+        return cost.flops + _OPERATIONS_A_BYTE * cost.bytes
 
     def _is_dropped(self, value: SSAValue) -> bool:
         """Whether a value lives only inside a checkpoint region, whose policy does not keep it."""
