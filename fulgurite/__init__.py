@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fulgurite.dialects.torch.custom.kernels import kernel_op
     from fulgurite.dialects.torch.decompositions import decomposition
     from fulgurite.explain import Explanation, analyze, explain
+    from fulgurite.exporting import Exported, to_stablehlo
     from fulgurite.frontend.fallbacks import FellBack
     from fulgurite.integrations import register_with_accelerate, register_with_lightning
     from fulgurite.ir.builder import Builder
@@ -41,6 +42,7 @@ __all__ = [
     "Diagnostic",
     "Executable",
     "Explanation",
+    "Exported",
     "FellBack",
     "InvalidIR",
     "Op",
@@ -79,6 +81,7 @@ __all__ = [
     "replace",
     "rewrite",
     "run_pipeline",
+    "to_stablehlo",
     "users",
 ]  # fmt: skip
 
@@ -89,6 +92,7 @@ _HOMES = {
     "dialects": ("prim",),
     "dialects.text": ("format_module", "parse_module", "register_dialect"),
     "dialects.torch.aten": ("aten",),
+    "exporting": ("Exported", "to_stablehlo"),
     "explain": ("Explanation", "analyze"),
     "passes.editing": ("ops", "users"),
     "passes.arguments": ("Argument", "argument_of", "arguments"),

@@ -42,6 +42,7 @@ def assert_shows(shown, output):
         "dialects.md",
         "patterns.md",
         "analyses.md",
+        "export.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

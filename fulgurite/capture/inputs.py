@@ -61,6 +61,20 @@ class Symbols:
         symbolic = isinstance(number, SYMBOLIC)
         return from_torch(internals.expression_of(number), self._renamed) if symbolic else number
 
+    def guards(self) -> list[Size]:
+        """What Dynamo's trace relies on, such as which way a branch on a size went."""
+        found: list[Size] = []
+        for number in list(self.numbers.values())[:1]:
+            for condition in internals.conditions_on(number):
+                if (own := condition.free_symbols) <= self._renamed.keys():
+                    try:
+                        found.append(from_torch(condition, self._renamed))
+                    except Unsupported:  # It has no text, but it holds for the example.
+                        ours = sorted((self._renamed[symbol] for symbol in own), key=str)
+                        found += (sizes.call("eq", x, self.hints[x.name]) for x in ours)
+        implied = {sizes.call("ge", sizes.symbol(x), 2) for x in self.hints if x.startswith("s")}
+        return [x for x in dict.fromkeys(found) if sizes.is_symbolic(x) and x not in implied]
+
 
 def describe_inputs(
     graph: fx.GraphModule, examples: Sequence[Any], names: Names

@@ -52,6 +52,7 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any], names: Names) -> Cap
     module, block = ModuleOp([]), Block(arg_types=[described.type for described in inputs])
     builder = Builder(module, block)
     builder.facts.set_hints(symbols.hints)
+    builder.facts.set_guards(symbols.guards())
     recorder, grad_mode = RandomOpWatcher(builder, tracks_grad=True), torch.is_grad_enabled()
     graphs = GraphRecorder(recorder, names.of_node)
     with graphs.recording():

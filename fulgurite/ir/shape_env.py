@@ -1,6 +1,6 @@
 """What a module knows about its symbols: example values, and the assumptions made on them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -20,6 +20,7 @@ from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
 
 _HINTS, _ASSUMPTIONS, _PART = "torch.hints", "torch.assumptions", "torch.part"
+_GUARDS = "torch.guards"
 _DEFAULT_HINT = 16
 
 
@@ -73,6 +74,16 @@ class ShapeEnv:
         """Conditions on the symbols that must hold whenever the module runs."""
         stated = self.module.attributes.get(_ASSUMPTIONS)
         return stated.data.value if isinstance(stated, LiteralAttr) else ()
+
+    @property
+    def guards(self) -> tuple[Size, ...]:
+        """Conditions that the model's Python has branched on. Dynamo checks them."""
+        stated = self.module.attributes.get(_GUARDS)
+        return stated.data.value if isinstance(stated, LiteralAttr) else ()
+
+    def set_guards(self, conditions: Sequence[Size]) -> None:
+        if conditions:
+            self.module.attributes[_GUARDS] = LiteralAttr.of(tuple(conditions))
 
     def assume(self, condition: Size) -> None:
         if sizes.is_symbolic(condition) and condition not in self.assumptions:

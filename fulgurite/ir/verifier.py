@@ -66,11 +66,12 @@ class Verifier(OpVerifier):
             fits = isinstance(hint, kind) and (name[0] != "s" or self._shape_env[name] >= 2)
             wanted = {"s": "an integer of at least 2", "n": "an integer", "k": "a float"}[name[0]]
             require(fits, f"the hint for {name} must be {wanted}, got {hint}")
-        assumptions = self._shape_env.assumptions
-        require(
-            isinstance(assumptions, tuple) and all(map(sizes.is_symbolic, assumptions)),
-            "torch.assumptions is a list of conditions on symbols, such as [ge(s0, 8)]",
-        )
+        for name in ("assumptions", "guards"):
+            conditions = getattr(self._shape_env, name)
+            require(
+                isinstance(conditions, tuple) and all(map(sizes.is_symbolic, conditions)),
+                f"torch.{name} is a list of conditions on symbols, such as [ge(s0, 8)]",
+            )
 
     def _functions_by_name(self) -> dict[str, FuncOp]:
         require(len(self._module.body.blocks) == 1, "a module needs exactly one block")

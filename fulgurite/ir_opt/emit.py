@@ -11,6 +11,7 @@ from fulgurite.checking.running import Runner, with_same_samples
 from fulgurite.dialects import fusion
 from fulgurite.dialects.text import format_module
 from fulgurite.explain.dot import to_dot
+from fulgurite.exporting import to_stablehlo
 from fulgurite.ir.errors import Diagnostic
 from fulgurite.ir.types import tensor_type
 from fulgurite.ir_opt.session import Session
@@ -22,6 +23,9 @@ def emit(module: ModuleOp, session: Session) -> str:
         return _results(module, session.arguments(module))
     if options.emit == "source":
         return kernel_source(module)
+    if options.emit == "stablehlo":
+        asked = {"sizes": dict(options.size), "entry": options.entry}
+        return to_stablehlo(module, **asked, locations=options.print_debuginfo).text
     if options.emit == "dot":
         return to_dot(module)
     return format_module(

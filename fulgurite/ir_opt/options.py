@@ -29,13 +29,17 @@ def make_parser() -> argparse.ArgumentParser:
     add = group.add_mutually_exclusive_group().add_argument
     add(
         "--emit",
-        choices=("ir", "source", "dot"),
-        help="the module, its kernels or a Graphviz graph",
+        choices=("ir", "source", "stablehlo", "dot"),
+        help="the module, its kernels, StableHLO or a Graphviz graph",
     )
     add("--run", action="store_true", help="the results and gradients, on made-up inputs")
     add("--reduce", action="store_true", help="the fewest ops that fail in the same way")
     _flag(group, "print-op-generic", "write ops in MLIR's generic form")
     _flag(group, "print-debuginfo", "give each op its source location")
+
+    add = parser.add_argument_group("for --emit stablehlo").add_argument
+    add("--size", action="append", default=[], type=_size, metavar="s0=8", help="fix a symbol")
+    add("--entry", metavar="FUNCTION", help="write only this function, as @main")
 
     group = parser.add_argument_group("testing")
     add = group.add_argument
@@ -56,6 +60,16 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _size(text: str) -> tuple[str, int | float]:
+    name, _, value = text.partition("=")
+    try:
+        return name, float(value) if name.startswith("k") else int(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"write a symbol and a number, as s0=8, not {text!r}"
+        ) from None
+
+
 def _flag(group: "argparse._ArgumentGroup", name: str, help: str) -> None:
     # mlir-opt's spelling works too.
     also = [f"--mlir-{name}"] if name.startswith(("print-", "timing")) else []
@@ -67,6 +81,8 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     if options.reduce and (options.split_input_file or options.verify_diagnostics):
         parser.error("--reduce works on one module that fails; drop the other testing options")
+    if (options.size or options.entry) and options.emit != "stablehlo":
+        parser.error("--size and --entry are for --emit stablehlo")
     if not -(2**63) <= options.seed < 2**64:
         parser.error("--seed must fit in 64 bits")
     return options

@@ -18,12 +18,12 @@ from fulgurite.ir.value import OPERATORS
 
 def expand_for_gradients(module: ModuleOp) -> None:
     """An op without a gradient rule is differentiated through its expansion."""
-    _expand(module, lambda op: _has_grad(op) and op.name not in GRADIENTS, lambda new: True)
+    expand(module, lambda op: _has_grad(op) and op.name not in GRADIENTS, lambda new: True)
 
 
 def expand_for_kernels(module: ModuleOp) -> None:
     """A random op stays inside: once decomposed, it would not sample what `@reference` does."""
-    _expand(
+    expand(
         module,
         lambda op: not _has_grad(op) or op.name not in GRADIENTS,
         lambda new: new.effect is not Effect.RANDOM,
@@ -34,7 +34,7 @@ def _has_grad(op: Op) -> bool:
     return any(map(has_grad, op.result_types))
 
 
-def _expand(module: ModuleOp, wants: Callable[[Op], bool], may_emit: Callable[[Op], bool]) -> None:
+def expand(module: ModuleOp, wants: Callable[[Op], bool], may_emit: Callable[[Op], bool]) -> None:
     def expansion(op: Any, *arguments: Any) -> Any:
         if not wants(op):
             return None

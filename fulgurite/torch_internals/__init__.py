@@ -40,6 +40,7 @@ from fulgurite.torch_internals.rewrites import with_eagers_kernels
 from fulgurite.torch_internals.symbols import (
     NEEDS_REAL_DATA,
     boxed_float,
+    conditions_on,
     expression_of,
     hint_of,
     new_symbol,
@@ -99,6 +100,7 @@ __all__ = [
     "calls_redirected",
     "checkpoint_contexts",
     "checkpoint_policy",
+    "conditions_on",
     "copy_each",
     "dispatch_modes_active",
     "empty_on_cpu",

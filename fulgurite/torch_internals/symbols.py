@@ -39,3 +39,15 @@ def expression_of(scalar: Any) -> sympy.Basic:
 def hint_of(scalar: Any) -> Any:
     """The example value of a symbolic scalar; None if it depends on tensor data."""
     return scalar.node.hint
+
+
+def conditions_on(scalar: Any) -> list[sympy.Basic]:
+    """What the tracing that made a symbolic scalar has taken to be true, of any of its symbols."""
+    env = scalar.node.shape_env
+    conditions = [env.replace(guard.expr) for guard in env.guards]
+    # A range that the user has given decides comparisons without a guard.
+    for symbol, bounds in env.var_to_range.items():
+        for relation, bound in ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)):
+            if bound.is_Integer and abs(bound) < 2**62:
+                conditions.append(relation(env.replace(symbol), bound, evaluate=False))
+    return conditions

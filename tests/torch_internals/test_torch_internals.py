@@ -494,3 +494,11 @@ def test_pool_that_is_not_being_recorded_stays_usable():
     cuda_graphs.abandon_pool(x.device, graph.pool())
     graph.replay()
     assert y.tolist() == [2, 2]
+
+
+def test_conditions_on_a_symbol_hold_its_guards_and_its_range():
+    size = internals.new_symbol(internals.ShapeEnv(), "size", 6, is_size=True)
+    assert size % 2 == 0
+    symbol = internals.expression_of(size)
+    conditions = internals.conditions_on(size)
+    assert [all(x.subs(symbol, n) for x in conditions) for n in (0, 4, 5)] == [False, True, False]

@@ -17,11 +17,15 @@ from fulgurite.ir import functions
 from fulgurite.ir.bodies import infer_grad
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import PassFailed
+from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import location_of
 from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value, tensor_type_of
 from fulgurite.passes.autodiff.backpropagation import Backpropagation, Node
 from fulgurite.passes.expansion import expand_for_gradients
+
+# On the module: the position of each that `vjp` has added to @main, paired with that of its primal.
+COTANGENTS, GRADIENTS = "torch.cotangents", "torch.gradients"
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,12 @@ class VJP(ModulePass):
         expand_for_gradients(op)
         main = functions.lookup(op, "main")
         joint = vjp(op, main, create_graph=self.create_graph)
+        for name, added, primals in (
+            (COTANGENTS, len(main.args), functions.returned(main)),
+            (GRADIENTS, len(functions.returned(main)), main.args),
+        ):
+            positions = (index for index, x in enumerate(primals) if has_grad(x.type))
+            op.attributes[name] = LiteralAttr.of(tuple(enumerate(positions, added)))
         op.body.block.erase_op(main)
         joint.sym_name = main.sym_name
         functions.move_to_front(joint)
