@@ -19,6 +19,8 @@ from fulgurite.ir import interfaces
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, location_of
 
+__all__ = ["Kernel", "KernelFunction", "KernelPass", "KernelRefused", "Target", "target"]
+
 ENTRY_POINTS = "fulgurite.targets"
 
 # Called with the symbols' values by name, then a kernel's operands in its stated strides.

@@ -17,7 +17,7 @@ PACKAGE = Path(fulgurite.__file__).parent
 LAYERS = (
     *("torch_internals", "runtime", "ir", "dialects", "analysis", "capture", "targets", "passes"),
     *("lowering", "pipelines", "checking", "frontend", "integrations", "explain", "program"),
-    *("exporting", "ir_opt", "universe"),
+    *("exporting", "ir_opt", "conformance", "universe"),
 )
 PRIVATE = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]")
 # Private, although no underscore says so.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fulgurite
-from fulgurite import targets
+from fulgurite import prim, targets
 from fulgurite.dialects import fusion
 from fulgurite.ir_opt.emit import kernel_source
 from fulgurite.passes.kernels import KernelStep
@@ -25,7 +25,7 @@ def install(tmp_path, monkeypatch):
         (info / "METADATA").write_text("Name: numpy_target\nVersion: 1\n")
         (info / "entry_points.txt").write_text(f"[fulgurite.targets]\nnumpy = {entry}\n")
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+        monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples" / "numpy_target")
         forget()
 
     yield install
@@ -33,7 +33,7 @@ def install(tmp_path, monkeypatch):
 
 
 def model(x):
-    return (x.sin() * 2 + x).cos().exp()
+    return (x.sin() * 2 + x).cos().erf()
 
 
 def ran(pipeline, function=model):
@@ -54,9 +54,19 @@ def test_it_gets_what_it_can_fuse(install, before):
     install()
     program = ran(before + "default{target=numpy}")
     assert targets_of(program) == {"numpy"}
-    (left,) = {x.reason for x in program.explain().unfused if "exp" in x.name}
-    assert "numpy cannot fuse prim.exp" in left
+    (left,) = {x.reason for x in program.explain().unfused if "erf" in x.name}
+    assert "numpy cannot fuse prim.erf" in left
     assert "prim.sin" in kernel_source(fulgurite.parse_module(str(program)))
+
+
+def test_a_pointwise_op_of_ones_own_reaches_it_as_its_expansion(install):
+    install()
+    twice = prim.pointwise_op("twice", "`2 * x`.", lambda x: 2 * x, expansion=lambda x: x + x)
+    swap = fulgurite.rewrite(prim.mul)(lambda op, a, b: twice(a) if b == 2 else None)
+    program = fulgurite.lower(lambda x: x * 2).run_passes(
+        ["decompose", swap, "default{target=numpy}"]
+    )
+    assert program(torch.ones(2)).tolist() == [2, 2] and targets_of(program) == {"numpy"}
 
 
 @pytest.mark.parametrize(("priority", "chosen"), [(0, "c"), (5, "numpy")])

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, cast
 import attrs
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr, UnregisteredOp
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 from xdsl.traits import IsTerminator, MemoryEffectKind, get_effects
 
@@ -164,7 +164,14 @@ def wrap(op: Operation) -> Op:
     wrapper = operator_of(op).op_class.create(
         operands=operands, result_types=op.result_types, properties={"args": original}
     )
-    return swap(op, wrapper)
+    swap(op, wrapper)
+    wrapper.attributes = _discardable(op, True)
+    return wrapper
+
+
+def _discardable(op: Operation, wanted: bool) -> dict[str, Attribute]:
+    """Those with a dot, which passes hand on to other ops, or else those of the op itself."""
+    return {name: value for name, value in op.attributes.items() if ("." in name) == wanted}
 
 
 def _unwrap(op: ForeignOp) -> None:
@@ -178,7 +185,7 @@ def _unwrap(op: ForeignOp) -> None:
             values = (*block.args, *(y for inner in block.ops for y in inner.results))
             for value in (x for x in values if has_grad(x.type)):
                 Rewriter.replace_value_with_new_type(value, without_grad(value.type))
-    swap(op, copy)
+    swap(op, copy).attributes |= _discardable(original.op, False)
 
 
 def swap(old: Operation, new: Any) -> Any:

@@ -15,7 +15,9 @@ def own_attributes(op: Operation) -> tuple[tuple[str, Attribute], ...]:
     """Those that are of none of our dialects."""
     if not op.attributes:
         return ()
-    return tuple(sorted(item for item in op.attributes.items() if not item[0].startswith(_OURS)))
+    # On an op of another dialect, a name without a dot is part of the op, as in MLIR.
+    items = (item for item in op.attributes.items() if "." in item[0] or "args" in op.properties)
+    return tuple(sorted(item for item in items if not item[0].startswith(_OURS)))
 
 
 class Tags(MutableMapping[str, Any]):

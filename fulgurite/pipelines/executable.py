@@ -112,9 +112,7 @@ class Executable:
             return self.launchers.get(op) or launcher_like(op, self.launchers.values())
         if op.operator is constants.derive:
             block = standalone(op.regions[0].clone().block, owns_results=True)
-            return Derived(
-                write_function(block, "derive", lambda _: None), functions.symbols_of(op)
-            )
+            return Derived(write_function(block, "derive", link_foreign), functions.symbols_of(op))
         if collectives.has_to_block(op):
             return functools.partial(collectives.run_blocking, op.operator)  # pyright: ignore
         if op.operator not in (autograd.call, autograd.attach, autograd.tape):

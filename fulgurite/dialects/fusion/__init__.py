@@ -1,7 +1,7 @@
 """The `fusion` dialect: regions of `prim` ops, the kernels that they become, and launches."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -123,6 +123,30 @@ class Kernel:
             )
             for y, strides in zip(map(Value, self.results), self.result_strides, strict=True)
         ]
+
+    def evaluate(
+        self,
+        table: Mapping[str, Callable[..., Any]],
+        symbols: Mapping[str, Any],
+        operands: Sequence[Any],
+    ) -> list[Any]:
+        """Follow the `prim` ops in order, and give what stands for each result.
+
+        `table["add"]` takes the arguments of a `prim.add`, with each size as a number.
+        Operands and results are whatever those take and give: arrays, or names in a source.
+        """
+
+        def concrete(x: Any) -> Any:
+            if isinstance(x, SSAValue):
+                return known[x]
+            return tuple(map(concrete, x)) if isinstance(x, tuple) else sizes.evaluate(x, symbols)
+
+        known: dict[SSAValue, Any] = dict(zip(self.body.args, operands, strict=True))
+        for op in functions.ops_of(self.body):
+            arguments = concrete(tuple(op.substitute(lambda operand: operand)))
+            function = table[op.name.removeprefix("prim.")] if kind_of(op) else op.operator.impl
+            known[op.results[0]] = function(*arguments)  # pyright: ignore[reportOptionalCall]
+        return [known[y] for y in self.results]
 
     def implement(self, op: Op) -> None:
         block = self.op.regions[1].block

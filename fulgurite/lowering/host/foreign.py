@@ -11,7 +11,6 @@ from xdsl.ir import Attribute, Block, Region
 from xdsl.traits import IsTerminator
 
 from fulgurite import torch_internals as internals
-from fulgurite.dialects.torch import control
 from fulgurite.dialects.torch.custom.definitions import Defined
 from fulgurite.dialects.torch.custom.kernels import cotangents_by_value, type_of, with_backward
 from fulgurite.ir import calls, foreign, functions, sizes
@@ -37,7 +36,7 @@ def require_meanings(module: ModuleOp) -> None:
     outermost = (op for f in functions.all_functions(module) for op in functions.walk(f.body.block))
     for op in (inner for outer in filter(is_foreign, outermost) for inner in outer.walk()):
         if isinstance(op, Op):
-            if op.operator in (calls.call, control.checkpoint):
+            if op.regions or op.operator is calls.call:
                 message = f"{op.name} cannot run in the region of a foreign op; expand that first"
                 raise InvalidIR(message, location_of(op))
         elif not isinstance(foreign.operator_of(op), Defined) and (

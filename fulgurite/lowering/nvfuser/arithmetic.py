@@ -99,7 +99,8 @@ def _squares(fd: Builder, x: Tensor, axes: Axes) -> Tensor:
 
 def _extremum(name: str, fd: Builder, x: Tensor, axes: Axes) -> Tensor:
     # nvFuser cannot give one tensor two initial values, as a sum and a maximum of it would need.
-    own = fd.pointwise("set", fd.cast(x, torch.int32) if x.dtype == torch.bool else x)
+    wide = fd.cast(x, torch.int32) if x.dtype == torch.bool else x
+    own = fd.op("set", wide, dtype=wide.dtype, axes=wide.axes, use=name)
     extremum = _reduced(fd, name, own, axes)
     # Unless a `where` follows, it drops NaN wherever it believes that a sum carries it instead.
     return fd.cast(fd.copy(extremum, extremum.axes), x.dtype)

@@ -59,13 +59,18 @@ class Builder:
             self.block.add_op(self._made[key])
         return self._made[key].results
 
-    def op(self, name: str, *arguments: Any, dtype: torch.dtype, axes: Axes) -> Tensor:
-        """The result of `fd.ops.<name>(...)`. For `welford`, the sum of squared deviations."""
+    def op(
+        self, name: str, *arguments: Any, dtype: torch.dtype, axes: Axes, use: str = ""
+    ) -> Tensor:
+        """The result of `fd.ops.<name>(...)`. For `welford`, the sum of squared deviations.
+
+        Calls for different uses are never shared.
+        """
         types: list[Attribute] = [val_type(dtype, len(axes))]
         if name == "welford":
             types += [types[0], val_type(torch.int64, len(axes))]
         values = [x.value if isinstance(x, Tensor) else x for x in arguments]
-        results = self._emit(nvfuser.OPS[name], values, types, axes)
+        results = self._emit(nvfuser.OPS[name], values, types, (axes, use))
         return Tensor(results[len(results) // 2], dtype, axes)
 
     def output(self, x: Tensor, view: View | None = None) -> None:

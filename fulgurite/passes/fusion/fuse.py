@@ -62,8 +62,8 @@ class Fuse(ModulePass):
     def _mark_unsupported(self, func: FuncOp) -> None:
         for op in filter(prim.kind_of, functions.body(func)):
             op.attributes.pop(fusion.REFUSAL, None)
-            if (target := self._target_for(op)) and not target.can_fuse(op):
-                op.attributes[fusion.REFUSAL] = StringAttr(target.why_not(op))
+            if (target := self._target_for(op)) and (why := targets.unsupported(target, [op])):
+                op.attributes[fusion.REFUSAL] = StringAttr(why)
 
 
 def _why_left(op: Op) -> str:

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from lowering.nvfuser.checks import checked_call
-from lowering.nvfuser.generated_regions import generated_case
-from lowering.triton.cases import each_case
 
+from fulgurite.conformance import CHECKS, check_case
+from fulgurite.conformance.generated import generated_case
 from fulgurite.dialects import prim
 from fulgurite.ir.value import OPERATORS
 from fulgurite.lowering.c import TARGET, expressions, threads
@@ -14,13 +13,14 @@ def test_every_pointwise_prim_has_an_expression():
     assert names <= {f"prim.{name}" for table in expressions.TEMPLATES.values() for name in table}
 
 
-@each_case
-def test_kernel_computes_the_meaning_of_its_region(case):
-    region = case.kernel(TARGET, "cpu")
-    (kernel,) = TARGET.build([region])
-    for symbols in case.symbols:
-        operands = case.operands(symbols, "cpu")
-        checked_call(region, kernel, symbols, operands)
+SLOW = [name for name in CHECKS if name.startswith("program-") and "rms_norm" not in name]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in SLOW)) for name in CHECKS]
+)
+def test_conformance(name):
+    CHECKS[name](TARGET, "cpu")
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -28,4 +28,4 @@ def test_generated_kernel(seed, monkeypatch):
     """With so little work for a thread that even these are shared."""
     monkeypatch.setattr(threads, "PARALLEL_WORK", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    test_kernel_computes_the_meaning_of_its_region(generated_case(seed))
+    check_case(generated_case(seed), TARGET)

@@ -6,9 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lowering.nvfuser import checks
-from lowering.nvfuser.programs import ProgramCase
 
 import fulgurite
+from fulgurite.conformance.checks import check_program
+from fulgurite.conformance.programs import VARIANTS, ProgramCase
+from fulgurite.lowering.nvfuser import TARGET
 
 pytestmark = [pytest.mark.nvfuser, pytest.mark.cuda]
 
@@ -57,9 +59,9 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("case", PROGRAMS.values(), ids=PROGRAMS)
-@checks.each_variant
-def test_program_agrees_with_eager(case, dtype, dynamic, monkeypatch):
-    checks.check_program(case, dtype, dynamic, "cuda:0", monkeypatch)
+@pytest.mark.parametrize(("dtype", "dynamic"), VARIANTS.values(), ids=VARIANTS)
+def test_program_agrees_with_eager(case, dtype, dynamic):
+    check_program(case, dtype, dynamic, TARGET, "cuda:0")
 
 
 def assert_exact(function, *inputs):

@@ -3,15 +3,18 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import generated_kernels
 import pytest
 import torch
 import torch.nn.functional as F
 from lowering.nvfuser import checks
-from lowering.nvfuser.generated_regions import generated_case
 
 import fulgurite
+from fulgurite.conformance import CHECKS, Skipped, check_case
+from fulgurite.conformance.generated import generated_case
+from fulgurite.lowering.nvfuser import TARGET
 
 pytestmark = [pytest.mark.nvfuser, pytest.mark.cuda]
 
@@ -25,26 +28,16 @@ torch.cuda.synchronize()
 """
 
 
-@checks.each_prim_case
-def test_region_means_what_its_ops_mean(case):
-    checks.check_prim_case(case, "cuda:0")
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_generated_region_means_what_its_ops_mean(seed):
-    checks.check_prim_case(generated_case(seed), "cuda:0")
+@checks.each_check
+def test_conformance(name):
+    with pytest.raises(Skipped) if name.endswith(("-i8", "-u8", "-i16")) else nullcontext():
+        CHECKS[name](TARGET, "cuda:0")
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(12, 400))
 def test_many_generated_regions(seed):
-    checks.check_prim_case(generated_case(seed), "cuda:0")
-
-
-@checks.each_program
-@checks.each_variant
-def test_program_agrees_with_eager(case, dtype, dynamic, monkeypatch):
-    checks.check_program(case, dtype, dynamic, "cuda:0", monkeypatch)
+    check_case(generated_case(seed), TARGET, "cuda:0")
 
 
 @pytest.mark.parametrize("index", ["4", "-1"])

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lowering.nvfuser import checks
-from lowering.nvfuser.prim_cases import PRIM_CASES
-from lowering.nvfuser.programs import dropout_norm, rms_norm, rotary
 
 import fulgurite
+from fulgurite.conformance import CASES
+from fulgurite.conformance.programs import dropout_norm, rms_norm, rotary
 from fulgurite.dialects import fusion
 from fulgurite.lowering.nvfuser import TARGET, printer
 
@@ -23,7 +23,7 @@ def definitions(function, *shapes):
 
 
 def test_no_definition_moves_elements():
-    source = TARGET.source([each.kernel(TARGET) for each in PRIM_CASES.values()])
+    source = TARGET.source([each.kernel(TARGET) for each in checks.fused_cases()])
     used = set(re.findall(r"fd\.ops\.(\w+)", source))
     assert "take_along_axis" in used
     assert not used & {"reshape", "expand", "permute", "slice", "pad", "cat", "stride_order"}
@@ -48,7 +48,7 @@ def test_cross_entropy_stores_no_log_softmax():
 
 
 def test_statistics_of_long_columns_take_one_pass():
-    assert TARGET.source([PRIM_CASES["deviations"].kernel(TARGET)]).count("ops.welford") == 2
+    assert TARGET.source([CASES["deviations"].kernel(TARGET)]).count("ops.welford") == 2
 
 
 def test_unrelated_small_results_share_a_definition():

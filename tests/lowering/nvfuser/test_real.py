@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from lowering.nvfuser.prim_cases import PRIM_CASES, Input, case
+from lowering.nvfuser import checks
 
+from fulgurite.conformance.cases import Input, case
 from fulgurite.lowering.nvfuser import TARGET
 
 pytestmark = pytest.mark.nvfuser
@@ -21,7 +22,11 @@ def test_layout_is_declared_as_nvfuser_describes_it(nvfuser_direct, strides):
 
 
 def test_script_runs_by_itself(tmp_path):
-    source = TARGET.source([each.kernel(TARGET) for each in PRIM_CASES.values()])
+    source = TARGET.source([each.kernel(TARGET) for each in checks.fused_cases()])
     (script := tmp_path / "kernels.py").write_text(source)
     run = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
-    assert run.stdout.count("built fused") == source.count("def fused") >= len(PRIM_CASES) - 1
+    assert (
+        run.stdout.count("built fused")
+        == source.count("def fused")
+        >= len(checks.fused_cases()) - 1
+    )

@@ -7,10 +7,10 @@ import tempfile
 import pytest
 import torch
 from lowering.nvfuser.checks import PIPELINE
-from lowering.nvfuser.prim_cases import PRIM_CASES
 
 import fulgurite
 from fulgurite import targets
+from fulgurite.conformance import CASES
 from fulgurite.lowering.nvfuser import TARGET, fusions
 
 pytestmark = [pytest.mark.nvfuser, pytest.mark.cuda]
@@ -68,7 +68,7 @@ def test_other_errors_are_not_refusals(nvfuser_direct, monkeypatch, error, raise
         raise error
 
     monkeypatch.setattr(nvfuser_direct.FusionExecutorCache, "execute", fail)
-    case = PRIM_CASES["transposed"]
+    case = CASES["transposed"]
     (kernel,) = TARGET.build([case.kernel(TARGET, "cuda:0")])
     with pytest.raises(raised, match=str(error)):
         kernel(case.symbols[0], *case.operands(case.symbols[0], "cuda:0"))

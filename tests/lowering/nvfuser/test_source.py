@@ -5,11 +5,12 @@ import sys
 
 import pytest
 import torch
+from lowering.nvfuser import checks
 from lowering.nvfuser.checks import PIPELINE
-from lowering.nvfuser.prim_cases import PRIM_CASES, Input, case
 
 import fulgurite
 from fulgurite import ir_opt, targets
+from fulgurite.conformance.cases import Input, case
 from fulgurite.dialects import fusion, prim
 from fulgurite.ir import functions
 from fulgurite.ir.value import OPERATORS
@@ -21,7 +22,7 @@ PRIMS = {name for name, operator in OPERATORS.items() if isinstance(operator, pr
 
 def test_every_prim_has_a_case():
     assert {
-        op.name for each in PRIM_CASES.values() for op in each.kernel(TARGET).body.walk()
+        op.name for each in checks.fused_cases() for op in each.kernel(TARGET).body.walk()
     } >= PRIMS
 
 

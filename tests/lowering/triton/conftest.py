@@ -12,6 +12,5 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _on_this_target(monkeypatch, tmp_path_factory):
     """Points the checks that the GPU targets share at this one."""
-    monkeypatch.setattr(checks, "TARGET", TARGET)
     monkeypatch.setattr(checks, "PIPELINE", "default{target=triton}")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))

@@ -9,10 +9,10 @@ import time
 import pytest
 import torch
 from lowering.nvfuser import checks
-from lowering.nvfuser.prim_cases import PRIM_CASES, Input, case
-from lowering.triton.cases import CASES, TILINGS
 
 import fulgurite
+from fulgurite.conformance import CASES
+from fulgurite.conformance.cases import Input, case
 from fulgurite.dialects import fusion, prim
 from fulgurite.lowering.triton import TARGET, device, script
 from fulgurite.lowering.triton.plan import plan
@@ -58,16 +58,16 @@ def test_arithmetic_rounds_as_in_eager():
 
 
 def test_narrowing_is_not_optimized_away():
-    assert re.search(r"cvt\.rn\.bf16(x2)?\.f32", ptx(PRIM_CASES["rounding-cast"]))
+    assert re.search(r"cvt\.rn\.bf16(x2)?\.f32", ptx(CASES["rounding-cast"]))
 
 
 def test_only_an_index_is_asserted():
-    assert "__assertfail" in ptx(PRIM_CASES["gathers"])
+    assert "__assertfail" in ptx(CASES["gathers"])
     assert "__assertfail" not in ptx(CASES["wrapping"])
 
 
 def test_barrier_reaches_the_binary():
-    (binary,) = compiled(TILINGS["read-elsewhere"].kernel(TARGET))
+    (binary,) = compiled(CASES["read-elsewhere"].kernel(TARGET))
     after_first_store = binary.asm["ptx"].split("st.global", 1)[1]
     assert after_first_store.index("bar.sync") < after_first_store.index("ld.global")
 
@@ -98,7 +98,7 @@ def test_finalizers_that_switch_threads_do_not_break_a_build(monkeypatch, tmp_pa
 
 
 def test_script_runs_on_its_own(tmp_path):
-    cases = TILINGS["norm-backward"], PRIM_CASES["scalars"]
+    cases = CASES["norm-backward"], CASES["scalars"]
     (path := tmp_path / "kernels.py").write_text(TARGET.source([x.kernel(TARGET) for x in cases]))
     run = subprocess.run([sys.executable, path], capture_output=True, text=True, check=True)
     assert run.stdout.count("built fused_") == sum(

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from lowering.nvfuser import checks
-from lowering.nvfuser.generated_regions import generated_case
-from lowering.nvfuser.prim_cases import PRIM_CASES, Input, case, s0
-from lowering.triton.cases import EXACT, TILINGS, each_case, vector
-from torch.utils._pytree import tree_map_only
 
 import fulgurite
+from fulgurite.conformance import CASES, CHECKS, check_case
+from fulgurite.conformance.cases import Input, case, s0, vector
+from fulgurite.conformance.checks import checked_call
+from fulgurite.conformance.generated import generated_case
 from fulgurite.dialects import prim
 from fulgurite.lowering.triton import TARGET, host, script
 
@@ -34,34 +34,20 @@ def gather(size, index):
     return case(lambda x, i: prim.gather(x, 0, i), vector([7.0] * size, torch.float32), indices)
 
 
-@each_case
-def test_region(case):
-    checks.check_prim_case(case, DEVICE)
+@checks.each_check
+def test_conformance(name):
+    CHECKS[name](TARGET, DEVICE)
 
 
 @pytest.mark.parametrize("seed", [42, 55, 58, 61, 84, 87, 97])
 def test_generated_kernel(seed):
     """These load what they have stored, under several masks."""
-    checks.check_prim_case(generated_case(seed), DEVICE)
-
-
-@checks.each_program
-@checks.each_variant
-def test_program(case, dtype, dynamic, monkeypatch):
-    checks.check_program(case, dtype, dynamic, DEVICE, monkeypatch)
-
-
-@pytest.mark.parametrize("case", EXACT.values(), ids=EXACT)
-def test_exact_result(case):
-    operands = case.operands({})
-    actual = kernel_of(case)({}, *tree_map_only(torch.Tensor, torch.Tensor.cuda, operands))
-    expected = checks.interpreted(case.kernel(TARGET))({}, *operands)
-    assert all(torch.equal(a.cpu(), b) for a, b in zip(actual, expected, strict=True))
+    check_case(generated_case(seed), TARGET, DEVICE)
 
 
 @pytest.mark.parametrize("rows", [256, pytest.param(8192, marks=pytest.mark.real_gpu)])
 def test_sums_are_reproducible(rows):
-    large = case(TILINGS["norm-backward"].body, *[Input((rows, 1024))] * 2)
+    large = case(CASES["norm-backward"].body, *[Input((rows, 1024))] * 2)
     kernel, operands = kernel_of(large), large.operands({}, DEVICE)
     assert all(map(torch.equal, kernel({}, *operands), kernel({}, *operands)))
 
@@ -103,7 +89,7 @@ def test_elements_are_numbered_beyond_32_bits():
 
 @pytest.mark.parametrize(
     "case",
-    [TILINGS["norm-backward-looped"], TILINGS["held-in-scratch"], PRIM_CASES["moves-Float"]],
+    [CASES["norm-backward-looped"], CASES["held-in-scratch"], CASES["moves-f32"]],
 )
 def test_wide_indices_take_over_when_sizes_outgrow_the_narrow_ones(case, monkeypatch):
     monkeypatch.setattr(host, "NARROW_LIMIT", 8)
@@ -111,7 +97,7 @@ def test_wide_indices_take_over_when_sizes_outgrow_the_narrow_ones(case, monkeyp
     (kernel,) = TARGET.build([region])
     for narrow in kernel.kernels:
         monkeypatch.setattr(narrow, "_addresses", None)
-    checks.checked_call(region, kernel, symbols, case.operands(symbols, DEVICE))
+    assert checked_call(region, kernel, symbols, case.operands(symbols, DEVICE))
 
 
 def test_backward_drops_what_forward_dropped():

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 import torch
-from lowering.nvfuser.prim_cases import Input, case, s0
 
+from fulgurite.conformance.cases import Input, case, s0
 from fulgurite.dialects import prim
 from fulgurite.lowering.triton import TARGET
 from fulgurite.targets import KernelRefused

@@ -6,11 +6,11 @@ import types
 
 import pytest
 import torch
-from lowering.nvfuser.prim_cases import Input, case, s0
-from lowering.triton.cases import CASES
 
 import fulgurite
 from fulgurite import ir_opt, targets
+from fulgurite.conformance import CASES
+from fulgurite.conformance.cases import Input, case, s0
 from fulgurite.dialects import prim
 from fulgurite.ir.value import OPERATORS
 from fulgurite.lowering.triton import TARGET, table, target

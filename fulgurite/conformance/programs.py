@@ -1,30 +1,37 @@
-"""PyTorch programs whose regions are checked, forward and backward."""
+"""PyTorch programs whose kernels are checked, forward and backward."""
+
+from collections.abc import Callable
+from typing import Any
 
 import attrs
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 
 @attrs.frozen
 class ProgramCase:
-    function: object
+    function: Callable[..., Any]
     # Given a batch size and makers of float and integer tensors, the arguments.
-    arguments: object
+    arguments: Callable[..., Any]
     is_random: bool = False
 
-    def inputs(self, batch, dtype, device):
-        def floats(*shape):
+    def inputs(self, batch: int, dtype: torch.dtype, device: str) -> list[Any]:
+        def floats(*shape: int) -> Tensor:
             return torch.randn(shape, device=device).to(dtype)
 
-        def integers(high, *shape):
+        def integers(high: int, *shape: int) -> Tensor:
             return torch.randint(high, shape, device=device)
 
         made = self.arguments(batch, floats, integers)
-        is_float = lambda x: isinstance(x, torch.Tensor) and x.is_floating_point()
-        return [x.requires_grad_() if is_float(x) else x for x in made]
+        return [
+            x.requires_grad_(x.is_floating_point()) if isinstance(x, Tensor) else x for x in made
+        ]
 
 
-def gpt_block(x, gain, bias, qkv, projection, up, down):
+def gpt_block(
+    x: Tensor, gain: Tensor, bias: Tensor, qkv: Tensor, projection: Tensor, up: Tensor, down: Tensor
+) -> Tensor:
     batch, length, width = x.shape
     heads = F.linear(F.layer_norm(x, (width,), gain, bias), qkv).split(width, 2)
     q, k, v = (each.view(batch, length, 2, width // 2).transpose(1, 2) for each in heads)
@@ -35,28 +42,28 @@ def gpt_block(x, gain, bias, qkv, projection, up, down):
     return x + F.linear(hidden, down)
 
 
-def rms_norm(x, residual, weight):
+def rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
     h = (x + residual).float()
     return weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
-def dropout_norm(x, residual, gain, bias):
+def dropout_norm(x: Tensor, residual: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
     return F.layer_norm(F.dropout(x, 0.25) + residual, gain.shape, gain, bias)
 
 
-def rotary(q, k, cos, sin):
-    def rotate(x):
+def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def rotate(x: Tensor) -> Tensor:
         return x * cos + torch.cat((-x[..., 4:], x[..., :4]), -1) * sin
 
     shared = rotate(k)[:, :, None].expand(-1, -1, 2, -1, -1).reshape(q.shape)
     return rotate(q.transpose(1, 2).contiguous().transpose(1, 2)) * shared
 
 
-def batch_norm(x, gain, bias):
+def batch_norm(x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
     return F.batch_norm(x, None, None, gain, bias, training=True).relu()
 
 
-def masks(x, counts):
+def masks(x: Tensor, counts: Tensor) -> tuple[Tensor, ...]:
     odd = (counts % 2 == 1) ^ (counts // 3 > 1)
     return torch.where(odd, x, x.cos()), (counts * odd).sum(0), odd.any(1)
 

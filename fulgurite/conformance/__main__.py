@@ -1,0 +1,3 @@
+from fulgurite.conformance.command import main
+
+raise SystemExit(main())
