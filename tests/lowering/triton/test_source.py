@@ -116,7 +116,7 @@ def test_indices_have_64_bits_only_where_needed(x, is_wide):
 
 
 def test_zero_divisor_is_no_error_as_in_eager_on_cuda():
-    assert not any("device_assert" in each.source for each in launches("div-Int32"))
+    assert not any("device_assert" in each.source for each in launches("div-i32"))
 
 
 @pytest.mark.parametrize(("lacks", "chosen"), [(None, "nvfuser"), ("no nvFuser", "triton")])
