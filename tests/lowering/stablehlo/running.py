@@ -80,7 +80,7 @@ def run(exported, call, given):
         for port, result in zip(ports["outputs"], call(function, *inputs), strict=True):
             assert result.dtype.itemsize == np.dtype(port["dtype"]).itemsize
             values[port["role"], port["name"]] = result.view(port["dtype"])
-    return {key: torch.from_numpy(x) for key, x in values.items()}
+    return {key: torch.from_numpy(x) for key, x in values.items() if key[0] != "residual"}
 
 
 class WithSeed(TorchDispatchMode):

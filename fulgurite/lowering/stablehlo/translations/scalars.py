@@ -69,7 +69,7 @@ def _call(hlo: Emitter, name: str, *arguments: Any) -> Tensor:
 def _divmod(hlo: Emitter, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Python rounds the quotient down, and StableHLO toward zero."""
     rest = hlo.map("remainder", a, b)
-    signs_differ = hlo.map("xor", hlo.compare("LT", rest, 0), hlo.compare("LT", b, 0))
+    signs_differ = hlo.compare("NE", hlo.map("sign", rest), hlo.map("sign", b))
     borrows = hlo.map("and", hlo.compare("NE", rest, 0), signs_differ)
     rest = hlo.select(borrows, hlo.map("add", rest, b), rest)
     quotient = hlo.map("divide", hlo.map("subtract", a, rest), b)
