@@ -27,8 +27,9 @@ if TYPE_CHECKING:
     from fulgurite.ir.value import Value
     from fulgurite.passes.arguments import Argument, argument_of, arguments
     from fulgurite.passes.editing import ops, users
+    from fulgurite.passes.saved_tensors import SavedTensor, saved_tensors
     from fulgurite.passes.weights import constant, derive, parameter
-    from fulgurite.pipelines import run_pipeline
+    from fulgurite.pipelines import insert_pass, run_pipeline
     from fulgurite.pipelines.decorators import module_pass, pattern, rewrite
     from fulgurite.pipelines.executable import Executable
     from fulgurite.pipelines.rules import gradient
@@ -49,6 +50,7 @@ __all__ = [
     "PassFailed",
     "Program",
     "Property",
+    "SavedTensor",
     "TensorType",
     "Value",
     "analysis",
@@ -64,6 +66,7 @@ __all__ = [
     "explain",
     "format_module",
     "gradient",
+    "insert_pass",
     "kernel_op",
     "lower",
     "module_pass",
@@ -82,6 +85,7 @@ __all__ = [
     "rewrite",
     "run_pipeline",
     "to_stablehlo",
+    "saved_tensors",
     "users",
 ]  # fmt: skip
 
@@ -112,7 +116,8 @@ _HOMES = {
     "ir.op": ("Op", "producer"),
     "ir.types": ("TensorType",),
     "ir.value": ("Value",),
-    "pipelines": ("run_pipeline",),
+    "passes.saved_tensors": ("SavedTensor", "saved_tensors"),
+    "pipelines": ("insert_pass", "run_pipeline"),
     "program": ("Program", "lower"),
     "pipelines.executable": ("Executable",),
 }

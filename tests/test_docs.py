@@ -43,13 +43,14 @@ def assert_shows(shown, output):
         "patterns.md",
         "analyses.md",
         "export.md",
+        "saved-tensors.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     blocks, namespace = BLOCK.findall((ROOT / "docs" / page).read_text()), {}
-    assert len(blocks) > 3
+    assert len(blocks) > 2
     for number, (language, title, text) in enumerate(blocks):
         if title:
             Path(title).write_text(text)

@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from fulgurite.analysis.aliasing import is_in_an_argument, memory_of
 from fulgurite.analysis.roles import flattened
 from fulgurite.dialects import fusion, mem
-from fulgurite.dialects.torch import autograd, head_loss
+from fulgurite.dialects.torch import autograd, head_loss, saving
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
@@ -74,7 +74,8 @@ def saved_values(module: ModuleOp) -> list[Value]:
     """What backward holds besides arguments: a value for each memory, however many views it has."""
     nodes = _ops_of_main(module, autograd.attach)
     saved = dict.fromkeys(memory_of(x) for node in nodes for x in node.argument("saved"))
-    return [x for x in saved if producer(x) and isinstance(x.type, TensorType)]
+    tensors = (x for x in saved if producer(x) and isinstance(x.type, TensorType))
+    return [x for x in tensors if not saving.is_offloaded(x.ssa)]
 
 
 def liveness_of(module: ModuleOp) -> Liveness:
@@ -133,5 +134,6 @@ def liveness_along(
         LiveRange(Value(x), first.get(x, 0), last[x], size)
         for x in dict.fromkeys((*given.values(), *first))
         if producer(x) and memory(x) is x and x in last and (size := shape_env.bytes_of(x.type))
+        if not saving.is_offloaded(x)
     ]
     return Liveness(ops, ranges, scratch)

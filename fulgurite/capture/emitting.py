@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
@@ -16,7 +17,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.capture.interpreter import GraphRecorder
 from fulgurite.capture.locations import innermost
 from fulgurite.capture.recorder import Recorder
-from fulgurite.dialects.torch import control
+from fulgurite.dialects.torch import constants, control
 from fulgurite.dialects.torch.autograd import detach
 from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.ir import functions, sizes
@@ -36,7 +37,8 @@ def emit(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
     """Emit the ops that a PyTorch function runs, and return its results as `Value`s.
 
     The function gets a tensor without data for each `Value`, also inside of lists. It runs with
-    grad enabled and autocast off. What it asks about symbolic sizes becomes a guard.
+    grad enabled and autocast off. What it asks about symbolic sizes becomes a guard. A real
+    tensor that it closes over is copied, as a constant.
     """
     return trace(function, arguments, named, current_builder().module).inline()
 
@@ -97,6 +99,7 @@ class _Tracer(TorchFunctionMode):
         self._recorder = Recorder(self._builder, tracks_grad=True)
         self._graphs = GraphRecorder(self._recorder)
         self._tensors: list[torch.Tensor] = []
+        self._constants: dict[torch.Tensor, torch.Tensor] = {}
         self._unnamed: set[str] = set()
 
     def run(self, function: Callable[..., Any], arguments: Any, named: Any) -> Trace:
@@ -109,8 +112,9 @@ class _Tracer(TorchFunctionMode):
             arguments, named = internals.tree_map(self._bind, (arguments, named))
             with self:
                 results = function(*arguments, **named)
-            if any(recorder.slot(x).memory.writes for x in self._tensors):
-                raise Unsupported("it writes to an argument; return the new value instead")
+            given = (*self._tensors, *self._constants.values())
+            if any(recorder.slot(x).memory.writes for x in given):
+                raise Unsupported("it writes to a tensor that it has not made; return a new one")
             returned = internals.tree_map(self._read, results)
         values = [y.ssa for y in internals.tree_leaves(returned) if isinstance(y, Value)]
         self._block.add_op(ReturnOp(*values))
@@ -140,23 +144,30 @@ class _Tracer(TorchFunctionMode):
     def _read(self, item: Any) -> Any:
         if isinstance(item, torch.Size):
             return tuple(map(self._recorder.read, item))
-        self._check_history(item)
-        return self._recorder.read(item)
+        return self._recorder.read(self._traced(item))
 
-    def _check_history(self, item: Any) -> None:
-        if getattr(item, "grad_fn", None) is not None and not self._recorder.read(item).grad:
+    def _traced(self, item: Any) -> Any:
+        """What the recorder can take in place of an argument or a result."""
+        if not isinstance(item, torch.Tensor):
+            return item
+        if not isinstance(item, internals.FakeTensor):
+            return self._constant(item)
+        if item.grad_fn is not None and not self._recorder.read(item).grad:
             raise Unsupported(
                 "it calls an autograd.Function, whose backward would be lost; "
                 "use torch.library.custom_op or fulgurite.kernel_op"
             )
+        return item
+
+    def _constant(self, x: torch.Tensor) -> torch.Tensor:
+        if x.requires_grad or isinstance(x, nn.Parameter) or not internals.has_plain_storage(x):
+            raise Unsupported("it closes over a tensor that cannot be a constant; pass in a Value")
+        if x not in self._constants:
+            self._constants[x] = self._recorder.bind(constants.written_out(x))
+        return self._constants[x]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for x in internals.tree_leaves((args, kwargs)):
-            if isinstance(x, torch.Tensor) and not isinstance(x, internals.FakeTensor):
-                raise Unsupported(
-                    "it closes over a real tensor; pass it as a Value, such as a constant()"
-                )
-            self._check_history(x)
+        args, kwargs = internals.tree_map(self._traced, (args, kwargs))
         if isinstance(func, Operator):
             return self._call_operator(func, args, kwargs or {})
         self._recorder.target = func

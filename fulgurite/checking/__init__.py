@@ -11,7 +11,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.checking import blame
 from fulgurite.checking.inputs import make_arguments
 from fulgurite.checking.running import GRADIENT, Outcome, Runner, with_same_samples
-from fulgurite.checking.tolerance import Tolerance, measure, worst_element
+from fulgurite.checking.tolerance import Tolerance, measure, tolerated, worst_element
 from fulgurite.dialects import fusion
 from fulgurite.dialects.text import format_module
 from fulgurite.ir import functions
@@ -98,14 +98,15 @@ class Checker:
     def _report(self, name: str, outcome: Outcome) -> None:
         """Name the result that has moved the furthest, and the gradient."""
         errors = {key: measure(x, outcome.values[key]) for key, x in self._expected.values.items()}
-        ranked = sorted(errors.items(), key=lambda item: item[1].typical)
-        furthest = {key.startswith(GRADIENT): (key, error) for key, error in ranked if error.worst}
+        moved = (x for x in errors.items() if x[1].worst > tolerated(outcome.values[x[0]].dtype))
+        ranked = sorted(moved, key=lambda item: item[1].typical)
+        furthest = {key.startswith(GRADIENT): (key, error) for key, error in ranked}
         messages = [
             f"moved {key} by a relative error of {error.typical:.2g} on average "
             f"and {error.worst:.2g} at worst"
             for _, (key, error) in sorted(furthest.items())
         ]
-        for message in messages or ["moved no result and no gradient"]:
+        for message in messages or ["moved no result and no gradient beyond rounding"]:
             self.notes.append(f"pass '{name}' {message}")
             with remarks_by(name):
                 remark(functions.lookup(self._module, "main"), message)

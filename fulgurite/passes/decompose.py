@@ -70,20 +70,24 @@ class Decompose(ModulePass):
         for func in functions.all_functions(op):
             # A reference stays as captured, except that it must sample what forward does.
             is_reference = functions.REFERENCE in func.attributes
-            # Last to first, so that a rule still sees the ATen ops that feed it.
-            for current in reversed(functions.body(func)):
-                unused = all(result.first_use is None for result in current.results)
-                if unused and current.effect is Effect.NONE:
-                    func.body.block.erase_op(current)
-                elif is_reference and current.effect is not Effect.RANDOM:
-                    continue
-                elif (reason := decompose_op(op, current, self.target)) and not prim.kind_of(
-                    current
-                ):
-                    remark(current, reason, unfused=True)
-                    if current.operator is READS_INDICES:
-                        narrow_indices(current, self.target)
+            decompose_ops(op, functions.body(func), self.target, only_random=is_reference)
             functions.erase_dead_ops(func.body.block)
+
+
+def decompose_ops(
+    module: ModuleOp, ops: Sequence[Op], target: str | None, *, only_random: bool = False
+) -> None:
+    # Last to first, so that a rule still sees the ATen ops that feed it.
+    for op in reversed(ops):
+        if all(y.first_use is None for y in op.results) and op.effect is Effect.NONE:
+            op.detach()
+            op.erase()
+        elif only_random and op.effect is not Effect.RANDOM:
+            continue
+        elif (reason := decompose_op(module, op, target)) and not prim.kind_of(op):
+            remark(op, reason, unfused=True)
+            if op.operator is READS_INDICES:
+                narrow_indices(op, target)
 
 
 def decompose_op(module: ModuleOp, op: Op, wanted: str | None) -> str | None:

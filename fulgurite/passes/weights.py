@@ -9,7 +9,7 @@ from xdsl.ir import Block, Region, SSAValue
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.emitting import emit
-from fulgurite.dialects.torch import autograd, constants, control, scalars
+from fulgurite.dialects.torch import autograd, constants, control
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.binding import current_binding
 from fulgurite.ir.builder import Builder, current_builder
@@ -20,20 +20,12 @@ from fulgurite.ir.types import tensor_type, without_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.arguments import argument_of, arguments
 
-# A constant of more elements is not written out in the text.
-_MOST_WRITTEN_OUT = 16
-_PRINTED = (torch.float64, torch.float32, torch.int64, torch.int32, torch.bool)
-
 
 def constant(tensor: torch.Tensor) -> Value:
     """A copy of a tensor, without grad. It is part of the IR and of its text."""
     if not isinstance(tensor, torch.Tensor) or not internals.has_plain_storage(tensor):
         raise PassFailed(f"constant() takes a plain, dense tensor, got {type(tensor).__name__}")
-    with internals.on_real_tensors():
-        is_short = tensor.numel() <= _MOST_WRITTEN_OUT and tensor.dtype in _PRINTED
-        data = tensor.reshape(-1).tolist() if is_short else constants.encode(tensor)
-    operator = scalars.literal if is_short else constants.tensor
-    return operator(data, tuple(tensor.shape), tensor.dtype, tensor.device)
+    return constants.written_out(tensor)
 
 
 def parameter(name: str, initial: torch.Tensor | None = None) -> Value:

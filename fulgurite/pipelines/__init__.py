@@ -13,7 +13,7 @@ from fulgurite.dialects import mem
 from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch.custom import gradients
 from fulgurite.ir import foreign
-from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported
+from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported, suggest
 from fulgurite.ir.remarks import remarks_by
 from fulgurite.ir.verifier import Verifier
 from fulgurite.passes.autodiff.mirroring import apply_to_both
@@ -44,6 +44,25 @@ def parse_pipeline(pipeline: Pipeline) -> tuple[ModulePass, ...]:
             "of a function, use fulgurite.rewrite or fulgurite.module_pass"
         )
     return tuple(step for part in pipeline for step in parse_pipeline(part))
+
+
+def insert_pass(
+    step: Pipeline,
+    *,
+    before: str | None = None,
+    after: str | None = None,
+    into: Pipeline = "default",
+) -> list[ModulePass]:
+    """The passes of `into`, with `step` before or after the first one of that name."""
+    if (before is None) == (after is None):
+        raise TypeError("insert_pass needs either before= or after=")
+    steps, name = list(parse_pipeline(into)), str(before or after)
+    if name not in (names := list(map(name_of, steps))):
+        raise ValueError(
+            f"the pipeline has no pass {name!r}; {suggest(name, dict.fromkeys(names))}"
+        )
+    index = names.index(name) + (after is not None)
+    return [*steps[:index], *parse_pipeline(step), *steps[index:]]
 
 
 def name_of(step: ModulePass) -> str:

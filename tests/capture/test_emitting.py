@@ -93,7 +93,7 @@ class Rounded(Reversed):
     forward = staticmethod(lambda ctx, x: x.round())
 
 
-REAL = torch.ones(4)
+REAL, WEIGHT = torch.arange(4.0), torch.nn.Parameter(torch.ones(4), requires_grad=False)
 
 
 @pytest.mark.parametrize(
@@ -102,9 +102,10 @@ REAL = torch.ones(4)
         (lambda x, w: x * w.max().item(), "needs the data in a tensor"),
         (lambda x, w: x if w.sum() > 0 else -x, "needs the data in a tensor"),
         (lambda x, w: x[x > 0], "needs the data in a tensor"),
-        (lambda x, w: x.add_(1), "writes to an argument"),
-        (lambda x, w: w[0].zero_(), "writes to an argument"),
-        (lambda x, w: x * REAL, "closes over a real tensor"),
+        (lambda x, w: x.add_(1), "writes to a tensor that it has not made"),
+        (lambda x, w: w[0].zero_(), "writes to a tensor that it has not made"),
+        (lambda x, w: REAL.add_(w[0]), "writes to a tensor that it has not made"),
+        (lambda x, w: x * WEIGHT, "cannot be a constant"),
         (lambda x, w: Reversed.apply(x), "autograd.Function"),
         (lambda x, w: Rounded.apply(x) * 2, "autograd.Function"),
     ],
@@ -113,6 +114,14 @@ def test_what_cannot_be_traced_is_named(function, message):
     with pytest.raises(PassFailed, match=f"cannot trace <lambda>: .*{message}") as caught:
         emitted(function)
     assert caught.value.place[:2] == (__file__, function.__code__.co_firstlineno)
+
+
+def test_a_tensor_that_it_closes_over_becomes_a_constant():
+    module, y = emitted(lambda x, w: x * REAL + REAL[1:].sum())
+    fulgurite.replace(next(fulgurite.ops(module, "tanh")), y)
+    x = torch.randn(5, 4, requires_grad=True)
+    torch.testing.assert_close(fulgurite.Executable(module)(x, x.detach()[1:])[0], x * REAL + 6)
+    assert len([*fulgurite.ops(module, "torch.literal")]) == 1
 
 
 def test_a_float_that_changes_stays_symbolic_also_inside_of_a_checkpoint():

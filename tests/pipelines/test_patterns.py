@@ -309,7 +309,7 @@ def test_a_number_for_a_tensor_is_explained():
         (swish, lambda: 0, TypeError, "the replacement has to take x"),
         (lambda x, k=1.0: x * (1 / k), lambda x, k: x, PassFailed, "no op takes 'k'"),
         (lambda x: x.clone(), lambda x: x, PassFailed, "only a copy or reshape"),
-        (lambda x: x.relu_(), lambda x: x, PassFailed, "writes to an argument"),
+        (lambda x: x.relu_(), lambda x: x, PassFailed, "writes to a tensor"),
         (lambda x, k="a": x, lambda x, k: x, TypeError, "'k' of the pattern"),
         (lambda *x: x, lambda x: x, TypeError, "only positional parameters"),
     ],

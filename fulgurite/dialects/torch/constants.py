@@ -7,6 +7,7 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from fulgurite import torch_internals as internals
 from fulgurite.dialects.torch import control, scalars
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import require
@@ -15,8 +16,12 @@ from fulgurite.ir.op_verifier import require_types, verifier
 from fulgurite.ir.operator import Operator, operator
 from fulgurite.ir.sizes import Shape
 from fulgurite.ir.types import TensorType, tensor_type, without_grad
+from fulgurite.ir.value import Value
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/]*={0,2}")
+# A constant of more elements is not written out as numbers.
+_MOST_PRINTED = 16
+_PRINTED = (torch.float64, torch.float32, torch.int64, torch.int32, torch.bool)
 
 
 def encode(x: torch.Tensor) -> str:
@@ -41,6 +46,14 @@ def tensor(data: str, shape: Shape, dtype: torch.dtype, device: torch.device) ->
     given, wanted = len(data) // 4 * 3 - data[-2:].count("="), sizes.product(shape) * dtype.itemsize
     require(given == wanted, f"needs {wanted} bytes of data, got {given}")
     return tensor_type(shape, dtype, device)
+
+
+def written_out(x: torch.Tensor) -> Value:
+    """Emit a copy of a real tensor."""
+    with internals.on_real_tensors():
+        is_short = x.numel() <= _MOST_PRINTED and x.dtype in _PRINTED
+        data = x.reshape(-1).tolist() if is_short else encode(x)
+    return (scalars.literal if is_short else tensor)(data, tuple(x.shape), x.dtype, x.device)
 
 
 # What its region computes from `weights`, without grad. It runs again only when one has changed.

@@ -3,6 +3,7 @@
 from xdsl.ir import SSAValue
 
 from fulgurite.ir.errors import require
+from fulgurite.ir.functions import storage_root, users
 from fulgurite.ir.op import producer
 from fulgurite.ir.operator import operator
 from fulgurite.ir.types import TensorType
@@ -31,3 +32,12 @@ def snapshot(x: Value, movable: bool = False) -> TensorType:
 
 def is_snapshot(value: SSAValue) -> bool:
     return (op := producer(value)) is not None and op.operator is snapshot
+
+
+def is_offloaded(value: SSAValue) -> bool:
+    """Whether it is a device's tensor that is pinned on the CPU, where it counts as no memory."""
+    op = producer(root := storage_root(value))
+    if op is None or op.name != "torch.aten._to_copy.default":
+        return False
+    leaves_device = Value(op.operands[0]).device.type != "cpu" == Value(root).device.type
+    return leaves_device and any(user.name == pin.name for user in users(root))

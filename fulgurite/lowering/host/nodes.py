@@ -87,7 +87,7 @@ def link_tape(op: Op, written: Collection[SSAValue], module: ModuleOp) -> Callab
     # Forward runs again whole, and could fail on indices that the caller has refilled.
     kept = (index for index in unread if op.operands[index] not in written)
     copied |= {index for index in kept if not can_have_grad(Value(op.operands[index]).dtype)}
-    devices = generator_devices(functions.body(reference))
+    devices = generator_devices([*functions.body(reference), *functions.bodies(module)])
     return lambda *operands: [Tape(read, unread, copied, devices, *operands)]
 
 

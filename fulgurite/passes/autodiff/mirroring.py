@@ -20,6 +20,7 @@ from fulgurite.ir.errors import Diagnostic, Unsupported
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op
 from fulgurite.ir.remarks import remark
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.verifier import verify
 from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.autodiff.reference import node_function
@@ -48,7 +49,8 @@ def apply_to_both(apply: Callable[[ModuleOp], None], module: ModuleOp) -> None:
     for tape in [op for op in functions.bodies(module) if op.operator is autograd.tape]:
         _set(tape, outdated=True)
     if isinstance(mirror, ModuleOp):
-        module.attributes |= mirror.attributes  # Formulas may have made assumptions.
+        for condition in ShapeEnv(mirror).assumptions:  # Formulas may have added some.
+            ShapeEnv(module).assume(condition)
     erase_unused_functions(module)
 
 

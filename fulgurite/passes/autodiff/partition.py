@@ -81,16 +81,31 @@ class Partitioned:
 
     def replace(self, parts: Parts) -> None:
         """Use the parts of what `join` gave, in place of the present functions."""
-        old, outputs = self.call, self._outputs()
         _set_block(self.forward, parts.forward)
+        for backward, block in zip(self.nodes, parts.backwards, strict=True):
+            _set_block(backward, block)
+            backward.arg_attrs = None
+        self._connect(parts.saved)
+
+    def save(self, saved: Sequence[Sequence[SSAValue]]) -> None:
+        """Let forward save these of its values for each backward, whose arguments fit them."""
+        returned = functions.returned(self.forward)
+        results = [returned[index] for index in self._outputs()]
+        shown = set(results)
+        results += dict.fromkeys(x for values in saved for x in values if x not in shown)
+        functions.set_returned(self.forward, results)
+        positions = {value: index for index, value in enumerate(results)}
+        self._connect([[positions[x] for x in values] for values in saved])
+
+    def _connect(self, positions: Sequence[Sequence[int]]) -> None:
+        """Make the ops of @main fit the functions. Forward returns its outputs first."""
+        old, outputs = self.call, self._outputs()
         with Builder(self.module, old):
             self.call = autograd.call.emit(old.arguments, self.forward.function_type.outputs.data)
         for index, result in zip(outputs, self.call.results, strict=False):
             old.results[index].replace_all_uses_with(result)
         values = self.call.values
-        for backward, block, saved in zip(self.nodes, parts.backwards, parts.saved, strict=True):
-            _set_block(backward, block)
-            backward.arg_attrs, node = None, self.nodes[backward]
+        for (backward, node), saved in zip(self.nodes.items(), positions, strict=True):
             arguments = node.arguments
             arguments[autograd.attach.positions["saved"]] = [values[index] for index in saved]
             with Builder(self.module, node):

@@ -33,6 +33,9 @@ class Costs:
         readers = [op for block in joint.pullbacks for op in block.ops if not _is_view(op)]
         self._read_unfused = _roots_read_by(op for op in readers if not prim.kind_of(op))
         self.read_by_kernels = _roots_read_by(filter(prim.kind_of, readers))
+        # Their memory is held through the pin, so saving them as well adds nothing.
+        pins = (op for op in functions.ops_of(self.block) if op.operator is saving.pin)
+        self._pinned = {root for root in _roots_read_by(pins) if producer(root)}
 
     def is_saved_by_eager(self, value: SSAValue) -> bool:
         return self._callers.get(value, False)
@@ -42,16 +45,20 @@ class Costs:
 
     def bytes_of(self, value: SSAValue) -> int:
         """What holding a value adds to the memory of the arguments."""
-        return 0 if self.is_saved_argument(value) else self.shape_env.bytes_of(value.type)
+        if self.is_saved_argument(value) or value in self._pinned or saving.is_offloaded(value):
+            return 0
+        return self.shape_env.bytes_of(value.type)
 
     def can_repeat(self, op: Op) -> bool:
+        if not self._pinned.isdisjoint(op.results):
+            return False
         if op.effect is Effect.RANDOM:
             # Repeating it takes the generator's state, which is larger than one number, a seed.
             return any(value.is_tensor and value.shape for value in op.values)
         return op.effect is Effect.NONE and op.operator not in (boundary.result, *_AS_SAVED)
 
     def fuses(self, op: Op) -> bool:
-        is_cheap = prim.kind_of(op) not in (None, prim.Kind.REDUCTION)
+        is_cheap = prim.kind_of(op) not in (None, prim.Kind.REDUCTION) and self.can_repeat(op)
         return (is_cheap and not self._looks_up_in_a_weight(op)) or _costs_nothing(op)
 
     def _looks_up_in_a_weight(self, op: Op) -> bool:
@@ -72,7 +79,9 @@ class Costs:
     def of_saving(self, value: SSAValue) -> int | None:
         """In bytes, weighted by the traffic that it takes. None if it is never saved."""
         op = producer(value)
-        if value in self._callers:
+        if value in self._pinned:
+            factor = _SAVED_ANYWAY
+        elif value in self._callers:
             factor = _SAVED_ANYWAY if self._callers[value] else _EXTRA_COPY
         else:
             fused = prim.kind_of(op) is not None and value not in self._in_memory

@@ -6,7 +6,7 @@ import torch
 from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch import random
+from fulgurite.dialects.torch import random, saving
 from fulgurite.dialects.torch.outlining import free_values, is_known_everywhere
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT, Builder, Provenance
@@ -26,7 +26,8 @@ def offer_compressed_residuals(backward: Block, forward: Block) -> None:
         chain = [op]
         while len(inputs := [x for x in chain[-1].operands if not is_known_everywhere(x)]) == 1:
             source = producer(inputs[0])
-            if source is not None and source.parent is forward:
+            # What is pinned stays saved as it is.
+            if source and source.parent is forward and source.operator is not saving.pin:
                 _insert_after(source, chain[::-1])
             if source is None or source.parent is forward or source.operator is not prim.cast:
                 break
