@@ -252,6 +252,17 @@ def test_casts_of_autocast_count_as_one_argument():
     assert count(step, model, torch.randn(2, 3, 4), leaf(4, 4), leaf(4, 4)) == 1
 
 
+def test_a_pattern_matches_what_it_gives_under_autocast():
+    def model(q, k):
+        with torch.autocast("cpu"):
+            return attention(q, k, k * 2, 0.5)
+
+    step = fulgurite.pattern(attention)(lambda q, k, v, scale: attention(q * scale, k, v, 1))
+    program, inputs = fulgurite.lower(model).run_passes(step), (leaf(2, 3, 4), leaf(2, 5, 4))
+    torch.testing.assert_close(outcome(program, inputs), outcome(model, inputs))
+    assert program.explain().matches == {"<lambda>": 1}
+
+
 def test_ints_bools_and_none_as_wildcards():
     def layer(x, w, bias: Tensor | None, heads: int, dim: int, keep: bool):
         y = x @ w if bias is None else x @ w + bias
@@ -350,3 +361,25 @@ def test_example(capsys):
         str(Path(__file__).parents[2] / "examples/fuse_rms_norm.py"), run_name="__main__"
     )
     assert capsys.readouterr().out.count("{'fuse-rms-norm': 2}") == 2
+
+
+def test_long_chains_of_views_do_not_multiply_the_traces():
+    def heads(x):
+        return x.unflatten(-1, (2, 1, 4)).expand(-1, -1, -1, 3, -1).flatten(2, 3).transpose(1, 2)
+
+    def model(x, a, b, c):
+        return attention(*(heads(F.linear(x, w)) for w in (a, b, c)), 0.5)
+
+    def three_layers(x, a, b, c):
+        calls.append("layers")
+        return F.linear(x, a), F.linear(x, b), F.linear(x, c)
+
+    def counted_attention(q, k, v, scale: float):
+        calls.append("attention")
+        return attention(q, k, v, scale)
+
+    calls, inputs = [], (leaf(3, 5, 8), leaf(8, 8), leaf(8, 8), leaf(8, 8))
+    for function in (three_layers, counted_attention):
+        assert count(itself(function), model, *inputs) == 1
+    # Each of q, k and v could be any of seven values.
+    assert calls.count("layers") < 20 and calls.count("attention") < 7**3 / 3

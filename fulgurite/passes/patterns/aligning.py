@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from fulgurite.dialects.torch.aten import Aten, aten
+from fulgurite.ir import functions
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 
@@ -47,6 +48,12 @@ def upstream(value: Value, passes: Callable[[Op], bool] = is_glue) -> list[Value
     while (op := producer(chain[-1])) is not None and passes(op):
         chain.append(Value(op.operands[0]))
     return chain
+
+
+def downstream(value: Value) -> list[Value]:
+    """The value, and all that glue makes of it."""
+    readers = (op for op in functions.users(value.ssa) if isinstance(op, Op) and is_glue(op))
+    return [value, *(y for op in readers for y in downstream(op.values[0]))]
 
 
 def identity(value: Value) -> Hashable:

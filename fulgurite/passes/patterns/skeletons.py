@@ -4,7 +4,7 @@ It compares the kinds of ops in a trace on made-up arguments, and skips glue on 
 """
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -18,11 +18,13 @@ from fulgurite.passes.patterns.aligning import (
     Pair,
     alignments,
     commuted,
+    downstream,
     identity,
     index_of,
     is_glue,
     upstream,
 )
+from fulgurite.passes.patterns.proving import only_reshapes
 from fulgurite.passes.patterns.wildcards import kind_of
 from fulgurite.runtime.functions import flatten
 
@@ -47,6 +49,10 @@ class Skeleton:
         computing = (op for op in self.ops if not is_glue(op))
         return *map(_family, computing), *map(kind_of, self.parameters)
 
+    def is_glue(self, index: int) -> bool:
+        """Whether that result is only a view or a cast of a parameter."""
+        return producer(upstream(self.results[index])[-1]) is None
+
     def shows(self, parameter: Any) -> bool:
         """Whether the ops have it as an argument, so that a program's ops can tell its value."""
         if parameter is None or isinstance(parameter, bool):
@@ -64,6 +70,20 @@ class Skeleton:
             if None not in found:
                 yield found  # pyright: ignore[reportReturnType]
 
+    def sources(self, index: int, values: Iterable[Value]) -> dict[Value, dict[int, set[Value]]]:
+        """Those of the values that could be that result, and what their tensors come from.
+
+        Two are no results of one match if they have no source in common for some parameter.
+        """
+        found: dict[Value, dict[int, set[Value]]] = {}
+        for y in values:
+            for candidates in self.candidates({index: y}):
+                own = found.setdefault(y, {})
+                for position, (first, *_) in filter(lambda item: item[1], enumerate(candidates)):
+                    if is_tensor(first):
+                        own.setdefault(position, set()).add(upstream(first)[-1])
+        return found
+
     def _candidates(self, parameter: Any, pairs: Sequence[Pair]) -> Sequence[Any] | None:
         """None where the uses of a repeated tensor have no value in common."""
         if parameter is None or isinstance(parameter, bool):
@@ -76,12 +96,19 @@ class Skeleton:
         chains = [{identity(y): y for y in upstream(use)} for use in uses]
         if not chains:
             return []
-        return [y for key, y in chains[0].items() if all(key in chain for chain in chains)] or None
+        # Of a value and its copy, only the nearer is worth trying.
+        distinct: dict[Hashable, Value] = {}
+        for key, y in chains[0].items():
+            if all(key in chain for chain in chains):
+                distinct.setdefault((y.type, upstream(y, only_reshapes)[-1]), y)
+        return list(distinct.values()) or None
 
     def _numbers(self, marker: float, pairs: Sequence[Pair]) -> Sequence[Any]:
         found = [y for x, y in pairs if _is(x, marker)]
         if any(_is(x, marker) for op in filter(is_glue, self.ops) for x in flatten(op.arguments)):
-            glue = (producer(made) for _, y in pairs if is_tensor(y) for made in upstream(y)[:-1])
+            around = [made for _, y in pairs if is_tensor(y) for made in upstream(y)[:-1]]
+            around += (made for x, y in pairs if x in self.results for made in downstream(y)[1:])
+            glue = map(producer, around)
             found += (x for op in glue if op for x in flatten(op.arguments) if kind_of(x) is int)
         return list(dict.fromkeys(found))
 
