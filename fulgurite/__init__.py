@@ -84,8 +84,8 @@ __all__ = [
     "replace",
     "rewrite",
     "run_pipeline",
-    "to_stablehlo",
     "saved_tensors",
+    "to_stablehlo",
     "users",
 ]  # fmt: skip
 

@@ -98,7 +98,7 @@ def attention(q, k, v, scale: float):
     return torch.softmax(q @ k.transpose(-2, -1) * scale, -1) @ v
 
 
-@pytest.mark.parametrize("before", ["", "canonicalize,cse"])
+@pytest.mark.parametrize("before", ["", pytest.param("canonicalize,cse", marks=pytest.mark.sweep)])
 def test_matmuls_match_whatever_their_ranks_and_strides(before):
     @fulgurite.pattern(attention)
     def fused(q, k, v, scale):

@@ -81,10 +81,8 @@ class Substitution:
 
     def _replace_all(self, pattern: Pattern, replacement: Callable[..., Any]) -> None:
         self._pattern, self._replacement = pattern, replacement
-        self._screen, self._traces = (
-            Screen(pattern, self._module),
-            dict[Hashable, Trace | Refusal](),
-        )
+        self._screen = Screen(pattern, self._module)
+        self._traces: dict[Hashable, Trace | Refusal] = {}
         ops = (producer(y) for roots in self._roots.values() for y in roots)
         apply_patterns(self._module, {op.operator: [self._rewrite] for op in ops if op})
 

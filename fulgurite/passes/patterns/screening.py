@@ -38,7 +38,7 @@ class Screen:
     def viable(
         self, candidates: Sequence[Sequence[Any]], results: Sequence[Sequence[Value]]
     ) -> Iterator[tuple[Sequence[Any], Sequence[Value]]]:
-        """The choices of one candidate for each parameter and each result that may fit, in order."""
+        """The choices of a candidate for each parameter and each result that may fit, in order."""
         examples = [list(map(self._example, each)) for each in candidates]
         if (key := literal_key(examples)) not in self._viable:
             choices = itertools.product(*(range(len(each)) for each in candidates))
