@@ -5,11 +5,13 @@ from typing import Any, Self, overload
 
 import attrs
 from torch import nn
+from torch.export import ExportedProgram
 from xdsl.dialects.builtin import ModuleOp
 
 from fulgurite.explain import Explanation, explain
 from fulgurite.frontend.dynamo import CompileOptions, Frontend
 from fulgurite.frontend.fallbacks import FellBack
+from fulgurite.frontend.from_export import module_of
 from fulgurite.frontend.graph import Graph
 from fulgurite.frontend.module_proxy import ModuleProxy
 from fulgurite.pipelines import Pipeline, keeps_values, name_of, parse_pipeline
@@ -94,7 +96,7 @@ def _blank(kind: type[Program]) -> Program:
 
 @overload
 def lower(
-    model: nn.Module,
+    model: nn.Module | ExportedProgram,
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -113,7 +115,7 @@ def lower(
     fallback: bool = True,
 ) -> Program: ...
 def lower(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | ExportedProgram,
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -121,12 +123,17 @@ def lower(
     fullgraph: bool = False,
     fallback: bool = True,
 ) -> Program:
-    """A Program for a module or a function, with no passes yet.
+    """A Program for a module, a function or an `ExportedProgram`, with no passes yet.
 
     With example `args` or `kwargs` it is captured now, without running the model. Otherwise it is
     captured at its first call. `dynamic` and `fullgraph` mean what they do for `torch.compile`.
     With `fallback=False`, whatever would run in eager raises `FellBack` instead.
     """
+    duck_sizing = not isinstance(model, ExportedProgram)
+    if isinstance(model, ExportedProgram):
+        # Its module checks every size, which makes those that were not exported as dynamic static.
+        dynamic = True if dynamic is None and model.range_constraints else dynamic
+        model = module_of(model)
     if not callable(model):
         raise TypeError(f"lower() takes a module or a function, got {type(model).__name__}")
     if args is not None and not isinstance(args, tuple | list):
@@ -141,4 +148,7 @@ def lower(
             )
         model = frontend.function
     example = None if args is None and kwargs is None else (args or (), kwargs or {})
-    return _program(model, CompileOptions((), dynamic, fullgraph, example, fallback=fallback))
+    options = CompileOptions(
+        (), dynamic, fullgraph, example, fallback=fallback, duck_sizing=duck_sizing
+    )
+    return _program(model, options)

@@ -62,6 +62,7 @@ def _something_is_compiled(request, monkeypatch):
         hook = frontend.frame_hook
         has_reason = bool(frontend.fallbacks.counts or hook.graph_breaks or hook.deferred)
         is_compiled = any(graph.executable for graph in hook.graphs)
+        is_compiled = is_compiled or torch.compiler.is_exporting()  # That keeps no graph.
         outcomes.append(is_compiled or (has_reason and not is_about_compiled_code))
         return result
 

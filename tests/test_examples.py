@@ -32,8 +32,13 @@ def test_example_on_weights(name, capsys):
 
 
 @pytest.mark.parametrize(
-    "name, shown", [("count_flops", "<model>"), ("find_slow_ops", "The slowest call is")]
+    "name, shown",
+    [
+        ("count_flops", "<model>"),
+        ("find_slow_ops", "The slowest call is"),
+        ("export_with_passes", "approximate: tanh"),
+    ],
 )
-def test_looking_into_a_program(name, shown, capsys):
+def test_example_prints(name, shown, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert shown in capsys.readouterr().out

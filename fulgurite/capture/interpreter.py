@@ -116,10 +116,14 @@ class GraphRecorder:
         return self.call_function(target, args, kwargs)
 
     def call_function(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if target is F.one_hot:  # Traced, it may check no index.
+        if target in (F.one_hot, aten("one_hot").overload):  # Traced, it may check no index.
             return self.recorder.record_whole(aten("one_hot"), *_one_hot_arguments(*args, **kwargs))
-        if target in (F.dropout, torch.dropout) and _drops_nothing(*args, **kwargs):
+        if target in (F.dropout, torch.dropout, aten("dropout").overload) and _drops_nothing(
+            *args, **kwargs
+        ):
             return args[0] if args else kwargs["input"]  # PyTorch's tracing rule makes a copy.
+        if target is aten("_assert_tensor_metadata").overload:
+            return None  # An exported graph has these. Tracing has checked it, and guards hold it.
         if target is internals.ENTER_AUTOCAST:
             self._autocasts.append(target(*args, **kwargs))
             return self._autocasts[-1]

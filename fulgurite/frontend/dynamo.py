@@ -15,12 +15,14 @@ from torch.compiler import is_dynamo_compiling
 from xdsl.passes import ModulePass
 
 from fulgurite import torch_internals as internals
+from fulgurite.frontend import to_export
 from fulgurite.frontend.binding import CALL
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.frame_hook import Captured, FrameHook, first_line, is_at_work
 from fulgurite.frontend.graph import Graph, Restart
 from fulgurite.ir.errors import Location
 from fulgurite.torch_internals import dynamo
+from fulgurite.torch_internals.exporting import is_exporting, is_recording
 
 _serial = itertools.count()
 
@@ -33,12 +35,15 @@ class CompileOptions:
     example: tuple[Sequence[Any], Mapping[str, Any]] | None
     check: bool = False
     fallback: bool = True
+    # Whether sizes that are equal in the first call share a symbol.
+    duck_sizing: bool = True
 
 
 class Frontend:
     def __init__(self, function: Callable[..., Any], options: CompileOptions) -> None:
         self.function, self.options = function, options
         self.fallbacks = Fallbacks(options.passes, allowed=options.fallback)
+        self._changes_export = to_export.changes_export(options.passes)
         name = getattr(function, "__qualname__", type(function).__name__)
         self.frame_hook = FrameHook(
             name, _definition(function), self.fallbacks, fullgraph=options.fullgraph
@@ -75,6 +80,7 @@ class Frontend:
             self.frame_hook.failed_guards,
             dynamic=self.options.dynamic,
             fullgraph=self.options.fullgraph,
+            duck_sizing=self.options.duck_sizing,
         )
 
     def for_replica(self, replica: Callable[..., Any]) -> Self:
@@ -86,6 +92,8 @@ class Frontend:
 
     def is_inlined(self) -> bool:
         """Whether the caller is being traced, and that trace may take in the model as it is."""
+        if self._changes_export and is_exporting():
+            return False
         if not self.fallbacks.are_refused:
             return torch.compiler.is_compiling()
         return is_dynamo_compiling() and is_at_work(self.frame_hook.identity)
@@ -94,6 +102,10 @@ class Frontend:
         """The opposite, for code that another's Dynamo runs instead of tracing it."""
         is_refused = self.fallbacks.are_refused
         return is_refused and dynamo.is_tracing() and not is_at_work(self.frame_hook.identity)
+
+    def steers_export(self) -> bool:
+        """Whether `torch.export` is recording, and must not trace the model as it is."""
+        return (self._changes_export or self.fallbacks.are_refused) and is_recording()
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not is_dynamo_compiling():
@@ -116,6 +128,10 @@ class Frontend:
     def _enter(
         self, compiled: Any, plain: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
+        if is_recording():
+            if not self.steers_export():
+                return plain(*args, **kwargs)
+            return to_export.record_call(self.function, plain, self.options.passes, args, kwargs)
         if dynamo.is_backend_overridden():
             if self.frame_hook.thread.only_capturing:
                 return None

@@ -9,7 +9,7 @@ from types import MethodType
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 from fulgurite import torch_internals as internals
@@ -29,6 +29,8 @@ class ModuleProxy(internals.DelegatingModule):
     @property
     def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
         """For `isinstance`, by which training libraries decide how to run and save a model."""
+        if not torch.compiler.is_dynamo_compiling() and self._model_frontend.steers_export():
+            return _class_for_export(self)
         # Dynamo looks for `forward` there, and would go around the frontend.
         return type(self) if self._model_frontend.is_hidden_from_trace() else type(_model(self))
 
@@ -104,6 +106,14 @@ class ModuleProxy(internals.DelegatingModule):
 
 def _model(proxy: ModuleProxy) -> Any:
     return proxy._model_frontend.function
+
+
+def _class_for_export(proxy: ModuleProxy) -> type:
+    """`torch.export` may make a module of its own from the class, or run a graph's nodes itself."""
+    kind = type(_model(proxy))
+    members = {"__call__": staticmethod(proxy), "forward": property(lambda _: proxy.forward)}
+    base = nn.Module if issubclass(kind, fx.GraphModule) else kind
+    return type(kind.__name__, (base,), members | {"__module__": kind.__module__})
 
 
 def _become(proxy: ModuleProxy, kind: type) -> None:

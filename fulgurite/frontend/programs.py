@@ -73,7 +73,9 @@ def graphs_of(parts: Sequence[Part]) -> list[Graph]:
 
 
 def _compiled(thing: Any) -> tuple[Any, Sequence[FrameHook]] | None:
-    if isinstance(frontend := getattr(thing, "_model_frontend", None), Frontend):
+    # What `torch.compile` puts around a Program would hand on a plain look-up.
+    if inspect.getattr_static(thing, "_model_frontend", None) is not None:
+        frontend: Frontend = thing._model_frontend
         return frontend.function, [frontend.frame_hook]
     if (made := compiled.compilation_of(thing)) is None:
         return None

@@ -29,6 +29,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
 from torch._guards import CompileContext, TracingContext
+from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.parallel import DistributedDataParallel
 
@@ -81,16 +82,17 @@ class HookedCallback(CatchErrorsWrapper):
         return in_eager() if is_declined else converted
 
 
-def _install_hook(callback: Any, frame_hook: FrameHook) -> None:
+def _install_hook(callback: Any, frame_hook: FrameHook, *, duck_sizing: bool = True) -> None:
     convert = callback._torchdynamo_orig_backend
     # Dynamo counts a function's compilations in these, for all backends together.
     states: dict[CodeType, dict[str, Any]] = {}
     skipped: dict[CodeType, Any] = {}
+    shapes: Any = shapes_config
 
     # Runs under Dynamo's lock, so no other compilation sees the settings.
     def hooked(frame: Any, entry: Any, hooks: Any, _: Any, **kwargs: Any) -> Any:
         def trace() -> Any:
-            with _our_settings():
+            with _our_settings(), shapes.patch({} if duck_sizing else {"use_duck_shape": False}):
                 return convert(frame, entry, hooks, states.setdefault(frame.f_code, {}), **kwargs)
 
         converted = frame_hook(frame.f_code, trace)
@@ -157,6 +159,7 @@ def compile_with_hook(
     *,
     dynamic: bool | None,
     fullgraph: bool,
+    duck_sizing: bool = True,
 ) -> Callable[..., Any]:
     """Like `torch.compile`. A call that finds its compiled code pays nothing for the frame hook."""
     context: Any = torch._dynamo.optimize(
@@ -164,7 +167,7 @@ def compile_with_hook(
     )
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
-    _install_hook(context.callback, frame_hook)
+    _install_hook(context.callback, frame_hook, duck_sizing=duck_sizing)
     return context(function)
 
 

@@ -61,7 +61,6 @@ def dynamo_alone(function):
 
 
 EAGER_ROUTES = {
-    "export": lambda program, x: torch.export.export(program, (x,)).module()(x),
     "vmap": lambda program, x: torch.vmap(program)(x[None]),
     "dispatch mode": under(Passing),
     "global hook": under(lambda: FlopCounterMode(display=False)),
