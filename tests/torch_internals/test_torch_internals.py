@@ -228,7 +228,13 @@ def as_traced(graph, examples):
 
 
 def hooked(function, backend, frame_hook=lambda code, convert: convert(), failures=None):
-    report = [].append if failures is None else failures.append
+    failed = dynamo.FailedGuards()
+
+    def report(failure):
+        failed(failure)
+        if failures is not None:
+            failures.append(failed.take())
+
     return dynamo.compile_with_hook(
         function, backend, frame_hook, report, dynamic=None, fullgraph=False
     )
@@ -310,7 +316,9 @@ def test_backend_can_have_its_callback_hooked():
         seen.append(torch._dynamo.config.skip_nnmodule_hook_guards)
         if not isinstance(callback, dynamo.HookedCallback):
             assert not dynamo.is_fullgraph(callback)
-            dynamo.start_over_with_hook(callback, lambda _, convert: convert(), meanwhile)
+            dynamo.start_over_with_hook(
+                callback, lambda _, convert: convert(), dynamo.FailedGuards(), meanwhile
+            )
         dynamo.guard_choice_of_attention(graph)
         raise dynamo.SkipFrame("it runs in eager")
 
@@ -428,6 +436,13 @@ def test_guards_on_the_state_of_the_process():
         state[name] += 1
         compiled(torch.ones(()))
     assert len(failures) == 3 and "b has stayed" in failures[0]
+
+
+@pytest.mark.cuda
+def test_a_busy_device_goes_on_with_its_stream():
+    x = torch.ones(2, device="cuda")
+    cuda_graphs.keep_busy(x.device, 1000)
+    assert x.sum().item() == 2
 
 
 def test_signs_of_a_replay():
