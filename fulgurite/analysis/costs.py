@@ -117,7 +117,7 @@ def costs_inside(op: Op, shape_env: ShapeEnv) -> dict[Op, Cost]:
 
 def _cost(op: Op, moved: Size, shape_env: ShapeEnv) -> Cost:
     in_matmuls = matmul_flops(op)
-    return Cost(in_matmuls + other_flops(op, shape_env), in_matmuls, moved)
+    return Cost(in_matmuls or other_flops(op, shape_env), in_matmuls, moved)
 
 
 def _costs_in_kernel(op: Op, shape_env: ShapeEnv) -> dict[Op, Cost]:

@@ -1,21 +1,30 @@
 """How many floating-point operations an op takes. A multiply-add is two."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch.aten import Aten, aten
+from fulgurite.dialects.torch.aten import Aten, as_operator
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.dialects.torch.library import Fact, facts_of, is_costly
 from fulgurite.ir import sizes
 from fulgurite.ir.interfaces import Interface, cost
 from fulgurite.ir.op import Op
+from fulgurite.ir.operator import Operator, Rule
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
 
-# The operations of the matmuls, convolutions and attention in an op.
-matmul_flops = Interface[Size](0)
+
+class _MatmulFlops(Interface[Size]):
+    """The operations of the matmuls, convolutions and attention in an op."""
+
+    def of(self, *operators: Operator | type[Operator] | str) -> Callable[[Rule], Rule]:
+        """A name such as `"torch.mylib.rope.default"` stands for its operator."""
+        return super().of(*(as_operator(x) if isinstance(x, str) else x for x in operators))
+
+
+matmul_flops = _MatmulFlops(0)
 
 
 def other_flops(op: Op, shape_env: ShapeEnv) -> Size:
@@ -43,7 +52,7 @@ def _(op: Op) -> Size:
     return sizes.normalize(rule(op, named))
 
 
-@matmul_flops.of(aten("_int_mm"), aten("_scaled_mm"))
+@matmul_flops.of("_int_mm", "_scaled_mm")
 def _matmul(op: Op) -> Size:
     a, b, *_ = op.arguments[Fact.ADDS in facts_of(op.operator) :]
     columns = b.shape[0 if "weight" in op.operator.positions else -1] if b.ndim > 1 else 1

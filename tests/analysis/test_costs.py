@@ -101,6 +101,18 @@ def test_the_chunked_loss_has_the_flops_of_the_head_and_its_owner():
     )
 
 
+def test_a_custom_op_can_be_given_a_formula():
+    @torch.library.custom_op("counted::dot", mutates_args=())
+    def dot(x: torch.Tensor) -> torch.Tensor:
+        return x @ x
+
+    dot.register_fake(lambda x: x.new_empty(()))
+    module = fulgurite.lower(lambda x: dot(x), (torch.ones(5),)).ir
+    assert matmul_flops(module) == (0, 0)
+    analysis.matmul_flops.of("torch.counted.dot.default")(lambda op: 2 * op.arguments[0].numel)
+    assert analysis.cost_by_module(module) == {"": Cost(10, 10, 24)}
+
+
 def test_symbolic_sizes_give_expressions_or_the_examples_numbers():
     layer, x = nn.Linear(5, 7), torch.randn(3, 5)
     torch._dynamo.mark_dynamic(x, 0)
