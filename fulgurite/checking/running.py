@@ -14,10 +14,11 @@ from fulgurite import torch_internals as internals
 from fulgurite.analysis.aliasing import in_callee
 from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch import autograd, boundary, outlining
-from fulgurite.ir import functions
+from fulgurite.ir import foreign, functions
 from fulgurite.ir.op import Effect, producer
 from fulgurite.ir.types import TensorType, has_grad
 from fulgurite.passes import Decompose
+from fulgurite.passes.expansion import expand_for_gradients
 from fulgurite.pipelines.executable import Executable
 from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.links import linked_alias
@@ -39,7 +40,9 @@ class Outcome:
 
 def with_same_samples(module: ModuleOp) -> ModuleOp:
     """A copy whose random ops are decomposed: they sample other numbers than ATen's do."""
-    outlining.inline(copy := module.clone())
+    foreign.wrap_all(copy := module.clone())
+    outlining.inline(copy)
+    expand_for_gradients(copy)
     funcs = functions.functions(copy)
     if any(op.effect is Effect.RANDOM for op in functions.bodies(copy)):
         # In a reference function, `decompose` touches only random ops.

@@ -5,7 +5,7 @@ from xdsl.dialects.builtin import ModuleOp
 from fulgurite.analysis.roles import Role
 from fulgurite.explain.flow import Node, flow_of, summarize_results
 from fulgurite.explain.locations import format_locations
-from fulgurite.ir import functions
+from fulgurite.ir import foreign, functions
 from fulgurite.ir.shape_env import ShapeEnv
 
 _FILLS = {
@@ -22,6 +22,7 @@ _ESCAPES = str.maketrans({**dict.fromkeys(range(32), " "), "\\": "\\\\", '"': '\
 
 def to_dot(module: ModuleOp) -> str:
     """A cluster for each function, with a node for each op. A `fusion.region` is one node."""
+    module = foreign.wrapped(module)
     lines = ["digraph module {", '  node [shape=box, style="rounded,filled", fontname=Helvetica];']
     for number, func in enumerate(functions.functions(module)):
         ids = {

@@ -161,6 +161,16 @@ def test_a_region_with_a_gradient_rule_at_every_stage(demo, options):
     )
 
 
+def test_a_random_op_in_a_region_samples_once(demo):
+    repeat, x = define_repeat(expansion=loop), torch.ones(64, requires_grad=True)
+    drop = lambda y: aten("native_dropout")(y, 0.5, True)[0]
+    program = fulgurite.lower(lambda x: x.clone(), (x,))
+    program = program.run_passes(in_place_of_clone(lambda x: repeat(x, 2, drop)))
+    y = program.run_passes("default")(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x, create_graph=True)[0], y)
+    assert opt(str(program), "-p", "default", "--check").err == ""
+
+
 def test_its_rule_holds_for_vjp_of_vjp(demo):
     swap = in_place_of_clone(lambda x: demo.scale(x * x, demo.measure(x)))
     x = torch.tensor([1.0, 4.0], requires_grad=True)
@@ -215,10 +225,8 @@ def test_properties_tell_ops_apart_and_cost_is_reported(demo):
     program = fulgurite.lower(lambda x: x.clone()).run_passes([swap, "default"])
     assert program(torch.ones(2)).tolist() == [6, 6]
     ops = fulgurite.ops(program.ir.clone(), repeat)
-    assert [(op.argument("times"), fulgurite.ir.interfaces.cost(op)) for op in ops] == [
-        (1, 7),
-        (2, 7),
-    ]
+    found = [(op.argument("times"), fulgurite.analysis.cost_of(op).flops) for op in ops]
+    assert found == [(1, 14), (2, 14)]
 
 
 def test_xdsls_own_ops_can_be_given_a_meaning():

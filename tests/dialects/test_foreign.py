@@ -83,6 +83,10 @@ def test_each_built_in_pass_works_around_them(name):
     assert format_module(module).count('"other.read"') in (2, 4)  # Twice with a reference.
 
 
+def test_they_are_drawn():
+    assert opt(MIXED, "--emit", "dot").out.count("other.read") == 2
+
+
 def test_running_names_the_op_and_its_line():
     text = main('%0 = prim.exp(%x) : !t\n%y = "other.op"(%0) : (!t) -> !t')
     for flags in (["--run"], ["-p", "default", "--run"], ["-p", "cse", "--check"]):

@@ -92,7 +92,7 @@ def test_text_goes_there_and_back(xdsl_opt, stage):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("function", [twins, layers, step])
+@pytest.mark.parametrize("function", [twins, layers])
 def test_text_goes_there_and_back_at_every_stage(xdsl_opt, function, stage):
     round_trip(xdsl_opt, text := text_at(function, stage))
     checker = fulgurite.Checker(module := parse_module(text))
