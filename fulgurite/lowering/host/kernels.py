@@ -75,7 +75,7 @@ class Launcher:
             is_stated = self.target == fusion.target_of(self.op)
             self.kernel = built if is_stated else lambda *given, **into: built(*given)
             if self.op.values[0].device.type != "cpu":
-                self.kernel = functools.partial(self._launch_first, self.kernel)
+                self.kernel = self._timed_once(self.kernel)
             return
         kernel = fusion.kernel_of(self.op)
         successor = targets.successor(str(self.target), kernel)
@@ -92,12 +92,17 @@ class Launcher:
             self.target = successor.name
             self.take(*successor.build([targets.retargeted(kernel, self.target)]))
 
-    def _launch_first(self, kernel: KernelFunction, *given: Any, **into: Any) -> Any:
-        self.kernel = kernel
-        with timed("first launch") as phase:
-            results = kernel(*given, **into)
-        self.first_seconds += phase.seconds
-        return results
+    def _timed_once(self, kernel: KernelFunction) -> KernelFunction:
+        def launch(*given: Any, **into: Any) -> Any:
+            if self.kernel is not launch:  # Someone has put a wrapper around it.
+                return kernel(*given, **into)
+            self.kernel = kernel
+            with timed("first launch") as phase:
+                results = kernel(*given, **into)
+            self.first_seconds += phase.seconds
+            return results
+
+        return launch
 
     @functools.cached_property
     def _profiled_name(self) -> str:
