@@ -168,7 +168,7 @@ def test_layers_that_share_a_kernel_or_a_function_each_own_their_work(kind, pipe
 
 
 @pytest.mark.one_torch
-@pytest.mark.parametrize("name", ["gpt2", "resnet"])
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("resnet", marks=pytest.mark.sweep)])
 def test_work_of_a_real_model_is_eagers_and_has_owners(name):
     from benchmarks import workloads
 
