@@ -52,8 +52,7 @@ def _tolerance(ops: set[Op], dtype: torch.dtype) -> tuple[float, float]:
     computing = [
         op for op in ops if prim.kind_of(op) is prim.Kind.POINTWISE or op.operator is prim.sum
     ]
-    # PyTorch's own square root is not always rounded correctly on the CPU.
-    is_exact = all(prim.is_exact(op) and op.operator is not prim.sqrt for op in computing)
+    is_exact = all(map(prim.is_exact, computing))
     if is_exact or not dtype.is_floating_point:
         return 0, 0
     if len(computing) == 1 and computing[0].operator is not prim.sum:

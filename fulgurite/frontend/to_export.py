@@ -7,7 +7,7 @@ captured and rewritten, and the resulting module is then run where the export re
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,6 @@ _REWRITING = (
     *(passes.Inline, passes.Outline, passes.Canonicalize, passes.CSE, passes.DCE),
     *(passes.RecoverAttention, passes.Decompose),
 )
-_STOPS_GRADIENTS = ("detach", "_set_grad_enabled", "_get_data_attr", "_enter_inference_mode")
 
 
 def users_passes(pipeline: Sequence[ModulePass]) -> list[ModulePass]:
@@ -89,8 +88,12 @@ def record_call(
     with exporting.outside_of_export():
         inputs += held
         examples += map(_example_for, held)
+        stopped = _stopped_inputs(graph)
+        for index in stopped if torch.is_grad_enabled() else ():
+            if not any(inputs[index] is x for x in (*buffers.values(), *held)):
+                examples[index] = binding.as_if_with_grad(examples[index])
         module, symbols = _compile(graph, binding, pipeline)
-    results = _record(module, symbols, root, inputs, _stops_gradients(graph))
+    results = _record(module, symbols, root, inputs, stopped)
 
     flat, structure = returned
     flat = [next(results) if _is_traced(y) else y for y in flat]
@@ -101,9 +104,32 @@ def record_call(
     return result
 
 
-def _stops_gradients(graph: fx.GraphModule) -> bool:
-    names = (getattr(node.target, "__name__", "") for node in graph.graph.nodes)
-    return any(name.startswith(_STOPS_GRADIENTS) for name in names)
+def _stopped_inputs(graph: fx.GraphModule) -> set[int]:
+    """The positions of the float inputs that reach a `detach`, or an op under `no_grad`.
+
+    The IR keeps such a stop only for a tensor with grad, but the export may be given one later.
+    """
+    stopped: set[fx.Node] = set()
+    is_off = False
+    for node in graph.graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        if name == "_set_grad_enabled":
+            is_off = not node.args[0]
+        elif name in ("_enter_inference_mode", "_exit_inference_mode"):
+            is_off = name == "_enter_inference_mode"
+        elif is_off or name.startswith(("detach", "_get_data_attr")):
+            stopped.add(node)
+    for node in reversed(graph.graph.nodes):
+        if node in stopped:
+            stopped.update(node.all_input_nodes)
+    inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
+    return {
+        i for i, node in inputs if node in stopped and _can_have_grad(node.meta["example_value"])
+    }
+
+
+def _can_have_grad(x: Any) -> bool:
+    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
 
 
 def _record(
@@ -111,7 +137,7 @@ def _record(
     symbols: Mapping[str, Any],
     root: nn.Module,
     inputs: Sequence[Any],
-    stops_gradients: bool,
+    stopped: Collection[int],
 ) -> Iterator[Any]:
     for condition in ShapeEnv(module).assumptions:
         # On the export's own symbols, asking is what adds the constraint.
@@ -121,8 +147,7 @@ def _record(
     arguments: dict[SSAValue, Any] = {}
     for arg, x in zip(main.args, inputs, strict=True):
         # Where nothing has grad, the IR no longer says where gradients stop.
-        is_cut_off = getattr(x, "requires_grad", False) and not has_grad(arg.type)
-        arguments[arg] = x.detach() if stops_gradients and is_cut_off else x
+        arguments[arg] = x.detach() if arg.index in stopped and not has_grad(arg.type) else x
     evaluator = Evaluator(module, symbols, arguments)
     _run_inside(dict(submodules(root)), "", steps_of(main), evaluator)
     return map(evaluator.known.__getitem__, functions.returned(main))
@@ -178,6 +203,14 @@ class _Binding(Names):
 
     def of_weight(self, tensor: object) -> tuple[str, str] | None:
         return super().of_weight(self._inputs.get(id(tensor)))
+
+    def as_if_with_grad(self, example: Tensor) -> Tensor:
+        """It is no leaf, so that the model may still write to it."""
+        if example.requires_grad:
+            return example
+        other = example.detach().requires_grad_().expand(example.shape)
+        self._inputs[id(other)] = self._inputs.pop(id(example))
+        return other
 
     def depend_on_names(self) -> None:
         """An export is of one model, so there is nothing to guard."""

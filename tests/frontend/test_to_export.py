@@ -228,3 +228,26 @@ def test_real_model_goes_out_with_a_pass_and_comes_back(name):
     assert len(grads) == len(list(model.parameters()))
     expected = {name: model.get_parameter(name).grad for name in grads}
     torch.testing.assert_close(grads, expected, atol=1e-3, rtol=1e-2)
+
+
+class Stops(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Parameter(torch.randn(4), requires_grad=False)
+
+    def forward(self, x, state):
+        with torch.no_grad():
+            scale = (x * self.frozen).abs().amax()
+            state.add_(1)
+        return (x - x.mean().detach()) * self.frozen * scale * state
+
+
+def test_gradients_stop_also_for_what_required_none_at_the_export():
+    model = Stops()
+    program = fulgurite.lower(model).run_passes("canonicalize")
+    exported = torch.export.export(program, (torch.randn(4), torch.zeros(4))).module()
+    x, seen = torch.randn(4, requires_grad=True), []
+    for each in (exported, model):
+        y = each.requires_grad_()(x, state := torch.ones(4))
+        seen.append((y, state, torch.autograd.grad(y.sum(), (x, each.frozen))))
+    torch.testing.assert_close(*seen)
