@@ -9,7 +9,7 @@ import torch.nn.functional as F
 aten = torch.ops.aten
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.3, 2.5, -3.5, 1e-4, 20.0, math.inf, -math.inf, math.nan]
 UNARY = "neg abs sign floor ceil trunc round sqrt rsqrt exp exp2 expm1 log log2 log10 log1p"
-UNARY += " sin cos tan asin acos atan sinh cosh tanh erf erfc"
+UNARY += " sin cos tan asin acos atan sinh cosh tanh erf erfc asinh acosh atanh signbit"
 COMPARISONS = "eq ne lt le gt ge maximum minimum"
 
 
@@ -98,6 +98,7 @@ MOVEMENT = {
     "pad": (lambda x: F.pad(x, (1, x.shape[0], 2, 0), value=3.0), normal((..., 3))),
     "crop": (lambda x: F.pad(x, (-1, 2)), normal((2, ...))),
     "reflect": (lambda x: F.pad(x, (2, 1), "reflect"), normal((2, ...))),
+    "replicate": (lambda x: F.pad(x, (2, 1, 0, -1), "replicate"), normal((2, ..., 3))),
     "flip": (lambda x: x.flip(0, -1), normal((..., 3))),
     "roll": (lambda x: x.roll(1, 1), normal((..., 4))),
     "tril": (torch.tril, normal((..., ...))),

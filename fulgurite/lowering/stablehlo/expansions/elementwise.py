@@ -13,7 +13,7 @@ from fulgurite.dialects import prim
 from fulgurite.dialects.prim.elementwise import as_tensors
 from fulgurite.dialects.prim.views import reshape_to
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.dialects.torch.decompositions.base import axis, promote
+from fulgurite.dialects.torch.decompositions.base import axis, promote, widen
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.operator import Rule
 from fulgurite.ir.types import TensorType
@@ -74,6 +74,32 @@ def _(out: TensorType, x: Value) -> Value:
 def _(out: TensorType, x: Value) -> Value:
     near_zero = (prim.expm1(x) - prim.expm1(-x)) * 0.5
     return prim.where(prim.abs(x) < 1, near_zero, _half_of_exp(x) - _half_of_exp(-x))
+
+
+@expansion("signbit")
+def _(out: TensorType, x: Value) -> Value:
+    return (prim.copysign(1.0, widen(x)) if x.dtype.is_floating_point else x) < False
+
+
+@expansion("atanh")
+def _(out: TensorType, x: Value) -> Value:
+    x = promote(x, out.dtype)
+    return (prim.log1p(x) - prim.log1p(-x)) * 0.5
+
+
+@expansion("asinh")
+def _(out: TensorType, x: Value) -> Value:
+    """Beyond 2**28 the square could overflow, and the 1 beside it is lost anyway."""
+    size = prim.abs(x := promote(x, out.dtype))
+    near = prim.log1p(size + size * size / (1 + prim.sqrt(1 + size * size)))
+    return prim.copysign(prim.where(size < 2**28, near, prim.log(size) + math.log(2)), x)
+
+
+@expansion("acosh")
+def _(out: TensorType, x: Value) -> Value:
+    x = promote(x, out.dtype)
+    near = prim.log1p(x - 1 + prim.sqrt(x - 1) * prim.sqrt(x + 1))
+    return prim.where(x < 2**28, near, prim.log(x) + math.log(2))
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -8,7 +8,7 @@ import torch
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.views import broadcast_to, reshape_to
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.dialects.torch.decompositions.base import axis, decline_if, positions, widen
+from fulgurite.dialects.torch.decompositions.base import axis, decline_if, fitting, positions, widen
 from fulgurite.dialects.torch.decompositions.reductions import reduce
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.sizes import Size
@@ -57,7 +57,22 @@ def _(outs: Any, x: Value, k: Size, dim: int, largest: bool, is_sorted: bool) ->
 
 @expansion("scatter.value")
 def _(out: TensorType, x: Value, dim: int, index: Value, value: Any) -> Value:
-    return aten("scatter.src")(x, dim, index, prim.full(value, index.shape, x.dtype, x.device))
+    filled = prim.full(fitting(value, x.dtype), index.shape, x.dtype, x.device)
+    return aten("scatter.src")(x, dim, index, filled)
+
+
+def _on_vectors(name: str) -> None:
+    """These take a tensor with no dimensions for one of one element."""
+
+    @expansion(name)
+    def _(out: TensorType, *arguments: Any) -> Value:
+        given = [reshape_to(x, (1,)) if is_tensor(x) and not x.ndim else x for x in arguments]
+        decline_if(given == list(arguments))
+        return reshape_to(aten(name).emit(given).values[0], out.shape)
+
+
+for _name in ("gather", "index_select", "scatter.src", "scatter_add", "scatter_reduce.two"):
+    _on_vectors(_name)
 
 
 @expansion("embedding_dense_backward")

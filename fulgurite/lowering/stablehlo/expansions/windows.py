@@ -1,4 +1,4 @@
-"""Pooling and interpolation.
+"""Pooling, interpolation, and padding by the edge.
 
 Along each dimension in turn, an output is made of a few inputs. These ops gather those, since
 `reduce_window` would need windows of one size and static padding.
@@ -12,7 +12,7 @@ import torch
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.views import broadcast_to, reshape_to, with_size
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.dialects.torch.decompositions.base import along, compute_dtype, widen
+from fulgurite.dialects.torch.decompositions.base import along, compute_dtype, floats, widen
 from fulgurite.dialects.torch.decompositions.reductions import reduce, total
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
@@ -126,6 +126,11 @@ def _cubic(axis: Axis, aligns_corners: bool, *scales: Any) -> Taps:
     return Taps(_clamp(index, 0, axis.inputs - 1), weight)
 
 
+def _replicating(axis: Axis, padding: Sequence[Size]) -> Taps:
+    before = padding[::2][-1 - axis.number]
+    return Taps(_clamp(_column(axis.outputs) - before, 0, axis.inputs - 1))
+
+
 def _axes(rank: int, x: Any, y: Any) -> list[tuple[int, Axis]]:
     """From the last dimension to the first."""
     first, dtype = len(x.shape) - rank, compute_dtype(x.dtype)
@@ -155,11 +160,9 @@ def _linear_map(name: str, rank: int, taps_of: Callable[..., Taps], skipped: Seq
 
     @expansion(name)
     def _(out: TensorType, *arguments: Any) -> Value:
-        x = widen(arguments[0])
+        (x,) = floats(arguments[0])
         for dim, axis in _axes(rank, x, out):
             taps = taps_of(axis, *arguments[skipped[0] :])
-            if not x.dtype.is_floating_point and taps.weight is not None:
-                return NotImplemented
             x = _without(total(_weighted(take(x, dim, taps.places), dim, taps), [dim + 1]), dim + 1)
         return x
 
@@ -221,6 +224,7 @@ for _rank in (2, 3):
     _linear_map(f"avg_pool{_rank}d", _rank, _average, (1, 2))
     _linear_map(f"_adaptive_avg_pool{_rank}d", _rank, _adaptive, (1, 1))
 for _rank, _kind in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _linear_map(f"replication_pad{_rank}d", _rank, _replicating, (1, 2))
     _linear_map(f"upsample_nearest{_rank}d", _rank, _nearest(0), (2, 3))
     _linear_map(f"_upsample_nearest_exact{_rank}d", _rank, _nearest(0.5), (2, 3))
     _linear_map(f"upsample_{_kind}{_rank}d", _rank, _linear, (2, 3))
