@@ -18,6 +18,8 @@ def run_on_examples(operator: Aten, arguments: Sequence[Any]) -> Any:
     """
     if any(name.endswith("pivots") for name in operator.positions):
         raise ValueError("pivots count from 1, and LAPACK writes out of bounds at a 0")
+    if dict(zip(operator.positions, arguments, strict=False)).get("include_last_offset"):
+        raise ValueError("a single offset then makes no bag, and the kernel writes out of bounds")
     tensors = (x for x in flatten(arguments) if isinstance(x, torch.Tensor))
     if any(_is_taken_on_trust(operator, x) for x in tensors):
         try:

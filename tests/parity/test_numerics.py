@@ -277,6 +277,15 @@ def test_power_of_one_half_given_as_a_tensor_is_no_square_root(compile, device):
 
 
 @parity
+def test_compiling_runs_no_embedding_bag_without_a_bag(compile, device):
+    def bags(index, table, offsets):
+        return F.embedding_bag(index, table, offsets, mode="max", include_last_offset=True)
+
+    index, offsets = (torch.tensor(x, device=device) for x in ([0, 1, 1, 4], [0, 3, 4]))
+    return compile(bags)(index, torch.randn(5, 5, device=device, requires_grad=True), offsets)
+
+
+@parity
 def test_compiling_gives_lapack_no_made_up_pivots(compile, device):
     a = torch.randn(5, 5, device=device)
     factors, pivots = torch.linalg.ldl_factor(a @ a.t() + torch.eye(5, device=device))

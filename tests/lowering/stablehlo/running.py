@@ -6,14 +6,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fulgurite
 
-# Unless told otherwise, IREE computes f64 in f32. Its functions of f64 come from the system's libm.
 FLAGS = [
     "--iree-llvmcpu-target-cpu=host",
-    "--iree-input-demote-f64-to-f32=false",
-    "--iree-llvmcpu-link-embedded=false",
     "--iree-opt-const-eval=false",
     "--mlir-disable-threading",
 ]
+# Unless told otherwise, IREE computes f64 in f32. Its functions of f64 come from the system's libm.
+FOR_F64 = ["--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-link-embedded=false"]
 
 
 def on_iree(exported):
@@ -21,8 +20,9 @@ def on_iree(exported):
     import iree.compiler
     import iree.runtime
 
+    flags = FLAGS + FOR_F64 * ("float64" in str(exported.signature))
     binary = iree.compiler.compile_str(
-        exported.text, input_type="stablehlo", target_backends=["llvm-cpu"], extra_args=FLAGS
+        exported.text, input_type="stablehlo", target_backends=["llvm-cpu"], extra_args=flags
     )
     module = iree.runtime.load_vm_flatbuffer(binary, driver="local-sync")
 
@@ -76,6 +76,8 @@ def run(exported, call, given):
     values = {(kind, name): x for kind in kinds for name, x in exported.weights.items()} | given
     values = {key: torch.as_tensor(x).detach().contiguous().numpy() for key, x in values.items()}
     for function, ports in exported.signature["functions"].items():
+        if not ports["outputs"]:  # A backward that reaches nothing.
+            continue
         inputs = [values[x["role"], x["name"]].astype(x["dtype"]) for x in ports["inputs"]]
         for port, result in zip(ports["outputs"], call(function, *inputs), strict=True):
             assert result.dtype.itemsize == np.dtype(port["dtype"]).itemsize
