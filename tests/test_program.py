@@ -131,3 +131,12 @@ def test_long_compilation_shows_progress_on_a_terminal_only(monkeypatch, is_term
     fulgurite.lower(lambda x: x + 1).run_passes(slow)(torch.ones(2))
     assert (": passes, " in screen.getvalue()) == is_terminal
     assert screen.getvalue().endswith("\x1b[K") == is_terminal
+
+
+def test_a_module_from_text_refuses_sizes_that_take_another_branch():
+    f = lambda x: x.sin() if len(x) > 4 else x.cos()
+    module = fulgurite.parse_module(str(fulgurite.lower(f, (torch.ones(8),), dynamic=True)))
+    run = fulgurite.Executable(module)
+    torch.testing.assert_close(run(5, x := torch.randn(5))[0], f(x))
+    with pytest.raises(ValueError, match="the module assumes"):
+        run(3, torch.ones(3))

@@ -21,6 +21,7 @@ class Signature:
         self._sources = functions.symbol_sources(main)
         at_least_two = (sizes.call("ge", sizes.symbol(s), 2) for s in self._sources if s[0] == "s")
         self.assumptions = (*at_least_two, *ShapeEnv(module).assumptions)
+        self._guards = ShapeEnv(module).guards
 
     def symbols(self, arguments: Sequence[Any]) -> dict[str, Any]:
         if not self._sources:
@@ -40,7 +41,7 @@ class Signature:
                     f"argument {index} of @main must be a {type}, got {_show(argument)}"
                 )
         symbols = self.symbols(arguments)
-        for condition in self.assumptions:
+        for condition in (*self.assumptions, *self._guards):
             if not sizes.evaluate(condition, symbols):
                 raise ValueError(
                     f"the module assumes {sizes.format_size(condition)}, got {symbols}"
