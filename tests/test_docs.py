@@ -45,6 +45,7 @@ def assert_shows(shown, output):
         "analyses.md",
         "export.md",
         "saved-tensors.md",
+        "instrumenting.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

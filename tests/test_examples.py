@@ -35,6 +35,7 @@ def test_example_on_weights(name, capsys):
     "name, shown",
     [
         ("count_flops", "<model>"),
+        ("find_nan", "div.Tensor, in backward of '1' at `return (x * x).sum(-1).sqrt()`"),
         ("find_slow_ops", "The slowest call is"),
         ("export_with_passes", "approximate: tanh"),
     ],

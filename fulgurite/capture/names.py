@@ -90,6 +90,10 @@ class Names:
         for kind, name, tensor in _weights(root, prefix):
             self._weights.setdefault(id(tensor), (kind, name))
 
+    @property
+    def paths(self) -> list[str]:
+        return list(self._paths.values())
+
     def path(self, module: nn.Module) -> str | None:
         return self._paths.get(identity(module))
 

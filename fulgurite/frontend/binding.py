@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,9 @@ class ModelBinding:
     def added(self) -> list[Any]:
         """The last arguments of @main, which passes have added."""
         return list(map(self.names.find, self._added))
+
+    def module_paths(self) -> Collection[str]:
+        return self.names.paths
 
     def depend_on_names(self) -> None:
         if self._names_are_guarded:

@@ -25,8 +25,9 @@ from fulgurite.ir.binding import bound_to
 from fulgurite.ir.errors import PassFailed, UnsoundTrace, Unsupported
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.verifier import verify
-from fulgurite.pipelines import run_pipeline
+from fulgurite.pipelines import name_of, run_pipeline
 from fulgurite.pipelines.executable import Executable
+from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.runtime.functions import FailedWithoutEffect
 from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.timing import timed
@@ -109,6 +110,9 @@ class Graph:
         arity = _arity(captured.module)
         with timed("passes"):
             run_pipeline(captured.module, self.passes, checker)
+        # A check that a pass has added may be what raises, and eager would go on past it.
+        if any(is_custom(op) and not op.results for op in functions.bodies(captured.module)):
+            self._can_replay = False
         self._has_added = bool(added := len(self.binding.added()))
         if _arity(captured.module) != (arity[0] + added, arity[1]):
             raise PassFailed(
@@ -177,8 +181,13 @@ class Graph:
         assert error is not None
         if self._can_replay and not isinstance(error, torch.OutOfMemoryError):
             self._replay(inputs, states or GeneratorStates(()))
-            error.add_note("Eager PyTorch ran the same graph without an error: a bug in Fulgurite.")
+            error.add_note(f"Eager PyTorch ran the same graph without an error: {self._suspect()}.")
         raise error
+
+    def _suspect(self) -> str:
+        added = (name_of(step) for step in self.passes if type(step) not in BUILT_IN.values())
+        names = " or ".join(map(repr, dict.fromkeys(added)))
+        return f"the cause may be the pass {names}" if names else "a bug in Fulgurite"
 
     def _replay(self, inputs: Sequence[Any], states: GeneratorStates) -> None:
         """Raise eager's own exception, after the writes that come before it in eager."""

@@ -215,6 +215,9 @@ class _Binding(Names):
     def depend_on_names(self) -> None:
         """An export is of one model, so there is nothing to guard."""
 
+    def module_paths(self) -> list[str]:
+        return self.paths
+
     def read(self, position: int) -> Tensor:
         example = self.examples[position]
         real = exporting.real_tensor(self._inputs.get(id(example)))

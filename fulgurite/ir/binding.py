@@ -1,6 +1,6 @@
 """What a pass can ask of the model behind a module, while a Program runs its pipeline."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
@@ -15,6 +15,10 @@ class Binding(Protocol):
 
     def depend_on_names(self) -> None:
         """The graph is no longer right for an equal layer of another name."""
+
+    def module_paths(self) -> Collection[str]:
+        """The paths of the model's modules, also of those that have no op in this graph."""
+        ...
 
     def read(self, position: int) -> torch.Tensor:
         """A copy of the argument of @main at this position."""
@@ -44,6 +48,10 @@ def bound_to(binding: Binding) -> Iterator[None]:
 def depend_on_names() -> None:
     if (binding := _current.get()) is not None:
         binding.depend_on_names()
+
+
+def module_paths() -> Collection[str]:
+    return () if (binding := _current.get()) is None else binding.module_paths()
 
 
 def added_parameters() -> list[torch.Tensor]:

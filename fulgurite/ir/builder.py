@@ -53,6 +53,15 @@ class Builder:
         """New ops go before `op`, and take its module, call stack and tags."""
         return cls(module_of(op), op)
 
+    @classmethod
+    def after(cls, op: Operation) -> Self:
+        """New ops go after `op`, so they can read its results. Otherwise it is like `before`."""
+        if op.next_op is None:
+            raise InvalidIR(f"nothing can follow {op.name}, which is erased or ends its block")
+        builder = cls(module_of(op), op.next_op)
+        builder.provenance = Provenance.of(op)
+        return builder
+
     def __enter__(self) -> Self:
         self._tokens.append(_current.set(self))
         return self

@@ -27,6 +27,7 @@ from fulgurite.ir.literals import (
     print_literal,
 )
 from fulgurite.ir.origins import location_in, module_in, stack_in
+from fulgurite.ir.paths import is_inside
 from fulgurite.ir.tags import Tags
 from fulgurite.ir.types import has_grad, is_static
 from fulgurite.ir.value import Value
@@ -96,8 +97,11 @@ class Op(Operation):
         return module_in(self.location)
 
     def is_in(self, path: str) -> bool:
-        """Whether it came from the `nn.Module` of this path, or from one inside of that."""
-        return not path or f"{self.module}.".startswith(f"{path}.")
+        """Whether it came from the `nn.Module` of this path, or from one inside of that.
+
+        `*` stands for any text, as in `*.mlp`.
+        """
+        return not path or is_inside(self.module, path)
 
     @property
     def stack(self) -> Sequence[Location]:

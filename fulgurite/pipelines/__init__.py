@@ -20,7 +20,12 @@ from fulgurite.passes.autodiff.mirroring import apply_to_both
 from fulgurite.passes.inlining import nested_op
 from fulgurite.passes.memory.bufferize import Bufferize, unbufferize
 from fulgurite.pipelines import stock
-from fulgurite.pipelines.contracts import check_established, check_matched, check_required
+from fulgurite.pipelines.contracts import (
+    check_established,
+    check_matched,
+    check_required,
+    paths_checked,
+)
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.pipelines.syntax import parse_passes
 from fulgurite.runtime.timing import timed
@@ -92,7 +97,11 @@ def run_pipeline(
                 unbufferize(module)
                 was_bufferized = True
             check_required(step, module)
-            with timed(name_of(step)), remarks_by(name_of(step)):
+            with (
+                timed(name_of(step)),
+                remarks_by(name_of(step)),
+                paths_checked(name_of(step), module),
+            ):
                 if is_ours:
                     _apply_ours(step, context, module)
                 elif keeps_values(step):

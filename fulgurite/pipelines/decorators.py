@@ -148,8 +148,15 @@ def define_pass(
     def apply(self: ModulePass, ctx: Context, op: ModuleOp) -> None:
         run(op, **{name: getattr(self, name) for name, _, _ in fields})
 
+    def read_tuples(self: ModulePass) -> None:
+        """As in the text of a pipeline, one string is a tuple of one, and not of its letters."""
+        for name, hint, _ in fields:
+            if (typing.get_origin(hint) or hint) is tuple and isinstance(getattr(self, name), str):
+                object.__setattr__(self, name, (getattr(self, name),))
+
     name = function.__name__.strip("_").replace("_", "-")
-    namespace = {"name": name, "apply": apply, "keeps_values": False, **declared}
+    namespace = {"name": name, "apply": apply, "__post_init__": read_tuples}
+    namespace |= {"keeps_values": False, **declared}
     kind = dataclasses.make_dataclass(
         function.__name__,
         fields if must_match is None else [*fields, ("must_match", bool, must_match)],
