@@ -8,6 +8,7 @@ size    ::= number | symbol | function `(` size, ... `)` | size (`+` | `-` | `*`
 
 import itertools
 import math
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,7 @@ from fulgurite.ir.registry import register_attribute
 from fulgurite.ir.sizes import Size
 
 _LONGEST_CHAIN = 256
+_PLAIN = re.compile(r"[A-Za-z0-9+/=]*")
 _SHORT_DTYPES = {
     "f64": torch.float64,
     "f32": torch.float32,
@@ -134,6 +136,8 @@ def print_literal(printer: Printer, value: Any, print_operand: Callable[[], obje
                 printer.print_list(value, lambda item: print_literal(printer, item, print_operand))
         case None | bool():
             printer.print_string(str(value).lower())
+        case str() if _PLAIN.fullmatch(value):  # xDSL prints byte by byte, and a constant has many.
+            printer.print_string(f'"{value}"')
         case str():
             printer.print_string_literal(value)
         case FunctionRef(name):

@@ -33,6 +33,7 @@ def squarings(count):
 
 SUMS = [f"(s{n} + 1)" for n in range(40)]
 WIDE = f'!torch.tensor<[{", ".join(SUMS)}], f32, "cpu">'
+BLOCKS = "".join(f'^b{n}(%a{n}: i1): "a.c"() : () -> ()' for n in range(300))
 BLOW_UPS = {
     "product of sums": (sized("*".join(SUMS)), "2000 factors"),
     "elements of sums": (main(f"%0 = prim.reshape(%x, [4]) : {T}", f"%x: {WIDE}"), "2000 factors"),
@@ -52,6 +53,8 @@ BLOW_UPS = {
     "splat": (attributed("a = dense<1> : tensor<99999999999xi64>"), "elements in all"),
     "many splats": (attributed("a = [" + 'dense<"0x01"> : tensor<99999xi8>, ' * 99), "in all"),
     "splat of bytes": (attributed('a = dense<"0x01"> : tensor<99999999999xi8>'), "in all"),
+    "rank of a splat": (attributed(f"a = dense<1> : tensor<{'999999x' * 10**3}i8>"), "64 dimen"),
+    "many blocks": (main(f'"a.b"() ({{ {BLOCKS} }}) : () -> ()'), "at most 256 blocks"),
     "wide elements": (attributed("a = dense<1> : tensor<1xi99999999999>"), "too large"),
     "wide array": (attributed("a = array<i99999999999: 1>"), "too large"),
     "resource": (attributed("a = dense_resource<x> : tensor<1xi8>"), "outside the module"),

@@ -40,6 +40,8 @@ from fulgurite.ir.verifier import verify
 from fulgurite.torch_internals import dispatcher
 
 MAX_CHARACTERS, MAX_NESTING = 128 << 20, 64
+# To verify an op, xDSL counts the blocks of its region.
+MAX_BLOCKS = 256
 
 # An alias is written out at each use. A dense attribute may give one number for all its elements.
 MAX_ALIAS_CHARACTERS, MAX_DENSE_ELEMENTS, MAX_INTEGER_BITS = 1 << 10, 1 << 20, 999
@@ -90,6 +92,8 @@ class _Parser(Parser):
             op = super().parse_operation()
         except VerifyException as error:  # The parser has moved on by now.
             self.raise_error(str(error), start)
+        if any(len(region.blocks) > MAX_BLOCKS for region in op.regions):
+            self.raise_error(f"a region has at most {MAX_BLOCKS} blocks", start)
         if isinstance(op, Op) and op.operator is boundary.alias:
             self._refuse_if_closed(f"torch.{op.literals[1]}", start)
         if not isinstance(op.location, UnknownLoc):
@@ -146,6 +150,8 @@ class _Parser(Parser):
         return super().parse_dense_int_or_fp_elements_attr(counted)
 
     def _counted_as_dense(self, type: Any) -> Any:
+        if len(type.get_shape()) > MAX_NESTING:
+            self.raise_error(f"a dense attribute has at most {MAX_NESTING} dimensions")
         self._dense_elements += abs(math.prod(type.get_shape()))
         if self._dense_elements > (limit := MAX_DENSE_ELEMENTS + len(self._text)):
             self.raise_error(f"the dense attributes of this text can have {limit} elements in all")

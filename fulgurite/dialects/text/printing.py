@@ -18,7 +18,7 @@ _WIDTH = 100
 # Tools such as FileCheck and grep read by the line, so an op is wrapped only beyond this.
 _MAX_WIDTH = 240
 _TOKEN = re.compile(
-    r'"(?:[^"\\]|\\.)*"|(?P<open>[\[({])|(?P<close>[\])}])|(?P<gap>, | (?=[:{].|-> ))'
+    r'"(?:[^"\\]++|\\.)*"|(?P<open>[\[({])|(?P<close>[\])}])|(?P<gap>, | (?=[:{].|-> ))'
 )
 _SPELLED = str.maketrans({"*": "", " ": "", "+": "p", "-": "m"})
 _UNBREAKABLE = "\0"
