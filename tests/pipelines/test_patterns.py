@@ -383,3 +383,8 @@ def test_long_chains_of_views_do_not_multiply_the_traces():
         assert count(itself(function), model, *inputs) == 1
     # Each of q, k and v could be any of seven values.
     assert calls.count("layers") < 20 and calls.count("attention") < 7**3 / 3
+
+
+def test_a_random_op_keeps_its_numbers_on_a_transposed_tensor():
+    assert count(itself(dropout_add), lambda x: dropout_add(x.T * 2, x), leaf(8, 8)) == 0
+    assert "not contiguous" in count.remarks

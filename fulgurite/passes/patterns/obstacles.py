@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from fulgurite.capture.emitting import Trace
-from fulgurite.ir import functions
+from fulgurite.ir import functions, layouts
 from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.op import Effect, Op, effect_of, producer
 from fulgurite.ir.rewrite import dependents, span_of
@@ -41,7 +41,16 @@ def obstacle(match: Match, last: Op) -> str | None:
         return "an argument is computed from a value inside of it"
     if any(effect_of(op) is not Effect.NONE for op in moved) or not _keeps_effects(match, span):
         return "the replacement would change the order or number of random or custom ops"
+    if any(_draws_in_another_order(own, op) for own, op in match.pairs if own):
+        return "its random op has a tensor that is not contiguous, and would draw other numbers"
     return None
+
+
+def _draws_in_another_order(own: Op, op: Op) -> bool:
+    """ATen fills a tensor in the order of its memory, and a trace has contiguous arguments."""
+    return op.effect is Effect.RANDOM and (
+        tuple(layouts.operand_strides(own)) != tuple(layouts.operand_strides(op))
+    )
 
 
 def _is_free_to_keep(op: Any, matched: Set[Op]) -> bool:
