@@ -97,10 +97,14 @@ class Names:
     def path(self, module: nn.Module) -> str | None:
         return self._paths.get(identity(module))
 
+    def is_root(self, name: str) -> bool:
+        return name in self._roots
+
     def of_node(self, node: fx.Node) -> str:
         """The path of the innermost module whose code made the node."""
         for key, stated in sources.modules_around(node):
-            if not key.isdigit():  # An exported graph states its paths itself.
+            # Dynamo's key is an id. An exported graph states its paths itself, also one like "0".
+            if not key.isdigit() or key == stated:
                 return stated
             if key in self._by_dynamos_key:
                 return self._by_dynamos_key[key]

@@ -4,7 +4,9 @@ The model is traced into a graph of its own, with the export's tensors and symbo
 captured and rewritten, and the resulting module is then run where the export records it.
 """
 
+import contextlib
 import functools
+import inspect
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -20,7 +22,7 @@ from fulgurite import passes
 from fulgurite import torch_internals as internals
 from fulgurite.capture import capture
 from fulgurite.capture.locations import location_of_graph
-from fulgurite.capture.names import Names
+from fulgurite.capture.names import Names, identity, outermost
 from fulgurite.dialects.torch import autograd, random
 from fulgurite.dialects.torch.custom import gradients
 from fulgurite.ir import functions, sizes
@@ -68,8 +70,7 @@ def record_call(
     kwargs: Mapping[str, Any],
 ) -> Any:
     """`function` is the model, or a method or a part of it."""
-    owner = getattr(model, "__self__", model)
-    root = owner if isinstance(owner, nn.Module) else nn.Module()
+    root = _root_of(model, args, kwargs)
     leaves = (*root.parameters(), *root.buffers(), *internals.tree_leaves((args, kwargs)))
     inputs = list({id(x): x for x in leaves if _is_traced(x)}.values())
     with exporting.outside_of_export():
@@ -102,6 +103,24 @@ def record_call(
         path, _, leaf = name.rpartition(".")
         setattr(dict(submodules(root))[path], leaf, x)
     return result
+
+
+def _root_of(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> nn.Module:
+    """For a function, its one model, or else a module that has each under its variable's name."""
+    if isinstance(owner := getattr(model, "__self__", model), nn.Module):
+        return owner
+    variables: dict[str, Any] = {}
+    if inspect.isfunction(model):
+        closure, given = (
+            inspect.getclosurevars(model),
+            inspect.signature(model).bind(*args, **kwargs),
+        )
+        variables = {**closure.globals, **closure.nonlocals, **given.arguments}
+    names = {identity(x): name for name, x in variables.items() if isinstance(x, nn.Module)}
+    models = outermost(variables[name] for name in names.values())
+    if len(weighted := [x for x in models if [*x.parameters(), *x.buffers()]] or models) == 1:
+        return weighted[0]
+    return nn.ModuleDict({names[identity(x)]: x for x in models})
 
 
 def _stopped_inputs(graph: fx.GraphModule) -> set[int]:
@@ -149,7 +168,11 @@ def _record(
         # Where nothing has grad, the IR no longer says where gradients stop.
         arguments[arg] = x.detach() if arg.index in stopped and not has_grad(arg.type) else x
     evaluator = Evaluator(module, symbols, arguments)
-    _run_inside(dict(submodules(root)), "", steps_of(main), evaluator)
+    with contextlib.ExitStack() as stack:
+        # The IR has the casts of the caller's autocast already. The export records this region.
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        _run_inside(dict(submodules(root)), "", steps_of(main), evaluator)
     return map(evaluator.known.__getitem__, functions.returned(main))
 
 

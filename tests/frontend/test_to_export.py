@@ -251,3 +251,48 @@ def test_gradients_stop_also_for_what_required_none_at_the_export():
         y = each.requires_grad_()(x, state := torch.ones(4))
         seen.append((y, state, torch.autograd.grad(y.sum(), (x, each.frozen))))
     torch.testing.assert_close(*seen)
+
+
+class Around(nn.Module):
+    """It calls a function of its part, which a test replaces, under autocast if asked."""
+
+    def __init__(self, part, autocast=False):
+        super().__init__()
+        self.part, self.autocast = part, autocast
+        self.call = lambda x: part(x)
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=self.autocast):
+            return self.call(x)
+
+
+@pytest.mark.parametrize("way", ["module", "function", "exported", "two models"])
+def test_a_pass_finds_a_numbered_layer(way):
+    @fulgurite.rewrite(aten("relu"), must_match=True)
+    def soften(op, x):
+        return aten("silu")(x) if op.module == ("model.1" if way == "two models" else "1") else None
+
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4)), torch.randn(3, 4)
+    head = nn.Linear(4, 4) if way == "two models" else nn.Identity()
+    if way in ("function", "two models"):
+        outer = Around(nn.Sequential(model, head))
+        outer.call = fulgurite.lower(lambda x: head(model(x))).run_passes(soften)
+    else:
+        given = torch.export.export(model, (x,)) if way == "exported" else model
+        outer = fulgurite.lower(given).run_passes(soften)
+    for run in (outer, torch.export.export(outer, (x,)).module()):
+        torch.testing.assert_close(run(x), head(model[2](F.silu(model[0](x)))))
+
+
+def test_the_callers_autocast_does_not_reach_what_the_model_keeps_from_it(soften):
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4)
+
+    def f(x):
+        y = layer(x)
+        with torch.autocast("cpu", enabled=False):
+            return y.float() @ layer.weight
+
+    outer = Around(layer, autocast=True)
+    outer.call = f
+    wanted, outer.call = outer(x), fulgurite.lower(f).run_passes(soften)
+    torch.testing.assert_close(torch.export.export(outer, (x,)).module()(x), wanted)
