@@ -183,5 +183,7 @@ class _Tracer(TorchFunctionMode):
             return detach(x) if is_tensor(x) and not torch.is_grad_enabled() else x
 
         args, kwargs = internals.tree_map(as_operand, (args, kwargs))
-        results = called(*args, **kwargs)
-        return internals.tree_map(lambda y: self._recorder.bind(y, is_leaf=not y.grad), results)
+        return internals.tree_map(
+            lambda y: self._recorder.bind(y, is_leaf=not y.grad) if is_tensor(y) else y,
+            called(*args, **kwargs),
+        )

@@ -1,5 +1,6 @@
 """Runs a module as plain calls of PyTorch, which a tracer records as ATen ops."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,7 +63,9 @@ _WITH_BLOCKS = (fusion.region, fusion.launch, constants.derive)
 
 
 def require_expressible(module: ModuleOp) -> None:
-    for op in functions.bodies(foreign.wrapped(module)):
+    ops = functions.bodies(foreign.wrapped(module))
+    derived = [op.regions[0].block for op in ops if op.operator is constants.derive]
+    for op in itertools.chain(ops, *map(functions.ops_of, derived)):
         if (reason := _why_not(op)) is not None:
             raise NotExportable(f"torch.export cannot express {reason}", location_of(op))
 

@@ -13,7 +13,7 @@ from fulgurite.capture.emitting import emit, trace
 from fulgurite.dialects import mem
 from fulgurite.dialects.torch import constants, saving
 from fulgurite.dialects.torch.aten import view
-from fulgurite.ir import functions
+from fulgurite.ir import foreign, functions
 from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.errors import Location, PassFailed
 from fulgurite.ir.functions import storage_root
@@ -33,6 +33,7 @@ def saved_tensors(module: ModuleOp) -> list["SavedTensor"]:
     Views of one tensor count as that tensor. Left out is what takes no memory: constants, tensors
     with no dimensions, and the arguments that backward shares with the caller, such as weights.
     """
+    foreign.wrap_all(module)
     if (partitioned := Partitioned.of(module)) is None:
         if op := Autodiff.establishes.counterexample(module):
             raise PassFailed("run 'autodiff' first: it decides what is saved", location_of(op))

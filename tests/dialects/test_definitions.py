@@ -302,3 +302,26 @@ def test_wrong_definitions(demo):
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             define()
+
+
+@pytest.mark.parametrize("how", [fulgurite.emit, fulgurite.derive])
+def test_a_traced_function_can_call_them(demo, how):
+    weight, x = torch.nn.Parameter(torch.randn(5), requires_grad=False), torch.randn(5)
+    swap = in_place_of_clone(lambda w: how(lambda w: demo.scale(w.sin(), demo.measure(w)), w))
+    program = fulgurite.lower(lambda x: x * weight.clone()).run_passes([swap, "decompose,fuse"])
+    for _ in range(2):
+        torch.testing.assert_close(program(x), x * weight.sin() / weight.abs().max())
+        weight.mul_(2)
+
+
+def test_a_result_that_is_saved_can_be_listed_and_packed(demo):
+    @fulgurite.module_pass
+    def save_zeros(module):
+        (saved,) = fulgurite.saved_tensors(module)
+        assert saved.op.name == "demo.scale"
+        saved.pack(lambda x: x * 0, lambda x: x)
+
+    x = torch.randn(5, requires_grad=True)
+    swap = in_place_of_clone(lambda x: demo.scale(x, demo.measure(x)))
+    y = fulgurite.lower(lambda x: x.clone().sin()).run_passes([swap, "autodiff", save_zeros])(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], (1 / x.abs().max()).expand(5))

@@ -9,9 +9,9 @@ from xdsl.ir import SSAValue
 
 from fulgurite import torch_internals as internals
 from fulgurite.dialects.torch import control, scalars
-from fulgurite.ir import sizes
+from fulgurite.ir import foreign, sizes
 from fulgurite.ir.errors import require
-from fulgurite.ir.op import Effect, Op, Parameter, producer
+from fulgurite.ir.op import Op, Parameter, producer
 from fulgurite.ir.op_verifier import require_types, verifier
 from fulgurite.ir.operator import Operator, operator
 from fulgurite.ir.sizes import Shape
@@ -71,7 +71,8 @@ def _(op: Op, module: ModuleOp) -> None:
     taken = list(map(without_grad, op.operand_types))
     require_types("the region of torch.derive takes", block.arg_types, taken)
     require_types("the region of torch.derive yields", end.operand_types, op.result_types)  # pyright: ignore
-    require(op.effect is Effect.NONE, "torch.derive cannot hold a random op, or one with an effect")
+    is_pure = all(map(foreign.is_pure, block.ops))
+    require(is_pure, "torch.derive cannot hold a random op, or one with an effect")
 
 
 # Their arguments are all that they need, so they are made when the module is loaded.

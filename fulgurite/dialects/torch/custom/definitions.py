@@ -10,6 +10,7 @@ from xdsl.irdl import IRDLOperation, OptionalDef, VariadicDef
 from xdsl.traits import EffectInstance, MemoryEffect, MemoryEffectKind
 
 from fulgurite.dialects.torch import control
+from fulgurite.dialects.torch.custom.kernels import Emittable
 from fulgurite.ir import foreign, interfaces
 from fulgurite.ir.bodies import Body
 from fulgurite.ir.builder import Builder, current_builder, shape_env
@@ -84,7 +85,7 @@ class _KeptApart(MemoryEffect):
 
 
 @attrs.frozen(eq=False, slots=False, repr=False)
-class Defined(foreign.Foreign):
+class Defined(foreign.Foreign, Emittable):
     kind: type[IRDLOperation] = attrs.field(kw_only=True)
     run: Rule | None = attrs.field(kw_only=True)
     expansion: Rule | None = attrs.field(kw_only=True)

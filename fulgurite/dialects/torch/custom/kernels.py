@@ -27,13 +27,17 @@ from fulgurite.runtime.functions import flatten
 _NAME = re.compile(r"(?!(torch|prim|fusion|func|builtin)\.)[A-Za-z]\w*(\.\w+)+", re.ASCII)
 
 
-class KernelOp(Operator):
-    """An op that only a pass can bring in."""
+class Emittable(Operator):
+    """A user's op, which a function that `emit` traces can call on its tensors."""
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
         if _tensors_in([*positional, *named.values()]):
             return call_on_tensors(self, positional, named)
         return super().__call__(*positional, **named)
+
+
+class KernelOp(Emittable):
+    """An op that only a pass can bring in."""
 
 
 def kernel_op(name: str, kernel: Rule, *, fresh: bool = False) -> Callable[[Rule], Operator]:
