@@ -92,9 +92,16 @@ class Recorder(internals.TorchDispatchMode):
     def record_whole(self, operator: Aten, *arguments: Any) -> Any:
         """Record one op for a call that PyTorch would expand into several."""
         self.settle()
+
+        def run() -> torch.Tensor:
+            # Autograd would follow a write to a view back to its base, which the IR never sees.
+            y = operator.dispatch(*arguments)
+            is_view = internals.view_base(y) is not None
+            return aten("_unsafe_view").dispatch(y, y.shape) if is_view else y
+
         self._muted = True
         try:
-            return self._run(operator, arguments, lambda: operator.dispatch(*arguments))
+            return self._run(operator, arguments, run)
         finally:
             self._muted = False
 

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from fulgurite import torch_internals as internals
 from fulgurite.capture.inputs import bound_tensors
 from fulgurite.capture.names import Names, find, identity
+from fulgurite.ir import functions
 from fulgurite.ir.errors import PassFailed
 from fulgurite.runtime.watching import Watch
 from fulgurite.torch_internals import dynamo, sources
@@ -70,16 +71,22 @@ class ModelBinding:
         if self._names_are_guarded:
             return
         self._names_are_guarded, root_now = True, self._root
-        if (root := root_now()) is None:  # The names then follow from the way to each weight.
-            return guard(lambda: root_now() is None, "no module has called it")
+        root, outside = root_now(), []
         for thing, source, name in self._reached_directly():
-            if _is_same(find(root, name), thing):
+            if root is None or not _is_same(find(root, name), thing):
+                outside.append((thing, source, name))
+            else:
                 sources.guard_source(
                     source,
                     lambda x, name=name: _is_same(find(root_now(), name), x),
                     f"{source.name} is {name or 'the model'}",
                 )
-        if running := sources.running_modules():
+        # Their names follow from their variables, unless one is a part of another.
+        if not all(self.names.is_root(name) for _, _, name in outside):
+            _guard_identities(outside)
+        if root is None:
+            guard(lambda: root_now() is None, "no module has called it")
+        elif running := sources.running_modules():
             path = self.names.path(running[-1]) or ""
             if _is_same(find(root, path), running[-1]):
                 guard(lambda: _is_running(find(root_now(), path)), f"it runs inside of {path!r}")
@@ -132,19 +139,19 @@ class ModelBinding:
     def add_parameter(self, name: str, initial: Tensor | None) -> tuple[Tensor, bool]:
         if (x := self.names.find(name)) is None and self._values is not None:
             x = self._register(name, initial)
-        if not isinstance(x, nn.Parameter) or not internals.has_plain_storage(x):
+        # Under `functional_call` and `DataParallel`, a parameter is a tensor of the plain class.
+        if not isinstance(x, Tensor) or not internals.has_plain_storage(x) or self._is_buffer(x):
             raise PassFailed(f"the model's {name} is no plain parameter, but a {type(x).__name__}")
         if self._values is not None and name not in self._added:
             self._added[name] = None
             names, traits = self.names, _traits(x)
             guard(lambda: _traits(names.find(name)) == traits, f"{name} keeps its type")
             # The parameter is looked up in this model, so an equal one needs a graph of its own.
-            for thing, source, _ in self._reached_directly():
-                same = weakref.ref(thing)
-                sources.guard_source(
-                    source, lambda x, same=same: x is same(), f"___check_obj_id({source.name}, 0)"
-                )
-        return x, x.requires_grad and self._grad_mode
+            _guard_identities(self._reached_directly())
+        return x, self._grad_mode
+
+    def _is_buffer(self, x: Tensor) -> bool:
+        return self._values is not None and functions.BUFFER in (self.names.of_weight(x) or ())
 
     def _register(self, name: str, initial: Tensor | None) -> nn.Parameter:
         path, _, leaf = name.rpartition(".")
@@ -162,6 +169,14 @@ class ModelBinding:
             owner.register_parameter(leaf, x := nn.Parameter(initial.detach().clone(), is_trained))
         self._registered.append((owner, leaf))
         return x
+
+
+def _guard_identities(reached: Sequence[tuple[Any, Any, str]]) -> None:
+    for thing, source, _ in reached:
+        same = weakref.ref(thing)
+        sources.guard_source(
+            source, lambda x, same=same: x is same(), f"___check_obj_id({source.name}, 0)"
+        )
 
 
 def _root_of_program() -> nn.Module | None:
@@ -182,7 +197,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _traits(x: Any) -> object:
-    return isinstance(x, nn.Parameter) and (
+    return isinstance(x, Tensor) and (
         type(x),
         x.shape,
         x.stride(),

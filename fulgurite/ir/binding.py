@@ -25,7 +25,7 @@ class Binding(Protocol):
         ...
 
     def add_parameter(self, name: str, initial: torch.Tensor | None) -> tuple[torch.Tensor, bool]:
-        """The model's parameter, which becomes the next argument of @main, and if it has grad."""
+        """The model's parameter, which becomes the next argument of @main, and the grad mode."""
         ...
 
     def added(self) -> list[torch.Tensor]:

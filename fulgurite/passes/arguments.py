@@ -51,6 +51,9 @@ def arguments(module: ModuleOp) -> list[Argument]:
 def argument_of(value: object) -> Argument | None:
     """The argument that a `Value` is, if any: also detached, in a region, or in backward."""
     ssa = value.ssa if isinstance(value, Value) else None
+    if ssa is not None and isinstance(module := ssa.owner.get_toplevel_object(), ModuleOp):
+        # The functions for second derivatives have none. Told None, a pass would change those less.
+        functions.lookup(module, "main")
     while ssa is not None:
         func = ssa.owner.parent_op() if isinstance(ssa.owner, Block) else None
         if isinstance(func, FuncOp) and func.sym_name.data == "main":

@@ -8,14 +8,15 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Region, SSAValue
 
 from fulgurite import torch_internals as internals
-from fulgurite.capture.emitting import emit
-from fulgurite.dialects.torch import autograd, constants, control
+from fulgurite.capture.emitting import emit, expression_in_region
+from fulgurite.dialects.torch import autograd, boundary, constants, control
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.binding import current_binding
 from fulgurite.ir.builder import Builder, current_builder
 from fulgurite.ir.errors import PassFailed
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Effect, producer
+from fulgurite.ir.operator import as_operand
 from fulgurite.ir.types import tensor_type, without_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.arguments import argument_of, arguments
@@ -30,7 +31,7 @@ def constant(tensor: torch.Tensor) -> Value:
 
 def parameter(name: str, initial: torch.Tensor | None = None) -> Value:
     """The model's parameter of this name. If there is none, `initial` becomes one."""
-    builder = current_builder()
+    builder, name = current_builder(), name.removeprefix(".")  # The root module's path is empty.
     main = functions.lookup(builder.module, "main")
     block = builder.place if isinstance(builder.place, Block) else builder.place.parent
     if any(op.operator is autograd.call for op in functions.body(main)):
@@ -40,8 +41,11 @@ def parameter(name: str, initial: torch.Tensor | None = None) -> Value:
     found = (x for x in arguments(builder.module) if x.kind == "parameter" and x.name == name)
     if (present := next(found, None)) is not None:
         return present.value
-    x, has_grad = current_binding("add a parameter").add_parameter(name, initial)
-    if has_grad and not any(y.grad for op in functions.bodies(builder.module) for y in op.values):
+    x, grad_mode = current_binding("add a parameter").add_parameter(name, initial)
+    # The model may enable grad by itself.
+    is_trained = any(y.grad for op in boundary.computation(main) for y in op.values)
+    has_grad = x.requires_grad and (grad_mode or is_trained)
+    if has_grad and not is_trained:
         raise PassFailed(
             f"no gradient could reach {name}, since nothing in the program requires grad; "
             "leave the model's weights unfrozen, and detach them in the pass instead"
@@ -62,11 +66,12 @@ def parameter(name: str, initial: torch.Tensor | None = None) -> Value:
 def derive(function: Callable[..., Any], *weights: Any) -> Any:
     """What a PyTorch function gives for these weights. It runs again only when one has changed.
 
-    A weight is a `Value` that follows from parameters, buffers and constants alone. Numbers and
-    None are passed on. If a weight has `grad`, the function's ops run at each call instead.
+    A weight is a `Value` that follows from parameters, buffers and constants alone. Numbers,
+    also those that change, and None are passed on. If a weight has `grad`, the function's ops run
+    at each call instead.
     """
     values = list(dict.fromkeys(x for x in weights if isinstance(x, Value)))
-    if not values or any(x.grad for x in values):
+    if not any(x.is_tensor for x in values) or any(x.grad for x in values):
         return emit(function, *weights)
     outer = current_builder()
     sources: list[Value] = []
@@ -94,6 +99,9 @@ def _copy_into(
     if x.ssa in copies:
         return
     op = producer(x)
+    if op is None and not x.is_tensor and (number := expression_in_region(x)) is not None:
+        copies[x.ssa] = as_operand(number).ssa
+        return
     argument = None if op else argument_of(x)
     if constants.is_constant(x.ssa) or (argument and argument.kind != "input"):
         copies[x.ssa] = block.insert_arg(without_grad(x.type), len(block.args))

@@ -12,7 +12,7 @@ from fulgurite.runtime.watching import Watch
 
 
 class _Entry(NamedTuple):
-    sizes: list[Any]
+    numbers: list[str]
     watches: Sequence[Watch]
     results: Sequence[Tensor]
 
@@ -26,15 +26,15 @@ class Derived:
         self._entries: WeakKeyDictionary[UntypedStorage, _Entry] = WeakKeyDictionary()
 
     def __call__(self, symbols: Mapping[str, Any], *weights: Tensor) -> Sequence[Tensor]:
-        key, sizes = weights[0].untyped_storage(), [symbols[name] for name in self._symbols]
-        old = self._entries.get(key)
-        if old and old.sizes == sizes and all(map(Watch.is_unchanged, old.watches, weights)):
+        numbers = [repr(symbols[name]) for name in self._symbols]  # -0.0 is not 0.0.
+        old = self._entries.get(key := weights[0].untyped_storage())
+        if old and old.numbers == numbers and all(map(Watch.is_unchanged, old.watches, weights)):
             return old.results
         # The results may later serve a call outside of inference mode.
         with torch.inference_mode(False), torch.no_grad():
             results = self._function(symbols, [x.detach() for x in weights])
             watches = map(Watch.renewed, old.watches, weights) if old else map(Watch, weights)
-            self._entries[key] = _Entry(sizes, list(watches), results)
+            self._entries[key] = _Entry(numbers, list(watches), results)
         for device in {y.device for y in results if y.is_cuda}:  # They may serve another stream.
             torch.cuda.current_stream(device).synchronize()
         return results

@@ -269,3 +269,27 @@ def test_a_module_may_be_unhashable_or_half_constructed():
     program = fulgurite.lower(lambda x: Late(x).forward(x)).run_passes(observe)
     torch.testing.assert_close(program(x), x + x.sin() * 2)
     assert {name for _, name in modules} == {"sin", "mul.Tensor"}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_result_of_a_batched_linear_can_be_written_to(autocast):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True))
+    x, found = torch.randn(2, 3, 4, requires_grad=True), []
+    for run in (fulgurite.lower(model, fallback=False).run_passes("autodiff"), model):
+        with torch.autocast("cpu", enabled=autocast):
+            y = run(x)
+        found.append((y, torch.autograd.grad(y.sum(), (x, *model.parameters()))))
+    torch.testing.assert_close(*found)
+
+
+def test_a_layer_that_is_given_beside_its_model_has_its_own_name():
+    @fulgurite.rewrite(aten("linear"))
+    def skip_second(op, x, weight, bias):
+        return x if op.module == "1" else None
+
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(4)
+    x.requires_grad_()
+    program = fulgurite.lower(lambda model, layer: layer(x) * len(model)).run_passes(skip_second)
+    for layer, wanted in ((model[0], model[0](x)), (model[1], x), (model[0], model[0](x))):
+        torch.testing.assert_close(program(model, layer), wanted * 2)
+    assert len(program.graphs) == 2

@@ -280,3 +280,55 @@ def test_a_parameter_cannot_come_late():
     with pytest.raises(fulgurite.PassFailed, match="leave the model's weights unfrozen"):
         fulgurite.lower(model.requires_grad_(False), (x,)).run_passes(add_gain)
     assert list(model.state_dict()) == ["0.weight", "0.bias"]
+
+
+def test_an_added_parameter_trains_where_the_model_enables_grad():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(3, 4)
+
+    def f(x):
+        with torch.enable_grad():
+            return model(x)
+
+    with torch.no_grad():
+        y = fulgurite.lower(f, (x,)).run_passes([add_gain, "autodiff"])(x)
+    grads = (torch.autograd.grad(z.sum(), model[0].gain) for z in (y, with_gain(model, x)))
+    torch.testing.assert_close(*grads)
+
+
+def test_an_added_parameter_of_the_root_follows_a_functional_call():
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4)
+    program = fulgurite.lower(layer, (x,)).run_passes(add_gain)
+    assert program.graphs[0].weights.keys() == layer.state_dict().keys()
+    for gain in torch.randn(2, 4, requires_grad=True):
+        y = torch.func.functional_call(program, {"gain": gain}, (x,))
+        torch.testing.assert_close(y, layer(x) * gain)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), gain)[0], layer(x).sum(0))
+
+
+@torch.no_grad()
+def test_a_derived_weight_follows_a_number_that_changes():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    f = lambda x, shift: F.linear(x, layer.weight + shift)
+    program = fulgurite.lower(f, dynamic=True).run_passes(binarize)
+    program(x, 0.25)
+    for shift, count in ((0.25, 0), (-0.5, 1), (-0.5, 0)):
+        y, made = derivations(lambda x, shift=shift: program(x, shift), x)
+        weight = layer.weight + shift
+        torch.testing.assert_close(y, F.linear(x, weight.sign() * weight.abs().mean()))
+        assert made == count
+    assert len(program.graphs) == 1
+
+
+def test_second_derivatives_never_miss_a_change_that_was_made_by_a_weights_name():
+    @fulgurite.rewrite(aten("linear"))
+    def double(op, x, weight, bias):
+        found = fulgurite.argument_of(weight)
+        if op.module == "0" or (found and found.name == "1.weight"):
+            return fulgurite.emit(lambda x, w, b: (x @ w.T + b) * 2, x, weight, bias)
+
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Tanh()), torch.randn(3, 4)
+    y = fulgurite.lower(model).run_passes(["autodiff", double])(x)
+    torch.testing.assert_close(y, (model[1](model[0](x) * 2) * 2).tanh())
+    (grad,) = torch.autograd.grad(y.sum(), model[1].weight, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiat"):
+        grad.square().sum().backward()
