@@ -10,7 +10,7 @@ CORE_TESTS = tests/parity tests/torch_internals tests/runtime tests/passes tests
 SIMULATOR = $(shell $(<D)/bin/python -c \
 	"import torch; torch.cuda.is_available() or print('tools/virtual-gpu')")
 
-.PHONY: train train-gpu test lint test-export test-nvfuser test-newest sweep
+.PHONY: train train-gpu test lint test-models test-nvfuser test-newest sweep
 .PHONY: test-gpu test-gpu-nvfuser test-gpu-triton sweep-gpu
 
 train: .venv/ready
@@ -22,11 +22,11 @@ train-gpu: .venv-nvfuser/ready
 		$(SIMULATOR:%=--steps 3 --batch 2 --length 32)
 
 test: .venv/ready
-	$(PYTEST) -m "not (sweep or cuda or nvfuser or triton or export)"
+	$(PYTEST) -m "not (sweep or cuda or nvfuser or triton or models)"
 
-# The benchmark models as StableHLO, on IREE and XLA.
-test-export: .venv/ready
-	$(PYTEST) tests/lowering/stablehlo -m "export and not sweep"
+# Published models: by themselves, in training stacks, on two ranks, and on IREE and XLA.
+test-models: .venv/ready
+	$(PYTEST) -m "models and not (sweep or cuda)"
 
 lint: .venv/ready
 	$(<D)/bin/ruff format --check .

@@ -10,6 +10,7 @@ from distributed import ranks
 
 
 @pytest.mark.one_torch
+@pytest.mark.models
 def test_two_ranks(tmp_path):
     cache = tmp_path / "cache"
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

@@ -10,7 +10,7 @@ from torch import nn
 
 import fulgurite
 
-pytestmark = pytest.mark.one_torch
+pytestmark = [pytest.mark.one_torch, pytest.mark.models]
 transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 64

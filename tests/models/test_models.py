@@ -6,7 +6,7 @@ import transformers
 from models.architectures import ARCHITECTURES, build, without_dropout
 from models.comparison import Trio
 
-pytestmark = pytest.mark.one_torch
+pytestmark = [pytest.mark.one_torch, pytest.mark.models]
 PUBLISHED = {
     "gpt2": "openai-community/gpt2",
     "bert": "google-bert/bert-base-uncased",

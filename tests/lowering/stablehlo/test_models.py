@@ -7,7 +7,7 @@ from lowering.stablehlo.running import WithSeed, on_iree, on_xla, run
 
 import fulgurite
 
-pytestmark = [pytest.mark.one_torch, pytest.mark.export]
+pytestmark = [pytest.mark.one_torch, pytest.mark.models]
 MODELS = ("nanogpt_block", "qwen2", "gpt2", "bert", "resnet")
 UP_TO_FUSION = "canonicalize,recover-attention,autodiff,decompose,rematerialize,cse,fuse"
 
