@@ -22,7 +22,7 @@ from fulgurite.ir.rewrite import replace
 from fulgurite.ir.types import TensorType
 from fulgurite.lowering.stablehlo import dialect
 from fulgurite.lowering.stablehlo.expansions import expansion_of
-from fulgurite.lowering.stablehlo.expansions.random import is_seed
+from fulgurite.lowering.stablehlo.expansions.random import GENERATOR_OPS, is_seed
 from fulgurite.lowering.stablehlo.flattening import move_to
 from fulgurite.lowering.stablehlo.refusals import refuse
 from fulgurite.lowering.stablehlo.translations import translation_of
@@ -39,36 +39,41 @@ def legalize(func: FuncOp, blocks: Sequence[Block]) -> None:
     module = module_of(func)
     # The CPU's rules would take a norm's statistics in f64, which accelerators are slow at or lack.
     move_to(func, torch.device("meta"))
+    # With an explicit seed, a random op has no effect on the others, unless backward repeats one.
+    repeats = any(op.operator in GENERATOR_OPS for op in functions.ops_of(blocks[0]))
+    idle = (Effect.NONE,) if repeats else (Effect.NONE, Effect.RANDOM)
     for block in reversed(blocks):
         for op in reversed(functions.ops_of(block)):
-            if not _erase_if_unused(op) and not translation_of(op):
+            if not _erase_if_unused(op, idle) and not translation_of(op):
                 decompose_op(module, op, None)
     move_to(func, torch.device("cpu"))
-    problems = [problem for block in reversed(blocks) for problem in _legalize(module, block)]
+    problems = [problem for block in reversed(blocks) for problem in _legalize(module, block, idle)]
     if problems:
         raise refuse(problems[::-1])
 
 
-def _erase_if_unused(op: Op) -> bool:
-    """With an explicit seed, a random op has no effect on the others."""
-    unused = op.effect is not Effect.OBSERVABLE and not any(y.first_use for y in op.results)
+def _erase_if_unused(op: Op, idle: Sequence[Effect]) -> bool:
+    unused = op.effect in idle and not any(y.first_use for y in op.results)
     if unused:
         op.detach()
         op.erase()
     return unused
 
 
-def _legalize(module: ModuleOp, block: Block) -> Iterator[tuple[Operation, str]]:
+def _legalize(
+    module: ModuleOp, block: Block, idle: Sequence[Effect]
+) -> Iterator[tuple[Operation, str]]:
     """From last to first, so that a rule sees which results are used, and new ops come next."""
     origins: dict[Operation, tuple[Op, ...]] = {}
     done = functions.terminator(block)
     while (op := done.prev_op) is not None:
         assert isinstance(op, Op)
-        if not op.regions and _erase_if_unused(op):
+        if not op.regions and _erase_if_unused(op, idle):
             continue
         chain, before = (*origins.get(op, ()), op), op.prev_op
         reason = _unsupported_dtype(op)
-        if not reason and (op.regions or translation_of(op) or is_seed(op)):
+        is_for_the_seed = is_seed(op) or op.operator in GENERATOR_OPS
+        if not reason and (op.regions or translation_of(op) or is_for_the_seed):
             done = op
             continue
         if not reason and sum(x.operator is op.operator for x in chain) > _MAX_REPEATS:

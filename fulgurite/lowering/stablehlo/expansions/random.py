@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.creation import SPLITMIX_STEP, UNIFORM_BITS
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.decompositions.base import compute_dtype, decline_if, widen
+from fulgurite.dialects.torch.random import get_generator, set_generator
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
@@ -21,6 +22,7 @@ from fulgurite.lowering.stablehlo.expansions.base import expansion
 # How far apart two ops start in the seed's stream.
 _STRETCH = 1 << 40
 _MAX_INTEGERS = 1 << 32
+GENERATOR_OPS = (get_generator, set_generator)
 
 
 def is_seed(op: Op) -> bool:
@@ -32,14 +34,30 @@ def is_seed(op: Op) -> bool:
 
 def replace_seeds(blocks: Sequence[Block]) -> bool:
     """Derive them all from a new last argument of the first block. False if there is none."""
-    draws = [op for block in blocks for op in functions.ops_of(block) if is_seed(op)]
+    ops = [op for block in blocks for op in functions.ops_of(block)]
+    draws = _numbered(ops)
+    for op in reversed([op for op in ops if op.operator in GENERATOR_OPS]):
+        op.detach()
+        op.erase()
     if draws:
-        seed = Value(blocks[0].insert_arg(draws[0].results[0].type, len(blocks[0].args)))
-        for number, op in enumerate(draws, 1):
+        seed = Value(blocks[0].insert_arg(next(iter(draws)).results[0].type, len(blocks[0].args)))
+        for op, number in draws.items():
             offset = (number * _STRETCH * SPLITMIX_STEP + 2**63) % 2**64 - 2**63
             with Builder.before(op):
                 functions.replace_op(op, [(seed + offset).ssa])
     return bool(draws)
+
+
+def _numbered(ops: Sequence[Op]) -> dict[Op, int]:
+    """The generator's state is a count of draws, so one that backward repeats keeps its number."""
+    draws, states, count = dict[Op, int](), dict[SSAValue, int](), 0
+    for op in ops:
+        if is_seed(op):
+            draws[op] = count = count + 1
+        elif op.operator in GENERATOR_OPS:
+            states[op.results[0]] = count
+            count = states[op.operands[0]] if op.operands else count
+    return draws
 
 
 def _uniform(out: TensorType, dtype: torch.dtype = torch.float32) -> Value:

@@ -15,6 +15,7 @@ from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.decompositions.base import along, compute_dtype, floats, widen
 from fulgurite.dialects.torch.decompositions.reductions import reduce, total
 from fulgurite.ir import sizes
+from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
@@ -92,8 +93,17 @@ def _ratio(axis: Axis, dtype: torch.dtype, scale: Any, less: int = 0) -> Value:
     return prim.where(outputs > 0, inputs / outputs, 0)
 
 
+def _require_one_meaning(axis: Axis, scale: Any, *whole: int) -> None:
+    """Where the sizes have one of these ratios, some of ATen's kernels ignore the scale."""
+    is_rounded = any(axis.outputs == ratio * axis.inputs and scale != ratio for ratio in whole)
+    if scale and is_rounded and axis.inputs != 1:
+        raise Unsupported(f"ATen's kernels disagree about a scale of {scale} here; give a size")
+
+
 def _nearest(shift: float) -> Callable[..., Taps]:
     def taps(axis: Axis, *scales: Any) -> Taps:
+        if not shift:
+            _require_one_meaning(axis, scales[axis.number], 1, 2)
         ratio = _ratio(axis, torch.float32, scales[axis.number])
         index = prim.floor((_column(axis.outputs).to(torch.float32) + shift) * ratio)
         return Taps(prim.minimum(index.to(torch.int64), axis.inputs - 1))
@@ -119,6 +129,8 @@ def _linear(axis: Axis, aligns_corners: bool, *scales: Any) -> Taps:
 
 def _cubic(axis: Axis, aligns_corners: bool, *scales: Any) -> Taps:
     """Keys' kernel, with PyTorch's `a = -0.75`."""
+    if not aligns_corners:
+        _require_one_meaning(axis, scales[axis.number], 1)
     source = _source(axis, aligns_corners, scales[axis.number])
     index = prim.floor(source).to(torch.int64) + prim.iota(4, _CPU) - 1
     d = prim.abs(source - index.to(axis.dtype))
