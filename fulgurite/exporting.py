@@ -74,4 +74,8 @@ def _only_graph(program: Program) -> tuple[ModuleOp, Mapping[str, torch.Tensor]]
     if ShapeEnv(module).is_part_of_a_call:
         message = "cannot export a model with a graph break; lower(..., fullgraph=True) shows why"
         raise Diagnostic(message, program.graphs[0].place)
-    return program.ir, program.graphs[0].weights
+    module, graph = program.ir, program.graphs[0]
+    if changed := graph.binding.changed_since_read():
+        message = f"cannot export, since {changed[0]} has changed after a pass read its value"
+        raise Diagnostic(f"{message}; lower the model and run the passes again")
+    return module, graph.weights

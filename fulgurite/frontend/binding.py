@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.inputs import bound_tensors
@@ -46,6 +47,8 @@ class ModelBinding:
         self._names_are_guarded = not is_traced
         self._read: dict[int, Watch] = {}
         self._added: dict[str, None] = {}
+        # The parameters that no module holds, by their positions.
+        self._loose: dict[int, tuple[str, weakref.ref[Tensor]]] = {}
         self._registered: list[tuple[nn.Module, str]] = []
 
     def close(self, *, has_failed: bool) -> None:
@@ -55,10 +58,26 @@ class ModelBinding:
         self._registered = []
         self._values, self._sources, self._used, self._names_are_guarded = None, [], [], True
 
+    def name_loose_parameters(self, module: ModuleOp) -> None:
+        """Capture has named each after the way to it."""
+        stated = functions.argument_attributes(functions.lookup(module, "main"))
+        for position, x in enumerate(self._values or ()):
+            name = stated[position].get(functions.PARAMETER)
+            if self._weights[position] == "" and isinstance(name, StringAttr):
+                self._loose[position] = name.data, weakref.ref(x)
+
     @property
     def weights(self) -> dict[str, Tensor]:
         found = {name: self.names.find(name) for name in (*self._weights, *self._added) if name}
+        found |= {name: held() for name, held in self._loose.values()}
         return {name: x for name, x in found.items() if isinstance(x, Tensor)}
+
+    def changed_since_read(self) -> list[str]:
+        """The weights that no longer have the value that a pass read."""
+        names, weights = dict(enumerate([*self._weights, *self._added])), self.weights
+        names |= {position: name for position, (name, _) in self._loose.items()}
+        read = ((names[position], watch) for position, watch in self._read.items())
+        return [name for name, x in read if name in weights and not x.is_unchanged(weights[name])]
 
     def added(self) -> list[Any]:
         """The last arguments of @main, which passes have added."""

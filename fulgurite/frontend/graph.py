@@ -94,6 +94,7 @@ class Graph:
             if self.graph_break or dynamo.follows_a_break():
                 ShapeEnv(captured.module).mark_as_part_of_a_call()
             verify(captured.module)
+        self.binding.name_loose_parameters(captured.module)
         ops = functions.bodies(captured.module)
         self._bound, self._boxed, self._rng_choice = (
             captured.bound,

@@ -88,7 +88,9 @@ def submodules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modu
 
 
 def own_parameters(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    return _members(module, "_parameters", path)
+    """A replica of `DataParallel` holds its own apart, since they are no leaves."""
+    kind = "_former_parameters" if "_former_parameters" in vars(module) else "_parameters"
+    return _members(module, kind, path)
 
 
 def own_buffers(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:

@@ -293,3 +293,13 @@ def test_a_layer_that_is_given_beside_its_model_has_its_own_name():
     for layer, wanted in ((model[0], model[0](x)), (model[1], x), (model[0], model[0](x))):
         torch.testing.assert_close(program(model, layer), wanted * 2)
     assert len(program.graphs) == 2
+
+
+def test_a_replica_has_the_names_of_its_model():
+    """It is made as by `nn.parallel.replicate`, which needs real devices."""
+    layer, (observe, weights, _), x = nn.Linear(4, 4, bias=False), observer(), torch.randn(4)
+    replica = fulgurite.lower(layer).run_passes([observe])._replicate_for_data_parallel()
+    replica.weight, replica.bias = layer.weight * 1, None
+    replica._former_parameters = {"weight": replica.weight}
+    torch.testing.assert_close(replica(x), layer(x))
+    assert weights == {"weight": "parameter"}

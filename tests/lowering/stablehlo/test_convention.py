@@ -230,3 +230,49 @@ def test_training_with_iree(capsys):
         str(Path(__file__).parents[3] / "examples/train_with_iree.py"), run_name="__main__"
     )
     assert capsys.readouterr().out.count("IREE") == 3
+
+
+def test_a_parameter_that_no_module_holds_is_among_the_weights():
+    gain = nn.Parameter(torch.randn(4))
+    exported = fulgurite.to_stablehlo(fulgurite.lower(lambda x: x * gain, (torch.ones(4),)))
+    ports = exported.signature["functions"]["main"]["inputs"]
+    (name,) = (port["name"] for port in ports if port["role"] == "parameter")
+    assert exported.weights[name] is gain
+
+
+@torch.no_grad()
+def test_no_weight_goes_out_that_has_changed_since_a_pass_read_it():
+    @fulgurite.rewrite("linear", keeps_values=True)
+    def drop_zero_bias(op, x, weight, bias):
+        if bias is not None and not fulgurite.argument_of(bias).tensor.any():
+            return op.operator(x, weight)
+
+    layer = nn.Linear(4, 4)
+    layer.bias.zero_()
+    program = fulgurite.lower(layer, (torch.ones(4),)).run_passes(drop_zero_bias)
+    layer.weight.neg_()
+    assert "stablehlo.add" not in fulgurite.to_stablehlo(program).text
+    layer.bias.fill_(1)
+    with pytest.raises(fulgurite.Diagnostic, match="bias has changed after a pass read"):
+        fulgurite.to_stablehlo(program)
+
+
+@pytest.mark.parametrize("between", ["", "decompose,"])
+def test_backward_repeats_the_draws_of_forward(between):
+    def noisy(x):
+        return torch.randn_like(x) * x * F.dropout(x, 0.5), torch.rand_like(x) * x * x
+
+    x = torch.ones(64, requires_grad=True)
+    f = lambda x: checkpoint(noisy, x, use_reentrant=False)
+    program = lowered(f, f"autodiff,{between}rematerialize", x=x)
+    assert "set_generator" in str(program)
+    cotangents = dict.fromkeys("01", torch.ones(64))
+    found = outcome(to_stablehlo(program), cotangents, seed=3, x=x)
+    assert_close(found["gradient", "x"], 2 * (found["result", "0"] + found["result", "1"]))
+
+
+@pytest.mark.parametrize(("mode", "scale"), [("nearest", 2.15), ("nearest", 1.1), ("bicubic", 1.1)])
+def test_a_scale_that_atens_kernels_disagree_about_is_refused(mode, scale):
+    f = lambda x: F.interpolate(x, scale_factor=scale, mode=mode)
+    with pytest.raises(Diagnostic, match=f"a scale of {scale} here; give a size"):
+        to_stablehlo(lowered(f, x=torch.ones(1, 1, 5, 5)))
