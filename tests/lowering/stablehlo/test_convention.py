@@ -276,3 +276,13 @@ def test_a_scale_that_atens_kernels_disagree_about_is_refused(mode, scale):
     f = lambda x: F.interpolate(x, scale_factor=scale, mode=mode)
     with pytest.raises(Diagnostic, match=f"a scale of {scale} here; give a size"):
         to_stablehlo(lowered(f, x=torch.ones(1, 1, 5, 5)))
+
+
+def test_such_a_scale_is_refused_for_the_symbolic_sizes_at_which_they_disagree():
+    x = torch.ones(1, 1, 12)
+    torch._dynamo.mark_dynamic(x, 2)
+    program = fulgurite.lower(lambda x: F.interpolate(x, scale_factor=1.1), (x,))
+    assert "tensor<1x1x22xf32>" in to_stablehlo(program, sizes={"s0": 20}).text
+    with pytest.raises(Diagnostic, match=r"assum|a scale of 1\.1"):
+        to_stablehlo(program, sizes={"s0": 5})
+    assert any(x.startswith("ne(") for x in to_stablehlo(program).signature["assumptions"])

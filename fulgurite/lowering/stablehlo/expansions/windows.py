@@ -15,6 +15,7 @@ from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.decompositions.base import along, compute_dtype, floats, widen
 from fulgurite.dialects.torch.decompositions.reductions import reduce, total
 from fulgurite.ir import sizes
+from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
@@ -95,8 +96,9 @@ def _ratio(axis: Axis, dtype: torch.dtype, scale: Any, less: int = 0) -> Value:
 
 def _require_one_meaning(axis: Axis, scale: Any, *whole: int) -> None:
     """Where the sizes have one of these ratios, some of ATen's kernels ignore the scale."""
-    is_rounded = any(axis.outputs == ratio * axis.inputs and scale != ratio for ratio in whole)
-    if scale and is_rounded and axis.inputs != 1:
+    near = [ratio for ratio in whole if scale and ratio < scale < ratio + 0.5]
+    # For a symbolic size, asking makes the answer one of the export's assumptions.
+    if axis.inputs != 1 and any(shape_env().equal(axis.outputs, r * axis.inputs) for r in near):
         raise Unsupported(f"ATen's kernels disagree about a scale of {scale} here; give a size")
 
 
