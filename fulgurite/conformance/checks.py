@@ -210,4 +210,5 @@ def check_program(
     for launcher in launchers:
         is_own = launcher.refusal is None and launcher.target == target.name
         _require(is_own, "the target has refused a kernel of ops that it says it can fuse")
-    parse_module(format_module(program.ir))
+    for graph in program.graphs:
+        parse_module(format_module(graph.ir))

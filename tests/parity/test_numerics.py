@@ -276,7 +276,7 @@ def test_power_of_one_half_given_as_a_tensor_is_no_square_root(compile, device):
     return y, y.signbit()
 
 
-@parity
+@parity(devices=REAL_DEVICES)
 def test_compiling_runs_no_embedding_bag_without_a_bag(compile, device):
     def bags(index, table, offsets):
         return F.embedding_bag(index, table, offsets, mode="max", include_last_offset=True)
