@@ -65,6 +65,8 @@ class Target(Protocol):
     passes: Sequence[KernelPass] = ()
     # Whether its kernels write into buffers that they are given. If not, they allocate their own.
     takes_outs: bool = False
+    # The optional `prim` ops that it knows, such as "prim.scatter". It is asked about no other.
+    optional_ops: Collection[str] = ()
 
     def missing(self) -> str | None:
         """What this machine lacks for building kernels, if anything."""
@@ -164,6 +166,8 @@ def successor(name: str, kernel: Kernel) -> Target | None:
 def unsupported(target: Target, ops: Iterable[Operation]) -> str | None:
     """Why a target cannot fuse one of the `prim` ops among `ops`, if it cannot."""
     for op in (op for op in ops if isinstance(op, Op) and prim.kind_of(op)):
+        if getattr(op.operator, "optional", False) and op.name not in target.optional_ops:
+            return f"{target.name} cannot fuse {op.name}"
         if not elementwise.lacks_spelling(op.operator, target.name):
             if not target.can_fuse(op):
                 return target.why_not(op)

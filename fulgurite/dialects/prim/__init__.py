@@ -7,7 +7,7 @@ Each op's type rule, reference implementation, gradient, cost and folds stand to
 from fulgurite.dialects.prim.base import Kind, Prim, is_exact, kind_of
 from fulgurite.dialects.prim.creation import full, full_like, iota, uniform
 from fulgurite.dialects.prim.elementwise import Pointwise, pointwise_op
-from fulgurite.dialects.prim.movement import cat, gather, pad
+from fulgurite.dialects.prim.movement import cat, gather, pad, scatter
 from fulgurite.dialects.prim.pointwise import (
     abs,
     acos,
@@ -68,6 +68,6 @@ __all__ = [
     "is_exact",
     "kind_of", "le", "log", "log1p", "log2", "log10", "lt", "maximum", "minimum", "mul", "ne",
     "neg", "not_", "or_", "pad", "permute", "pointwise_op",
-    "pow", "rem", "reshape", "round", "rsqrt", "sign",
+    "pow", "rem", "reshape", "round", "rsqrt", "scatter", "sign",
     "sin", "sinh", "slice", "sqrt", "sub", "sum", "tan", "tanh", "trunc", "uniform", "where", "xor",
 ]  # fmt: skip

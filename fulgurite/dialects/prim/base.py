@@ -33,6 +33,7 @@ class Kind(enum.Enum):
     VIEW = enum.auto()
     MOVEMENT = enum.auto()
     REDUCTION = enum.auto()
+    SCATTER = enum.auto()
     CREATION = enum.auto()
 
 
@@ -43,6 +44,8 @@ class Prim(Operator):
     cost: int = attrs.field(kw_only=True, default=EXPENSIVE)
     # Whether IEEE 754 fixes every bit of the result, so that two evaluations of it agree.
     exact: bool = attrs.field(kw_only=True, default=False)
+    # Whether a target gets it only by naming it in `optional_ops`.
+    optional: bool = attrs.field(kw_only=True, default=False)
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

@@ -58,7 +58,8 @@ class Costs:
         return op.effect is Effect.NONE and op.operator not in (boundary.result, *_AS_SAVED)
 
     def fuses(self, op: Op) -> bool:
-        is_cheap = prim.kind_of(op) not in (None, prim.Kind.REDUCTION) and self.can_repeat(op)
+        costly = None, prim.Kind.REDUCTION, prim.Kind.SCATTER
+        is_cheap = prim.kind_of(op) not in costly and self.can_repeat(op)
         return (is_cheap and not self._looks_up_in_a_weight(op)) or _costs_nothing(op)
 
     def _looks_up_in_a_weight(self, op: Op) -> bool:

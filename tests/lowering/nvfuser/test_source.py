@@ -17,7 +17,7 @@ from fulgurite.ir.value import OPERATORS
 from fulgurite.lowering.nvfuser import TARGET, target
 from fulgurite.lowering.nvfuser.printer import format_literal
 
-PRIMS = {name for name, operator in OPERATORS.items() if isinstance(operator, prim.Prim)}
+PRIMS = {name for name, op in OPERATORS.items() if isinstance(op, prim.Prim) and not op.optional}
 
 
 def test_every_prim_has_a_case():

@@ -34,7 +34,8 @@ def test_every_prim_is_printed(monkeypatch):
     regions = [each.kernel(TARGET) for each in CASES.values()]
     ast.parse(TARGET.source(regions))
     seen = {op.name for region in regions for op in region.body.walk()}
-    assert seen >= {name for name, op in OPERATORS.items() if isinstance(op, prim.Prim)}
+    prims = {name: op for name, op in OPERATORS.items() if isinstance(op, prim.Prim)}
+    assert seen >= {*TARGET.optional_ops, *(name for name in prims if not prims[name].optional)}
 
 
 def test_ir_opt_prints_a_script_that_needs_only_triton_and_torch(tmp_path, capsys):

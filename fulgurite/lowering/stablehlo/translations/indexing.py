@@ -158,4 +158,5 @@ def _scatter(
 
 
 translation("scatter.src", "scatter.reduce", "scatter_reduce.two", takes=_has_dimensions)(_scatter)
+translation(prim.scatter)(_scatter)
 translation("scatter_add", takes=_has_dimensions)(functools.partial(_scatter, reduce="sum"))
