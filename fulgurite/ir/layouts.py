@@ -31,6 +31,10 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
     return tuple(strides)
 
 
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
 def order_of(shape: Shape, strides: Strides, shape_env: ShapeEnv) -> Order:
     """Sort dimensions by stride. Those whose stride says nothing keep their place."""
     hints = [shape_env.hint(stride) for stride in strides]

@@ -24,15 +24,14 @@ def _lower(module: ModuleOp, wanted: str) -> None:
 
 
 def _outline(module: ModuleOp, wanted: str) -> None:
-    if regions := fusion.regions(module):
-        assign_layouts(module)
+    assign_layouts(module)
     for func in functions.functions(module):
         for call in filter(is_library_call, functions.body(func)):
-            first = call.values[0]
+            first = next((y for y in call.values if y.is_tensor), call.values[0])
             target = targets.choose(wanted, first.device) if first.is_tensor else ""
             if not isinstance(target, str) and not first.grad and target.improves(call):
                 call.attributes[fusion.TARGET] = StringAttr(target.name)
-    for region in regions:
+    for region in fusion.regions(module):
         target = targets.choose(wanted, region.values[0].device)
         if not isinstance(target, str):
             elementwise.expand(region.regions[0].block, target.name)

@@ -36,6 +36,8 @@ class Fact(enum.Flag):
     MOVES = enum.auto()
     # It reads no more of its first operand than it gives.
     LOOKS_UP = enum.auto()
+    # On the CPU it has a kernel for images whose channels are last, which keeps them there.
+    CHANNELS_LAST = enum.auto()
 
 
 def _joined(*parts: str) -> list[str]:
@@ -71,6 +73,11 @@ _ROWS: dict[Fact, list[str]] = {
         *_joined("upsample_nearest|_upsample_nearest_exact", _RANKS, _BOTH_WAYS),
         *_joined("upsample_", "linear1d|bilinear2d|bicubic2d|trilinear3d", _BOTH_WAYS),
         *_joined("_upsample_", "bilinear2d|bicubic2d|lanczos2d", "_aa", _BOTH_WAYS),
+    ],
+    Fact.CHANNELS_LAST: [
+        *_joined("convolution|avg_pool2d|_adaptive_avg_pool2d|adaptive_max_pool2d", _BOTH_WAYS),
+        *_joined("max_pool2d_with_indices|_upsample_nearest_exact2d", _BOTH_WAYS),
+        *_joined("upsample_", "nearest2d|bilinear2d|bicubic2d", _BOTH_WAYS),
     ],
     Fact.ANY_LAYOUT: [
         *_joined("_to_copy|clone|copy_|cat|embedding|sum|mean|amax|amin|constant_pad_nd"),

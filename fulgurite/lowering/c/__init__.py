@@ -11,7 +11,7 @@ from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
-from fulgurite.lowering.c import matmuls, reductions, threads, tiling
+from fulgurite.lowering.c import convolutions, matmuls, reductions, threads, tiling
 from fulgurite.lowering.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
 from fulgurite.lowering.c.launch import launcher
 from fulgurite.lowering.c.printer import Printed, print_kernel
@@ -61,12 +61,16 @@ class CTarget(Target):
 
     def improves(self, call: Op) -> bool:
         is_large = is_library_call(call) and _result_bytes(call) >= pool.SMALLEST_BYTES
-        return is_large or matmuls.implementation(call) is not None
+        return (
+            is_large or convolutions.is_supported(call) or matmuls.implementation(call) is not None
+        )
 
     def build_call(self, call: Op) -> Callable[..., Sequence[torch.Tensor]]:
         if (implementation := matmuls.implementation(call)) is None:
             assert call.operator.impl is not None
-            return pool.with_room_made(call.operator.impl, _result_bytes(call))
+            in_aten = pool.with_room_made(call.operator.impl, _result_bytes(call))
+            is_ours = convolutions.is_supported(call)
+            return convolutions.build(call, _compiler(), in_aten) if is_ours else in_aten
         return functools.partial(implementation, matmuls.multiplier(_compiler()))
 
 

@@ -169,6 +169,9 @@ class _Writer:
             raise InvalidIR(f"{op.name} has no implementation, so the module cannot run")
         targets = self._targets(op.results)
         self._lines.append(f"{targets if gives_sequence else targets[1:-1]} = {call}")
+        if isinstance(operator, Aten):
+            for y, strides in zip(op.results, layouts.result_strides(op), strict=True):
+                self._lines += [f"{self._names[y]} = {self._in_layout(y, strides)}"] * bool(strides)
 
     def _emit_writes(self, ops: Sequence[Op]) -> None:
         """One call for all the arguments of a dtype, such as a network's running statistics."""

@@ -17,6 +17,7 @@ from fulgurite.dialects import fusion, mem
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, source_line
+from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value
 from fulgurite.lowering.host.codegen import write_function
 from fulgurite.passes.memory.bufferize import standalone
@@ -133,7 +134,7 @@ def _is_vouched_for(x: Value) -> bool:
 
 
 def _why_unsupported(op: Op) -> str | None:
-    name, device = fusion.target_of(op), op.values[0].device
+    name, device = fusion.target_of(op), next(y.device for y in op.values if y.is_tensor)
     if name is None:
         stated = op.attributes.get(fusion.REFUSAL)
         return stated.data if isinstance(stated, StringAttr) else "no pass gave it a target"
@@ -151,7 +152,9 @@ def _check_overwrites(op: Op, overwritable: Sequence[Collection[int]]) -> None:
 
 def load_call(op: Op) -> Callable[..., Sequence[torch.Tensor]] | None:
     """The way in which a library call's target makes it, if it has one that can run here."""
-    if fusion.target_of(op) is None or op.values[0].grad or _why_unsupported(op) is not None:
+    if fusion.target_of(op) is None or any(map(has_grad, op.result_types)):
+        return None
+    if _why_unsupported(op) is not None:
         return None
     target = targets.target(str(fusion.target_of(op)))
     return target.build_call(op) if target.improves(op) else None

@@ -1,4 +1,4 @@
-"""Chooses the strides of the operands and results of every kernel.
+"""Chooses the strides of the operands and results of every kernel, and of convolutions.
 
 The layout that a library call returns can only be predicted. The runtime checks each operand,
 so a wrong prediction costs a copy and never a wrong value.
@@ -20,29 +20,69 @@ from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import LiteralAttr
-from fulgurite.ir.op import Op, argument_for
+from fulgurite.ir.op import Op, argument_for, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 from fulgurite.passes.fusion.fuse import merges_dimensions
+from fulgurite.passes.memory import channels_last
 
 
 def assign_layouts(module: ModuleOp) -> None:
+    calls = channels_last.calls_to_reorder(module)
+    if not calls and not fusion.regions(module):
+        return
     planner = _Planner(module)
-    # @main comes first, and tells its callees what they will be given.
-    for func in sorted(functions.functions(module), key=lambda f: f.sym_name.data != "main"):
-        planner.plan(func)
+    eager = planner.run({})
+    if not calls:
+        return
+    for op in calls:
+        channels_last.reorder(op, eager)
+    visible = {x: planner.dense_like(x, eager[x]) for x in _returned(module) if x in eager}
+    chosen = planner.run(visible)
+    for x, strides in visible.items():
+        if not layouts.same_layout(Value(x).shape, planner.dense_like(x, chosen[x]), strides):
+            _return_in(x, strides)
+
+
+def _returned(module: ModuleOp) -> list[SSAValue]:
+    """The results of @main, and the gradients."""
+    nodes = (op for op in functions.bodies(module) if op.operator is autograd.attach)
+    funcs = (functions.lookup(module, "main"), *(autograd.callee(op, module) for op in nodes))
+    return [x for func in funcs for x in functions.returned(func) if producer(x)]
+
+
+def _return_in(x: SSAValue, strides: Strides) -> None:
+    op = producer(x)
+    assert op is not None and op.parent is not None
+    end = functions.terminator(op.parent)
+    result = boundary.result.create([Value(x), strides, False, False], [x.type])
+    result.location = op.location
+    op.parent.insert_op_after(result, op)
+    end.operands = [result.results[0] if y is x else y for y in end.operands]
 
 
 class _Planner:
     def __init__(self, module: ModuleOp) -> None:
         self._module, self._shape_env = module, ShapeEnv(module)
-        self._known: dict[SSAValue, Strides] = {}
-        self._planned: set[FuncOp] = set()
         self._predictions: dict[Any, list[Strides | None]] = {}
         self._mode = internals.FakeTensorMode()
 
-    def plan(self, func: FuncOp) -> None:
+    def run(self, returned: dict[SSAValue, Strides]) -> dict[SSAValue, Strides]:
+        """The strides of every tensor. Kernels give the values in `returned` the stated ones."""
+        self._returned, self._known, self._planned = (
+            returned,
+            dict[SSAValue, Strides](),
+            set[FuncOp](),
+        )
+        # @main comes first, and tells its callees what they will be given.
+        for func in sorted(
+            functions.functions(self._module), key=lambda f: f.sym_name.data != "main"
+        ):
+            self._plan(func)
+        return self._known
+
+    def _plan(self, func: FuncOp) -> None:
         if func in self._planned:
             return
         self._planned.add(func)
@@ -56,13 +96,13 @@ class _Planner:
                     dense = layouts.dense_strides(result.type.shape)
                     self._known[result] = dense if strides is None else strides
 
-    def _dense_like(self, value: SSAValue, strides: Strides) -> Strides:
+    def dense_like(self, value: SSAValue, strides: Strides) -> Strides:
         shape = Value(value).shape
         return layouts.dense_strides(shape, layouts.order_of(shape, strides, self._shape_env))
 
     def _preferences(self, func: FuncOp) -> dict[SSAValue, Strides]:
         """The layout in which the first reader of each value needs no copy."""
-        wanted: dict[SSAValue, Strides] = {}
+        wanted = self._returned.copy()
         for op in reversed(functions.body(func)):
             if op.operator is fusion.region or not op.operands:
                 continue
@@ -89,7 +129,7 @@ class _Planner:
         known = self._known
         if op.operator is fusion.region:
             return self._plan_region(op, wanted)
-        if op.operator is fusion.launch:
+        if layouts.RESULT_STRIDES in op.attributes:
             return list(layouts.result_strides(op))
         if prim.kind_of(op) is not None:
             return [natural_strides(op, known, self._shape_env)]
@@ -103,7 +143,7 @@ class _Planner:
             callee = self._pass_to(op, [known.get(x.ssa) for x in op.argument("arguments")])
             return [known.get(value) for value in functions.returned(callee)]
         if op.operator is autograd.attach:
-            outputs = [y and self._dense_like(y.ssa, known[y.ssa]) for y in op.argument("outputs")]
+            outputs = [y and self.dense_like(y.ssa, known[y.ssa]) for y in op.argument("outputs")]
             self._pass_to(op, [known.get(x.ssa) for x in op.argument("saved")] + outputs)
             return outputs
         return [None] * len(op.results)
@@ -112,7 +152,7 @@ class _Planner:
         callee = autograd.callee(op, self._module)
         pairs = zip(callee.args, strides, strict=True)
         self._known.update((arg, given) for arg, given in pairs if given is not None)
-        self.plan(callee)
+        self._plan(callee)
         return callee
 
     def _plan_region(self, op: Op, wanted: dict[SSAValue, Strides]) -> list[Strides | None]:
@@ -120,7 +160,7 @@ class _Planner:
         inside = strides_inside(op.regions[0].block, layouts.operand_strides(op), self._shape_env)
         yielded = functions.terminator(op.regions[0].block).operands
         pairs = zip(op.results, yielded, strict=True)
-        results = [self._dense_like(r, wanted.get(r, inside[value])) for r, value in pairs]
+        results = [self.dense_like(r, wanted.get(r, inside[value])) for r, value in pairs]
         op.attributes[layouts.RESULT_STRIDES] = LiteralAttr.of(tuple(results))
         return list(results)
 
@@ -136,7 +176,7 @@ class _Planner:
                 arguments = op.substitute(lambda x: self._example(x, given[x]))
                 fakes = operator.run(*map_arguments(self._shape_env.hint, arguments))
             self._predictions[key] = [
-                self._dense_like(r, fake.stride()) if isinstance(r.type, TensorType) else None
+                self.dense_like(r, fake.stride()) if isinstance(r.type, TensorType) else None
                 for r, fake in zip(op.results, fakes, strict=True)
             ]
         return self._predictions[key]
