@@ -9,8 +9,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Operation
+from xdsl.ir import Block, Operation
 
+from fulgurite.analysis.tiles import Untileable, is_tiled, tiling_of
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.prim import elementwise
@@ -65,6 +66,8 @@ class Target(Protocol):
     passes: Sequence[KernelPass] = ()
     # Whether its kernels write into buffers that they are given. If not, they allocate their own.
     takes_outs: bool = False
+    # Whether it builds the regions of `tile-scores`, which `analysis/tiles.py` describes.
+    takes_tiles: bool = False
     # The optional `prim` ops that it knows, such as "prim.scatter". It is asked about no other.
     optional_ops: Collection[str] = ()
 
@@ -139,8 +142,16 @@ def _serving(device_type: str) -> list[Target]:
     return sorted(found, key=lambda known: -known.priority)
 
 
-def choose(wanted: str, device: torch.device) -> Target | str:
-    """The target named `wanted`, or for "auto" the device's own. Otherwise why there is none."""
+def choose(wanted: str, device: torch.device, *, tiles: bool = False) -> Target | str:
+    """The target named `wanted`, or for "auto" the device's own. Otherwise why there is none.
+
+    With `tiles`, a target that takes none passes the region on to the next that is installed.
+    """
+    if tiles:
+        if isinstance(first := choose(wanted, device), str) or first.takes_tiles:
+            return first
+        able = (other for other in _after(first) if other.takes_tiles and not other.missing())
+        return next(able, f"{first.name} takes no tiled region")
     if wanted != "auto":
         return target(wanted)
     candidates = _serving(device.type)
@@ -155,12 +166,26 @@ def choose(wanted: str, device: torch.device) -> Target | str:
 
 def successor(name: str, kernel: Kernel) -> Target | None:
     """The installed target that takes over a kernel which the one named has refused."""
-    serving = _serving(kernel.device.type)
-    later = serving[serving.index(target(name)) + 1 :] if target(name) in serving else ()
-    able = (
-        other for other in later if not other.missing() and not unsupported(other, kernel.body.ops)
-    )
+    later = (other for other in _after(target(name)) if other.device_type == kernel.device.type)
+    able = (other for other in later if not other.missing() and not refusal(other, kernel.body))
     return next(able, None)
+
+
+def _after(first: Target) -> Sequence[Target]:
+    serving = _serving(first.device_type)
+    return serving[serving.index(first) + 1 :]
+
+
+def refusal(target: Target, body: Block) -> str | None:
+    """Why a target cannot make a kernel of a block of `prim` ops, if it cannot."""
+    if not (target.takes_tiles and is_tiled(body)):
+        return unsupported(target, body.ops)
+    try:
+        tiling_of(body)
+    except Untileable as error:
+        return f"the region has a matmul, and cannot be tiled: {error}"
+    is_own = (prim.Kind.CONTRACTION, prim.Kind.SCATTER)
+    return unsupported(target, (op for op in body.ops if prim.kind_of(op) not in is_own))
 
 
 def unsupported(target: Target, ops: Iterable[Operation]) -> str | None:
@@ -191,7 +216,7 @@ def remaining_passes(kernel: Kernel) -> Sequence[KernelPass]:
 
 def run_passes(kernel: Kernel, passes: Iterable[KernelPass]) -> Kernel:
     for step in passes:
-        if not kernel.stage and (why := unsupported(target(str(kernel.target)), kernel.body.ops)):
+        if not kernel.stage and (why := refusal(target(str(kernel.target)), kernel.body)):
             raise InvalidIR(f"@{kernel.name} cannot be lowered: {why}", location_of(kernel.op))
         step.run(kernel)
         kernel.op.attributes[fusion.STAGE] = StringAttr(step.name)

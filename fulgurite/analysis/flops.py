@@ -60,6 +60,12 @@ def _matmul(op: Op) -> Size:
     return sizes.normalize(2 * a.numel * columns)
 
 
+@matmul_flops.of(prim.dot_general)
+def _(op: Op) -> Size:
+    a, _, contracted, _ = op.arguments
+    return sizes.product((2, op.values[0].numel, *(a.shape[dim] for dim in contracted[0])))
+
+
 def _convolution(op: Op, named: Mapping[str, Any]) -> Size:
     """Each weight is used once at each position of the output, or if transposed of the input."""
     is_transposed = named.get("transposed", "_transpose" in op.name)

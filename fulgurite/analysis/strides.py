@@ -29,7 +29,7 @@ def natural_strides(op: Op, known: Mapping[SSAValue, Strides], shape_env: ShapeE
         return shape_env.hint(sizes.product(size for size, stride in pairs if stride != 0))
 
     alike = [x for x in op.operands if x in known and Value(x).ndim == len(shape)]
-    if not alike:
+    if not alike or op.operator is prim.dot_general:
         return layouts.dense_strides(shape)
     leader = max(alike, key=elements)
     return layouts.dense_strides(

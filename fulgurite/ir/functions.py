@@ -219,3 +219,13 @@ def erase_dead_ops(block: Block) -> None:
     for op in reversed(ops_of(block)):
         if all(r.first_use is None for r in op.results) and op.effect is Effect.NONE:
             block.erase_op(op)
+
+
+def ancestors(value: SSAValue) -> set[Op]:
+    """The ops that a value follows from."""
+    found, waiting = set[Op](), [value]
+    while waiting:
+        if isinstance(op := waiting.pop().owner, Op) and op not in found:
+            found.add(op)
+            waiting += op.operands
+    return found

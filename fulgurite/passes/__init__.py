@@ -31,6 +31,7 @@ from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
+from fulgurite.passes.tiling import TileScores
 
 __all__ = [
     "CSE",
@@ -67,4 +68,5 @@ __all__ = [
     "Schedule",
     "SplitReductions",
     "Tile",
+    "TileScores",
 ]

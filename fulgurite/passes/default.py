@@ -21,6 +21,7 @@ from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
+from fulgurite.passes.tiling import TileScores
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Default(ModulePass):
             Decompose(self.target),
             Canonicalize(),
             CSE(),
+            TileScores(self.target),
             Rematerialize(self.budget),
             Canonicalize(),
             CSE(),

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
 from fulgurite import targets
+from fulgurite.analysis.tiles import is_tiled
 from fulgurite.dialects import fusion
 from fulgurite.dialects.fusion.outlining import outline_kernels
 from fulgurite.dialects.prim import elementwise
@@ -32,11 +33,11 @@ def _outline(module: ModuleOp, wanted: str) -> None:
             if not isinstance(target, str) and not first.grad and target.improves(call):
                 call.attributes[fusion.TARGET] = StringAttr(target.name)
     for region in fusion.regions(module):
-        target = targets.choose(wanted, region.values[0].device)
+        body = region.regions[0].block
+        target = targets.choose(wanted, region.values[0].device, tiles=is_tiled(body))
         if not isinstance(target, str):
-            elementwise.expand(region.regions[0].block, target.name)
-        ops = region.regions[0].block.ops
-        refusal = target if isinstance(target, str) else targets.unsupported(target, ops)
+            elementwise.expand(body, target.name)
+        refusal = target if isinstance(target, str) else targets.refusal(target, body)
         region.attributes.pop(fusion.REFUSAL, None)
         if isinstance(target, str) or refusal:
             region.attributes[fusion.REFUSAL] = StringAttr(str(refusal))

@@ -32,7 +32,15 @@ from fulgurite.dialects.loop.control import (
     yielded,
 )
 from fulgurite.dialects.loop.indices import Affine
-from fulgurite.dialects.loop.memory import accumulate, alloc, length_of, load, prefetch, store
+from fulgurite.dialects.loop.memory import (
+    accumulate,
+    alloc,
+    length_of,
+    load,
+    matmul,
+    prefetch,
+    store,
+)
 from fulgurite.dialects.loop.types import (
     INDEX,
     buffer_type,
@@ -45,7 +53,8 @@ from fulgurite.dialects.loop.types import (
 __all__ = [
     "COMBINERS", "INDEX", "Affine", "accumulate", "alloc", "barrier", "below",
     "broadcast", "buffer_type", "cast", "check", "common_shape", "constant", "dtype_of",
-    "extent_of", "for_", "index", "indices", "is_loop", "kernel", "length_of", "load", "nest",
+    "extent_of", "for_", "index", "indices", "is_loop", "kernel", "length_of", "load",
+    "matmul", "nest",
     "owner", "parallel", "parameter_type", "pointwise", "prefetch", "range_", "reduce", "shape_of",
     "share", "size", "spawn", "store", "team", "uniform", "value_type", "yield_", "yielded",
 ]  # fmt: skip

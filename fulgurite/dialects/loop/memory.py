@@ -1,5 +1,6 @@
 """Buffers, and the ops that read and write them."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeAlias
 
 import torch
@@ -57,6 +58,31 @@ def accumulate(
     """
     _check_write(op, buffer, index, None)
     control.check_reducible(reduction, value)
+    return ()
+
+
+@low.define("loop.matmul", LoopOp)
+def matmul(
+    op: LowOp,
+    out: _Buffer,
+    out_index: Index,
+    a: _Buffer,
+    b: _Buffer,
+    b_index: Index,
+    lengths: Annotated[Sequence[Affine], indices.SEVERAL],
+    strides: Annotated[Sequence[sizes.Size], low.POSITIVE.listed],
+    adds: Annotated[bool, low.Kind("true or false", lambda x: type(x) is bool)] = False,
+) -> Types:
+    """Sets `out` to `a @ b`, or `adds` that, for small matrices in a CPU's cache.
+
+    `lengths` are the rows, the columns and the depth. The columns are a multiple of 16. `strides`
+    are those of the rows of `out`, of the rows and columns of `a`, and of the rows of `b`.
+    """
+    require((len(lengths), len(strides)) == (3, 4), "needs three lengths and four strides")
+    control.check_numbers(out_index, b_index, *lengths)
+    require(isinstance(out.owner, alloc.op_class), "writes only to what loop.alloc gives")
+    dtypes = set(map(dtype_of, (out, a, b)))
+    require(dtypes in ({torch.float32}, {torch.float64}), "needs buffers all of f32, or all of f64")
     return ()
 
 

@@ -5,6 +5,7 @@ Each op's type rule, reference implementation, gradient, cost and folds stand to
 """
 
 from fulgurite.dialects.prim.base import Kind, Prim, is_exact, kind_of
+from fulgurite.dialects.prim.contraction import dot_general
 from fulgurite.dialects.prim.creation import full, full_like, iota, uniform
 from fulgurite.dialects.prim.elementwise import Pointwise, pointwise_op
 from fulgurite.dialects.prim.movement import cat, gather, pad, scatter
@@ -63,7 +64,8 @@ from fulgurite.dialects.prim.views import broadcast, permute, reshape, slice
 
 __all__ = [
     "Kind", "Pointwise", "Prim", "abs", "acos", "add", "amax", "amin", "and_", "asin", "atan",
-    "atan2", "broadcast", "cast", "cat", "ceil", "copysign", "cos", "cosh", "div", "eq",
+    "atan2", "broadcast", "cast", "cat", "ceil", "copysign", "cos", "cosh", "div",
+    "dot_general", "eq",
     "erf", "exp", "exp2", "expm1", "floor", "full", "full_like", "gather", "ge", "gt", "iota",
     "is_exact",
     "kind_of", "le", "log", "log1p", "log2", "log10", "lt", "maximum", "minimum", "mul", "ne",

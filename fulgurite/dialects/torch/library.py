@@ -4,6 +4,7 @@ import enum
 import functools
 import itertools
 
+from fulgurite.dialects import prim
 from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
@@ -118,9 +119,8 @@ def is_costly(operator: Operator) -> bool:
 
 def is_library_call(op: Op) -> bool:
     samples_seed = op.operator in _RANDINTS and op.values[0].shape == ()
-    return (
-        Fact.LIBRARY in facts_of(op.operator) or samples_seed or op.operator is linear_cross_entropy
-    )
+    is_matmul = op.operator in (linear_cross_entropy, prim.dot_general)
+    return Fact.LIBRARY in facts_of(op.operator) or samples_seed or is_matmul
 
 
 def takes_any_layout(operator: Aten) -> bool:

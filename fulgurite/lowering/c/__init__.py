@@ -4,14 +4,16 @@ import ctypes
 import functools
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 
 import torch
 
+from fulgurite.analysis.tiles import is_tiled
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
-from fulgurite.lowering.c import convolutions, matmuls, reductions, threads, tiling
+from fulgurite.lowering.c import convolutions, matmuls, reductions, threads, tiles, tiling
 from fulgurite.lowering.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
 from fulgurite.lowering.c.launch import launcher
 from fulgurite.lowering.c.printer import Printed, print_kernel
@@ -23,14 +25,25 @@ from fulgurite.lowering.workers import Workers
 from fulgurite.runtime import pool
 from fulgurite.targets import KernelFunction, KernelPass, KernelRefused, Target
 
+_TILE_SOURCE = Path(__file__).with_name("tile.c").read_text(encoding="utf-8")
+_TILE_LIBRARIES: dict[tuple[Compiler, str], ctypes.CDLL] = {}
+
+
+def _convert(kernel: Kernel) -> None:
+    if is_tiled(kernel.body):
+        tiles.convert(kernel)
+    else:
+        convert(kernel, CPU)
+
 
 class CTarget(Target):
     name = "c"
     device_type = "cpu"
     priority = 1
     takes_outs = True
+    takes_tiles = True
     passes = (
-        KernelPass("convert-to-loops", lambda kernel: convert(kernel, CPU)),
+        KernelPass("convert-to-loops", _convert),
         KernelPass("distribute", threads.distribute),
         KernelPass("split-reductions", reductions.split_reductions),
         KernelPass("tile", tiling.tile, required=False),
@@ -51,9 +64,7 @@ class CTarget(Target):
         with Workers() as workers:
             # One kernel compiles while the next is being printed.
             printed = map(print_kernel, kernels)
-            jobs = [
-                (function, workers.submit(compiler.load, function.source)) for function in printed
-            ]
+            jobs = [(function, workers.submit(_load, compiler, function)) for function in printed]
         return [_finished(*job) for job in jobs]
 
     def overwritable(self, kernel: Kernel) -> Sequence[Collection[int]]:
@@ -72,6 +83,22 @@ class CTarget(Target):
             is_ours = convolutions.is_supported(call)
             return convolutions.build(call, _compiler(), in_aten) if is_ours else in_aten
         return functools.partial(implementation, matmuls.multiplier(_compiler()))
+
+
+def _load(compiler: Compiler, printed: Printed) -> ctypes.CDLL:
+    library = compiler.load(printed.source)
+    for real in printed.multiplied:
+        function = ctypes.cast(_tile_library(compiler, real).multiply, ctypes.c_void_p)
+        ctypes.c_void_p.in_dll(library, f"multiply_{real}").value = function.value
+    return library
+
+
+def _tile_library(compiler: Compiler, real: str) -> ctypes.CDLL:
+    """It stays loaded, since kernels hold its address."""
+    if (key := (compiler, real)) not in _TILE_LIBRARIES:
+        source = f"typedef {real} real;\n{_TILE_SOURCE}"
+        _TILE_LIBRARIES.setdefault(key, compiler.load(source, ("-ffp-contract=fast",)))
+    return _TILE_LIBRARIES[key]
 
 
 def _finished(printed: Printed, job: Future[ctypes.CDLL]) -> KernelFunction | KernelRefused:

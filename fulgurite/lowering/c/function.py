@@ -140,6 +140,16 @@ class FunctionPrinter(Source):
             buffer, index, value, mask = op.args
             guard = f"if ({self.names[mask]}) " if mask else ""
             self.line(f"{guard}{self.names[buffer]}[{self.index(index)}] = {self.names[value]};")
+        elif op.operator is loop.matmul:
+            out, out_index, a, b, b_index, lengths, strides, adds = op.args
+            given = (
+                f"{self.names[out]} + {self.index(out_index)}",
+                self.names[a],
+                f"{self.names[b]} + {self.index(b_index)}",
+                *map(self.index, lengths),
+                *map(self.size, (*strides, int(adds))),
+            )
+            self.line(f"multiply_{TYPES[dtype_of(out)]}({', '.join(given)});")
         elif op.operator is loop.prefetch:
             buffer, index, count = op.args
             length = f"{self.size(count)} * {dtype_of(buffer).itemsize}"
@@ -183,4 +193,4 @@ class FunctionPrinter(Source):
 
 
 def _has_control_flow(op: LowOp) -> bool:
-    return bool(op.regions) or op.operator is loop.alloc
+    return bool(op.regions) or op.operator in (loop.alloc, loop.matmul)

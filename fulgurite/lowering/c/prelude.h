@@ -130,6 +130,12 @@ struct {
   int (*thread)(void), (*threads)(void);
 } fulgurite_openmp;
 
+/* `multiply` of tile.c, which is compiled once. The loader fills these in too. */
+#define MULTIPLY(real)                                                                        \
+  void (*multiply_##real)(real *, const real *, const real *, int64_t, int64_t, int64_t, int64_t, \
+                          int64_t, int64_t, int64_t, int64_t);
+MULTIPLY(float) MULTIPLY(double)
+
 typedef int Share(int64_t thread, int64_t team, const void *given);
 typedef struct { Share *share; const void *given; int64_t team; int status; } Job;
 

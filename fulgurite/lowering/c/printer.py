@@ -5,7 +5,7 @@
 It returns a `Status`. The block of each `loop.spawn` is a function of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 from xdsl.ir import SSAValue
@@ -17,6 +17,7 @@ from fulgurite.dialects.low import LowOp
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.c.expressions import STORAGE_TYPES
 from fulgurite.lowering.c.function import FunctionPrinter, number_type, type_of
+from fulgurite.lowering.loops.accesses import find
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand
 from fulgurite.lowering.loops.overwriting import overwritable
 from fulgurite.lowering.loops.signature import signature
@@ -29,6 +30,8 @@ class Printed:
     passed: Sequence[Buffer | ScalarOperand]
     # The values to pass after those, each with whether it is a float.
     sizes: Sequence[tuple[Size, bool]]
+    # The C types of the tiles that it multiplies.
+    multiplied: Collection[str]
 
 
 def print_kernel(kernel: Kernel, suffix: str = "") -> Printed:
@@ -56,7 +59,8 @@ class _Printer:
         parameters = ["int64_t threads", *map(self._passed_parameter, self._passed)]
         parameters += entry.size_parameters
         source = "\n".join((*self._functions, _function(f"int {self._name}", parameters, entry)))
-        return Printed(self._name, source, list(self._passed.values()), list(entry.sizes))
+        reals = {type_of(op.operands[0]) for op in find(self._top, loop.matmul)}
+        return Printed(self._name, source, list(self._passed.values()), list(entry.sizes), reals)
 
     def _spawn(self, op: LowOp) -> None:
         """Compilers honour `restrict` only on parameters, so a second function unpacks them."""

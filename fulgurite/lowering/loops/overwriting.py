@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from fulgurite.analysis import indexing
+from fulgurite.analysis.tiles import is_tiled
 from fulgurite.dialects import loop, low
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.low import LowOp
@@ -15,6 +16,8 @@ from fulgurite.lowering.loops.accesses import accesses_to, offset_of, variable
 
 def overwritable(kernel: Kernel) -> list[set[int]]:
     """For each result, the operands of its size that are done with each element it writes."""
+    if is_tiled(kernel.body):  # Its threads read each other's rows.
+        return [set() for _ in kernel.results]
     top = low.implementation(kernel, loop.kernel)
     order = {op: number for number, op in enumerate(low.walk(top))}
     operands = list(zip(map(Value, kernel.body.args), top.body.args, strict=False))

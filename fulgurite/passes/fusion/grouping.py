@@ -21,11 +21,13 @@ _MAX_OPS = 200
 # How many library calls an op may move ahead of, to join a kernel that cannot wait for it.
 _MAX_CALLS_PASSED = 2
 _MAX_REPEATED = 10
+# A matmul that `tile-scores` has left is a library call.
+_NEVER_FUSED = (None, prim.Kind.CONTRACTION)
 
 
 def _is_plain_prim(op: Operation) -> bool:
     tensors = (t for t in (*op.operand_types, *op.result_types) if isinstance(t, TensorType))
-    is_taken = prim.kind_of(op) is not None and fusion.REFUSAL not in op.attributes
+    is_taken = prim.kind_of(op) not in _NEVER_FUSED and fusion.REFUSAL not in op.attributes
     return is_taken and not any(t.grad or 0 in t.shape for t in tensors)
 
 

@@ -58,7 +58,7 @@ class Costs:
         return op.effect is Effect.NONE and op.operator not in (boundary.result, *_AS_SAVED)
 
     def fuses(self, op: Op) -> bool:
-        costly = None, prim.Kind.REDUCTION, prim.Kind.SCATTER
+        costly = None, prim.Kind.REDUCTION, prim.Kind.SCATTER, prim.Kind.CONTRACTION
         is_cheap = prim.kind_of(op) not in costly and self.can_repeat(op)
         return (is_cheap and not self._looks_up_in_a_weight(op)) or _costs_nothing(op)
 

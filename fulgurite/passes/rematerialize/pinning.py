@@ -103,7 +103,7 @@ class _Analysis:
         if result.dtype.is_floating_point:
             if kind is prim.Kind.POINTWISE and not prim.is_exact(op):
                 return _Sources(own, own)
-            if op.operator is prim.sum or (
+            if op.operator in (prim.sum, prim.dot_general) or (
                 isinstance(op.operator, Aten) and is_costly(op.operator)
             ):
                 return _Sources(own)

@@ -5,6 +5,8 @@ from typing import Any
 
 from xdsl.dialects.builtin import ArrayAttr
 
+from fulgurite.dialects import prim
+from fulgurite.dialects.prim.contraction import free_dims
 from fulgurite.dialects.torch.decompositions.base import compute_dtype
 from fulgurite.ir import sizes
 from fulgurite.ir.op import Op
@@ -81,6 +83,16 @@ def _needs_no_broadcast(op: Op) -> bool:
 @translation("matmul", takes=_needs_no_broadcast)
 def _(hlo: Emitter, out: TensorType, a: Tensor, b: Tensor, *_: Any) -> Tensor:
     return hlo.convert(_matmul(hlo, a, b), out.dtype)
+
+
+@translation(prim.dot_general)
+def _(hlo: Emitter, out: TensorType, a: Tensor, b: Tensor, contracted: Any, batch: Any) -> Tensor:
+    a, b = (
+        hlo.transpose(x, (*batch[n], *free_dims(x.ndim, n, contracted, batch), *contracted[n]))
+        for n, x in enumerate((a, b))
+    )
+    summed = (range(x.ndim - len(contracted[0]), x.ndim) for x in (a, b))
+    return dot(hlo, a, b, next(summed), next(summed), len(batch[0]))
 
 
 @translation("addmm", "baddbmm", "addmv")

@@ -1,0 +1,153 @@
+"""Tiles a matmul into the loop of the reductions that consume it, which derives flash attention."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+from xdsl.passes import ModulePass
+
+from fulgurite import targets
+from fulgurite.analysis.tiles import Kept, Sink, sink_of
+from fulgurite.dialects import prim
+from fulgurite.dialects.torch.outlining import free_values
+from fulgurite.dialects.torch.saving import is_snapshot
+from fulgurite.ir import functions
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.op import Op, producer
+from fulgurite.ir.remarks import remark
+from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.passes.autodiff.partition import Partitioned
+from fulgurite.passes.autodiff.saved_by_eager import callers_tensors, mark_shared, snapshot_unshared
+from fulgurite.passes.rematerialize.costs import Costs
+from fulgurite.passes.rematerialize.snapshots import take_snapshots
+from fulgurite.passes.tiling import canonical, finding
+from fulgurite.passes.tiling.finding import Origins
+from fulgurite.passes.tiling.grouping import groups, restore_order
+from fulgurite.passes.tiling.online import make_online
+from fulgurite.passes.tiling.outlining import Outliner
+from fulgurite.passes.tiling.reassociation import reassociate
+from fulgurite.passes.tiling.scatters import lift_scatters
+
+
+@dataclass(frozen=True)
+class TileScores(ModulePass):
+    """Keep the large results of shallow matmuls, such as attention's scores, out of memory.
+
+    A matmul, the pointwise ops on its result, and the reductions, matmuls and scatters of that
+    become one region, which `target` computes a tile at a time. Backward computes the scores
+    again. Run it after `autodiff` and `decompose`.
+    """
+
+    name = "tile-scores"
+
+    target: str = "auto"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        shape_env, partitioned = ShapeEnv(op), Partitioned.of(op)
+        in_joint = [partitioned.forward, *partitioned.nodes] if partitioned else []
+        for func in functions.functions(op):
+            if not any(self._is_source(inner, shape_env) for inner in functions.body(func)):
+                continue
+            if func not in in_joint:
+                self._tile([func.body.block], shape_env)
+            elif partitioned and func is partitioned.forward:
+                self._tile_joint(partitioned, shape_env)
+
+    def _is_source(self, op: Op, shape_env: ShapeEnv) -> bool:
+        if not finding.makes_scores(op, shape_env):
+            return False
+        return not isinstance(targets.choose(self.target, op.values[0].device, tiles=True), str)
+
+    def _tile_joint(self, partitioned: Partitioned, shape_env: ShapeEnv) -> None:
+        snapshot_unshared(partitioned)
+        joint, given = partitioned.join()
+        # Backward has to notice a write to a tensor that eager saves, as eager's does. Meanwhile
+        # the return holds those, since the op that makes one may be replaced.
+        callers, end = callers_tensors(joint.func), functions.terminator(joint.forward)
+        watched = {
+            block: [x for x in map(functions.storage_root, live) if callers.get(x)]
+            for block, values in given.items()
+            if (live := [value for value in values if not is_snapshot(value)])
+        }
+        count = len(end.operands)
+        end.operands = [*end.operands, *itertools.chain(*watched.values())]
+        regions = self._tile([joint.forward, *joint.pullbacks], shape_env)
+        current, end.operands = iter(list(end.operands[count:])), end.operands[:count]
+        held = {block: [next(current) for _ in values] for block, values in watched.items()}
+        costs = Costs(joint, shape_env)
+        for block in joint.pullbacks:
+            own = [region for region in regions if region.parent is block]
+            take_snapshots(joint, block, own, set(free_values(block)), costs, movable=False)
+        partitioned.replace(joint.partition(held))
+        mark_shared(partitioned)
+
+    def _tile(self, blocks: Sequence[Block], shape_env: ShapeEnv) -> list[Op]:
+        """`blocks` is a function's block, and then those of its pullbacks. Returns the regions."""
+
+        def find() -> Origins:
+            return finding.origins(_ops(blocks), lambda op: self._is_source(op, shape_env))
+
+        lift_scatters(_ops(blocks), find())
+        _erase_dead_ops(blocks[1:] or blocks)
+        ops, matmuls, whole = _ops(blocks), list[SSAValue](), list[SSAValue]()
+        for cluster in finding.clusters(find()):
+            first = producer(next(iter(cluster.is_transposed)))
+            assert first is not None
+            if reason := finding.obstacle(cluster, blocks[0], shape_env):
+                remark(first, f"not tiled: {reason}")
+                continue
+            remark(first, "its scores are reduced a tile at a time")
+            made, stored = canonical.rewrite(cluster, ops)
+            matmuls, whole = matmuls + made, whole + stored
+        if not matmuls:
+            return []
+        reassociate(_sinks(blocks, matmuls, whole)[1], matmuls)
+        scores, sinks = _sinks(blocks, matmuls, whole)
+        online = make_online(sinks, scores)
+        scores, sinks = _sinks(blocks, matmuls, whole)
+        regions, ends = list[Op](), {sink.value for sink in sinks}
+        replaced: dict[SSAValue, SSAValue] = {}
+        for block in blocks:
+            own = [sink for sink in sinks if sink.op.parent is block]
+            for group in groups(block, own, scores, online):
+                with Builder.before(min(group, key=own.index).op) as builder:
+                    region, results = Outliner(group, ends, scores, online).build()
+                    regions.append(builder.insert(region))
+                replaced |= results
+        for old, new in replaced.items():
+            old.replace_all_uses_with(new)
+        for block in blocks:
+            restore_order(block)
+        _erase_dead_ops(blocks)
+        return regions
+
+
+def _ops(blocks: Sequence[Block]) -> list[Op]:
+    return [op for block in blocks for op in functions.ops_of(block)]
+
+
+def _erase_dead_ops(blocks: Sequence[Block]) -> None:
+    for block in reversed(blocks):
+        functions.erase_dead_ops(block)
+
+
+def _sinks(
+    blocks: Sequence[Block], matmuls: Sequence[SSAValue], whole: Sequence[SSAValue]
+) -> tuple[Origins, list[Sink]]:
+    """The scores that are in canonical form, and their sinks in order."""
+    scores: dict[SSAValue, frozenset[Op]] = {}
+    sinks: list[Sink] = []
+    for op in _ops(blocks):
+        given = [scores[x] for x in op.operands if x in scores]
+        if given and prim.kind_of(op) is prim.Kind.POINTWISE:
+            scores[op.results[0]] = frozenset[Op]().union(*given)
+        elif op.operator is prim.dot_general and op.results[0] in matmuls:
+            scores[op.results[0]] = frozenset([op])
+        elif given and op.results[0] in whole:
+            sinks.append(Sink(op.results[0], op.operands[0], Kept.BOTH))
+        elif sink := sink_of(op, scores):
+            sinks.append(sink)
+    return scores, sinks

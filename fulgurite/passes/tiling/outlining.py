@@ -1,0 +1,119 @@
+"""Makes a region of some sinks. It computes the scores that they need by itself."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from xdsl.ir import Block, Region, SSAValue
+
+from fulgurite.analysis.tiles import Kept, Sink, shifted_exp
+from fulgurite.dialects import fusion, prim
+from fulgurite.dialects.torch.outlining import is_known_everywhere
+from fulgurite.ir import sizes
+from fulgurite.ir.builder import CHECKPOINT, KEPT, shape_env
+from fulgurite.ir.interfaces import cost, may_fail
+from fulgurite.ir.op import Op, producer
+from fulgurite.ir.types import TensorType
+from fulgurite.ir.value import Value, is_tensor
+from fulgurite.passes.tiling.numbering import Numbering
+
+# In simple instructions for each element. A costlier matrix that the heads share stays in memory.
+_MAX_REPEATED_COST = 24
+_MAX_NESTED = 48
+
+
+class Outliner:
+    """`ends` are the results of all sinks. `online` has the maximum of each online `exp`."""
+
+    def __init__(
+        self,
+        sinks: Sequence[Sink],
+        ends: Collection[SSAValue],
+        scores: Collection[SSAValue],
+        online: Mapping[SSAValue, SSAValue],
+    ) -> None:
+        self._sinks, self._ends, self._scores = sinks, ends, scores
+        self._area = sizes.product(Value(sinks[0].scores).shape[-2:])
+        self._own = {sink.value for sink in sinks}
+        for weights, maximum in online.items():
+            shifted = shifted_exp(Value(weights)) if maximum in self._own else None
+            x = shifted[1].ssa if shifted else maximum
+            while x is not maximum and (op := producer(x)):
+                self._own.add(x)
+                x = op.operands[0]
+        self._needed: dict[tuple[SSAValue, bool], frozenset[Op]] = {}
+        self._body, self._number = Block(), Numbering()
+        self._inside: dict[SSAValue, SSAValue] = {}
+        self._operands: list[Value] = []
+
+    def build(self) -> tuple[Op, dict[SSAValue, SSAValue]]:
+        """A detached region, and its result for each sink's."""
+        wanted = {s.value: s.scores if s.kept is Kept.BOTH else s.value for s in self._sinks}
+        ops = frozenset[Op]().union(*(self._ops_for(x, False, 0) for x in wanted.values()))
+        inside = {old: self._bring(x, ops) for old, x in wanted.items()}
+        ends = list(dict.fromkeys(inside.values()))
+        self._body.add_op(fusion.yield_.create([list(map(Value, ends))], ()))
+        region = fusion.region.create([self._operands], [y.type for y in ends])
+        region.add_region(Region(self._body))
+        # A kernel takes no empty tensor. Asking makes that an assumption, which the verifier needs.
+        for type in dict.fromkeys(x.type for x in self._inside.values()):
+            if isinstance(type, TensorType):
+                shape_env().is_empty(type)
+        return region, {old: region.results[ends.index(y)] for old, y in inside.items()}
+
+    def _ops_for(self, value: SSAValue, is_factor: bool, depth: int) -> frozenset[Op]:
+        """The ops that compute a value in the region. None do if it is passed in."""
+        if (value, is_factor) not in self._needed:
+            op, found = producer(value), set[Op]()
+            if op is not None and self._belongs(op, is_factor, depth):
+                found.add(op)
+                depth += value not in self._scores
+                for position, x in enumerate(op.operands):
+                    is_table = op.operator is prim.gather and position == 0
+                    is_small = is_table or (
+                        op.operator is prim.dot_general and x not in self._scores
+                    )
+                    inner = self._ops_for(x, is_factor or is_small, depth)
+                    found |= set() if self._is_better_stored(op, inner) else inner
+            self._needed[value, is_factor] = frozenset(found)
+        return self._needed[value, is_factor]
+
+    def _belongs(self, op: Op, is_factor: bool, depth: int) -> bool:
+        value, kind = op.values[0], prim.kind_of(op)
+        if value.ssa in self._own or value.ssa in self._scores or is_known_everywhere(value.ssa):
+            return True
+        if kind is None or value.ssa in self._ends or value.grad or depth > _MAX_NESTED:
+            return False
+        if kind in (prim.Kind.VIEW, prim.Kind.CREATION) or _only_scales(op):
+            return True
+        is_matrix = not is_factor and sizes.quotient(value.numel, self._area) is not None
+        return is_matrix and kind in (prim.Kind.POINTWISE, prim.Kind.MOVEMENT)
+
+    def _is_better_stored(self, reader: Op, ops: Collection[Op]) -> bool:
+        if reader.operator is prim.broadcast:
+            is_own = any(op.results[0] in self._own for op in ops)
+            return not is_own and sum(map(cost, ops)) > _MAX_REPEATED_COST
+        # Eager finds a bad index also in the elements that go unread.
+        return reader.operator is prim.slice and any(map(may_fail, ops))
+
+    def _bring(self, value: SSAValue, ops: Collection[Op]) -> SSAValue:
+        if (key := self._number(value)) in self._inside:
+            return self._inside[key]
+        if (op := producer(value)) is not None and op in ops:
+            copy = op.clone({x: self._bring(x, ops) for x in op.operands})
+            for mark in (CHECKPOINT, KEPT):
+                copy.attributes.pop(mark, None)
+            self._body.add_op(copy)
+            self._inside[key] = copy.results[0]
+        else:
+            self._operands.append(Value(value))
+            self._inside[key] = self._body.insert_arg(value.type, len(self._body.args))
+        return self._inside[key]
+
+
+def _only_scales(op: Op) -> bool:
+    """Whether it is as quick to do while a tile is loaded as to load its result."""
+    x, *rest = op.arguments
+    if not is_tensor(x) or not x.dtype.is_floating_point:
+        return False
+    if op.operator is prim.cast:
+        return x.dtype.itemsize < op.values[0].dtype.itemsize
+    return op.operator in (prim.mul, prim.div) and not is_tensor(rest[0])
