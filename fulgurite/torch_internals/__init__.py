@@ -9,7 +9,7 @@ from fulgurite.torch_internals.checkpoints import (
     checkpoint_policy,
     is_selective,
 )
-from fulgurite.torch_internals.dispatcher import fast_call, schema
+from fulgurite.torch_internals.dispatcher import fast_call, onednn_multiplies, schema
 from fulgurite.torch_internals.distributed import wait_for
 from fulgurite.torch_internals.indexing import with_positions_selected
 from fulgurite.torch_internals.modes import (
@@ -119,6 +119,7 @@ __all__ = [
     "modes_restored",
     "new_symbol",
     "on_real_tensors",
+    "onednn_multiplies",
     "openmp_functions",
     "plain_apply",
     "profiled_as",

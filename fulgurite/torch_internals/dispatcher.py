@@ -39,3 +39,11 @@ def schema(overload: OpOverload) -> torch.FunctionSchema:
 def fast_call(overload: OpOverload) -> Callable[..., Any]:
     """The operator without its Python wrapper."""
     return overload._op
+
+
+@functools.cache
+def onednn_multiplies(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has a matmul for this half-precision type on this processor."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
+    is_there = torch.backends.mkldnn.is_available()
+    return is_there and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()

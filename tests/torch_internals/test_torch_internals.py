@@ -65,6 +65,14 @@ def test_users_of_a_storage_are_counted():
     assert not internals.is_held_only_by([x]) and internals.is_held_only_by([x, alias])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_onednn_says_which_halves_it_multiplies(dtype):
+    x, answer = torch.ones(2, 2, dtype=dtype), internals.onednn_multiplies(dtype)
+    assert type(answer) is bool
+    if answer:
+        assert torch.equal(torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], ""), 2 * x)
+
+
 def test_operators():
     assert isinstance(aten.mm, internals.OpOverloadPacket) and isinstance(
         aten.mm.out, internals.OpOverload

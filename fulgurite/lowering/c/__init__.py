@@ -13,7 +13,15 @@ from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
-from fulgurite.lowering.c import convolutions, matmuls, reductions, threads, tiles, tiling
+from fulgurite.lowering.c import (
+    convolutions,
+    matmul_kernel,
+    matmuls,
+    reductions,
+    threads,
+    tiles,
+    tiling,
+)
 from fulgurite.lowering.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
 from fulgurite.lowering.c.launch import launcher
 from fulgurite.lowering.c.printer import Printed, print_kernel
@@ -71,10 +79,12 @@ class CTarget(Target):
         return overwritable(kernel)
 
     def improves(self, call: Op) -> bool:
-        is_large = is_library_call(call) and _result_bytes(call) >= pool.SMALLEST_BYTES
-        return (
-            is_large or convolutions.is_supported(call) or matmuls.implementation(call) is not None
-        )
+        if matmuls.implementation(call) is None:
+            is_large = is_library_call(call) and _result_bytes(call) >= pool.SMALLEST_BYTES
+            return is_large or convolutions.is_supported(call)
+        if call.values[0].device.type == "cpu" and self.missing() is None:
+            matmul_kernel.start_building(_compiler(), matmuls.dtypes(call))
+        return True
 
     def build_call(self, call: Op) -> Callable[..., Sequence[torch.Tensor]]:
         if (implementation := matmuls.implementation(call)) is None:
@@ -82,7 +92,8 @@ class CTarget(Target):
             in_aten = pool.with_room_made(call.operator.impl, _result_bytes(call))
             is_ours = convolutions.is_supported(call)
             return convolutions.build(call, _compiler(), in_aten) if is_ours else in_aten
-        return functools.partial(implementation, matmuls.multiplier(_compiler()))
+        multiply = matmul_kernel.multiplier(_compiler(), matmuls.dtypes(call))
+        return functools.partial(implementation, multiply)
 
 
 def _load(compiler: Compiler, printed: Printed) -> ctypes.CDLL:

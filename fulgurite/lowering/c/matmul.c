@@ -1,35 +1,115 @@
-/* The product of float matrices on 512-bit vectors. Every sum runs in one order on one thread,
-   so the result does not depend on the number of threads. */
+/* The product of matrices, on the processor's widest vectors. Every sum runs in float, in one order
+   and on one thread, so the result does not depend on the number of threads. */
 #include <stddef.h>
 #include <string.h>
 
-typedef float vector __attribute__((vector_size(64), aligned(4), may_alias));
-typedef struct { float *data; int64_t batch, row, column; } Matrix; /* With its strides. */
+/* With WIDEN and NARROW defined, the matrices hold halves, and the result is rounded once. */
+#ifdef WIDEN
+typedef uint16_t element;
+#else
+typedef float element;
+#define WIDEN
+#define NARROW
+#endif
+enum { IS_HALF = sizeof(element) < sizeof(float) };
+
+#if defined(__AVX512F__)
+#define WIDEST 16
+#elif defined(__AVX__)
+#define WIDEST 8
+#else
+#define WIDEST 4
+#endif
+#ifndef LANES
+#define LANES WIDEST
+#endif
 
 /* A tile of the result lives in registers, a strip of `a` in the first cache, and a block of `b`
-   in the second. */
-enum { LANES = 16, VECTORS = 4, ROWS = 6, COLUMNS = LANES * VECTORS };
-enum { BLOCK_ROWS = 96, BLOCK_COLUMNS = 512, DEPTH = 256, PACKED_STEP = BLOCK_ROWS + LANES };
+   in the second. LOW and HIGH interleave the halves of two vectors. */
+#if LANES == 16
+enum { VECTORS = 4, BLOCK_ROWS = 96, BLOCK_COLUMNS = 512 };
+#define LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif LANES == 8
+enum { VECTORS = 2, BLOCK_ROWS = 48, BLOCK_COLUMNS = 256 };
+#define LOW 0, 8, 1, 9, 2, 10, 3, 11
+#define HIGH 4, 12, 5, 13, 6, 14, 7, 15
+#else
+enum { VECTORS = 2, BLOCK_ROWS = 48, BLOCK_COLUMNS = 256 };
+#define LOW 0, 4, 1, 5
+#define HIGH 2, 6, 3, 7
+#endif
+enum { ROWS = 6, COLUMNS = LANES * VECTORS, DEPTH = 256, STRIP = ROWS * DEPTH + 16 };
+/* A result of halves is summed in this many rows of floats at a time. */
+enum { HELD_ROWS = 6 * 96 };
+/* Up to this many rows, reading `b` is most of the work, and packing it would double that. */
+enum { FEW_ROWS = 6, THIN_COLUMNS = 4096 };
+
+typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef int32_t lanes __attribute__((vector_size(4 * LANES)));
+typedef struct { element *data; int64_t batch, row, column; } Matrix; /* With its strides. */
+typedef struct { float *data; int64_t row, column; } Floats;
+typedef struct {
+  float b[DEPTH * BLOCK_COLUMNS], a[BLOCK_ROWS / ROWS * STRIP];
+  float sums[IS_HALF ? HELD_ROWS * BLOCK_COLUMNS : 1];
+} Scratch;
 
 #define UNROLLED _Pragma("GCC unroll 16")
+#define SIMD _Pragma("omp simd")
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-typedef int32_t lanes __attribute__((vector_size(64)));
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (lanes){__VA_ARGS__})
+#endif
+
+/* Left alone, gcc reorders a tile's arithmetic until the sums spill, which halves the speed. */
+#if defined(__x86_64__) && defined(__FMA__) && LANES <= WIDEST
+#define ADD_PRODUCT(sum, a, b) \
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#else
+#define ADD_PRODUCT(sum, a, b) sum += (a) * (b)
 #endif
 
 INLINE int64_t parts_of(int64_t length, int64_t part) { return (length + part - 1) / part; }
 
-/* Interleaving the halves of 16 vectors four times transposes them. */
-INLINE void transpose(float *to, const float *from, int64_t step) {
+INLINE Matrix from(Matrix m, int64_t batch, int64_t row, int64_t column) {
+  if (m.data) m.data += batch * m.batch + row * m.row + column * m.column;
+  return m;
+}
+
+INLINE Floats floats(Matrix m) { return (Floats){(float *)m.data, m.row, m.column}; }
+
+INLINE Floats at(Floats m, int64_t row, int64_t column) {
+  if (m.data) m.data += row * m.row + column;
+  return m;
+}
+
+INLINE void widen(float *restrict to, const element *restrict from, int64_t count) {
+  if (IS_HALF) {
+    SIMD for (int64_t i = 0; i < count; i++) to[i] = WIDEN(from[i]);
+  } else {
+    memcpy(to, from, count * sizeof(float));
+  }
+}
+
+INLINE vector load(const element *from) {
+  if (!IS_HALF) return *(const vector *)from;
+  union { lanes wide; int32_t bits[LANES]; } in;
+  union { vector wide; float floats[LANES]; } out;
+  in.wide = __builtin_convertvector(*(const halves *)from, lanes);
+  SIMD for (int i = 0; i < LANES; i++) out.floats[i] = WIDEN(in.bits[i]);
+  return out.wide;
+}
+
+/* Interleaving the halves of 2^n vectors n times transposes them. */
+INLINE void transpose(float *to, const element *from, int64_t step) {
   vector v[LANES], next[LANES];
-  UNROLLED for (int i = 0; i < LANES; i++) v[i] = *(const vector *)(from + i * step);
-  UNROLLED for (int round = 0; round < 4; round++) {
-    UNROLLED for (int i = 0; i < 8; i++) {
-      next[2 * i] = SHUFFLE(v[i], v[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-      next[2 * i + 1] =
-          SHUFFLE(v[i], v[i + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+  UNROLLED for (int i = 0; i < LANES; i++) v[i] = load(from + i * step);
+  UNROLLED for (int round = 1; round < LANES; round *= 2) {
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+      next[2 * i] = SHUFFLE(v[i], v[i + LANES / 2], LOW);
+      next[2 * i + 1] = SHUFFLE(v[i], v[i + LANES / 2], HIGH);
     }
     UNROLLED for (int i = 0; i < LANES; i++) v[i] = next[i];
   }
@@ -37,24 +117,63 @@ INLINE void transpose(float *to, const float *from, int64_t step) {
 }
 
 /* Copies `depth` rows of `b` into panels of COLUMNS columns, filled up with zeros. */
-static void pack(float *packed, Matrix b, int64_t depth, int64_t width) {
-  for (int64_t j = 0; j < parts_of(width, COLUMNS) * COLUMNS; j += LANES) {
+NEST void pack_b(float *packed, Matrix b, int64_t depth, int64_t width) {
+  int64_t whole = b.column == 1 ? width / COLUMNS * COLUMNS : 0;
+  /* The processor fetches ahead along a few rows, but not down a column. */
+  for (int64_t top = 0; top < depth; top += 8)
+    for (int64_t j = 0; j < whole; j += COLUMNS)
+      for (int64_t k = top; k < least(top + 8, depth); k++)
+        UNROLLED for (int v = 0; v < COLUMNS; v += LANES)
+          *(vector *)(packed + j * depth + k * COLUMNS + v) = load(b.data + k * b.row + j + v);
+  for (int64_t j = whole; j < parts_of(width, COLUMNS) * COLUMNS; j += LANES) {
     float *to = packed + j / COLUMNS * COLUMNS * depth + j % COLUMNS;
-    const float *from = b.data + j * b.column;
+    const element *from = b.data + j * b.column;
     int64_t k = 0;
     if (j + LANES <= width && b.column == 1)
-      for (; k < depth; k++) *(vector *)(to + k * COLUMNS) = *(const vector *)(from + k * b.row);
+      for (; k < depth; k++) *(vector *)(to + k * COLUMNS) = load(from + k * b.row);
     else if (j + LANES <= width && b.row == 1)
       for (; k + LANES <= depth; k += LANES) transpose(to + k * COLUMNS, from + k, b.column);
-    for (; k < depth; k++)
-      for (int i = 0; i < LANES; i++)
-        to[k * COLUMNS + i] = j + i < width ? from[k * b.row + i * b.column] : 0;
+    for (; k < depth; k++) {
+      *(vector *)(to + k * COLUMNS) = (vector){0};
+      for (int i = 0; i < least(LANES, width - j); i++)
+        to[k * COLUMNS + i] = WIDEN(from[k * b.row + i * b.column]);
+    }
+  }
+}
+
+/* Copies `a` into strips of ROWS rows, each in the order in which `a` has it. Gives the first. */
+NEST Floats pack_a(float *packed, Matrix a, int64_t rows, int64_t depth) {
+  if (a.column == 1) {
+    for (int64_t i = 0; i < rows; i++)
+      widen(packed + i / ROWS * STRIP + i % ROWS * DEPTH, a.data + i * a.row, depth);
+    return (Floats){packed, DEPTH, 1};
+  }
+  for (int64_t k = 0; k < depth; k++) {
+    const element *from = a.data + k * a.column;
+    float *to = packed + k * ROWS;
+    int64_t i = 0;
+    if (a.row == 1) { /* What a copy of eight writes too much, the next column overwrites. */
+      for (; i + 8 <= rows; i += ROWS, to += STRIP) widen(to, from + i, 8);
+      for (; i + ROWS <= rows; i += ROWS, to += STRIP) widen(to, from + i, ROWS);
+    }
+    for (; i < rows; i++) packed[i / ROWS * STRIP + k * ROWS + i % ROWS] = WIDEN(from[i * a.row]);
+  }
+  return (Floats){packed, 1, ROWS};
+}
+
+INLINE void add_outer_product(vector sums[ROWS][VECTORS], const float *rows[ROWS], int64_t at,
+                              const vector *b) {
+  vector row[VECTORS];
+  UNROLLED for (int v = 0; v < VECTORS; v++) row[v] = b[v];
+  UNROLLED for (int i = 0; i < ROWS; i++) {
+    vector factor = rows[i][at] - (vector){0};
+    UNROLLED for (int v = 0; v < VECTORS; v++) ADD_PRODUCT(sums[i][v], factor, row[v]);
   }
 }
 
 /* One tile: out = start + a b. `start` has rows like `out`, or one for all, or no data. */
-static void tile(Matrix out, Matrix start, Matrix a, const vector *b, int64_t height,
-                 int64_t width, int64_t depth) {
+NEST void tile(Floats out, Floats start, Floats a, const vector *b, int64_t height, int64_t width,
+               int64_t depth) {
   vector sums[ROWS][VECTORS];
   const float *rows[ROWS];
   UNROLLED for (int i = 0; i < ROWS; i++) {
@@ -64,9 +183,20 @@ static void tile(Matrix out, Matrix start, Matrix a, const vector *b, int64_t he
       __builtin_prefetch(out.data + i * out.row + v * LANES, 1);
     }
   }
-  for (int64_t k = 0, at = 0; k < depth; k++, at += a.column, b += VECTORS)
-    UNROLLED for (int i = 0; i < ROWS; i++)
-      UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] += rows[i][at] * b[v];
+  int64_t k = 0;
+  /* With constant strides, the loop has hardly an instruction besides its loads and products. */
+  if (a.column == 1)
+    for (; k + 4 <= depth; k += 4)
+      UNROLLED for (int64_t u = 0; u < 4; u++)
+        add_outer_product(sums, rows, k + u, b + (k + u) * VECTORS);
+  else if (height == ROWS) {
+    const float *packed[ROWS];
+    UNROLLED for (int i = 0; i < ROWS; i++) packed[i] = a.data + i;
+    for (; k + 4 <= depth; k += 4)
+      UNROLLED for (int64_t u = 0; u < 4; u++)
+        add_outer_product(sums, packed, (k + u) * ROWS, b + (k + u) * VECTORS);
+  }
+  for (; k < depth; k++) add_outer_product(sums, rows, k * a.column, b + k * VECTORS);
   if (height == ROWS && width == COLUMNS) {
     UNROLLED for (int i = 0; i < ROWS; i++)
       UNROLLED for (int v = 0; v < VECTORS; v++) {
@@ -78,75 +208,159 @@ static void tile(Matrix out, Matrix start, Matrix a, const vector *b, int64_t he
   float edge[ROWS][COLUMNS];
   UNROLLED for (int i = 0; i < ROWS; i++)
     UNROLLED for (int v = 0; v < VECTORS; v++) ((vector *)edge[i])[v] = sums[i][v];
-  for (int64_t i = 0; i < height; i++) {
-#pragma omp simd
-    for (int64_t j = 0; j < width; j++)
+  for (int64_t i = 0; i < height; i++)
+    SIMD for (int64_t j = 0; j < width; j++)
       out.data[i * out.row + j] = edge[i][j] + (start.data ? start.data[i * start.row + j] : 0);
-  }
 }
 
-INLINE Matrix from(Matrix m, int64_t batch, int64_t row, int64_t column) {
-  if (m.data) m.data += batch * m.batch + row * m.row + column * m.column;
-  return m;
-}
-
-static void block(Matrix out, Matrix start, Matrix a, Matrix b, int64_t height, int64_t width,
-                  int64_t length, float *packed_b) {
-  float *packed_a = packed_b + DEPTH * BLOCK_COLUMNS;
+/* Up to BLOCK_COLUMNS columns of the result. */
+NEST void block(Floats out, Floats start, Matrix a, Matrix b, int64_t height, int64_t width,
+                int64_t length, Scratch *scratch) {
   int64_t step = parts_of(parts_of(length, parts_of(length, DEPTH)), LANES) * LANES;
+  int is_read_in_place = a.column == 1 && !IS_HALF;
   for (int64_t k = 0; k < length; k += step, start = out) {
     int64_t depth = least(step, length - k);
-    pack(packed_b, from(b, 0, k, 0), depth, width);
+    pack_b(scratch->b, from(b, 0, k, 0), depth, width);
     for (int64_t top = 0; top < height; top += BLOCK_ROWS) {
       int64_t rows = least(BLOCK_ROWS, height - top);
-      Matrix strips = from(a, 0, top, k);
-      if (a.row == 1 && a.column > PACKED_STEP) { /* Far-apart columns would evict each other. */
-        for (int64_t j = 0; j < depth; j++)
-          memcpy(packed_a + j * PACKED_STEP, strips.data + j * a.column, rows * sizeof(float));
-        strips = (Matrix){packed_a, 0, 1, PACKED_STEP};
-      }
-      for (int64_t i = 0; i < rows; i += ROWS)
+      Matrix part = from(a, 0, top, k);
+      Floats strip = is_read_in_place ? floats(part) : pack_a(scratch->a, part, rows, depth);
+      for (int64_t i = 0; i < rows; i += ROWS) {
         for (int64_t j = 0; j < width; j += COLUMNS)
-          tile(from(out, 0, top + i, j), from(start, 0, top + i, j), from(strips, 0, i, 0),
-               (const vector *)(packed_b + j * depth), least(ROWS, rows - i),
+          tile(at(out, top + i, j), at(start, top + i, j), strip,
+               (const vector *)(scratch->b + j * depth), least(ROWS, rows - i),
                least(COLUMNS, width - j), depth);
+        strip.data += is_read_in_place ? ROWS * a.row : STRIP;
+      }
     }
   }
+}
+
+/* For a few rows, where `b` has contiguous rows: adds multiples of those to `sums`. */
+NEST void add_rows(Floats sums, Matrix a, Matrix b, int64_t height, int64_t width, int64_t length) {
+  enum { AT_ONCE = 8 };
+  int64_t k = 0;
+  for (; k + AT_ONCE <= length; k += AT_ONCE)
+    for (int64_t i = 0; i < height; i++) {
+      float factors[AT_ONCE], *to = sums.data + i * sums.row;
+      const element *row = b.data + k * b.row;
+      UNROLLED for (int u = 0; u < AT_ONCE; u++) factors[u] = WIDEN(from(a, 0, i, k + u).data[0]);
+      SIMD for (int64_t j = 0; j < width; j++) {
+        float sum = factors[0] * WIDEN(row[j]);
+        UNROLLED for (int u = 1; u < AT_ONCE; u++)
+          sum = MUL_ADD(factors[u], WIDEN(row[u * b.row + j]), sum);
+        to[j] += sum;
+      }
+    }
+  for (; k < length; k++)
+    for (int64_t i = 0; i < height; i++)
+      for (int64_t j = 0; j < width; j++) {
+        float factor = WIDEN(from(a, 0, i, k).data[0]), *to = at(sums, i, j).data;
+        *to = MUL_ADD(factor, WIDEN(b.data[k * b.row + j]), *to);
+      }
+}
+
+/* For a few rows, where `b` has contiguous columns: adds dot products to `sums`. */
+NEST void add_dots(Floats sums, Matrix a, Matrix b, int64_t height, int64_t width, int64_t length) {
+  for (int64_t j = 0; j < width; j += LANES)
+    for (int64_t i = 0; i < height; i++) {
+      const element *row = a.data + i * a.row, *columns[LANES];
+      vector dots[LANES];
+      UNROLLED for (int u = 0; u < LANES; u++)
+        columns[u] = b.data + least(j + u, width - 1) * b.column, dots[u] = (vector){0};
+      int64_t k = 0;
+      for (; k + LANES <= length; k += LANES) {
+        vector factor = load(row + k);
+        UNROLLED for (int u = 0; u < LANES; u++) ADD_PRODUCT(dots[u], factor, load(columns[u] + k));
+      }
+      /* Each round halves the vectors, and leaves the sum of `dots[u]` in lane `u` of the last. */
+      UNROLLED for (int half = LANES / 2; half; half /= 2)
+        UNROLLED for (int u = 0; u < half; u++)
+          dots[u] = SHUFFLE(dots[u], dots[u + half], LOW) + SHUFFLE(dots[u], dots[u + half], HIGH);
+      vector found = dots[0];
+      for (int u = 0; u < least(LANES, width - j); u++) {
+        float sum = found[u];
+        for (int64_t rest = k; rest < length; rest++)
+          sum = MUL_ADD(WIDEN(row[rest]), WIDEN(b.data[(j + u) * b.column + rest]), sum);
+        sums.data[i * sums.row + j + u] += sum;
+      }
+    }
 }
 
 typedef struct {
   Matrix out, start, a, b;
   int64_t count, height, width, length;
-  int64_t across, down; /* Into how many blocks each matrix of the result is cut. */
+  int64_t across, down; /* Into how many parts each matrix of the result is cut. */
 } Matmul;
 
+INLINE int is_thin(const Matmul *p) {
+  return p->height <= FEW_ROWS && (p->b.column == 1 || (p->b.row == 1 && p->a.column == 1));
+}
+
+/* Sums a part of the result in floats of its own, and then rounds it. */
+NEST void through_scratch(const Matmul *p, Matrix out, Matrix start, Matrix a, Matrix b,
+                          int64_t height, int64_t width, Scratch *scratch) {
+  Floats sums = is_thin(p) ? (Floats){scratch->b, THIN_COLUMNS + 16} /* Nothing is packed. */
+                           : (Floats){scratch->sums, BLOCK_COLUMNS};
+  for (int64_t i = 0; i < height; i++)
+    if (start.data)
+      widen(at(sums, i, 0).data, from(start, 0, i, 0).data, width);
+    else if (is_thin(p))
+      memset(at(sums, i, 0).data, 0, width * sizeof(float));
+  if (is_thin(p))
+    (b.column == 1 ? add_rows : add_dots)(sums, a, b, height, width, p->length);
+  else
+    block(sums, start.data ? sums : (Floats){0}, a, b, height, width, p->length, scratch);
+  for (int64_t i = 0; i < height; i++)
+    SIMD for (int64_t j = 0; j < width; j++)
+      out.data[i * out.row + j] = NARROW(sums.data[i * sums.row + j]);
+}
+
 static int share(int64_t thread, int64_t team, const void *given) {
-  const Matmul p = *(const Matmul *)given;
-  float *packed = aligned_alloc(64, sizeof(float) * DEPTH * (BLOCK_COLUMNS + PACKED_STEP));
-  if (!packed) return 1;
-  int64_t panels = parts_of(p.width, COLUMNS), strips = parts_of(p.height, ROWS);
-  int64_t parts = p.count * p.across * p.down;
+  const Matmul *p = given;
+  OWNED Scratch *scratch = allocate(1, sizeof(Scratch));
+  if (!scratch) return 1;
+  int64_t panels = parts_of(p->width, COLUMNS), strips = parts_of(p->height, ROWS);
+  int64_t parts = p->count * p->across * p->down;
   for (int64_t part = parts * thread / team; part < parts * (thread + 1) / team; part++) {
-    int64_t n = part / (p.across * p.down), y = part / p.across % p.down, x = part % p.across;
-    int64_t top = strips * y / p.down * ROWS, left = panels * x / p.across * COLUMNS;
-    int64_t height = least(strips * (y + 1) / p.down * ROWS, p.height) - top;
-    int64_t width = least(panels * (x + 1) / p.across * COLUMNS, p.width) - left;
-    block(from(p.out, n, top, left), from(p.start, n, top, left), from(p.a, n, top, 0),
-          from(p.b, n, 0, left), height, width, p.length, packed);
+    int64_t n = part / (p->across * p->down), y = part / p->across % p->down, x = part % p->across;
+    int64_t first = panels * x / p->across, mine = panels * (x + 1) / p->across - first;
+    int64_t bottom = least(strips * (y + 1) / p->down * ROWS, p->height);
+    int64_t blocks = parts_of(mine * COLUMNS, is_thin(p) ? THIN_COLUMNS : BLOCK_COLUMNS);
+    for (int64_t column = 0; column < blocks; column++) {
+      int64_t left = (first + mine * column / blocks) * COLUMNS;
+      int64_t width = least((first + mine * (column + 1) / blocks) * COLUMNS, p->width) - left;
+      for (int64_t top = strips * y / p->down * ROWS, height; top < bottom; top += height) {
+        height = IS_HALF ? least(HELD_ROWS, bottom - top) : bottom - top;
+        Matrix out = from(p->out, n, top, left), start = from(p->start, n, top, left);
+        Matrix a = from(p->a, n, top, 0), b = from(p->b, n, 0, left);
+        if (IS_HALF || is_thin(p))
+          through_scratch(p, out, start, a, b, height, width, scratch);
+        else
+          block(floats(out), floats(start), a, b, height, width, p->length, scratch);
+      }
+    }
   }
-  free(packed);
   return 0;
+}
+
+/* The time of the slowest thread. Besides its products, each packs what it reads: an element costs
+   about as much as 20 products, or 4 if it is only fetched. */
+INLINE int64_t time_of(const Matmul *p, int64_t across, int64_t down, int64_t threads) {
+  int64_t height = parts_of(parts_of(p->height, ROWS), down) * ROWS;
+  int64_t width = parts_of(parts_of(p->width, COLUMNS), across) * COLUMNS;
+  int64_t of_a = (p->a.column == 1 ? 4 : 20) * height * parts_of(width, BLOCK_COLUMNS);
+  return parts_of(p->count * across * down, threads) * (height * width + 20 * width + of_a);
 }
 
 /* `given` holds a Matmul up to its length. Returns whether memory ran out. */
 int matmul(int64_t threads, const char *given) {
-  Matmul p;
+  Matmul p = {.across = 1, .down = 1};
   memcpy(&p, given, offsetof(Matmul, across));
-  /* Threads share columns first, since each has to pack those that it reads. */
-  int64_t panels = parts_of(p.width, COLUMNS), wanted = parts_of(threads, p.count);
-  p.across = parts_of(p.width, BLOCK_COLUMNS);
-  int64_t even = parts_of(p.across, wanted) * wanted;
-  if (2 * even <= panels && (panels % even == 0 || panels >= 6 * even)) p.across = even;
-  p.down = least(parts_of(p.height, ROWS), p.across % wanted ? wanted : 1);
+  for (int64_t down = 1; down <= least(threads, parts_of(p.height, ROWS)); down++) {
+    int64_t across = least(threads / down, parts_of(p.width, COLUMNS));
+    if (time_of(&p, across, down, threads) < time_of(&p, p.across, p.down, threads))
+      p.across = across, p.down = down;
+  }
   return in_parallel(share, &p, least(threads, p.count * p.across * p.down), threads);
 }

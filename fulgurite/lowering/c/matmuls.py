@@ -1,16 +1,8 @@
-"""Matmuls into pooled memory.
+"""Matmuls into pooled memory, by ATen or by our own kernel, whichever is quicker."""
 
-On AMD processors, the MKL in PyTorch leaves the 512-bit vectors unused and runs at half speed.
-There, `matmul.c` does the work. Everywhere else ATen does.
-"""
-
-import ctypes
 import functools
 import math
-import struct
-import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,59 +10,11 @@ from torch import Tensor
 
 from fulgurite.dialects.torch import head_loss
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.ir import layouts
+from fulgurite.ir import layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
-from fulgurite.lowering.c.compiler import Compiler, CompilerFailed
+from fulgurite.lowering.c.matmul_kernel import is_large
 from fulgurite.runtime import pool
-
-SOURCE = Path(__file__).with_name("matmul.c").read_text(encoding="utf-8")
-_ARGUMENTS = struct.Struct("20q")
-# Below these, a call is mostly overhead, or a tile mostly padding.
-_MIN_MULTIPLICATIONS, _MIN_ROWS, _MIN_COLUMNS = 1 << 19, 12, 32
-
-
-@functools.cache
-def multiplier(compiler: Compiler) -> head_loss.Multiply:
-    is_wide_amd = all(f"#define {name}" in compiler.identity for name in ("__AVX512F__", "__znver"))
-    if is_wide_amd and torch.backends.mkl.is_available():
-        try:
-            return load(compiler)
-        except CompilerFailed as failure:
-            warnings.warn(f"matmuls run through ATen: {failure}", stacklevel=2)
-    return head_loss.multiply
-
-
-def load(compiler: Compiler) -> head_loss.Multiply:
-    """`matmul.c`, which is right on any processor."""
-    function = compiler.load(SOURCE, ("-ffp-contract=fast",)).matmul
-    function.argtypes = [ctypes.c_int64, ctypes.c_char_p]
-
-    def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None) -> None:
-        (*batch, height, width), length = out.shape, a.shape[-1]
-        is_narrow = height < _MIN_ROWS or width < _MIN_COLUMNS or out.dtype != torch.float32
-        if is_narrow or out.numel() * length < _MIN_MULTIPLICATIONS or not _is_exact():
-            return head_loss.multiply(out, a, b, start)
-        if start is not None and start is not out:
-            start = start.contiguous()
-        sizes = (math.prod(batch), height, width, length)
-        given = _ARGUMENTS.pack(*_matrix(out), *_matrix(start), *_matrix(a), *_matrix(b), *sizes)
-        if function(torch.get_num_threads(), given):
-            raise torch.OutOfMemoryError("a matmul cannot allocate its buffers")
-
-    return multiply
-
-
-def _is_exact() -> bool:
-    """The user may have let PyTorch multiply floats in a narrower type, which is faster still."""
-    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # pyright: ignore
-
-
-def _matrix(tensor: Tensor | None) -> Sequence[int]:
-    if tensor is None:
-        return (0, 0, 0, 0)
-    return (tensor.data_ptr(), *(0, 0, *tensor.stride())[-3:])
-
 
 _strides = functools.lru_cache(maxsize=1024)(layouts.dense_strides)
 
@@ -121,6 +65,13 @@ def implementation(op: Op) -> Callable[..., Sequence[Tensor]] | None:
     if not is_plain or min(a.ndim, b.ndim) < 2 or len({x.dtype for x in (a, b, bias) if x}) > 1:
         return None
     shape_env = Builder.before(op).facts
-    is_large = shape_env.hint(out.numel * a.shape[-1]) >= _MIN_MULTIPLICATIONS
-    is_worthwhile = is_large and out.dtype.is_floating_point and not shape_env.is_empty(a.type)
-    return found if is_worthwhile else None
+    extents = map(shape_env.hint, (sizes.product(out.shape[:-1]), out.shape[-1], a.shape[-1]))
+    is_worthwhile = is_large(out.dtype, *extents) and out.dtype.is_floating_point
+    return found if is_worthwhile and not shape_env.is_empty(a.type) else None
+
+
+def dtypes(op: Op) -> set[torch.dtype]:
+    """Those in which an op with an implementation multiplies."""
+    dtype = op.arguments[0].dtype
+    is_loss = op.operator is head_loss.linear_cross_entropy
+    return {dtype, op.values[0].dtype} if is_loss else {dtype}

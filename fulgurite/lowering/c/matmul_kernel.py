@@ -1,0 +1,135 @@
+"""Builds and calls `matmul.c`, where it is quicker than ATen.
+
+On AMD processors, the MKL in PyTorch reaches two thirds of the peak with AVX2 and under half with
+AVX-512, and multiplies a matrix with a vector on one thread. Where oneDNN lacks the instructions
+for a half-precision type, ATen multiplies it in plain loops, at a tenth of the speed of floats.
+"""
+
+import contextlib
+import ctypes
+import functools
+import struct
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fulgurite import torch_internals as internals
+from fulgurite.dialects.torch import head_loss
+from fulgurite.lowering.c.compiler import Compiler, CompilerFailed
+
+SOURCE = Path(__file__).with_name("matmul.c").read_text(encoding="utf-8")
+_ARGUMENTS = struct.Struct("20q")
+_FLAGS = {
+    torch.float32: (),
+    torch.bfloat16: ("-DWIDEN=from_bf16", "-DNARROW=to_bf16"),
+    torch.float16: ("-DWIDEN=from_f16", "-DNARROW=to_f16"),
+}
+# By an element's bytes. Below these, a call is mostly overhead, or a tile mostly padding.
+_MIN_MULTIPLICATIONS, _MIN_COLUMNS = {2: 1 << 16, 4: 1 << 19}, {2: 8, 4: 32}
+# Fewer rows take as long as these, since the time goes into reading the other matrix.
+_FREE_ROWS = 4
+
+# Takes the number of threads and a packed `Matmul`, and gives whether memory ran out.
+Function = Callable[[int, bytes], int]
+
+
+def is_large(dtype: torch.dtype, rows: int, columns: int, length: int) -> bool:
+    fewest = _MIN_MULTIPLICATIONS[2 if dtype.itemsize == 2 else 4]
+    return rows > 0 and max(rows, _FREE_ROWS) * columns * length >= fewest
+
+
+def _is_quicker(compiler: Compiler, dtype: torch.dtype) -> bool:
+    if dtype == torch.float32:
+        is_amd = all(f"#define {name}" in compiler.identity for name in ("__AVX2__", "__znver"))
+        return is_amd and torch.backends.mkl.is_available()
+    return dtype in _FLAGS and not internals.onednn_multiplies(dtype)
+
+
+@functools.cache
+def load(compiler: Compiler, dtype: torch.dtype, *flags: str) -> Function:
+    """`matmul.c`, which is right on any processor."""
+    function = compiler.load(SOURCE, ("-ffp-contract=fast", *_FLAGS[dtype], *flags)).matmul
+    function.argtypes = [ctypes.c_int64, ctypes.c_char_p]
+    return function
+
+
+@functools.cache
+def _builder(compiler: Compiler, dtype: torch.dtype) -> threading.Thread | None:
+    def build() -> None:
+        with contextlib.suppress(CompilerFailed):  # `_function` meets it again, and warns.
+            load(compiler, dtype)
+
+    thread = threading.Thread(target=build)
+    try:
+        thread.start()
+    except RuntimeError:  # Python starts none once the main thread has ended.
+        return None
+    return thread
+
+
+def start_building(compiler: Compiler, dtypes: Iterable[torch.dtype]) -> None:
+    """It takes as long as several kernels, so it is built while the passes go on."""
+    for dtype in dtypes:
+        if _is_quicker(compiler, dtype):
+            _builder(compiler, dtype)
+
+
+@functools.cache
+def _function(compiler: Compiler, dtype: torch.dtype) -> Function | None:
+    if not _is_quicker(compiler, dtype):
+        return None
+    if thread := _builder(compiler, dtype):
+        thread.join()
+    try:
+        return load(compiler, dtype)
+    except CompilerFailed as failure:
+        warnings.warn(f"matmuls run through ATen: {failure}", stacklevel=2)
+        return None
+
+
+def multiplier(compiler: Compiler, dtypes: Iterable[torch.dtype]) -> head_loss.Multiply:
+    functions = {dtype: found for dtype in dtypes if (found := _function(compiler, dtype))}
+    if not functions:
+        return head_loss.multiply
+    can_narrow = internals.onednn_multiplies(torch.bfloat16)
+
+    def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None) -> None:
+        dtype, width = out.dtype, out.shape[-1]
+        if (
+            dtype in functions
+            and width >= _MIN_COLUMNS[dtype.itemsize]
+            and is_large(dtype, out.numel() // width, width, a.shape[-1])
+            and not (can_narrow and dtype == torch.float32 and _may_narrow())
+        ):
+            call(functions[dtype], out, a, b, start)
+        else:
+            head_loss.multiply(out, a, b, start)
+
+    return multiply
+
+
+def _may_narrow() -> bool:
+    """The user may have let PyTorch multiply floats in bfloat16, which is faster still."""
+    return torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # pyright: ignore
+
+
+def call(
+    function: Function, out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None
+) -> None:
+    """A `Multiply` of matrices or batches of them, none empty. `out` has contiguous rows."""
+    if start is not None and start is not out:
+        start = start.contiguous()
+    sizes = (1, *out.shape, a.shape[-1])[-4:]
+    given = _ARGUMENTS.pack(*_matrix(out), *_matrix(start), *_matrix(a), *_matrix(b), *sizes)
+    if function(torch.get_num_threads(), given):
+        raise torch.OutOfMemoryError("a matmul cannot allocate its buffers")
+
+
+def _matrix(tensor: Tensor | None) -> Sequence[int]:
+    if tensor is None:
+        return (0, 0, 0, 0)
+    return (tensor.data_ptr(), *(0, 0, *tensor.stride())[-3:])
