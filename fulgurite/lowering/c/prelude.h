@@ -51,38 +51,67 @@ INLINE uint32_t to_f16(float x) {
   return (bits_of_f32(x) >> 16 & 0x8000) | (x != x ? 0x7e00u : half);
 }
 
+/* Bounds on the bits of a float, which also catch NaN. Of a chain of conditions on floats, gcc
+   would compute every path. */
+INLINE float at_most(float x, float positive) {
+  int32_t bits = bits_of_f32(x), bound = bits_of_f32(positive);
+  return f32_of_bits(bits < bound ? bits : bound);
+}
+
+INLINE float at_least(float x, float negative) {
+  uint32_t bits = bits_of_f32(x), bound = bits_of_f32(negative);
+  return f32_of_bits(bits < bound ? bits : bound);
+}
+
+INLINE float times_power_of_2(float x, uint32_t power) {
+  return f32_of_bits(bits_of_f32(x) + (power << 23));
+}
+
+/* exp(x) is the result times 2 to the power of the low bits of `power`. */
+INLINE float exp_in_parts(float x, uint32_t *power) {
+  float shifted = MUL_ADD(x, 1.44269504f, 0x1.8p23f), turns = shifted - 0x1.8p23f;
+  float r = MUL_ADD(turns, 2.12194440e-4f, MUL_ADD(turns, -0.693359375f, x));
+  float p = MUL_ADD(1.381459986e-3f, r, 8.368715412e-3f);
+  p = MUL_ADD(MUL_ADD(MUL_ADD(p, r, 4.166838793e-2f), r, 1.666652064e-1f), r, 4.999999345e-1f);
+  *power = bits_of_f32(shifted);
+  return MUL_ADD(p, r * r, r) + 1.0f;
+}
+
+INLINE float exp_of_moderate(float x) {
+  uint32_t power;
+  float p = exp_in_parts(x, &power);
+  return times_power_of_2(p, power);
+}
+
 /* The three functions that training spends its time in, inline and within 2 units in the last
    place. The polynomials are minimax fits. The library's exp is slow on masked scores of -inf. */
 INLINE float exp_f32(float x) {
-  float bounded = x > -104.0f ? (x < 89.0f ? x : 89.0f) : 0.0f;
-  float shifted = MUL_ADD(bounded, 1.44269504f, 0x1.8p23f), turns = shifted - 0x1.8p23f;
-  float r = MUL_ADD(turns, 2.12194440e-4f, MUL_ADD(turns, -0.693359375f, bounded));
-  float p = MUL_ADD(1.381459986e-3f, r, 8.368715412e-3f);
-  p = MUL_ADD(MUL_ADD(MUL_ADD(p, r, 4.166838793e-2f), r, 1.666652064e-1f), r, 4.999999345e-1f);
-  p = MUL_ADD(p, r * r, r) + 1.0f;
-  /* Scaling in two steps reaches subnormal results and infinity. */
-  int32_t power = (int32_t)(bits_of_f32(shifted) - bits_of_f32(0x1.8p23f)), part = power >> 1;
-  p = p * f32_of_bits((uint32_t)(part + 127) << 23) * f32_of_bits((uint32_t)(power - part + 127) << 23);
-  return x > -104.0f ? p : x != x ? x : 0.0f;
+  uint32_t power;
+  float p = exp_in_parts(at_least(at_most(x, 89.0f), -104.0f), &power);
+  /* Scaling in two steps reaches subnormal results and infinity. A factor of zero spares the
+     processor an underflow, which is slow. */
+  uint32_t rest = (power - (power >> 1) + 127) << 23 & -(uint32_t)(x > -104.0f);
+  p = times_power_of_2(p, power >> 1) * f32_of_bits(rest);
+  return x != x ? x : p;
 }
 
 INLINE float tanh_f32(float x) {
-  float size = fabsf(x) > 10.0f ? 10.0f : fabsf(x), s = size * size;
+  float size = fabsf(x), s = size * size;
   float p = MUL_ADD(MUL_ADD(-5.717036561e-3f, s, 2.065057900e-2f), s, -5.374349526e-2f);
   p = MUL_ADD(MUL_ADD(p, s, 1.333149125e-1f), s, -3.333328392e-1f);
-  float small = MUL_ADD(p * s, size, size), large = 1.0f - 2.0f / (exp_f32(2.0f * size) + 1.0f);
-  return copysignf(size < 0.625f ? small : large, x);
+  float large = 1.0f - 2.0f / (exp_of_moderate(2.0f * at_most(size, 10.0f)) + 1.0f);
+  return copysignf(size >= 0.625f ? large : MUL_ADD(p * s, size, size), x);
 }
 
 INLINE float erf_f32(float x) {
-  float size = fabsf(x) > 4.0f ? 4.0f : fabsf(x), s = size * size;
+  float size = fabsf(x), s = size * size, b = at_most(size, 4.0f);
   float p = MUL_ADD(MUL_ADD(7.889119533e-5f, s, -8.020841280e-4f), s, 5.189535339e-3f);
   p = MUL_ADD(MUL_ADD(p, s, -2.685444459e-2f), s, 1.128360018e-1f);
   p = MUL_ADD(MUL_ADD(p, s, -3.761262714e-1f), s, 1.283791659e-1f);
-  float q = MUL_ADD(MUL_ADD(-2.168684996e-5f, size, 4.413363772e-4f), size, -4.204561875e-3f);
-  q = MUL_ADD(MUL_ADD(q, size, 2.520825674e-2f), size, -1.084185773e-1f);
-  q = MUL_ADD(MUL_ADD(MUL_ADD(q, size, -6.332198931e-1f), size, -1.129578424f), size, 1.880402308e-4f);
-  return copysignf(size < 1.0f ? MUL_ADD(p, size, size) : 1.0f - exp_f32(q), x);
+  float q = MUL_ADD(MUL_ADD(-2.168684996e-5f, b, 4.413363772e-4f), b, -4.204561875e-3f);
+  q = MUL_ADD(MUL_ADD(q, b, 2.520825674e-2f), b, -1.084185773e-1f);
+  q = MUL_ADD(MUL_ADD(MUL_ADD(q, b, -6.332198931e-1f), b, -1.129578424f), b, 1.880402308e-4f);
+  return copysignf(size >= 1.0f ? 1.0f - exp_of_moderate(q) : MUL_ADD(p, size, size), x);
 }
 
 /* Integers that sort as floats do, with NaN at `nan`. Compilers vectorize the maximum of
