@@ -43,6 +43,12 @@ class Span:
     def reduced(self, terms: Callable[[SSAValue], Terms]) -> Sequence[SSAValue]:
         return self._code.reduced(self._most, self._stops, terms)
 
+    def ends(self) -> tuple[Index, Index]:
+        """The coordinates of its first and its last element."""
+        last = (self.length[0] - 1, (self.start, 1), *self.length[1:])
+        first = indices.of(self.start)
+        return self._code.coordinate(first, self._whole), self._code.coordinate(last, self._whole)
+
     def in_whole(self, variable: SSAValue) -> SSAValue:
         return self._code.index((0, (self.start, 1), (variable, 1)))
 
@@ -92,7 +98,6 @@ class TileScores:
 
         def is_live(i: SSAValue, j: SSAValue) -> Terms:
             position = (*self._batch, rows.coordinate(i), columns.coordinate(j))
-            # Eager finds a bad index also where the score is masked.
             found = code.elements([x for x, _ in self._masks], position, checked=self._failing)
             for sink in self._scatters:
                 self._index(sink, position)
@@ -105,8 +110,18 @@ class TileScores:
         def row_is_live(i: SSAValue) -> Terms:
             return [("amax", columns.reduced(functools.partial(is_live, i))[0])]
 
-        live = code.cast(rows.reduced(row_is_live)[0], torch.int64) if self._masks else None
-        with code.when(positive=live) if live else contextlib.nullcontext():
+        with contextlib.ExitStack() as inside:
+            is_loose = bool(self._masks)
+            # Eager finds a bad index also where the score is masked.
+            if self._masks and not self._failing and not self._scatters:
+                corners = (
+                    (*self._batch, *pair) for pair in zip(rows.ends(), columns.ends(), strict=True)
+                )
+                live, is_loose = code.may_differ(self._masks, next(corners), next(corners))
+                inside.enter_context(code.when(positive=code.cast(live, torch.int64)))
+            if is_loose:
+                (live,) = rows.reduced(row_is_live)
+                inside.enter_context(code.when(positive=code.cast(live, torch.int64)))
             yield
 
     def reduce(self, rows: Span, columns: Span) -> None:

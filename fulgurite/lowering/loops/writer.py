@@ -1,5 +1,6 @@
 """Writes loops by hand, around the elements of a kernel's values."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from fulgurite.lowering.loops.description import TargetDescription
 from fulgurite.lowering.loops.elements import Elements, Mask, Position, address
 from fulgurite.lowering.loops.emitter import Emitter, loop_body, named
 from fulgurite.lowering.loops.form import Scalar, interface_of
+from fulgurite.lowering.loops.intervals import Intervals
 
 # For values that are at hand, whatever their position: what emits the element.
 Given = Mapping[SSAValue, Callable[[], SSAValue]]
@@ -120,6 +122,25 @@ class Writer(Emitter):
         body = _Body(self._block, self._values, self._description)
         body.compute(elements.scalars, wanted)
         return [body.computed[scalar] for scalar in wanted]
+
+    def may_differ(
+        self, masks: Sequence[tuple[SSAValue, float]], first: Position, last: Position
+    ) -> tuple[SSAValue, bool]:
+        """Whether, between two corners, the values may all differ from their numbers somewhere.
+
+        Also whether that is a guess, since one of them depends on more than its position.
+        """
+        elements = Elements(self._stored)
+        scalars = [elements.read(x, first) for x, _ in masks]
+        corners = ((a.sole_atom, b.sole_atom) for a, b in zip(first, last, strict=True) if a != b)
+        moved = {a: self._values[b] for a, b in corners if a is not None}
+        bodies = (
+            Body(self._block, values, self._description)
+            for values in (self._values, self._values | moved)
+        )
+        intervals = Intervals(next(bodies), next(bodies), moved)
+        tests = map(intervals.may_differ, scalars, (number for _, number in masks))
+        return functools.reduce(functools.partial(self.apply, "and"), tests), intervals.is_loose
 
     def in_result(self, value: SSAValue, position: Position) -> tuple[SSAValue, Affine]:
         """The buffer of one of the kernel's results, and the index of an element."""

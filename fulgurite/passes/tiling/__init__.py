@@ -23,7 +23,7 @@ from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.autodiff.saved_by_eager import callers_tensors, mark_shared, snapshot_unshared
 from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.snapshots import take_snapshots
-from fulgurite.passes.tiling import canonical, finding
+from fulgurite.passes.tiling import attention, canonical, finding
 from fulgurite.passes.tiling.finding import Origins
 from fulgurite.passes.tiling.grouping import groups, restore_order
 from fulgurite.passes.tiling.online import make_online
@@ -57,7 +57,7 @@ class TileScores(ModulePass):
                 self._tile_joint(partitioned, shape_env)
 
     def _is_source(self, op: Op, shape_env: ShapeEnv) -> bool:
-        if not finding.makes_scores(op, shape_env):
+        if not finding.makes_scores(op, shape_env) and not attention.gains_by_tiles(op, shape_env):
             return False
         return not isinstance(targets.choose(self.target, op.values[0].device, tiles=True), str)
 
@@ -90,6 +90,9 @@ class TileScores(ModulePass):
         def find() -> Origins:
             return finding.origins(_ops(blocks), lambda op: self._is_source(op, shape_env))
 
+        for op in _ops(blocks):
+            if attention.gains_by_tiles(op, shape_env) and self._is_source(op, shape_env):
+                attention.write_out(op)
         lift_scatters(_ops(blocks), find())
         _erase_dead_ops(blocks[1:] or blocks)
         ops, matmuls, whole = _ops(blocks), list[SSAValue](), list[SSAValue]()

@@ -141,3 +141,35 @@ def test_every_stage_passes_the_check_and_parses():
     text = fulgurite.format_module(program.ir)
     assert "loop.matmul" in text
     assert fulgurite.format_module(fulgurite.parse_module(text)) == text
+
+
+MASKS = {
+    "band": lambda i, j: (i - j).abs() < 9,
+    "diagonal": lambda i, j: i + 100 == j,
+    "prefix or causal": lambda i, j: (j < 3) | ~(i < j),
+    "blocks": lambda i, j: i // 50 == j // 130,
+    "clamped": lambda i, j: (j - i).clamp(-5, 140) != 140,
+    "wrapping": lambda i, j: (j + (2**63 - 130) < 0) | (j == i),
+}
+
+
+@pytest.mark.parametrize("is_seen", MASKS.values(), ids=MASKS)
+def test_only_empty_tiles_are_skipped(is_seen):
+    def attend(q, k, v):
+        i, j = torch.arange(q.shape[-2])[:, None], torch.arange(k.shape[-2])
+        return (q @ k.mT + torch.where(is_seen(i, j), 0.0, -math.inf)).softmax(-1) @ v
+
+    program, (q, k, v) = compiled(attend), (x.detach() for x in inputs())
+    torch.testing.assert_close(program(q, k, v), attend(q, k, v))
+    assert all(masks_of(*pair) for pair in tilings(program))
+
+
+def test_a_long_causal_kernel_of_pytorch_is_written_out():
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    shapes = (2, 4, 260, 8), (2, 2, 300, 8), (2, 2, 300, 8)
+    program = compiled(attend)
+    tiled.assert_close_to_exact(attend, program, [torch.randn(s).requires_grad_() for s in shapes])
+    assert len(tiled_kernels(program)) == 2
+    assert not program.explain().library_calls
