@@ -15,6 +15,11 @@ from xdsl.ir import Block
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.custom_function import record_custom_function
+from fulgurite.capture.flex_attention import (
+    index_under_vmap,
+    record_flex_attention,
+    unread_block_lists,
+)
 from fulgurite.capture.locations import blame, stack_of_node
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.torch.aten import aten
@@ -23,6 +28,7 @@ from fulgurite.ir import sizes
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.origins import origin, stack_in
 from fulgurite.torch_internals.faithful.regions import region_of
+from fulgurite.torch_internals.modes import outside_of_transforms, transforms_ended
 
 _FLOAT_ARITHMETIC = {
     getattr(operator, name): name
@@ -55,6 +61,7 @@ class GraphRecorder:
                 torch.set_grad_enabled(grad_mode),
                 internals.watching_saved_tensors(self.note_saved),
                 self.recorder.recording(),
+                transforms_ended(),
             ):
                 yield
             if self._autocasts:
@@ -75,9 +82,11 @@ class GraphRecorder:
         return internals.version_of(tensor), memory.hidden_writes if memory else 0
 
     def run(self, graph: fx.GraphModule, *inputs: Any) -> Any:
-        arguments, env = iter(inputs), {}
+        arguments, env = iter(inputs), dict.fromkeys(unread_block_lists(graph.graph))
         builder = self.recorder.builder
         for node in graph.graph.nodes:
+            if node in env:
+                continue
             args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
             if node.op == "output":
                 return args[0]
@@ -96,7 +105,8 @@ class GraphRecorder:
                 try:
                     with self._marking_region(node):
                         env[node] = self._call(node, list(args), dict(kwargs))
-                        self.recorder.end_node()
+                        with outside_of_transforms():
+                            self.recorder.end_node()
                 except Unsupported as reason:
                     blame(reason, node)
                     raise
@@ -110,6 +120,10 @@ class GraphRecorder:
                 return args[0]  # Dynamo passes a changing float as a tensor.
             return getattr(args[0], target)(*args[1:], **kwargs)
         if isinstance(target, internals.HigherOrderOperator):
+            if internals.in_transform():
+                raise Unsupported(f"a score_mod or mask_mod uses {target.name()}")
+            if target.name() == "flex_attention":
+                return record_flex_attention(self.run, *args, **kwargs)
             if target.name() == "autograd_function_apply":
                 return record_custom_function(self, args[0], args[1], args[2:], kwargs)
             return self._checkpoint(args[0], args[1:])
@@ -124,6 +138,8 @@ class GraphRecorder:
             return args[0] if args else kwargs["input"]  # PyTorch's tracing rule makes a copy.
         if target is aten("_assert_tensor_metadata").overload:
             return None  # An exported graph has these. Tracing has checked it, and guards hold it.
+        if target is operator.getitem and internals.in_transform() and torch.is_tensor(args[0]):
+            return index_under_vmap(*args)
         if target is internals.ENTER_AUTOCAST:
             self._autocasts.append(target(*args, **kwargs))
             return self._autocasts[-1]

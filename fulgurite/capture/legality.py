@@ -13,8 +13,9 @@ from fulgurite import torch_internals as internals
 from fulgurite.capture.locations import blame
 from fulgurite.dialects.torch import collectives
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
+from fulgurite.torch_internals.faithful.flex import makes_block_mask
 
-_HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint")
+_HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint", "flex_attention")
 _AUTOGRAD_CALLS = ("requires_grad_", "retain_grad", "register_hook", "backward", "grad")
 # Calls without a tensor or number as a result, whose effects are recorded or do not matter.
 _WITHOUT_VALUE = (
@@ -48,6 +49,8 @@ def _reason(node: fx.Node) -> Unsupported | None:
         # Dynamo only notes the stream, so its graph would run everything on the current one.
         return UnsoundTrace("it does work on another stream")
     if internals.belongs_to_a_transform(node.target):
+        if makes_block_mask(node):  # Its `vmap` gives booleans, which have no gradient to lose.
+            return None
         # Under a transform, Dynamo drops the backward of a custom Function.
         return UnsoundTrace("it uses a torch.func transform or forward-mode differentiation")
     return Unsupported(why) if (why := _why_unsupported(node)) else None

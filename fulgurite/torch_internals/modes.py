@@ -67,6 +67,17 @@ def outside_of_transforms() -> Iterator[None]:
 
 
 @contextmanager
+def transforms_ended() -> Iterator[None]:
+    """A graph that raises halfway leaves open each `vmap` that it has entered."""
+    functorch = torch._C._functorch  # pyright: ignore
+    depth = functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
+@contextmanager
 def autograd_available() -> Iterator[None]:
     """Let autograd record, whatever mode the caller is in."""
     with torch.inference_mode(False), torch.enable_grad(), without_autocast():

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from fulgurite.torch_internals.faithful import (
     containers,
     custom_functions,
+    flex,
     floats,
     methods,
     numpy_code,
@@ -22,7 +23,7 @@ from fulgurite.torch_internals.faithful import (
 def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         kinds = python, containers, floats, numpy_code, ops, custom_functions, regions, methods
-        for module in kinds:
+        for module in (*kinds, flex):
             for correction in module.corrections():
                 stack.enter_context(correction)
         yield
