@@ -134,6 +134,16 @@ def test_repeated_heads_are_not_copied(device):
         assert "prim.broadcast" not in str(program)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_repeated_heads_are_not_copied_beside_a_mask_that_stays(device):
+    def model(q, k, v):
+        mask = k[:, :1, None, :, 0] > -1
+        return F.scaled_dot_product_attention(q, *(x.repeat_interleave(2, 1) for x in (k, v)), mask)
+
+    program = check(model, device=device, heads=2)
+    assert device != "cpu" or "prim.broadcast" not in str(program)
+
+
 @pytest.mark.one_torch
 @pytest.mark.parametrize("name", ["qwen2", "gpt2"])
 def test_language_models_attend_causally_in_one_graph(name):

@@ -99,7 +99,7 @@ def _recover(ctx: Context, op: Op, known: dict[str, Mask]) -> Value | None:
     if not torch.get_device_module(q.device).is_available():
         return None
     kind = Mask.HIDES_NOTHING if mask is None else _classify(ctx, _spread(mask, q, k), known)
-    if kind is Mask.UNKNOWN:
+    if kind is Mask.UNKNOWN and named["is_causal"]:
         return None
     options = {key: named[key] for key in ("dropout_p", "scale")}
     options["is_causal"] = named["is_causal"] or kind is Mask.CAUSAL
@@ -117,9 +117,15 @@ def _recover(ctx: Context, op: Op, known: dict[str, Mask]) -> Value | None:
     if is_grouped:
         order = layouts.order_of(q.shape, strides[0], current_builder().facts)
         fewer = [strides[0], *(layouts.dense_strides(x.shape, order) for x in shared if x)]
-        if value := _dispatch_again(result, [q, *shared], fewer, options | {"enable_gqa": True}):
+        operands = [q, *shared]
+        if mask is not None and kind is Mask.UNKNOWN:
+            operands.append(mask)
+            fewer.append(stated[3] or layouts.dense_strides(mask.shape))
+        if value := _dispatch_again(result, operands, fewer, options | {"enable_gqa": True}):
             return value
-    return mask and _dispatch_again(result, [q, k, v], strides, options)
+    if mask is None or kind is Mask.UNKNOWN:
+        return None
+    return _dispatch_again(result, [q, k, v], strides, options)
 
 
 def _recover_kernel(ctx: Context, found: Attention, known: dict[str, Mask]) -> Value | None:
