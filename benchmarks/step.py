@@ -65,6 +65,9 @@ class Step:
             optimizer = torch.optim.AdamW(self.leaves, foreach=True)
             optimizer.step()
             self.compiled = compile_with(compiler, lambda: optimizer.step())
+        elif workload.task == "generate" and "fulgurite" not in compiler:
+            # The methods of what `torch.compile` returns call the model in eager.
+            self.compiled, model.forward = model, compile_with(compiler, model.forward)
         else:
             self.compiled = compile_with(compiler, model)
         self.run: Callable[[], Any] = getattr(self, f"_{workload.task}")
@@ -88,12 +91,9 @@ class Step:
     def _optimize(self) -> None:
         self.compiled()
 
-    @torch.no_grad()
     def _generate(self) -> None:
-        ids, cache = self.inputs["input_ids"], None
-        for _ in range(GENERATED_TOKENS):
-            out = self.compiled(input_ids=ids, past_key_values=cache, use_cache=True)
-            ids, cache = out.logits[:, -1:].argmax(-1), out.past_key_values
+        lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), GENERATED_TOKENS)
+        self.compiled.generate(**self.inputs, **lengths, use_cache=True, pad_token_id=0)
 
     def memory(self) -> dict[str, float]:
         """`saved` counts each storage that autograd saves once, but for parameters and leaves."""

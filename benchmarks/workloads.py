@@ -185,3 +185,15 @@ def gpt2_generation(large: bool) -> Workload:
     return Workload(
         whole.model, {"input_ids": whole.inputs["input_ids"][:1, :16].clone()}, "generate"
     )
+
+
+@workload
+def llama_generation(large: bool) -> Workload:
+    """Four padded prompts, on SmolLM2-135M's architecture. On the CPU, a tenth of its size."""
+    options: dict[str, Any] = {"hidden_size": 576, "intermediate_size": 1536}
+    options |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+    vocabulary, depth = (49152, 30) if large else (4915, 3)
+    config = transformers.LlamaConfig(vocab_size=vocabulary, num_hidden_layers=depth, **options)
+    mask = (torch.arange(16) >= 3 * torch.arange(4)[:, None]).long()
+    inputs = {"input_ids": torch.randint(vocabulary, (4, 16)) * mask, "attention_mask": mask}
+    return Workload(transformers.LlamaForCausalLM(config), inputs, "generate")

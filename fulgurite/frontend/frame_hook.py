@@ -14,13 +14,13 @@ import torch
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.locations import innermost
-from fulgurite.frontend import progress
+from fulgurite.frontend import decoding, progress
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.graph import Graph, Restart
 from fulgurite.ir import rules
 from fulgurite.ir.errors import Location
 from fulgurite.runtime.timing import timed
-from fulgurite.torch_internals import dynamo
+from fulgurite.torch_internals import dynamo, varying
 from fulgurite.torch_internals.guards import guarding
 
 # How often one Program compiles one function, before further kinds of call run in eager.
@@ -138,6 +138,7 @@ class FrameHook:
             guarding(lambda: not internals.has_global_module_hooks(), "no global module hook"),
             # Dynamo first asks after the passes have run, which may define rules too.
             guarding(lambda: rules.count_defined() == known(), "no new rule has been defined"),
+            varying.expecting(decoding.what_varies),
         ):
             yield
 

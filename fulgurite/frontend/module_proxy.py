@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 from fulgurite import torch_internals as internals
+from fulgurite.frontend import decoding
 from fulgurite.frontend.dynamo import Frontend, apart
 
 
@@ -161,8 +162,11 @@ def _is_method_of(value: object, owner: object) -> bool:
 def _run_method(frontend: Frontend, method: MethodType, args: Any, kwargs: Any) -> Any:
     """It runs on the model itself, in eager, but there `self(...)` goes through the frontend."""
     model: Any = method.__self__
+    route = frontend.call
+    if decoding.is_generate(method) and not frontend.fallbacks.are_refused:
+        route = functools.partial(_step_of_generate, frontend, decoding.Prefill())
     with contextlib.ExitStack() as stack:
-        redirect = stack.enter_context(internals.calls_redirected(model, frontend.call))
+        redirect = stack.enter_context(internals.calls_redirected(model, route))
         # A submodule that it calls itself, as `generate` does an encoder, must keep the passes too.
         for part in list(model.modules())[1:] if frontend.fallbacks.are_refused else ():
             call = functools.partial(frontend.call_forward, part)
@@ -172,6 +176,13 @@ def _run_method(frontend: Frontend, method: MethodType, args: Any, kwargs: Any) 
     if redirect.calls == calls and _computes(model, (args, kwargs), result):
         frontend.note_eager_call(f"{method.__name__}() does not call the model as self(...)")
     return result
+
+
+def _step_of_generate(frontend: Frontend, prefill: decoding.Prefill, args: Any, kwargs: Any) -> Any:
+    if not prefill.includes(kwargs):
+        return frontend.call(args, kwargs)
+    frontend.note_eager_call(decoding.PREFILL)
+    return frontend.function(*args, **kwargs)
 
 
 def _computes(model: Any, arguments: Any, result: Any) -> bool:

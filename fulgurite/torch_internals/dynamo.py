@@ -38,6 +38,7 @@ from fulgurite.torch_internals.faithful import tracing_faithfully
 from fulgurite.torch_internals.faithful.patching import add_guard
 from fulgurite.torch_internals.guards import guard
 from fulgurite.torch_internals.modes import dispatch_modes_active
+from fulgurite.torch_internals.varying import chooses_symbols
 
 __all__ = ["BackendCompilerFailed", "GraphBreak", "SkipFrame", "TorchRuntimeError"]
 
@@ -122,8 +123,7 @@ def _hidden_from_others() -> object:
 def _our_settings() -> Iterator[None]:
     config = torch._dynamo.config
     # A module's int that changes, such as a position, becomes a symbol. Not so all of them at once.
-    is_automatic = config.automatic_dynamic_shapes and config.assume_static_by_default
-    ints_may_change = {"allow_unspec_int_on_nn_module": True} if is_automatic else {}
+    ints_may_change = {"allow_unspec_int_on_nn_module": True} if chooses_symbols() else {}
     with config.patch(_SETTINGS | ints_may_change), tracing_faithfully():
         yield
 

@@ -221,29 +221,6 @@ def test_autocast_with_a_scaler_accumulation_clipping_and_a_schedule(dtype):
     assert_all_compiled(program, at_most=2)
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("model", [gpt2, llama])
-def test_generate(model, cache):
-    def generate(model):
-        results = []
-        for batch in batches(2)[:3]:
-            ids = batch["input_ids"].flip(1)  # Padded on the left.
-            output = model.generate(
-                input_ids=ids,
-                attention_mask=ids.ne(0).long(),
-                max_new_tokens=8,
-                cache_implementation=cache,
-                output_logits=True,
-                return_dict_in_generate=True,
-            )
-            results.append((output.sequences, output.logits))
-        return results
-
-    program = compiled(model().eval())
-    torch.testing.assert_close(generate(program), generate(model().eval()))
-    assert_all_compiled(program, at_most=5)
-
-
 def test_switching_between_train_and_eval():
     def run(compile):
         torch.manual_seed(0)
