@@ -32,16 +32,28 @@ from benchmarks.workloads import STANDARD, WORKLOADS
 
 ROUNDS, ROUND_SECONDS = 5, 0.2
 COLUMNS = ("first_s", "step_ms", "saved_mib", "peak_mib", "grad_error", "bandwidth")
+MODELS = ("nanogpt_block", "qwen2", "gpt2", "bert", "resnet")
 Row = dict[str, Any]
 
 
-def serve(pipe: Connection, name: str, compiler: str, device: str) -> None:
+def limit_to_avx2() -> None:
+    """For the processes that start from now on: each library reads its variable once."""
+    os.environ.update(
+        ATEN_CPU_CAPABILITY="avx2",
+        MKL_ENABLE_INSTRUCTIONS="AVX2",
+        ONEDNN_MAX_CPU_ISA="AVX2",
+        TORCHINDUCTOR_CPP_MARCH="x86-64-v3",
+        CC=f"{os.environ.get('CC') or 'cc'} -mno-avx512f",
+    )
+
+
+def serve(pipe: Connection, name: str, compiler: str, device: str, autocast: bool) -> None:
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FULGURITE_CACHE_DIR"):
             os.environ[variable] = cache
         try:
-            step = Step(name, compiler, device)
+            step = Step(name, compiler, device, autocast)
             row: Row = {"first_s": seconds(step.run, 1, device), "grads": step.gradient_sample()}
             seconds(step.run, 4, device)
             pipe.send(row)
@@ -56,12 +68,15 @@ def serve(pipe: Connection, name: str, compiler: str, device: str) -> None:
             pipe.send({"error": traceback.format_exc()[-1500:]})
 
 
-def measure(name: str, compilers: Sequence[str], device: str, together: bool = False) -> list[Row]:
+def measure(
+    name: str, compilers: Sequence[str], device: str, together: bool = False, autocast: bool = False
+) -> list[Row]:
     """With `together`, the compilers compile at the same time, which needs cores to spare."""
     context, running = multiprocessing.get_context("spawn"), []
     for compiler in compilers:
         ours, theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, name, compiler, device), daemon=True).start()
+        arguments = theirs, name, compiler, device, autocast
+        context.Process(target=serve, args=arguments, daemon=True).start()
         theirs.close()
         running.append(({"workload": name, "compiler": compiler}, ours, []))
         if not together:
@@ -92,7 +107,7 @@ def show(row: Row) -> None:
     )
 
 
-def summarize(rows: Sequence[Row]) -> None:
+def summarize(rows: Sequence[Row], over: str = "") -> None:
     """Geometric means of the best peer's figure over ours."""
     for ours in dict.fromkeys(row["compiler"] for row in rows if "fulgurite" in row["compiler"]):
         for key in ("step_ms", "saved_mib", "peak_mib"):
@@ -104,7 +119,8 @@ def summarize(rows: Sequence[Row]) -> None:
             if ratios and min(ratios) > 0:
                 mean = statistics.geometric_mean(ratios)
                 print(
-                    f"{key}: the best peer over {ours} is {mean:.2f}x, at least {min(ratios):.2f}x"
+                    f"{key}{over}: the best peer over {ours} is {mean:.2f}x, "
+                    f"at least {min(ratios):.2f}x"
                 )
 
 
@@ -125,6 +141,12 @@ def main() -> None:
         "--compilers", default="eager,inductor,fulgurite", help=", ".join(COMPILERS)
     )
     parser.add_argument("--together", action="store_true", help="compile with all at once")
+    parser.add_argument(
+        "--autocast", action="store_true", help="float32 weights under bfloat16 autocast"
+    )
+    parser.add_argument(
+        "--avx2", action="store_true", help="let no compiler or library use AVX-512"
+    )
     parser.add_argument("--json", type=Path, help="write the rows here")
     options = parser.parse_args()
     compilers, rows = options.compilers.split(","), []
@@ -132,14 +154,19 @@ def main() -> None:
     unknown |= {name for name in compilers if name.partition("@")[0] not in COMPILERS}
     if unknown:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    if options.avx2:
+        limit_to_avx2()
     print(" " * 36 + "".join(f"{key:>11}" for key in COLUMNS))
     for name in options.workloads or STANDARD:
-        for row in measure(name, compilers, options.device, options.together):
+        for row in measure(name, compilers, options.device, options.together, options.autocast):
             show(row)
             rows.append(row)
         if options.json:
             options.json.write_text(json.dumps(rows, indent=1))
     summarize(rows)
+    models = [row for row in rows if row["workload"] in MODELS]
+    if 0 < len(models) < len(rows):
+        summarize(models, f" of {', '.join(dict.fromkeys(row['workload'] for row in models))}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One workload under one compiler: its step, its time and its memory."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable
@@ -48,8 +49,9 @@ def _as_leaf(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Step:
-    def __init__(self, name: str, compiler: str, device: str) -> None:
-        self.device, dtype = device, torch.bfloat16 if device == "cuda" else torch.float32
+    def __init__(self, name: str, compiler: str, device: str, autocast: bool = False) -> None:
+        self.device, self._autocast = device, autocast
+        dtype = torch.bfloat16 if device == "cuda" and not autocast else torch.float32
         torch.manual_seed(0)
         with torch.device(device):
             self.workload = workload = WORKLOADS[name](device == "cuda")
@@ -72,13 +74,22 @@ class Step:
             self.compiled = compile_with(compiler, model)
         self.run: Callable[[], Any] = getattr(self, f"_{workload.task}")
 
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self._autocast:
+            return torch.autocast(self.device, torch.bfloat16)
+        return contextlib.nullcontext()
+
+    def _forward(self, **inputs: Any) -> Any:
+        with self._precision():
+            return self.compiled(**inputs)
+
     def _clear_gradients(self) -> None:
         for leaf in self.leaves:
             leaf.grad = None
 
     def _train(self) -> None:
         self._clear_gradients()
-        out = self.compiled(**self.inputs)
+        out = self._forward(**self.inputs)
         out = getattr(out, "loss", out)
         if self._cotangent is None:
             self._cotangent = torch.randn_like(out) if out.ndim else torch.ones_like(out)
@@ -86,14 +97,15 @@ class Step:
 
     @torch.no_grad()
     def _infer(self) -> None:
-        self.compiled(**self.inputs)
+        self._forward(**self.inputs)
 
     def _optimize(self) -> None:
         self.compiled()
 
     def _generate(self) -> None:
         lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), GENERATED_TOKENS)
-        self.compiled.generate(**self.inputs, **lengths, use_cache=True, pad_token_id=0)
+        with self._precision():
+            self.compiled.generate(**self.inputs, **lengths, use_cache=True, pad_token_id=0)
 
     def memory(self) -> dict[str, float]:
         """`saved` counts each storage that autograd saves once, but for parameters and leaves."""
