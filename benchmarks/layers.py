@@ -60,3 +60,41 @@ class LossOnly(nn.Module):
 
     def forward(self, **inputs: Tensor) -> Tensor:
         return self.model(**inputs).loss
+
+
+def distances(q: Tensor) -> Tensor:
+    positions = torch.arange(q.shape[2], device=q.device)
+    return positions[:, None] - positions
+
+
+class BiasedAttention(nn.Module):
+    """With a learned bias for each relative position."""
+
+    def __init__(self, heads: int) -> None:
+        super().__init__()
+        self.bias = nn.Embedding(129, heads)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        bias = self.bias(distances(q).clamp(-64, 64) + 64).permute(2, 0, 1)
+        return (q @ k.mT / 8 + bias).softmax(-1) @ v
+
+
+class WindowedAttention(nn.Module):
+    """With capped scores and a causal window of 256."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        scores, apart = 30 * torch.tanh(q @ k.mT / 240), distances(q)
+        return scores.masked_fill((apart < 0) | (apart >= 256), -torch.inf).softmax(-1) @ v
+
+
+class GraphAttention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.project, self.score = nn.Linear(64, 64), nn.Linear(16, 2)
+
+    def forward(self, x: Tensor, source: Tensor, target: Tensor) -> Tensor:
+        h = self.project(x).unflatten(1, (4, 16))
+        score = self.score(h)
+        weight = F.leaky_relu(score[source, :, 0] + score[target, :, 1], 0.2).exp()
+        weight = weight / weight.new_zeros(len(x), 4).index_add(0, target, weight)[target]
+        return torch.zeros_like(h).index_add(0, target, h[source] * weight[..., None])

@@ -131,6 +131,36 @@ STANDARD = tuple(WORKLOADS)
 
 
 @workload
+def biased_attention(large: bool) -> Workload:
+    shape = (4, 16, 4096, 64) if large else (1, 4, 2048, 64)
+    return Workload(layers.BiasedAttention(shape[1]), activations(shape, *"qkv"))
+
+
+@workload
+def windowed_attention(large: bool) -> Workload:
+    return attrs.evolve(biased_attention(large), model=layers.WindowedAttention())
+
+
+@workload
+def bert_dropout(large: bool) -> Workload:
+    """BERT with its default dropout, which makes PyTorch's attention quadratic on the CPU."""
+    small = {"vocab_size": 2048, "hidden_size": 256, "intermediate_size": 1024}
+    small |= {"num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.BertConfig(**({} if large else small))
+    inputs = tokens(config.vocab_size, 32 if large else 4, 512)
+    return Workload(transformers.BertForMaskedLM(config), inputs, is_random=True)
+
+
+@workload
+def graph_attention(large: bool) -> Workload:
+    """Message passing, with 16 edges for each node."""
+    nodes = 200000 if large else 8000
+    source, target = torch.randint(nodes, (2, nodes * 16))
+    inputs = activations((nodes, 64), "x") | {"source": source, "target": target}
+    return Workload(layers.GraphAttention(), inputs)
+
+
+@workload
 def qwen2_loss_only(large: bool) -> Workload:
     whole = qwen2(large)
     return attrs.evolve(whole, model=layers.LossOnly(whole.model))

@@ -46,6 +46,7 @@ def assert_shows(shown, output):
         "export.md",
         "saved-tensors.md",
         "instrumenting.md",
+        "attention.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

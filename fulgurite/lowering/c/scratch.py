@@ -34,7 +34,7 @@ class Matrix(NamedTuple):
     @classmethod
     def new(cls, code: Writer, height: Size, width: Size, dtype: torch.dtype) -> Self:
         # Rows that are a power of two apart would evict each other from the cache.
-        stride = 1 if width == 1 else sizes.normalize(padded(width) + LINE)
+        stride = sizes.normalize(padded(width) + LINE)
         return cls(code, code.alloc((sizes.normalize(height * stride),), dtype), width, stride)
 
     @property

@@ -52,7 +52,7 @@ class Writer(Emitter):
         super().__init__(self.top)
         operands, results = interface_of(kernel)
         self._description, self._names = description, itertools.count()
-        self._stored = dict(zip(kernel.body.args, operands, strict=True))
+        self._stored = dict[SSAValue, Any](zip(kernel.body.args, operands, strict=True))
         self._results = dict(zip(kernel.results, results, strict=True))
         passed = zip((*operands, *results), self.top.args, strict=True)
         self._values: dict[Any, SSAValue] = {x: named(arg, x.name) for x, arg in passed}
