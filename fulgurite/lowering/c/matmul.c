@@ -157,6 +157,7 @@ NEST Floats pack_a(float *packed, Matrix a, int64_t rows, int64_t depth) {
       for (; i + ROWS <= rows; i += ROWS, to += STRIP) widen(to, from + i, ROWS);
     }
     for (; i < rows; i++) packed[i / ROWS * STRIP + k * ROWS + i % ROWS] = WIDEN(from[i * a.row]);
+    for (; i % ROWS; i++) packed[i / ROWS * STRIP + k * ROWS + i % ROWS] = 0;
   }
   return (Floats){packed, 1, ROWS};
 }
@@ -171,46 +172,62 @@ INLINE void add_outer_product(vector sums[ROWS][VECTORS], const float *rows[ROWS
   }
 }
 
-/* One tile: out = start + a b. `start` has rows like `out`, or one for all, or no data. */
-NEST void tile(Floats out, Floats start, Floats a, const vector *b, int64_t height, int64_t width,
-               int64_t depth) {
-  vector sums[ROWS][VECTORS];
-  const float *rows[ROWS];
-  UNROLLED for (int i = 0; i < ROWS; i++) {
-    rows[i] = a.data + least(i, height - 1) * a.row;
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
-      sums[i][v] = (vector){0};
-      __builtin_prefetch(out.data + i * out.row + v * LANES, 1);
-    }
-  }
-  int64_t k = 0;
-  /* With constant strides, the loop has hardly an instruction besides its loads and products. */
-  if (a.column == 1)
-    for (; k + 4 <= depth; k += 4)
-      UNROLLED for (int64_t u = 0; u < 4; u++)
-        add_outer_product(sums, rows, k + u, b + (k + u) * VECTORS);
-  else if (height == ROWS) {
-    const float *packed[ROWS];
-    UNROLLED for (int i = 0; i < ROWS; i++) packed[i] = a.data + i;
-    for (; k + 4 <= depth; k += 4)
-      UNROLLED for (int64_t u = 0; u < 4; u++)
-        add_outer_product(sums, packed, (k + u) * ROWS, b + (k + u) * VECTORS);
-  }
-  for (; k < depth; k++) add_outer_product(sums, rows, k * a.column, b + k * VECTORS);
-  if (height == ROWS && width == COLUMNS) {
+/* Whole tiles side by side: out = start + a b. `start` has rows like `out`, or one for all, or no
+   data. With a constant `step` along the `rows` of `a`, the inner loop only loads and multiplies. */
+INLINE void tiles_by(int64_t step, Floats out, Floats start, const float *rows[ROWS],
+                     const vector *b, int64_t count, int64_t depth) {
+  for (int64_t j = 0; j < count * COLUMNS; j += COLUMNS) {
+    vector sums[ROWS][VECTORS];
     UNROLLED for (int i = 0; i < ROWS; i++)
       UNROLLED for (int v = 0; v < VECTORS; v++) {
-        if (start.data) sums[i][v] += ((const vector *)(start.data + i * start.row))[v];
-        ((vector *)(out.data + i * out.row))[v] = sums[i][v];
+        sums[i][v] = (vector){0};
+        if (v * LANES % 16 == 0) __builtin_prefetch(out.data + i * out.row + j + v * LANES, 1);
       }
-    return;
+    int64_t k = 0;
+    for (; k + 4 <= depth; k += 4, b += 4 * VECTORS)
+      UNROLLED for (int64_t u = 0; u < 4; u++)
+        add_outer_product(sums, rows, (k + u) * step, b + u * VECTORS);
+    for (; k < depth; k++, b += VECTORS) add_outer_product(sums, rows, k * step, b);
+    float *to = out.data + j;
+    const float *from = start.data + j;
+    if (start.data)
+      UNROLLED for (int i = 0; i < ROWS; i++, from += start.row)
+        UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] += ((const vector *)from)[v];
+    UNROLLED for (int i = 0; i < ROWS; i++, to += out.row)
+      UNROLLED for (int v = 0; v < VECTORS; v++) ((vector *)to)[v] = sums[i][v];
   }
-  float edge[ROWS][COLUMNS];
-  UNROLLED for (int i = 0; i < ROWS; i++)
-    UNROLLED for (int v = 0; v < VECTORS; v++) ((vector *)edge[i])[v] = sums[i][v];
-  for (int64_t i = 0; i < height; i++)
-    SIMD for (int64_t j = 0; j < width; j++)
-      out.data[i * out.row + j] = edge[i][j] + (start.data ? start.data[i * start.row + j] : 0);
+}
+
+NEST void tiles_of_rows(Floats out, Floats start, Floats a, int64_t height, const float *b,
+                        int64_t count, int64_t depth) {
+  const float *rows[ROWS];
+  UNROLLED for (int i = 0; i < ROWS; i++) rows[i] = a.data + least(i, height - 1) * a.row;
+  tiles_by(1, out, start, rows, (const vector *)b, count, depth);
+}
+
+/* `pack_a` has filled the strip up to ROWS rows. */
+NEST void tiles_of_columns(Floats out, Floats start, Floats a, int64_t height, const float *b,
+                           int64_t count, int64_t depth) {
+  const float *rows[ROWS];
+  UNROLLED for (int i = 0; i < ROWS; i++) rows[i] = a.data + i;
+  tiles_by(ROWS, out, start, rows, (const vector *)b, count, depth);
+}
+
+/* Up to ROWS rows of the result. A tile that the result ends in is first computed apart. */
+INLINE void strip(Floats out, Floats start, Floats a, const float *b, int64_t height, int64_t width,
+                  int64_t depth) {
+  __typeof__(&tiles_of_rows) tiles = a.column == 1 ? tiles_of_rows : tiles_of_columns;
+  int64_t whole = height == ROWS ? width / COLUMNS : 0;
+  tiles(out, start, a, height, b, whole, depth);
+  for (int64_t left = whole * COLUMNS; left < width; left += COLUMNS) {
+    float edge[ROWS][COLUMNS];
+    tiles((Floats){edge[0], COLUMNS}, (Floats){0}, a, height, b + left * depth, 1, depth);
+    for (int64_t i = 0; i < height; i++) {
+      float *to = at(out, i, left).data, *from = at(start, i, left).data;
+      SIMD for (int64_t j = 0; j < least(COLUMNS, width - left); j++)
+        to[j] = from ? edge[i][j] + from[j] : edge[i][j];
+    }
+  }
 }
 
 /* Up to BLOCK_COLUMNS columns of the result. */
@@ -224,13 +241,11 @@ NEST void block(Floats out, Floats start, Matrix a, Matrix b, int64_t height, in
     for (int64_t top = 0; top < height; top += BLOCK_ROWS) {
       int64_t rows = least(BLOCK_ROWS, height - top);
       Matrix part = from(a, 0, top, k);
-      Floats strip = is_read_in_place ? floats(part) : pack_a(scratch->a, part, rows, depth);
+      Floats packed = is_read_in_place ? floats(part) : pack_a(scratch->a, part, rows, depth);
       for (int64_t i = 0; i < rows; i += ROWS) {
-        for (int64_t j = 0; j < width; j += COLUMNS)
-          tile(at(out, top + i, j), at(start, top + i, j), strip,
-               (const vector *)(scratch->b + j * depth), least(ROWS, rows - i),
-               least(COLUMNS, width - j), depth);
-        strip.data += is_read_in_place ? ROWS * a.row : STRIP;
+        strip(at(out, top + i, 0), at(start, top + i, 0), packed, scratch->b, least(ROWS, rows - i),
+              width, depth);
+        packed.data += is_read_in_place ? ROWS * a.row : STRIP;
       }
     }
   }
