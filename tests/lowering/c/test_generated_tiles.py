@@ -44,7 +44,7 @@ ENDS = (
     lambda s, a: s.logsumexp(-1),
     lambda s, a: (s * s).sum(),
     lambda s, a: s.detach().amin(-1),
-    lambda s, a: s.detach().amax((0, -2)),
+    lambda s, a: s.detach().amax((*range(s.ndim - 2), -2)),
 )
 
 
