@@ -10,6 +10,7 @@ from fulgurite.conformance.cases import Case, ops_behind
 from fulgurite.conformance.programs import ProgramCase
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.prim.lookups import reduction_of
 from fulgurite.dialects.text import format_module, parse_module
 from fulgurite.ir import sizes
 from fulgurite.ir.op import Op, module_of
@@ -49,13 +50,12 @@ def interpreted(kernel: Kernel) -> Launcher:
 
 def _tolerance(ops: set[Op], dtype: torch.dtype) -> tuple[float, float]:
     """Relative and absolute."""
-    computing = [
-        op for op in ops if prim.kind_of(op) is prim.Kind.POINTWISE or op.operator is prim.sum
-    ]
+    sums = [op for op in ops if op.operator is prim.sum or reduction_of(op) == "sum"]
+    computing = [*sums, *(op for op in ops if prim.kind_of(op) is prim.Kind.POINTWISE)]
     is_exact = all(map(prim.is_exact, computing))
     if is_exact or not dtype.is_floating_point:
         return 0, 0
-    if len(computing) == 1 and computing[0].operator is not prim.sum:
+    if len(computing) == 1 and not sums:
         return _OF_A_FUNCTION[dtype], torch.finfo(dtype).tiny
     return _OF_A_CHAIN[dtype], _OF_A_CHAIN[dtype]
 
@@ -73,7 +73,7 @@ def _compare(kernel: Kernel, symbols: Symbols, results: Any, expected: Sequence[
         torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol, equal_nan=True, msg=explain)
         strides = tuple(sizes.evaluate(step, symbols) for step in kernel.result_strides[index])
         _require(got.stride() == strides, f"{what} has the strides {got.stride()}, not {strides}")
-        if not any(op.operator in _EXTREMA for op in ops):
+        if not any(op.operator in _EXTREMA or reduction_of(op) in ("amax", "amin") for op in ops):
             flipped = (got.signbit() != wanted.signbit()) & (wanted == 0) & (got == 0)
             _require(not flipped.any(), f"{what} has a zero of the wrong sign")
 

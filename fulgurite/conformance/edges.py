@@ -72,6 +72,12 @@ FAILURES = {
         for index in (-1, 4, 2**32)
     },
     **{
+        f"index-of-{index}-to-scatter": case(
+            lambda x, at: prim.scatter(x, 0, at, x), Input((2,)), vector([0, index], i64)
+        )
+        for index in (-1, 2, 2**32)
+    },
+    **{
         f"{op.name.removeprefix('prim.')}-by-zero": case(op, vector([6], i64), vector([0], i64))
         for op in (prim.div, prim.rem)
     },

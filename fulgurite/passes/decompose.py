@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 from fulgurite import targets
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.prim.base import STORED
+from fulgurite.dialects.prim.lookups import needs_an_order
 from fulgurite.dialects.prim.views import broadcast_to
 from fulgurite.dialects.torch.aten import full_name
 from fulgurite.dialects.torch.autograd import detach
@@ -120,7 +121,7 @@ def decompose_op(module: ModuleOp, op: Op, wanted: str | None) -> str | None:
             made = checked_results(made, types, what)
             values = [_as_result(*pair) for pair in zip(made, op.results, strict=True)]
         prims = [new for new in functions.ops_of(scratch) if prim.kind_of(new)]
-        if target and (refusal := targets.unsupported(target, prims)):
+        if target and (refusal := targets.unsupported(target, filter(_needs_fusing, prims))):
             reason = f"the {target.name} target refuses it: {refusal}"
             raise Declined
         # As a mere alias of its operand, a copy would lose its place in the history.
@@ -134,6 +135,11 @@ def decompose_op(module: ModuleOp, op: Op, wanted: str | None) -> str | None:
         op.parent.insert_op_before(new, op)
     functions.replace_op(op, values)
     return None
+
+
+def _needs_fusing(op: Op) -> bool:
+    """On a GPU an ordered scatter is a library call, as is the op that it comes from."""
+    return not needs_an_order(op) or op.values[0].device.type == "cpu"
 
 
 def _host_scalars(op: Op) -> list[Value]:

@@ -51,7 +51,10 @@ class Distribute(KernelStep):
 
 
 class SplitReductions(KernelStep):
-    """Give each thread or program a partial result of a `loop.accumulate`, and combine those."""
+    """Give each thread or program a partial result of a `loop.accumulate`, and combine those.
+
+    For C, also share each `loop.scatter` among the threads in a way that needs no atomics.
+    """
 
     name = "split-reductions"
 

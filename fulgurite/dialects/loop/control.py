@@ -59,7 +59,10 @@ def check_numbers(*given: Affine) -> None:
 
 @low.define("loop.kernel", LoopOp, regions=1, isolated=True)
 def kernel(op: LowOp) -> Types:
-    """Its block takes the kernel's operands and then its results. It stores each element once."""
+    """Its block takes the kernel's operands and then its results.
+
+    It stores each element once, but for those that a scatter then reduces into.
+    """
     outer = low.implemented(op)
     passed = (*outer.body.args, *outer.results)
     require_types("takes", list(map(parameter_type, passed)), op.body.arg_types)

@@ -86,6 +86,29 @@ def matmul(
     return ()
 
 
+@low.define("loop.scatter", LoopOp)
+def scatter(
+    op: LowOp,
+    buffer: _Buffer,
+    index: Index,
+    value: _Value,
+    reduction: Annotated[str, REDUCTION],
+    chosen: _Value,
+    extent: low.Extent,
+    mask: Mask = None,
+) -> Types:
+    """Reduces a value into an element that an earlier nest has stored, as one step.
+
+    `chosen` is the term of `index` that comes from data, and is below `extent`. Two iterations can
+    meet at an element only if the rest of `index` is equal.
+    """
+    _check_write(op, buffer, index, mask)
+    require(dtype_of(value) == dtype_of(buffer), f"cannot put {value.type} into {buffer.type}")
+    require(dtype_of(chosen) == torch.int64, "needs a chosen position of i64")
+    control.check_reducible(reduction, value)
+    return ()
+
+
 @low.define("loop.prefetch", LoopOp)
 def prefetch(op: LowOp, buffer: _Buffer, index: Index, count: low.Extent) -> Types:
     """Asks the cache for `count` elements, which need not exist."""

@@ -8,7 +8,8 @@ from fulgurite.dialects.prim.base import Kind, Prim, is_exact, kind_of
 from fulgurite.dialects.prim.contraction import dot_general
 from fulgurite.dialects.prim.creation import full, full_like, iota, uniform
 from fulgurite.dialects.prim.elementwise import Pointwise, pointwise_op
-from fulgurite.dialects.prim.movement import cat, gather, pad, scatter
+from fulgurite.dialects.prim.lookups import gather, scatter
+from fulgurite.dialects.prim.movement import cat, pad
 from fulgurite.dialects.prim.pointwise import (
     abs,
     acos,

@@ -1,4 +1,4 @@
-"""Ops that choose where each element comes from, or goes to."""
+"""Ops that choose where each element comes from."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from fulgurite.dialects.prim.base import (
-    FLOATS,
     Kind,
     check_dim,
     check_scalar,
@@ -16,20 +15,22 @@ from fulgurite.dialects.prim.base import (
     primitive,
     scalar_as_tensor,
 )
-from fulgurite.dialects.prim.creation import full, full_like
-from fulgurite.dialects.prim.pointwise import eq
-from fulgurite.dialects.prim.views import reshape, slice, with_size
+from fulgurite.dialects.prim.creation import full_like
+from fulgurite.dialects.prim.views import (
+    reshape,
+    slice,
+    with_size,
+)
 from fulgurite.ir import sizes
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, require
-from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.operator import gradient
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Number, Operand, Value
 
 
-def _check_same_except(a: Value, b: Value, dim: int) -> None:
+def check_same_except(a: Value, b: Value, dim: int) -> None:
     if (with_size(a.shape, dim, 1), a.device) != (with_size(b.shape, dim, 1), b.device):
         raise InvalidIR(f"needs operands that differ only in dimension {dim}, got {a} and {b}")
 
@@ -42,7 +43,7 @@ def cat(parts: Sequence[Value], dim: int) -> TensorType:
     for part in parts:
         check_tensor(part, (parts[0].dtype,))
         check_dim(part, dim)
-        _check_same_except(parts[0], part, dim)
+        check_same_except(parts[0], part, dim)
     shape = with_size(parts[0].shape, dim, sum(part.shape[dim] for part in parts))
     return parts[0].type.replace(shape=shape, grad=any(part.grad for part in parts))
 
@@ -92,62 +93,3 @@ def _(grad: Value, out: Value, x: Value, dim: int, start: Size, stop: Size, step
         spaced = pad(column, dim + 1, 0, step - 1, 0.0)
         grad = slice(reshape(spaced, with_size(grad.shape, dim, length * step)), dim, 0, span)
     return pad(grad, dim, start, sizes.normalize(x.shape[dim] - start - span), 0.0)
-
-
-def _check_index(x: Value, dim: int, index: Value) -> None:
-    check_tensor(index, (torch.int64,))
-    check_dim(x, dim)
-    check_dim(index, dim)
-    _check_same_except(x, index, dim)
-
-
-@primitive("gather", Kind.MOVEMENT, torch.gather, cost=2)
-def gather(x: Value, dim: int, index: Value) -> TensorType:
-    """Along `dim`, the element at `index`. An index outside [0, size) is an error."""
-    check_tensor(x)
-    _check_index(x, dim, index)
-    return x.type.replace(shape=index.shape)
-
-
-def _scatter(
-    x: torch.Tensor, dim: int, index: torch.Tensor, updates: torch.Tensor, reduction: str
-) -> torch.Tensor:
-    if reduction == "sum":
-        return torch.scatter_add(x, dim, index, updates)
-    return torch.scatter_reduce(x, dim, index, updates, reduction)
-
-
-@primitive("scatter", Kind.SCATTER, _scatter, cost=2, optional=True)
-def scatter(x: Value, dim: int, index: Value, updates: Value, reduction: str = "sum") -> TensorType:
-    """`x`, with each of `updates` reduced into the element at its `index` along `dim`.
-
-    `reduction` is "sum", "amax" or "amin". An index outside [0, size) is an error.
-    """
-    check_tensor(x, (*FLOATS, torch.int64))
-    check_tensor(updates, (x.dtype,))
-    _check_index(x, dim, index)
-    if (index.shape, index.device) != (updates.shape, updates.device):
-        raise InvalidIR(f"needs an index for each update, got {index} and {updates}")
-    if reduction not in ("sum", "amax", "amin"):
-        raise InvalidIR(f'needs the reduction "sum", "amax" or "amin", got {reduction!r}')
-    return x.type.replace(grad=x.grad or updates.grad)
-
-
-may_fail.of(gather, scatter)(lambda op: True)
-
-
-@gradient(gather)
-def _(grad: Value, out: Value, x: Value, dim: int, index: Value) -> Value:
-    wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
-    return scatter(full(0.0, x.shape, wide.dtype, x.device), dim, index, wide).to(x.dtype)
-
-
-@gradient(scatter)
-def _(
-    grad: Value, out: Value, x: Value, dim: int, index: Value, updates: Value, reduction: str
-) -> Any:
-    if reduction == "sum":
-        return grad, None, None, gather(grad, dim, index)
-    kept, taken = eq(x, out).to(x.dtype), eq(updates, gather(out, dim, index)).to(x.dtype)
-    share = grad / scatter(kept, dim, index, taken)
-    return share * kept, None, None, gather(share, dim, index) * taken

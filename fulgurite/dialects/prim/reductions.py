@@ -1,5 +1,6 @@
 """Ops that reduce dimensions to size 1. The rank stays."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
@@ -55,3 +56,14 @@ def _(grad: Value, out: Value, x: Value, dims: Sequence[int]) -> Value:
 def _(grad: Value, out: Value, x: Value, dims: Sequence[int]) -> Value:
     tied = eq(x, out).to(x.dtype)
     return grad / sum(tied, dims) * tied
+
+
+def identity(reduction: str, dtype: torch.dtype) -> int | float:
+    """The value that a reduction starts from."""
+    if reduction == "sum":
+        return 0
+    if dtype.is_floating_point:
+        return -math.inf if reduction == "amax" else math.inf
+    if dtype == torch.bool:
+        return int(reduction == "amin")
+    return torch.iinfo(dtype).min if reduction == "amax" else torch.iinfo(dtype).max

@@ -50,6 +50,7 @@ class CTarget(Target):
     priority = 1
     takes_outs = True
     takes_tiles = True
+    optional_ops = ("prim.scatter",)
     passes = (
         KernelPass("convert-to-loops", _convert),
         KernelPass("distribute", threads.distribute),

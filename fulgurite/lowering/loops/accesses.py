@@ -11,7 +11,7 @@ from fulgurite.dialects.loop import Affine
 from fulgurite.dialects.low import LowOp, LowOperator
 from fulgurite.ir import sizes
 
-WRITES = (loop.store, loop.matmul, loop.accumulate)
+WRITES = (loop.store, loop.matmul, loop.accumulate, loop.scatter)
 
 
 class _Unknown(Atom):

@@ -34,6 +34,18 @@ class Body(Emitter):
         for scalar in filter(live.__contains__, scalars):
             self.computed[scalar] = self._emit(scalar)
 
+    def scatter(
+        self,
+        buffer: SSAValue,
+        offset: Index,
+        value: SSAValue,
+        reduction: str,
+        chosen: Scalar,
+        extent: sizes.Size,
+    ) -> None:
+        index, mask = self.affine(offset), self.all_of(self._guards(offset))
+        self.op(loop.scatter, buffer, index, value, reduction, self.computed[chosen], extent, mask)
+
     def affine(self, index: Index) -> Affine:
         return encoded(index, self._atom)
 

@@ -16,7 +16,11 @@ _EFFECTS = (*WRITES, loop.check, loop.barrier, loop.prefetch)
 
 
 def merge_equal_ops(kernel: Kernel) -> None:
-    _merge(low.implementation(kernel, loop.kernel).body, {}, [])
+    merge_equal_ops_in(low.implementation(kernel, loop.kernel).body)
+
+
+def merge_equal_ops_in(block: Block) -> None:
+    _merge(block, {}, [])
 
 
 def _merge(block: Block, computed: dict[Hashable, LowOp], accesses: list[LowOp]) -> None:

@@ -25,7 +25,7 @@ from fulgurite.lowering.loops.description import TargetDescription
 from fulgurite.lowering.loops.elements import Elements
 from fulgurite.lowering.loops.emitter import Emitter, loop_body, named
 from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, Scope, loads_in
-from fulgurite.lowering.loops.loop_fusion import Kind, PlannedNest, Statement
+from fulgurite.lowering.loops.loop_fusion import Kind, PlannedNest, Statement, Write
 from fulgurite.lowering.loops.work import Work
 
 _MAX_LOOPS_OVER_A_ROW = 12
@@ -49,18 +49,12 @@ class _Span:
         return _Span((*self.variables[:index], *kept, *self.variables[index + 1 :]), column)
 
 
-class _Write(NamedTuple):
-    statement: Statement
-    offset: Index
-    value: Scalar
-
-
 class _Loop(NamedTuple):
     """Nested loops over part of a row, outermost first."""
 
     variables: Sequence[Variable]
     scalars: Sequence[Scalar]
-    writes: Sequence[_Write]
+    writes: Sequence[Write]
 
 
 class _Conversion:
@@ -81,7 +75,9 @@ class _Conversion:
     def run(self) -> Block:
         arranged = self._description.loop_fusion.arranged
         statements = [
-            arranged(statement, self._shape_env) if statement.reduction else statement
+            arranged(statement, self._shape_env)
+            if statement.kind is Kind.ACROSS_ROWS
+            else statement
             for statement in self._work.statements
         ]
         fused = self._description.loop_fusion(statements, self._work.stored, self._shape_env)
@@ -117,11 +113,7 @@ class _Conversion:
         loops: list[_Loop] = []
         while waiting:
             span, elements = waiting.pop(0), Elements(stored)
-            positions = ((statement, statement.position(row, span.column)) for statement in needed)
-            writes = [
-                _Write(statement, statement.offset(x), statement.element(elements, x))
-                for statement, x in positions
-            ]
+            writes = [each.write(elements, each.position(row, span.column)) for each in needed]
             may_cut = len(loops) + len(waiting) + 1 < _MAX_LOOPS_OVER_A_ROW
             refinements = self._refinements(span, elements, writes, may_cut)
             if not self._description.is_gpu and (finer := next(refinements, None)):
@@ -135,7 +127,7 @@ class _Conversion:
         return Variable(f"i{next(self._names)}", sizes.normalize(extent))
 
     def _refinements(
-        self, span: _Span, elements: Elements, writes: Sequence[_Write], may_cut: bool
+        self, span: _Span, elements: Elements, writes: Sequence[Write], may_cut: bool
     ) -> Iterator[list[_Span]]:
         """Ways to rid the loop of a division by nesting, or of a test by cutting it in two."""
         found = [write.offset for write in writes] + [s.index for s in elements.scalars if s.index]
@@ -157,7 +149,7 @@ class _Conversion:
                 ]
 
     def _allocate(self, block: Block, statements: Sequence[Statement], scope: Scope) -> None:
-        for buffer in (statement.buffer for statement in statements):
+        for buffer in dict.fromkeys(statement.buffer for statement in statements):
             if buffer.scope is scope and buffer in self._needed:
                 self._values[buffer] = Emitter(block).alloc((buffer.length,), buffer.dtype)
 
@@ -214,8 +206,12 @@ class _Conversion:
         """Every load comes before the first store, so a result may overwrite an operand."""
         body.compute(planned.scalars, [write.value for write in planned.writes])
         terms: list[SSAValue] = []
-        for statement, offset, scalar in planned.writes:
+        for statement, offset, scalar, chosen in planned.writes:
             buffer, value = self._values[statement.buffer], body.computed[scalar]
+            if statement.scatter and chosen:
+                extent = statement.buffer.shape[statement.scatter.argument("dim")]
+                body.scatter(buffer, offset, value, statement.reduction, chosen, extent)
+                continue
             if statement.reduction == "sum" and scalar.dtype.is_floating_point:
                 # Long sums then stay accurate, whatever their order.
                 value = value if self._description.is_gpu else body.cast(value, torch.float64)

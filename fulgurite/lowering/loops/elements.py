@@ -143,8 +143,9 @@ class Elements:
         number = self._iota(op, (indexing.flatten(position, op.values[0].shape),), mask)
         return self._make("uniform", torch.float32, self.read(op.operands[0], ()), number)
 
-    def _gather(self, op: Op, position: Position, mask: Mask) -> Scalar:
-        x, dim, index = op.arguments
+    def chosen(self, op: Op, position: Position, mask: Mask = None) -> tuple[Position, Scalar]:
+        """Where in its first operand a gather reads or a scatter writes, and the checked index."""
+        x, dim, index, *_ = op.arguments
         chosen, extent = self.read(index.ssa, position, mask), x.shape[dim]
         bounds = (
             self._test("ge", chosen, self._number(0)),
@@ -152,7 +153,10 @@ class Elements:
         )
         checked = self._check(chosen, self._both(*bounds), mask)
         place = indexing.of(Computed(f"x{checked.number}", checked, extent))
-        return self.read(x.ssa, _moved(position, dim, place), mask)
+        return _moved(position, dim, place), checked
+
+    def _gather(self, op: Op, position: Position, mask: Mask) -> Scalar:
+        return self.read(op.operands[0], self.chosen(op, position, mask)[0], mask)
 
     def _cat(self, op: Op, position: Position, mask: Mask) -> Scalar:
         parts, dim = op.arguments

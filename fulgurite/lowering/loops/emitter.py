@@ -1,6 +1,5 @@
 """Builds `loop` ops."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from fulgurite.dialects import loop
 from fulgurite.dialects.loop import INDEX, Affine, common_shape, dtype_of, shape_of, value_type
 from fulgurite.dialects.low import LowOp, LowOperator
+from fulgurite.dialects.prim.reductions import identity as identity
 from fulgurite.ir.sizes import Size
 
 
@@ -98,14 +98,3 @@ def loop_body(name: str = "i", carried: Sequence[SSAValue] = ()) -> tuple[Block,
     """The block of a loop or of a spawn, and its variable."""
     block = Block(arg_types=[INDEX, *(x.type for x in carried)])
     return block, named(block.args[0], name)
-
-
-def identity(reduction: str, dtype: torch.dtype) -> int | float:
-    """The value that a reduction starts from."""
-    if reduction == "sum":
-        return 0
-    if dtype.is_floating_point:
-        return -math.inf if reduction == "amax" else math.inf
-    if dtype == torch.bool:
-        return int(reduction == "amin")
-    return torch.iinfo(dtype).min if reduction == "amax" else torch.iinfo(dtype).max

@@ -9,8 +9,12 @@ from fulgurite.lowering.loops.emitter import Emitter
 
 
 def hoist(kernel: Kernel) -> None:
+    hoist_in(low.implementation(kernel, loop.kernel))
+
+
+def hoist_in(top: LowOp) -> None:
     # Inner loops first, so that an op moves out as far as it can.
-    for op in reversed(find(low.implementation(kernel, loop.kernel), loop.parallel, loop.for_)):
+    for op in reversed(find(top, loop.parallel, loop.for_)):
         if op.literals[0] not in (0, 1):
             _hoist_from(op)
 

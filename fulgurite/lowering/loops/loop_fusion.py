@@ -2,13 +2,16 @@
 
 import enum
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import attrs
 from xdsl.ir import SSAValue
 
 from fulgurite.analysis import indexing
 from fulgurite.analysis.indexing import ZERO, Index, Variable
+from fulgurite.analysis.lookups import is_sparse_scatter
 from fulgurite.ir import sizes
+from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Shape, Size
 from fulgurite.lowering.loops.elements import Elements, Position, address
@@ -23,6 +26,8 @@ class Kind(enum.Enum):
     POINTWISE = enum.auto()
     WITHIN_ROWS = enum.auto()
     ACROSS_ROWS = enum.auto()
+    # It reduces into a buffer that an earlier statement has filled.
+    SCATTER = enum.auto()
 
 
 @attrs.define(eq=False)
@@ -42,6 +47,7 @@ class Statement:
     split: int = 0
     # Whether `split` was chosen together with `order`, and so cannot change.
     is_pinned: bool = False
+    scatter: Op | None = None
 
     def rows(self, split: int) -> Size:
         return sizes.product(self.shape[dim] for dim in self.order[:split])
@@ -74,6 +80,20 @@ class Statement:
     def element(self, elements: Elements, position: Position) -> Scalar:
         return elements.fill(self.buffer, self.value, position)
 
+    def write(self, elements: Elements, position: Position) -> "Write":
+        place, chosen = (
+            elements.chosen(self.scatter, position) if self.scatter else (position, None)
+        )
+        return Write(self, self.offset(place), self.element(elements, position), chosen)
+
+
+class Write(NamedTuple):
+    statement: Statement
+    offset: Index
+    value: Scalar
+    # A scatter's checked index.
+    chosen: Scalar | None
+
 
 @attrs.define(eq=False)
 class PlannedNest:
@@ -85,7 +105,7 @@ class LoopFusion:
     """Puts each statement into the first nest where its inputs are ready, or else into a new one.
 
     Its choices suit a CPU. For another target, a subclass replaces `arranged`, `preferred_split`,
-    `rows_suit` and `may_share`.
+    `rows_suit`, `may_share` and `stands_alone`.
     """
 
     def __init__(
@@ -103,7 +123,7 @@ class LoopFusion:
         self.homes: dict[Buffer, tuple[Statement, int, int]] = {}
         # The nests that read each buffer.
         self.readers: dict[Buffer, set[int]] = {}
-        self._reads: dict[tuple[Buffer, int], list[tuple[Buffer, Index]]] = {}
+        self._reads: dict[tuple[Buffer, Kind, int], list[tuple[Buffer, Index]]] = {}
         for statement in statements:
             self._place(statement)
 
@@ -126,11 +146,11 @@ class LoopFusion:
         statement.split = preferred
         inputs = {buffer for buffer, _ in self._loads(statement)}
         homes = [self.homes[buffer] for buffer in inputs]
-        # A reduction across rows is complete only after its nest.
-        ready = (
-            number + 1 if source.kind is Kind.ACROSS_ROWS else number for source, number, _ in homes
-        )
-        first = max(ready, default=0)
+        # These are complete only after their nest.
+        late = Kind.ACROSS_ROWS, Kind.SCATTER
+        first = max((number + (source.kind in late) for source, number, _ in homes), default=0)
+        if statement.scatter:
+            first = max(first, self.homes[statement.buffer][1] + 1)
         for number in range(first, len(self.nests)):
             split = next(
                 (s for s in statement.splits if statement.rows(s) == self.nests[number].rows), None
@@ -176,6 +196,13 @@ class LoopFusion:
         """Whether statements may share a nest in which each row is the work of one thread."""
         return rows != 1 or not any(map(self.is_large, statements))
 
+    def stands_alone(self, statement: Statement) -> bool:
+        """Threads share a sparse scatter by where it writes, which may be very uneven."""
+        op = statement.scatter
+        return (
+            op is not None and self.is_large(statement) and is_sparse_scatter(op, self._shape_env)
+        )
+
     def _variables(self, statement: Statement) -> tuple[Index, Index]:
         row, column = (
             Variable("row", statement.rows(statement.split)),
@@ -184,9 +211,9 @@ class LoopFusion:
         return indexing.of(row), indexing.of(column)
 
     def reads(self, statement: Statement) -> list[tuple[Buffer, Index]]:
-        if (key := (statement.buffer, statement.split)) not in self._reads:
+        if (key := (statement.buffer, statement.kind, statement.split)) not in self._reads:
             elements = Elements(self._stored)
-            statement.element(elements, statement.position(*self._variables(statement)))
+            statement.write(elements, statement.position(*self._variables(statement)))
             self._reads[key] = loads_in(elements.scalars)
         return self._reads[key]
 
@@ -197,6 +224,8 @@ class LoopFusion:
 
     def _join(self, statement: Statement, number: int) -> bool:
         nest, width, earliest = self.nests[number], statement.width(statement.split), 0
+        if self.stands_alone(statement) or self.stands_alone(nest.passes[0][0]):
+            return False
         row = self._variables(statement)[0]
         for buffer, offset in self._loads(statement):
             source, home, row_pass = self.homes[buffer]

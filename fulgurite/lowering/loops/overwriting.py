@@ -46,10 +46,13 @@ def _spawn_of(op: LowOp) -> LowOp | None:
 
 def _comes_first(load: LowOp, stores: Sequence[LowOp], order: dict[LowOp, int]) -> bool:
     """Whether a load sees none of the stores."""
+    first = _spawn_of(min(stores, key=order.__getitem__))
     beside = (
-        store for store in stores if store.parent is load.parent and order[load] < order[store]
+        store
+        for store in stores
+        if store.parent is load.parent and order[load] < order[store] and _spawn_of(store) is first
     )
-    # Each element is stored once, so by no other iteration than the one that loads it.
+    # The first spawn stores each element once, so in no other iteration than the one that loads it.
     if any(offset_of(store) == offset_of(load) for store in beside):
         return True
     return all(order[load] < order[store] and _stays_ahead(load, store) for store in stores)
@@ -61,6 +64,8 @@ def _stays_ahead(load: LowOp, store: LowOp) -> bool:
         return True
     around = set(low.parents(store))
     common = [op for op in low.parents(load) if op in around and loop.is_loop(op)]
+    if common and not common[-1].arg("stops"):  # Every thread runs all of its iterations.
+        return False
     repeating = [op.body.args[0] for op in common if op.literals[0] != 1]
     if len(repeating) != 1:
         return bool(common) and not repeating

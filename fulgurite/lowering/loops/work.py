@@ -1,17 +1,30 @@
 """The buffers of a kernel, and the statement that fills each."""
 
+from collections.abc import Sequence
+
 from xdsl.ir import SSAValue
 
+from fulgurite.analysis import indexing
 from fulgurite.analysis.strides import strides_inside
 from fulgurite.dialects import prim
 from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.prim.lookups import reduction_of
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.layouts import Strides
-from fulgurite.ir.op import producer
+from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
 from fulgurite.lowering.loops.description import TargetDescription
-from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope, buffer_for, interface_of
+from fulgurite.lowering.loops.elements import Elements
+from fulgurite.lowering.loops.form import (
+    Buffer,
+    Scalar,
+    ScalarOperand,
+    Scope,
+    buffer_for,
+    interface_of,
+    loads_in,
+)
 from fulgurite.lowering.loops.loop_fusion import Kind, Statement
 from fulgurite.lowering.loops.storing import is_looped_reduction, values_to_store
 
@@ -34,9 +47,13 @@ class Work:
         pairs = list(zip(yielded, self.results, strict=True))
         # A value that is yielded twice lives in the first of its results.
         homes = dict(reversed(pairs))
-        for value in (op.results[0] for op in ops if op.results[0] in wanted):
+        for op in (op for op in ops if op.results[0] in wanted):
+            (value,) = op.results
             buffer = self.stored[value] = homes.get(value) or self.temporary(value)
-            self.statements.append(self._statement(value, buffer))
+            if op.operator is prim.scatter:
+                self._add_scatter(op, buffer)
+            else:
+                self.statements.append(self._statement(op, buffer))
         # An operand that is yielded, or a value that is yielded twice, is copied.
         self.statements += [self.copy(y, out) for y, out in pairs if self.stored[y] is not out]
 
@@ -55,10 +72,36 @@ class Work:
     def copy(self, value: SSAValue, buffer: Buffer) -> Statement:
         return Statement(buffer, value, buffer.shape, self.order(value, buffer.strides))
 
-    def _statement(self, value: SSAValue, buffer: Buffer) -> Statement:
-        op = producer(value)
-        if op is None or not is_looped_reduction(op):
-            return self.copy(value, buffer)
+    def _statement(self, op: Op, buffer: Buffer) -> Statement:
+        if not is_looped_reduction(op):
+            return self.copy(op.results[0], buffer)
         x, dims = op.arguments
         name = op.name.removeprefix("prim.")
         return Statement(buffer, x.ssa, x.shape, self.order(x.ssa), Kind.ACROSS_ROWS, name, dims)
+
+    def _add_scatter(self, op: Op, buffer: Buffer) -> None:
+        """One statement copies its first operand, and another reduces into the copy."""
+        x, dim, index, updates, _ = op.arguments
+        # As early as can be, so that it does not come between the scatter and its producers.
+        read = {source for source, _ in loads_in(self._scalars_of(x))}
+        ready = (at + 1 for at, other in enumerate(self.statements) if other.buffer in read)
+        self.statements.insert(max(ready, default=0), self.copy(x.ssa, buffer))
+
+        places = (scalar.index for scalar in self._scalars_of(index) if scalar.index)
+        varying = {atom.key for place in places for atom in place.atoms()}
+        order = self.order(updates.ssa, buffer.strides)
+        # A row is what one index selects. If that is one element, rows that never meet are best.
+        split = max((at + 1 for at, each in enumerate(order) if str(each) in varying), default=0)
+        if split == len(order) and dim in order:
+            split = max(order.index(dim), 1)
+        how = {"reduction": reduction_of(op), "split": split, "is_pinned": True, "scatter": op}
+        self.statements.append(
+            Statement(buffer, updates.ssa, updates.shape, order, Kind.SCATTER, **how)
+        )
+
+    def _scalars_of(self, x: Value) -> Sequence[Scalar]:
+        """Those of any one element. Each dimension's variable has its number for a name."""
+        elements = Elements(self.stored)
+        variables = (indexing.Variable(str(dim), size) for dim, size in enumerate(x.shape))
+        elements.read(x.ssa, tuple(map(indexing.of, variables)))
+        return elements.scalars

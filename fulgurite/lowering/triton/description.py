@@ -88,6 +88,9 @@ class TiledLoopFusion(LoopFusion):
     def rows_suit(self, statement: Statement, split: int) -> bool:
         return True
 
+    def stands_alone(self, statement: Statement) -> bool:
+        return False
+
     def may_share(self, rows: Size, statements: Sequence[Statement]) -> bool:
         return all(
             fits_on_chip(statement.width(statement.split))

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from fulgurite.dialects import prim
 from fulgurite.dialects.fusion import Kernel
-from fulgurite.ir import sizes
+from fulgurite.ir import functions, sizes
 from fulgurite.lowering.launchers import define_launcher
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope
 from fulgurite.lowering.triton import script
@@ -32,11 +33,18 @@ class Host:
             "widened": lambda *arguments: self._wide(*arguments[:-1], outs=arguments[-1]),
             **{x.name: built for x, built in zip(planned.launches, self.kernels, strict=True)},
         }
+        self._adds_in_any_order = any(
+            op.operator is prim.scatter and op.argument("reduction") == "atomic_sum"
+            for op in functions.ops_of(kernel.body)
+        )
         self._run = _launcher(planned, device, scope)
 
     def __call__(
         self, symbols: Mapping[str, Any], *operands: Any, outs: Any = None
-    ) -> Sequence[torch.Tensor]:
+    ) -> Sequence[torch.Tensor] | None:
+        # It may have been turned on since the kernel was compiled, as between the two directions.
+        if self._adds_in_any_order and torch.are_deterministic_algorithms_enabled():
+            return None
         return self._run(symbols, *operands, outs)
 
     @functools.cached_property

@@ -104,6 +104,9 @@ class Printer(Source):
                 (value,) = op.args[2:3]
                 text = self._name(value) + ".to(tl.uint8)" * (dtype_of(value) == torch.bool)
                 self.line(f"tl.store({self._access(op, text)})")
+            elif op.operator is loop.scatter:
+                access = self._access(op, self._name(op.arg("value")))
+                self.line(f"atomic_{COMBINERS[op.arg('reduction')]}({access})")
             elif op.operator is loop.barrier:
                 self.line("tl.debug_barrier()")
             elif len(op.results) == 1 and op.name.startswith("loop."):

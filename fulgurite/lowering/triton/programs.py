@@ -148,11 +148,22 @@ class _Program:
                 buffer, index, value, mask = op.args
                 index, mask = self._address(buffer, index), self._mask(axes, mask)
                 self._out.op(loop.store, buffer, index, self._value(value), mask)
+            elif op.operator is loop.scatter:
+                self._scatter(op, axes)
             elif op.operator is loop.accumulate:
                 dims = _REDUCED_DIMS[kept_by(op, self._rows)]
                 self._add(op, op.args[2], op.args[3], [x for x in axes if x.dim in dims])
             elif op.operator not in (loop.yield_, loop.owner):
                 self._values[op.results[0]] = self._compute(op)
+
+    def _scatter(self, op: LowOp, axes: set[_Axis]) -> None:
+        buffer, index, value, reduction, chosen, extent, mask = op.args
+        shape = self._row.side, max((axis.side for axis in axes if axis.dim), default=1)
+        # Each iteration counts, also where neither the value nor the index varies.
+        type = value_type(dtype_of(value), shape)
+        value = self._out.value(loop.broadcast, self._value(value), type=type)
+        rest = reduction, self._value(chosen), extent, self._mask(axes, mask)
+        self._out.op(loop.scatter, buffer, self._index(index), value, *rest)
 
     def _pass(self, op: LowOp) -> None:
         """A loop over the columns."""

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from fulgurite.dialects.fusion import Kernel
+from fulgurite.ir.op import Op
 from fulgurite.lowering.loops import cleanup
 from fulgurite.lowering.loops.convert import convert
-from fulgurite.lowering.triton import barriers, overwriting, programs, reductions, tiling
+from fulgurite.lowering.triton import atomics, barriers, overwriting, programs, reductions, tiling
 from fulgurite.lowering.triton.description import GPU
 from fulgurite.lowering.triton.host import Host
 from fulgurite.lowering.triton.plan import plan
@@ -42,6 +43,7 @@ class Triton(Target):
     device_type = "cuda"
     priority = 1
     takes_outs = True
+    optional_ops = ("prim.scatter",)
     passes = (
         KernelPass("convert-to-loops", lambda kernel: convert(kernel, GPU)),
         KernelPass("tile", tiling.tile),
@@ -54,6 +56,12 @@ class Triton(Target):
 
     def missing(self) -> str | None:
         return _why_missing()
+
+    def can_fuse(self, op: Op) -> bool:
+        return atomics.obstacle(op) is None
+
+    def why_not(self, op: Op) -> str:
+        return str(atomics.obstacle(op))
 
     def overwritable(self, kernel: Kernel) -> list[set[int]]:
         return overwriting.overwritable(kernel)

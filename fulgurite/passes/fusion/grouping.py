@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 from xdsl.ir import Block, Operation, SSAValue
 
+from fulgurite.analysis.lookups import is_spreading_gather
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import scalars
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import functions
 from fulgurite.ir.interfaces import cost
-from fulgurite.ir.op import Effect, Op, producer
+from fulgurite.ir.op import Effect, Op, module_of, producer
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 
@@ -46,11 +48,17 @@ def _stays_fused(op: Operation) -> bool:
 
 
 def is_free(op: Operation | None) -> bool:
-    """Views, constants and widening casts belong to no group: whoever needs one gets a copy."""
+    """Whether it belongs to no group, so that whoever needs it gets a copy.
+
+    Such are views, constants, and the casts and gathers that give more than they read.
+    """
     if not isinstance(op, Op):
         return False
     if (kind := prim.kind_of(op)) is None:
         return op.operator in (scalars.constant, scalars.size)
+    if op.operator is prim.gather:
+        spreads = is_spreading_gather(op, ShapeEnv(module_of(op)))
+        return spreads and _is_plain_prim(op) and _stays_fused(op)
     return (
         cost(op) == 0
         and (kind is not prim.Kind.POINTWISE or _only_widens(op))
@@ -154,7 +162,8 @@ class Grouping:
                 shared = list(_worth_sharing(op))
                 for other in (*feeders, *(last_reader[x] for x in shared if x in last_reader)):
                     kept = self.group_of[other]
-                    if prim.kind_of(op) is prim.Kind.REDUCTION or not kept.ran_long_before(calls):
+                    shrinks = prim.kind_of(op) in (prim.Kind.REDUCTION, prim.Kind.SCATTER)
+                    if shrinks or not kept.ran_long_before(calls):
                         self._try_to_join(kept, self.group_of[op])
                 last_reader.update(dict.fromkeys(shared, op))
 

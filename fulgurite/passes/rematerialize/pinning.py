@@ -5,18 +5,20 @@ no element of the second equals the maximum of the first.
 """
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects import prim
+from fulgurite.dialects.prim.lookups import reduction_of
 from fulgurite.dialects.torch import saving
 from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.dialects.torch.library import is_costly, is_custom
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder, Provenance
-from fulgurite.ir.op import Effect, Op, producer
+from fulgurite.ir.op import Effect, Op, module_of, producer
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
 
 _COMPARISONS = (
@@ -54,10 +56,14 @@ def pin_compared_values(blocks: Sequence[Block]) -> None:
             use.operation.operands[use.index] = pinned
 
 
+def _sums(op: Op) -> bool:
+    return op.operator in (prim.sum, prim.dot_general) or reduction_of(op) == "sum"
+
+
 def _may_choose(op: Op) -> bool:
     """Whether its results may be some of its operand's elements, picked by their values."""
     if prim.kind_of(op) is not None:
-        return op.operator in (prim.amax, prim.amin, prim.gather)
+        return op.operator in (prim.amax, prim.amin, prim.gather, prim.scatter) and not _sums(op)
     return not op.operator.is_view and "_backward" not in op.name
 
 
@@ -76,6 +82,7 @@ class _Analysis:
                 self._add(arg, _Sources())
             for op in functions.ops_of(block):
                 self._number(op, known)
+        self._gathered = {self._operands(op)[0] for op in self._ops if op.operator is prim.gather}
 
     def _add(self, value: SSAValue, sources: _Sources) -> None:
         self._numbers[value] = len(self.equals)
@@ -103,9 +110,7 @@ class _Analysis:
         if result.dtype.is_floating_point:
             if kind is prim.Kind.POINTWISE and not prim.is_exact(op):
                 return _Sources(own, own)
-            if op.operator in (prim.sum, prim.dot_general) or (
-                isinstance(op.operator, Aten) and is_costly(op.operator)
-            ):
+            if _sums(op) or (isinstance(op.operator, Aten) and is_costly(op.operator)):
                 return _Sources(own)
         every = pointwise = chosen = 0
         for sources in map(self._sources.__getitem__, self._operands(op)):
@@ -130,7 +135,23 @@ class _Analysis:
                 if shared and a != b:
                     common = self._reach([a], shared).keys() & self._reach([b], shared).keys()
                     last = (x for x in self._reach([a, b], shared, common) if x in common)
-                    yield from map(self._narrowest, last)
+                    for number in last:
+                        yield from map(self._narrowest, self._before_gathers(number, shared))
+
+    def _before_gathers(self, number: int, shared: int) -> Collection[int]:
+        """The value, or the smaller ones that it follows from exactly, by way of gathers."""
+        tables: dict[int, None] = {}
+        for each in self._reach([number], shared, self._gathered):
+            op = producer(self.equals[each][0])
+            if each in self._gathered:
+                tables[each] = None
+            elif op is None or not (
+                op.operator.is_view or op.operator is prim.gather or prim.is_exact(op)
+            ):
+                return [number]
+        size = ShapeEnv(module_of(self._ops[0])).bytes_of
+        before, after = (sum(size(self.equals[x][0].type) for x in xs) for xs in (tables, [number]))
+        return tables if before < after else [number]
 
     def _reach(
         self, start: Iterable[int], shared: int, ends: Iterable[int] = ()

@@ -31,7 +31,7 @@ def test_every_pointwise_op_is_in_the_table():
 
 def test_every_prim_is_printed(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    regions = [each.kernel(TARGET) for each in CASES.values()]
+    regions = [each.part_for(TARGET).kernel(TARGET) for each in CASES.values()]
     ast.parse(TARGET.source(regions))
     seen = {op.name for region in regions for op in region.body.walk()}
     prims = {name: op for name, op in OPERATORS.items() if isinstance(op, prim.Prim)}

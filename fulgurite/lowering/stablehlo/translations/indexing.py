@@ -24,7 +24,7 @@ from fulgurite.lowering.stablehlo.selection import Index, Selection
 from fulgurite.lowering.stablehlo.translations.base import translation
 
 _COMBINERS = {"sum": "add", "add": "add", "prod": "multiply", "multiply": "multiply"}
-_COMBINERS |= {"amax": "maximum", "amin": "minimum"}
+_COMBINERS |= {"amax": "maximum", "amin": "minimum", "atomic_sum": "add"}
 
 
 class _Checked:

@@ -1,0 +1,94 @@
+"""Gather, pointwise ops and scatter become one kernel, so that no message is ever in memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from passes.stepping import assert_close, compile, gradients, held_bytes, peak_bytes
+
+NODES, EDGES, WIDTH = 60, 4000, 32
+MESSAGE_BYTES = EDGES * WIDTH * 4
+
+
+def attention(x, weight, source, target):
+    h = (x @ weight).unflatten(1, (2, -1))
+    score = F.leaky_relu(h.sum(2).index_select(0, source) - h.mean(2).index_select(0, target))
+    share = (score / 8).exp()
+    share = share / share.new_zeros(NODES, 2).index_add(0, target, share).index_select(0, target)
+    return torch.zeros_like(h).index_add(0, target, h.index_select(0, source) * share[..., None])
+
+
+def largest_difference(x, weight, source, target):
+    """Its backward looks for the message that equals the maximum."""
+    h = (x @ weight).tanh()
+    messages = h.index_select(0, source) - h.index_select(0, target) / 2
+    index = target[:, None].expand_as(messages)
+    return x.scatter_reduce(0, index, messages, "amax", include_self=False)
+
+
+def gated_across_a_matmul(x, weight, source, target):
+    """One gather is older than the matmul, and so cannot stand in one group with its reader."""
+    y = x.sin()
+    early = y[source]
+    messages = early * (y @ weight)[target].sigmoid()
+    return x.scatter_reduce(0, target[:, None].expand_as(messages), messages, "mean")
+
+
+def graph(device="cpu", nodes=NODES):
+    x, weight = torch.randn(nodes, WIDTH), torch.randn(WIDTH, WIDTH) / 6
+    leaves = (each.to(device).requires_grad_() for each in (x, weight))
+    return *leaves, *torch.randint(nodes, (2, EDGES)).to(device)
+
+
+@pytest.mark.parametrize("layer", [attention, largest_difference, gated_across_a_matmul])
+def test_no_message_is_saved_or_stored(layer):
+    program, inputs = compile(layer), graph()
+    assert_close(gradients(program, *inputs), gradients(layer, *inputs))
+    assert not program.explain().fallbacks
+    assert held_bytes(program, *inputs) < MESSAGE_BYTES / 4
+    assert peak_bytes(program, *inputs) < MESSAGE_BYTES * 0.8
+
+
+@pytest.mark.parametrize("nodes", [NODES, EDGES], ids=["copies", "owners"])
+def test_threads_give_the_same_bits_in_each_run(nodes, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+    def layer(x, weight, source, target):
+        return x.index_add(0, target, x[source] * weight[0])
+
+    program, inputs = compile(layer), graph(nodes=nodes)
+    first, *others = ([program(*inputs), *gradients(program, *inputs)] for _ in range(4))
+    assert all(all(map(torch.equal, first, other)) for other in others)
+    assert_close(first[0], layer(*inputs))
+    assert ("-0.0" in str(program)) == (nodes == NODES)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("layer", [attention, largest_difference])
+def test_on_cuda_it_fuses_with_atomics(layer):
+    program, inputs = compile(layer, "default{target=triton}"), graph("cuda")
+    assert_close(gradients(program, *inputs), gradients(layer, *inputs))
+    assert not program.explain().fallbacks
+    assert program.explain().saved_bytes < MESSAGE_BYTES / 4
+
+
+@pytest.mark.cuda
+def test_on_cuda_no_atomics_where_eager_has_none():
+    x, _, source, _ = graph("cuda")
+    for function in (lambda x: x[source], lambda x: F.embedding(source, x)):
+        program = compile(function, "default{target=triton}")
+        assert_close(gradients(program, x), gradients(function, x))
+        assert "loop.scatter" not in str(program)
+
+
+@pytest.mark.cuda
+def test_on_cuda_deterministic_algorithms_are_honoured_also_in_backward():
+    x, _, source, _ = graph("cuda")
+    program = compile(lambda x: x.index_select(0, source), "default{target=triton}")
+    y, cotangent = program(x), torch.randn(EDGES, WIDTH, device="cuda")
+    assert "loop.scatter" in str(program)
+    torch.use_deterministic_algorithms(True)
+    try:
+        expected = torch.zeros_like(x).scatter_add(0, source[:, None].expand_as(y), cotangent)
+        assert torch.equal(torch.autograd.grad(y, x, cotangent)[0], expected)
+    finally:
+        torch.use_deterministic_algorithms(False)
