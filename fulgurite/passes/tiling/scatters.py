@@ -16,8 +16,8 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.tiling.finding import Origins, is_short
 
-# From the index of the scatter's updates to that of one of their terms.
-Transport = Callable[[Value], Value]
+# From the index of the scatter's updates to that of one of their terms, and the masks on the way.
+Transport = Callable[[Value], list[Value]]
 
 
 def lift_scatters(ops: Sequence[Op], found: Origins) -> None:
@@ -25,7 +25,7 @@ def lift_scatters(ops: Sequence[Op], found: Origins) -> None:
         start, dim, index, updates, reduction = op.arguments
         if reduction != "sum" or op.values[0].grad or not start.dtype.is_floating_point:
             continue
-        terms = list(_terms(updates, lambda index: index, found))
+        terms = list(_terms(updates, lambda index: [index], found))
         shapes = [m.values[0].shape for x, _ in terms for m in found.get(x.ssa, ())]
         with Builder.before(op):
             if not shapes or not all(is_short(start, shape, shape_env()) for shape in shapes):
@@ -33,7 +33,10 @@ def lift_scatters(ops: Sequence[Op], found: Origins) -> None:
             flat, total = _flat_index(start, dim, index), start
             zeros = prim.full(0.0, (start.numel,), start.dtype, start.device)
             for x, transport in terms:
-                given = (reshape_to(y, (x.numel,)) for y in (transport(flat), x.to(start.dtype)))
+                places, *masks = transport(flat)
+                for mask in masks:
+                    x = prim.where(mask, x.to(start.dtype), 0)
+                given = (reshape_to(y, (x.numel,)) for y in (places, x.to(start.dtype)))
                 total = total + reshape_to(prim.scatter(zeros, 0, *given), start.shape)
         functions.replace_op(op, [total.ssa])
 
@@ -52,7 +55,7 @@ def _terms(x: Value, transport: Transport, found: Origins) -> Iterator[tuple[Val
     """Tensors whose scatters add up to that of `x`."""
     inner: list[tuple[Value, Transport]] = []
     if (op := producer(x)) and _is_linear(op, found):
-        for y in filter(is_tensor, op.arguments):
+        for y in filter(is_tensor, op.arguments[op.operator is prim.where :]):
             inner += _terms(y, functools.partial(_index_before, op, transport), found)
     yield from inner if any(y.ssa in found for y, _ in inner) else [(x, transport)]
 
@@ -62,13 +65,23 @@ def _is_linear(op: Op, found: Origins) -> bool:
         # Terms with the same matmuls are computed together anyway.
         a, b = (found.get(x, frozenset()) for x in op.operands)
         return all(map(is_tensor, op.arguments)) and a.isdisjoint(b) and bool(a) == bool(b)
+    if op.operator is prim.where:
+        condition, *choices = op.arguments
+        return condition.ssa not in found and any(not is_tensor(x) and x == 0 for x in choices)
     if op.operator is prim.cast:
         return op.arguments[0].dtype.is_floating_point
     return op.operator in (prim.reshape, prim.permute, prim.sum)
 
 
-def _index_before(op: Op, transport: Transport, index: Value) -> Value:
-    index, x = transport(index), op.arguments[0]
+def _index_before(op: Op, transport: Transport, index: Value) -> list[Value]:
+    if op.operator is prim.where:
+        condition, chosen, _ = op.arguments
+        return [*transport(index), condition if is_tensor(chosen) else prim.not_(condition)]
+    return [_moved_before(op, each) for each in transport(index)]
+
+
+def _moved_before(op: Op, index: Value) -> Value:
+    x = op.arguments[0]
     if op.operator is prim.permute:
         return prim.permute(index, [op.literals[1].index(dim) for dim in range(x.ndim)])
     return (
