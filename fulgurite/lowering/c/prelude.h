@@ -71,10 +71,10 @@ INLINE float times_power_of_2(float x, uint32_t power) {
 INLINE float exp_in_parts(float x, uint32_t *power) {
   float shifted = MUL_ADD(x, 1.44269504f, 0x1.8p23f), turns = shifted - 0x1.8p23f;
   float r = MUL_ADD(turns, 2.12194440e-4f, MUL_ADD(turns, -0.693359375f, x));
-  float p = MUL_ADD(1.381459986e-3f, r, 8.368715412e-3f);
-  p = MUL_ADD(MUL_ADD(MUL_ADD(p, r, 4.166838793e-2f), r, 1.666652064e-1f), r, 4.999999345e-1f);
+  /* In powers of the square, for a shorter chain: its latency bounds a loop. */
+  float s = r * r, p = MUL_ADD(1.381459986e-3f, s, MUL_ADD(8.368715412e-3f, r, 4.166838793e-2f));
   *power = bits_of_f32(shifted);
-  return MUL_ADD(p, r * r, r) + 1.0f;
+  return MUL_ADD(MUL_ADD(p, s, MUL_ADD(1.666652064e-1f, r, 4.999999345e-1f)), s, r) + 1.0f;
 }
 
 INLINE float exp_of_moderate(float x) {
@@ -89,10 +89,9 @@ INLINE float exp_f32(float x) {
   uint32_t power;
   float p = exp_in_parts(at_least(at_most(x, 89.0f), -104.0f), &power);
   /* Scaling in two steps reaches subnormal results and infinity. A factor of zero spares the
-     processor an underflow, which is slow. */
+     processor an underflow, which is slow. One of all ones is a NaN. */
   uint32_t rest = (power - (power >> 1) + 127) << 23 & -(uint32_t)(x > -104.0f);
-  p = times_power_of_2(p, power >> 1) * f32_of_bits(rest);
-  return x != x ? x : p;
+  return times_power_of_2(p, power >> 1) * f32_of_bits(rest | -(uint32_t)(x != x));
 }
 
 INLINE float tanh_f32(float x) {
