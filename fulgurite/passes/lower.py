@@ -16,6 +16,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Op
 from fulgurite.passes.memory.layouts import assign_layouts
+from fulgurite.passes.memory.vectors import absorb_reshapes
 
 
 def _lower(module: ModuleOp, wanted: str) -> None:
@@ -25,6 +26,10 @@ def _lower(module: ModuleOp, wanted: str) -> None:
 
 
 def _outline(module: ModuleOp, wanted: str) -> None:
+    for region in fusion.regions(module):
+        target = targets.choose(wanted, region.values[0].device)
+        if not isinstance(target, str) and target.device_type == "cpu":
+            absorb_reshapes(region)
     assign_layouts(module)
     for func in functions.functions(module):
         for call in filter(is_library_call, functions.body(func)):

@@ -65,7 +65,7 @@ def buffer_in(
     size = math.prod(shape) * x.itemsize
     storage = x.untyped_storage() if is_certain else POOL.reclaim(x)
     if storage is not None and storage.nbytes() == size:
-        return internals.tensor_on(storage, shape, strides, x.dtype)
+        return internals.reinterpret(x, shape, strides, -x.storage_offset())
     if x.is_cpu:
         return POOL.take(size, shape, strides, x.dtype)
     return x.new_empty_strided(shape, strides)

@@ -18,20 +18,33 @@ SMALLEST_BYTES = 1 << 16
 MAX_BYTES = 1 << 31
 # Bounds each search, when a caller keeps every result.
 _MAX_OF_A_SIZE = 256
+# The uses of a storage that are the pool's own. Counting them rules out most buffers quickly.
+_OWN = 2
 
 
 class _Buffer(NamedTuple):
     storage: torch.UntypedStorage
+    handle: int
     address: int
+    # The pool's own tensor on the storage, of which another is quickly made.
+    base: torch.Tensor
+    # Its dtype, and whether it is an inference tensor.
+    kind: tuple[torch.dtype, bool]
 
     def is_free(self) -> bool:
-        return internals.holders(self) == (0, 0)
+        return internals.holders(self) == (1, 0)
 
     def is_unchanged(self, size: int) -> bool:
         """Its last user may have resized it, or moved it to memory that is shared."""
         storage = self.storage
         is_in_place = storage.data_ptr() == self.address and storage.nbytes() == size
         return is_in_place and storage.resizable()
+
+
+def _buffer_of(tensor: torch.Tensor) -> _Buffer:
+    storage, kind = tensor.untyped_storage(), (tensor.dtype, tensor.is_inference())
+    base = internals.reinterpret(tensor, (0,), (1,), 0)
+    return _Buffer(storage, internals.handle_of(storage), tensor.data_ptr(), base, kind)
 
 
 class Pool:
@@ -60,9 +73,15 @@ class Pool:
         with self._lock:
             if self._is_released:
                 self._empty()
-            for buffer in self._by_size.get(size, ()):
-                if buffer.is_free() and buffer.is_unchanged(size):
-                    return internals.tensor_on(buffer.storage, shape, strides, dtype)
+            alike = self._by_size.get(size, [])
+            for index, buffer in enumerate(alike):
+                is_unused = internals.uses_of_storage(buffer.handle) == _OWN
+                if is_unused and buffer.is_free() and buffer.is_unchanged(size):
+                    if buffer.kind == (dtype, torch.is_inference_mode_enabled()):
+                        return internals.reinterpret(buffer.base, shape, strides, 0)
+                    tensor = internals.tensor_on(buffer.storage, shape, strides, dtype)
+                    alike[index] = _buffer_of(tensor)
+                    return tensor
         self.make_room(size)
         tensor = internals.empty_on_cpu(shape, strides, dtype)
         self.adopt(tensor)
@@ -82,7 +101,10 @@ class Pool:
         for size in sizes:
             buffers = self._by_size[size]
             for index in reversed(range(len(buffers))):
-                if buffers[index].is_free():
+                if (
+                    internals.uses_of_storage(buffers[index].handle) == _OWN
+                    and buffers[index].is_free()
+                ):
                     del buffers[index]
                     if not buffers:
                         del self._by_size[size]
@@ -94,7 +116,7 @@ class Pool:
         """Keep the memory of a new tensor if there is room. Returns its size; 0 if small."""
         if (size := tensor.nbytes) < SMALLEST_BYTES:
             return 0
-        buffer = _Buffer(tensor.untyped_storage(), tensor.data_ptr())
+        buffer = _buffer_of(tensor)
         with self._lock:
             fits = buffer.storage.nbytes() == size <= self._limit - self.held_bytes
             if fits and internals.holders(buffer)[1] == 0:
@@ -107,13 +129,17 @@ class Pool:
                 self._most_in_use = max(self._most_in_use, self.held_bytes)
         return size
 
+    def own_tensors(self, storage: torch.UntypedStorage) -> list[torch.Tensor]:
+        """Those that it holds on a storage, and that no one else can see."""
+        return [x.base for x in self._by_size.get(storage.nbytes(), ()) if x.storage is storage]
+
     def reclaim(self, tensor: torch.Tensor) -> torch.UntypedStorage | None:
         """The storage of `tensor`, if nothing else can see it. No one else may have `tensor`."""
         box = (tensor.untyped_storage(),)
-        is_own = any(buffer.storage is box[0] for buffer in self._by_size.get(box[0].nbytes(), ()))
+        own = len(self.own_tensors(box[0]))
         # Memory that cannot be resized belongs to someone else, such as a NumPy array.
         is_private = box[0].resizable() and not box[0].is_shared()
-        return box[0] if is_private and internals.holders(box) == (1, is_own) else None
+        return box[0] if is_private and internals.holders(box) == (1 + own, own) else None
 
     def release(self) -> None:
         """Let go of every buffer. Those in use stay with their tensors."""

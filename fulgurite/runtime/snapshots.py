@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage, distributed, nn
 
 from fulgurite import torch_internals as internals
 from fulgurite.runtime.memory import copy_as
+from fulgurite.runtime.pool import POOL
 from fulgurite.torch_internals.copy_on_write import lazy_clone, still_shared, survives_resizing
 from fulgurite.torch_internals.modes import caller_hooks_saved_tensors
 
@@ -108,7 +109,8 @@ def _may_move(x: Tensor, source: Source, users: Callable[[], Users]) -> bool:
     may_be_resized = is_weight and distributed.is_available() and distributed.is_initialized()
     if may_be_resized and not survives_resizing():
         return False
-    return internals.is_held_only_by(users()[x.untyped_storage()])
+    storage = x.untyped_storage()
+    return internals.is_held_only_by([*users()[storage], *POOL.own_tensors(storage)])
 
 
 def _by_storage(values: Sequence[Any]) -> Users:

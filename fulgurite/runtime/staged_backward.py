@@ -13,8 +13,9 @@ import torch
 from fulgurite import torch_internals as internals
 from fulgurite.runtime.functions import StagedFunction
 
-# A saved tensor, and its version when backward began.
-_Watched = tuple[weakref.ref[torch.Tensor], int]
+# Saved tensors, and their versions when backward began.
+_Watched = tuple[Sequence[weakref.ref[torch.Tensor]], Sequence[int]]
+_NOTHING: _Watched = (), ()
 
 
 class Stage(NamedTuple):
@@ -40,14 +41,9 @@ class StagedBackward:
         return [inputs[index] for index in self._stages[0].gradients] + token
 
     def __call__(self, symbols: Mapping[str, Any], arguments: list[Any]) -> list[Any]:
-        watched = [
-            [
-                (weakref.ref(arguments[index]), internals.version_of(arguments[index]))
-                for index in stage.saved
-            ]
-            for stage in self._stages[1:]
-        ]
-        return _Run(self._function(symbols, arguments), [[], *watched], self._device).step()
+        read = ([arguments[index] for index in stage.saved] for stage in self._stages[1:])
+        watched = [(list(map(weakref.ref, xs)), internals.versions_of(xs)) for xs in read]
+        return _Run(self._function(symbols, arguments), [_NOTHING, *watched], self._device).step()
 
     def at_once(self, symbols: Mapping[str, Any], arguments: list[Any]) -> list[Any]:
         """All the gradients, in the order of the function's results."""
@@ -59,12 +55,12 @@ class StagedBackward:
     def deal_out(self, gradients: Sequence[Any]) -> list[Any]:
         """Pass gradients that are all known already down the same chain."""
         by_stage = [[gradients[index] for index in stage.gradients] for stage in self._stages]
-        return _Run(iter(by_stage), [[] for _ in by_stage], self._device).step()
+        return _Run(iter(by_stage), [_NOTHING] * len(by_stage), self._device).step()
 
 
 class _Run:
     def __init__(
-        self, steps: Iterator[list[Any]], watched: list[list[_Watched]], device: torch.device
+        self, steps: Iterator[list[Any]], watched: list[_Watched], device: torch.device
     ) -> None:
         self._steps, self._watched, self._device = steps, watched, device
 
@@ -80,10 +76,11 @@ class _Run:
         return gradients
 
 
-def _require_unchanged(watched: Sequence[_Watched]) -> None:
+def _require_unchanged(watched: _Watched) -> None:
     """Hooks run between the stages."""
-    for reference, version in watched:
-        if (x := reference()) is not None and internals.version_of(x) != version:
+    alive = [(x, old) for each, old in zip(*watched, strict=True) if (x := each()) is not None]
+    for (x, old), new in zip(alive, internals.versions_of([x for x, _ in alive]), strict=True):
+        if new != old:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation during backward: a tensor of shape {list(x.shape)}"

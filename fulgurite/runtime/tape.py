@@ -43,7 +43,7 @@ class Tape:
         self._states = GeneratorStates(devices) if devices else _NO_GENERATORS
 
     def _current_versions(self) -> list[int]:
-        return [internals.version_of(self.arguments[index]) for index in self._read]
+        return internals.versions_of([self.arguments[index] for index in self._read])
 
     def is_unchanged(self) -> bool:
         return self._current_versions() == self._versions

@@ -23,6 +23,8 @@ without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # pyright: ignore
 dispatch_modes_active: Callable[[], int] = torch._C._len_torch_dispatch_stack
 has_global_module_hooks: Callable[[], object] = torch.nn.modules.module._has_any_global_hook
+# Of a backend and a kind of op, such as `torch.backends.mkldnn.conv.fp32_precision`, but quicker.
+float_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled  # pyright: ignore
 profiled_as: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast  # pyright: ignore
 

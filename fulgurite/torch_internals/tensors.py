@@ -1,5 +1,6 @@
 """The memory and the history behind a tensor."""
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,12 @@ shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alia
 copy_each: Callable[[Any, Any], object] = torch._foreach_copy_
 # `torch.empty_strided(shape, strides, dtype=dtype, device="cpu")`, in half the time.
 empty_on_cpu: Callable[[Any, Any, torch.dtype], torch.Tensor] = guards._empty_strided_cpu  # pyright: ignore
+# A new tensor on the storage of another, with its dtype: (other, shape, strides, further offset).
+reinterpret: Callable[[torch.Tensor, Any, Any, int], torch.Tensor] = guards._reinterpret_tensor  # pyright: ignore
+# One for the object in Python, and one for each tensor. It takes `handle_of(storage)`.
+uses_of_storage: Callable[[int], int] = torch._C._storage_Use_Count
+handle_of: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
+_version = operator.attrgetter("_version")
 
 
 def holders(box: Sequence[Any]) -> tuple[int, int]:
@@ -22,7 +29,7 @@ def holders(box: Sequence[Any]) -> tuple[int, int]:
 
     It comes in a box, since the references that an argument adds depend on the interpreter.
     """
-    tensors = torch._C._storage_Use_Count(box[0]._cdata) - 1
+    tensors = uses_of_storage(box[0]._cdata) - 1
     # The box and `getrefcount` hold one each, and all tensors hold one together.
     return tensors, sys.getrefcount(box[0]) - 2 - bool(tensors)
 
@@ -42,6 +49,13 @@ def tensor_on(
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:  # An inference tensor has none.
+        return list(map(version_of, tensors))
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

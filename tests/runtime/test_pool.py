@@ -23,6 +23,21 @@ def test_free_buffer_comes_back_as_a_new_tensor():
     assert again._version == 0 and again._base is None
 
 
+def test_buffer_serves_any_dtype_in_and_out_of_inference_mode():
+    pool, addresses = Pool(64 * MIB), set()
+    for dtype, inference in [
+        (torch.int32, True),
+        (torch.float32, True),
+        (torch.float32, False),
+    ] * 2:
+        with torch.inference_mode(inference):
+            x = pool.take(MIB, (2, MIB // 8), (1, 2), dtype)
+        assert (x.dtype, x.is_inference(), x.stride()) == (dtype, inference, (1, 2))
+        addresses.add(x.data_ptr())
+        del x
+    assert len(addresses) == 1
+
+
 @pytest.mark.parametrize(
     "hold",
     [

@@ -109,6 +109,26 @@ def test_dispatch_modes():
             assert not internals.dispatch_modes_active()
 
 
+def test_tensor_reinterpreted_is_a_new_one_on_the_same_storage():
+    x = torch.arange(6.0)[1:].add_(0)
+    handle = internals.handle_of(storage := x.untyped_storage())
+    before, y = internals.uses_of_storage(handle), internals.reinterpret(x, (2, 2), (1, 2), -1)
+    assert y.tolist() == [[0, 2], [1, 3]] and y.untyped_storage() is storage
+    assert internals.uses_of_storage(handle) == before + 1 and internals.view_base(y) is None
+    with torch.inference_mode():
+        frozen = torch.ones(2)
+        assert internals.reinterpret(frozen, (2,), (1,), 0).is_inference()
+    assert internals.versions_of([x, y]) == [1, 0] == internals.versions_of([x, frozen])
+
+
+def test_float_precision():
+    settings = torch.backends.mkldnn.conv
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    seen = internals.float_precision("mkldnn", "conv")
+    settings.fp32_precision = before
+    assert (seen, internals.float_precision("mkldnn", "conv")) == ("bf16", before)
+
+
 def test_holders_of_a_storage():
     tensor = internals.empty_on_cpu((4,), (1,), torch.float32)
     box = (tensor.untyped_storage(),)

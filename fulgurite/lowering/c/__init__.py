@@ -23,7 +23,7 @@ from fulgurite.lowering.c import (
     tiling,
 )
 from fulgurite.lowering.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
-from fulgurite.lowering.c.launch import launcher
+from fulgurite.lowering.c.launch import launcher, with_entry
 from fulgurite.lowering.c.printer import Printed, print_kernel
 from fulgurite.lowering.loops.convert import convert
 from fulgurite.lowering.loops.description import CPU
@@ -98,7 +98,7 @@ class CTarget(Target):
 
 
 def _load(compiler: Compiler, printed: Printed) -> ctypes.CDLL:
-    library = compiler.load(printed.source)
+    library = compiler.load(with_entry(printed))
     for real in printed.multiplied:
         function = ctypes.cast(_tile_library(compiler, real).multiply, ctypes.c_void_p)
         ctypes.c_void_p.in_dll(library, f"multiply_{real}").value = function.value

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fulgurite import torch_internals as internals
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import layouts
 from fulgurite.ir.op import Op
@@ -116,7 +117,7 @@ def backward(
 
 def _are_exact(a: Tensor, b: Tensor, c: Tensor) -> bool:
     """The user may have let PyTorch multiply floats in a narrower type, which is faster still."""
-    precision = torch.backends.mkldnn.conv.fp32_precision  # pyright: ignore
+    precision = internals.float_precision("mkldnn", "conv")
     return a.dtype is b.dtype is c.dtype is torch.float32 and precision in ("none", "ieee")
 
 

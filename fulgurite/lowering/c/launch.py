@@ -1,7 +1,7 @@
 """Writes the Python function that calls a built kernel on tensors."""
 
 import ctypes
-from typing import Any
+import struct
 
 import torch
 
@@ -14,8 +14,21 @@ from fulgurite.runtime import pool
 from fulgurite.targets import KernelFunction
 
 
-def _number_type(is_float: bool) -> Any:
-    return ctypes.c_double if is_float else ctypes.c_int64
+def _formats(printed: Printed) -> str:
+    """How `struct` packs each argument: as a pointer, a double or an integer."""
+    passed = (
+        "P" if isinstance(x, Buffer) else "qd"[x.dtype.is_floating_point] for x in printed.passed
+    )
+    return "".join(("q", *passed, *("qd"[is_float] for _, is_float in printed.sizes)))
+
+
+def with_entry(printed: Printed) -> str:
+    """The kernel, and a function that takes its arguments packed. ctypes is slow with many."""
+    words = ", ".join(f"words[{at}].{format}" for at, format in enumerate(_formats(printed)))
+    return (
+        f"{printed.source}\ntypedef union {{ void *P; int64_t q; double d; }} Word;\n"
+        f"int entry(const Word *words) {{ return {printed.name}({words}); }}\n"
+    )
 
 
 def _failure(status: int, name: str) -> Exception:
@@ -34,25 +47,18 @@ def _allocation(buffer: Buffer, position: int) -> str:
 
 
 def launcher(printed: Printed, library: ctypes.CDLL) -> KernelFunction:
-    function, passed = getattr(library, printed.name), printed.passed
+    """`library` is built from `with_entry`."""
+    function, passed = library.entry, printed.passed
     allocated = [x for x in passed if isinstance(x, Buffer) and x.scope is not Scope.OPERAND]
     operands = [x for x in passed if x not in allocated]
     results = [x for x in allocated if x.scope is Scope.RESULT]
     extents = [size for size, _ in printed.sizes]
-    function.argtypes = [
-        ctypes.c_int64,
-        *(
-            ctypes.c_void_p if isinstance(x, Buffer) else _number_type(x.dtype.is_floating_point)
-            for x in passed
-        ),
-        *(_number_type(is_float) for _, is_float in printed.sizes),
-    ]
     symbols = sizes.symbols_in([extents, [(x.shape, x.strides, x.length) for x in allocated]])
     arguments = [f"{x.name}.data_ptr()" if isinstance(x, Buffer) else x.name for x in passed]
     arguments += map(sizes.format_size, extents)
     lines = [
         *(f"{x.name} = {_allocation(x, position)}" for position, x in enumerate(allocated)),
-        f"if status := function(threads(), {', '.join(arguments)}):",
+        f"if status := function(pack(threads(), {', '.join(arguments)})):",
         f"    raise failure(status, {printed.name!r})",
         f"return [{', '.join(result.name for result in results)}]",
     ]
@@ -61,6 +67,7 @@ def launcher(printed: Printed, library: ctypes.CDLL) -> KernelFunction:
         "take": pool.POOL.take,
         "threads": torch.get_num_threads,
         "function": function,
+        "pack": struct.Struct(_formats(printed)).pack,
         "failure": _failure,
     }
     parameters = [*(x.name for x in operands), "outs=None"]

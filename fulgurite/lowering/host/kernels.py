@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from fulgurite import targets
 from fulgurite import torch_internals as internals
-from fulgurite.dialects import fusion, mem
-from fulgurite.ir import sizes
+from fulgurite.dialects import fusion, mem, prim
+from fulgurite.dialects.torch import autograd
+from fulgurite.dialects.torch.library import Fact, facts_of
+from fulgurite.ir import functions, sizes
 from fulgurite.ir.errors import InvalidIR
-from fulgurite.ir.op import Op, source_line
+from fulgurite.ir.op import Op, module_of, source_line
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value
 from fulgurite.lowering.host.codegen import write_function
@@ -122,15 +124,39 @@ class Launcher:
         return self._ops(symbols, list(operands))
 
 
-def _is_vouched_for(x: Value) -> bool:
-    """Whether our own kernel made it, or a guard has seen it. A shape function may be wrong."""
+def _is_vouched_for(x: Value, depth: int = 2) -> bool:
+    """Whether our own kernel made it, or a guard or an autograd node has checked it.
+
+    A shape function may be wrong.
+    """
     owner = x.ssa.owner
     if isinstance(owner, Block):
         func = owner.parent_op()
-        return isinstance(func, FuncOp) and func.sym_name.data in ("main", "forward")
-    if isinstance(owner, Op) and owner.operator is mem.copy:
-        return _is_vouched_for(Value(owner.operands[0]))
+        if not isinstance(func, FuncOp):
+            return False
+        return func.sym_name.data in ("main", "forward") or x.ssa in _saved_arguments(func)
+    if isinstance(owner, Op) and owner.operator in (mem.copy, prim.reshape):
+        return _is_vouched_for(Value(owner.operands[0]), depth)
+    if isinstance(owner, Op) and Fact.CHANNELS_LAST in facts_of(owner.operator):
+        # The shapes of these follow from their operands' in the same way on every backend.
+        given = (y for y in map(Value, owner.operands) if y.is_tensor)
+        return (
+            x.device.type == "cpu"
+            and depth > 0
+            and all(_is_vouched_for(y, depth - 1) for y in given)
+        )
     return fusion.is_fused(owner)
+
+
+def _saved_arguments(backward: FuncOp) -> Sequence[SSAValue]:
+    module = module_of(backward)
+    for op in functions.lookup(module, "main").body.block.ops:
+        if (
+            isinstance(op, autograd.attach.op_class)
+            and op.literals[0].name == backward.sym_name.data
+        ):
+            return backward.args[: len(op.argument("saved"))]
+    return ()
 
 
 def _why_unsupported(op: Op) -> str | None:
