@@ -80,11 +80,11 @@ class _Selection(NamedTuple):
 
     merged: Shape
     dim: int
-    index: Value
+    places: Value
 
     @property
     def shape(self) -> Shape:
-        return *self.merged[: self.dim], *self.index.shape, *self.merged[self.dim + 1 :]
+        return *self.merged[: self.dim], *self.places.shape, *self.merged[self.dim + 1 :]
 
 
 def _select(x: Value, indices: Sequence[Value | None]) -> _Selection:
