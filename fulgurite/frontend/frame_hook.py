@@ -19,6 +19,7 @@ from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.graph import Graph, Restart
 from fulgurite.ir import rules
 from fulgurite.ir.errors import Location
+from fulgurite.runtime.garbage import collecting_rarely
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo, varying
 from fulgurite.torch_internals.guards import guarding
@@ -108,6 +109,7 @@ class FrameHook:
         known = len(self.graphs)
         with (
             timed("Dynamo") as phase,
+            collecting_rarely(),
             progress.shown(name.rpartition(">.")[2], phase),
             self._tracing(),
             dynamo.collecting_graph_breaks() as breaks,

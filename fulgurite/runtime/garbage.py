@@ -1,12 +1,15 @@
-"""For work that a finalizer must not interrupt."""
+"""Holds the garbage collector back for a while."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_YOUNG_OBJECTS = 100_000
+
 
 @contextmanager
 def without_collection() -> Iterator[None]:
+    """For work that a finalizer must not interrupt."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -14,3 +17,17 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For compiling, whose many lasting objects would set off sweeps of all that torch imports."""
+    young, *older = gc.get_threshold()
+    if not 0 < young < _YOUNG_OBJECTS:  # It is off, or an outer call or another thread has done so.
+        yield
+        return
+    gc.set_threshold(_YOUNG_OBJECTS, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
