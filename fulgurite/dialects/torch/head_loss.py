@@ -25,10 +25,13 @@ _MIN_ROWS = {"cpu": 128}
 _MIN_ROWS_ELSEWHERE = 1024
 
 # `multiply(out, a, b, start)` sets `out` to `start + a @ b`. `start` is None, a row, or `out`.
+# `out` is contiguous. `b` is a matrix, or like `a` a batch of them.
 Multiply = Callable[..., None]
 
 
 def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None) -> None:
+    if a.ndim > b.ndim:
+        out, a = out.flatten(0, -2), a.flatten(0, -2)
     if start is None:
         torch.matmul(a, b, out=out)
     else:

@@ -8,10 +8,11 @@ for a half-precision type, ATen multiplies it in plain loops, at a tenth of the 
 import contextlib
 import ctypes
 import functools
+import math
 import struct
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -98,11 +99,13 @@ def multiplier(compiler: Compiler, dtypes: Iterable[torch.dtype]) -> head_loss.M
     can_narrow = internals.onednn_multiplies(torch.bfloat16)
 
     def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None) -> None:
-        dtype, width = out.dtype, out.shape[-1]
+        dtype = out.dtype
         if (
             dtype in functions
-            and width >= _MIN_COLUMNS[dtype.itemsize]
-            and is_large(dtype, out.numel() // width, width, a.shape[-1])
+            and _suits(dtype, a.shape, b.shape, None if start is None else start.shape)
+            and _is_plain(a, dtype)
+            and _is_plain(b, dtype)
+            and (start is None or _is_plain(start, dtype))
             and not (can_narrow and dtype == torch.float32 and _may_narrow())
         ):
             call(functions[dtype], out, a, b, start)
@@ -110,6 +113,21 @@ def multiplier(compiler: Compiler, dtypes: Iterable[torch.dtype]) -> head_loss.M
             head_loss.multiply(out, a, b, start)
 
     return multiply
+
+
+@functools.lru_cache(maxsize=1024)
+def _suits(dtype: torch.dtype, a: torch.Size, b: torch.Size, start: torch.Size | None) -> bool:
+    """Shapes may not fit after a custom op with a wrong fake. ATen then raises eager's error."""
+    if len(b) not in (2, 3) or len(a) < 2 or a[-1] != b[-2] or b[:-2] not in ((), a[:-2]):
+        return False
+    is_wide = b[-1] >= _MIN_COLUMNS[dtype.itemsize]
+    fits = start in (None, b[-1:], (*a[:-1], b[-1]))
+    return fits and is_wide and is_large(dtype, math.prod(a[:-1]), b[-1], b[-2])
+
+
+def _is_plain(x: Tensor, dtype: torch.dtype) -> bool:
+    """A saved tensor's hook may have changed the dtype. `z.conj().imag` is negated when read."""
+    return x.dtype is dtype and x.is_cpu and not x.is_neg()
 
 
 def _may_narrow() -> bool:
@@ -120,16 +138,22 @@ def _may_narrow() -> bool:
 def call(
     function: Function, out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None
 ) -> None:
-    """A `Multiply` of matrices or batches of them, none empty. `out` has contiguous rows."""
-    if start is not None and start is not out:
-        start = start.contiguous()
-    sizes = (1, *out.shape, a.shape[-1])[-4:]
-    given = _ARGUMENTS.pack(*_matrix(out), *_matrix(start), *_matrix(a), *_matrix(b), *sizes)
+    """A `Multiply` of tensors that are not empty. It makes no view that it can do without, since
+    each takes a tenth as long as a matrix-vector product."""
+    count, length, width = (1, *b.shape)[-3:]
+    height = out.numel() // (count * width)
+    if a.ndim == b.ndim:
+        of_a = (0, *a.stride())[-3:]
+    else:
+        of_a = (0, length, 1) if a.is_contiguous() else (0, *(a := a.flatten(0, -2)).stride())
+    of_start = (0, 0, 0, 0)
+    if start is not None:
+        steps = (0, 0, 1) if start.ndim == 1 else (height * width, width, 1)
+        of_start = ((start := start.contiguous()).data_ptr(), *steps)
+    given = _ARGUMENTS.pack(
+        *(out.data_ptr(), height * width, width, 1, *of_start),
+        *(a.data_ptr(), *of_a, b.data_ptr(), *(0, *b.stride())[-3:]),
+        *(count, height, width, length),
+    )
     if function(torch.get_num_threads(), given):
         raise torch.OutOfMemoryError("a matmul cannot allocate its buffers")
-
-
-def _matrix(tensor: Tensor | None) -> Sequence[int]:
-    if tensor is None:
-        return (0, 0, 0, 0)
-    return (tensor.data_ptr(), *(0, 0, *tensor.stride())[-3:])

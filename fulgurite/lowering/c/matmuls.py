@@ -16,19 +16,17 @@ from fulgurite.ir.op import Op
 from fulgurite.lowering.c.matmul_kernel import is_large
 from fulgurite.runtime import pool
 
-_strides = functools.lru_cache(maxsize=1024)(layouts.dense_strides)
 
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return pool.POOL.take(math.prod(shape) * dtype.itemsize, shape, _strides(shape), dtype)
+@functools.lru_cache(maxsize=1024)
+def _result(a: torch.Size, b: torch.Size, dtype: torch.dtype) -> tuple[Any, ...]:
+    """What to ask of the pool for the product of these shapes."""
+    shape = (*a[:-1], b[-1])
+    return math.prod(shape) * dtype.itemsize, shape, layouts.dense_strides(shape), dtype
 
 
 def _matmul(multiply: head_loss.Multiply, a: Tensor, b: Tensor, start: Any = None) -> list[Tensor]:
-    out = _empty((*a.shape[:-1], b.shape[-1]), a.dtype)
-    if a.ndim == b.ndim:
-        multiply(out, a, b, start)
-    else:
-        multiply(out.flatten(0, -2), a.flatten(0, -2), b, start)
+    out = pool.POOL.take(*_result(a.shape, b.shape, a.dtype))
+    multiply(out, a, b, start)
     return [out]
 
 

@@ -51,6 +51,21 @@ def test_product_of_any_layouts_is_rounded_once(kernel, sizes):
             assert torch.equal(out, expected), (left, right)
 
 
+def test_leading_dimensions_share_one_matrix(kernel):
+    dtype, multiply = kernel
+    whole, b = integers(dtype, 7, 7, 40), integers(dtype, 40, 50)
+    for a in (
+        whole,
+        whole[:, -1:],
+        whole.transpose(0, 1),
+        whole[:1, :1],
+        whole[:1].expand(3, 7, 40),
+    ):
+        expected = (a.float() @ b.float()).to(dtype)
+        multiply(out := torch.empty_like(expected), a, b)
+        assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize("rows", [2, 50])
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 def test_product_starts_from_a_bias_or_from_its_result(kernel, rows, layout):
@@ -92,3 +107,21 @@ def test_a_layer_and_its_gradients_are_eagers(dtype, rows):
         found.append([out, *torch.autograd.grad(out, inputs, cotangent)])
     assert str(program).count('fusion.target = "c"') >= 3
     torch.testing.assert_close(found[1], found[0])
+
+
+def test_a_negated_view_keeps_its_sign():
+    a, b = integers(torch.float32, 64, 128), integers(torch.float32, 128, 128)
+    out, multiply = torch.empty(64, 128), matmul_kernel.multiplier(find_compiler(), [a.dtype])
+    multiply(out, torch.complex(a, a).conj().imag, b)
+    assert torch.equal(out, -a @ b)
+
+
+def test_operands_that_do_not_fit_raise_eagers_error():
+    out, a, b = torch.empty(64, 128), torch.randn(64, 128), torch.randn(128, 128)
+    multiply = matmul_kernel.multiplier(find_compiler(), [torch.float32])
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        multiply(out, a, b[1:])
+    with pytest.raises(RuntimeError, match="same dtype"):
+        multiply(out, a, b.bfloat16())
+    with pytest.raises(RuntimeError, match="size"):
+        multiply(out, a, b, b[0, 1:])
