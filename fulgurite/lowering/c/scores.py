@@ -2,58 +2,24 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from xdsl.ir import Block, SSAValue
 
-from fulgurite.analysis.indexing import ZERO, Index
+from fulgurite.analysis.indexing import ZERO
 from fulgurite.analysis.masks import masks_of
 from fulgurite.analysis.tiles import Kept, Online, Sink, Tiling, row_value
 from fulgurite.dialects import loop, prim
-from fulgurite.dialects.loop import Affine, indices, value_type
-from fulgurite.ir import functions, sizes
+from fulgurite.dialects.loop import value_type
+from fulgurite.ir import functions
 from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.op import producer
-from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
 from fulgurite.lowering.c.scratch import Matrix
+from fulgurite.lowering.c.spans import Row, Span, Terms
 from fulgurite.lowering.loops.elements import Position
 from fulgurite.lowering.loops.writer import Writer
-
-Terms = Sequence[tuple[str, SSAValue]]
-
-
-class Span:
-    """Piece `number` of a side of `whole` elements, which is cut into pieces of `most`."""
-
-    def __init__(self, code: Writer, whole: Size, most: Size, number: SSAValue | None) -> None:
-        self._code, self._whole, self._most = code, whole, most
-        self.start = code.index((0,) if number is None else (0, (number, most)))
-        self.length: Affine = (most,)
-        if sizes.quotient(whole, most) is None:
-            left = code.index((whole, (self.start, -1)), torch.int64)
-            self.length = indices.of(code.apply("minimum", left, code.constant(most, torch.int64)))
-        self._stops = [self.length] if len(self.length) > 1 else []
-
-    def each(self) -> Any:
-        return self._code.each(self._most, stops=self._stops)
-
-    def reduced(self, terms: Callable[[SSAValue], Terms]) -> Sequence[SSAValue]:
-        return self._code.reduced(self._most, self._stops, terms)
-
-    def ends(self) -> tuple[Index, Index]:
-        """The coordinates of its first and its last element."""
-        last = (self.length[0] - 1, (self.start, 1), *self.length[1:])
-        first = indices.of(self.start)
-        return self._code.coordinate(first, self._whole), self._code.coordinate(last, self._whole)
-
-    def in_whole(self, variable: SSAValue) -> SSAValue:
-        return self._code.index((0, (self.start, 1), (variable, 1)))
-
-    def coordinate(self, variable: SSAValue) -> Index:
-        return self._code.coordinate((0, (self.start, 1), (variable, 1)), self._whole)
 
 
 class TileScores:
@@ -88,9 +54,14 @@ class TileScores:
         kept = (
             *self._staged,
             *(online.maximum.scores for online in tiling.online),
-            *(x for sink in self._scatters for x in (sink.scores, sink.index) if x),
+            *(sink.scores for sink in self._scatters),
         )
         self._lines = {x: Matrix.new(code, 1, width, _in_lanes(x)) for x in dict.fromkeys(kept)}
+        # The indices of a row, and the least and the greatest of them.
+        self._places = {
+            sink: [Matrix.new(code, 1, length, torch.int64) for length in (width, 2)]
+            for sink in self._scatters
+        }
 
     @contextlib.contextmanager
     def unless_masked(self, rows: Span, columns: Span) -> Iterator[None]:
@@ -114,33 +85,39 @@ class TileScores:
             is_loose = bool(self._masks)
             # Eager finds a bad index also where the score is masked.
             if self._masks and not self._failing and not self._scatters:
-                corners = (
-                    (*self._batch, *pair) for pair in zip(rows.ends(), columns.ends(), strict=True)
-                )
-                live, is_loose = code.may_differ(self._masks, next(corners), next(corners))
+                live, is_loose = code.may_differ(self._masks, *self._corners(rows, columns))
                 inside.enter_context(code.when(positive=code.cast(live, torch.int64)))
             if is_loose:
                 (live,) = rows.reduced(row_is_live)
                 inside.enter_context(code.when(positive=code.cast(live, torch.int64)))
             yield
 
+    def _corners(self, rows: Span, columns: Span) -> tuple[Position, Position]:
+        (top, bottom), (left, right) = rows.ends(), columns.ends()
+        return (*self._batch, top, left), (*self._batch, bottom, right)
+
     def reduce(self, rows: Span, columns: Span) -> None:
+        code, corners = self._code, self._corners(rows, columns)
+        indexes = [sink.index for sink in self._scatters if sink.index]
+        is_same = {x: code.is_same_in_all_rows(x, *corners) for x in (*self._staged, *indexes)}
         with rows.each() as i:
-            row = _Row(self._code, i, (*self._batch, rows.coordinate(i)), columns, self.tiles)
+            row = Row(code, i, (*self._batch, rows.coordinate(i)), columns, self.tiles)
             for x in self._staged:
-                row.keep(x, self._lines[x])
+                with row.unless_repeated(is_same[x]):
+                    row.keep(x, self._lines[x])
             for online in self._tiling.online:
                 self._advance(online, row)
             maxima = [online.maximum for online in self._tiling.online]
             sinks = [sink for sink in self._tiling.sinks if sink not in maxima]
-            plain = [sink for sink in sinks if sink.kept is Kept.ROWS and not sink.factor]
+            reduced = [s for s in sinks if s.index or (s.kept is Kept.ROWS and not s.factor)]
             found = columns.reduced(functools.partial(self._last_loop, row, sinks))
-            for sink, total in zip(plain, found, strict=True):
-                self._totals[sink].combine(i, None, sink.reduction, total)
-            for sink in self._scatters:
-                self._scatter(sink, row)
+            for sink, total in zip(reduced, found, strict=True):
+                if sink.index:
+                    self._scatter(sink, row, total, is_same[sink.index])
+                else:
+                    self._totals[sink].combine(i, None, sink.reduction, total)
 
-    def _advance(self, online: Online, row: "_Row") -> None:
+    def _advance(self, online: Online, row: Row) -> None:
         """Takes the row's part of this tile into the maximum, and rescales what has been summed."""
         code, maximum, running = self._code, online.maximum, self._totals[online.maximum]
 
@@ -158,7 +135,7 @@ class TileScores:
                 factors = total.load(row.number, d), code.cast(scale, total.dtype)
                 total.store(row.number, d, code.apply("mul", *factors))
 
-    def _last_loop(self, row: "_Row", sinks: Sequence[Sink], j: SSAValue) -> Terms:
+    def _last_loop(self, row: Row, sinks: Sequence[Sink], j: SSAValue) -> Terms:
         code, terms = self._code, list[tuple[str, SSAValue]]()
         wanted = list(dict.fromkeys(sink.scores for sink in sinks))
         found = dict(zip(wanted, row.elements(wanted, j), strict=True))
@@ -174,6 +151,7 @@ class TileScores:
                 code.op(loop.store, *code.in_result(sink.value, row.at(j)), found[sink.scores])
             else:
                 self._lines[sink.scores].store(None, j, found[sink.scores])
+                terms.append((sink.reduction, found[sink.scores]))
         return terms
 
     def _index(self, sink: Sink, position: Position) -> SSAValue:
@@ -185,65 +163,24 @@ class TileScores:
         holds = code.all_of([code.apply(name, index, x, dtype=torch.bool) for name, x in bounds])
         return code.value(loop.check, index, holds, type=value_type(torch.int64))
 
-    def _scatter(self, sink: Sink, row: "_Row") -> None:
-        """Additions to one element wait for each other, so where all go there, they are one sum."""
-        assert sink.index is not None
+    def _scatter(self, sink: Sink, row: Row, total: SSAValue, is_same: SSAValue | None) -> None:
+        """Additions to one element wait for each other, so where all go there, `total` does."""
         code, table = self._code, self._totals[sink]
-        places, terms = self._lines[sink.index], self._lines[sink.scores]
+        (places, ends), terms = self._places[sink], self._lines[sink.scores]
+        last = code.index((1,))
 
         def survey(j: SSAValue) -> Terms:
             places.store(None, j, index := self._index(sink, row.at(j)))
-            return [("amin", index), ("amax", index), ("sum", terms.load(None, j))]
+            return [("amin", index), ("amax", index)]
 
-        low, high, total = row.columns.reduced(survey)
-        spread = code.apply("sub", high, low)
+        with row.unless_repeated(is_same):
+            for column, end in zip((None, last), row.columns.reduced(survey), strict=True):
+                ends.store(None, column, end)
+        spread = code.apply("sub", ends.load(None, last), low := ends.load())
         with code.when(zero=spread):
             table.combine(None, low, "sum", total)
         with code.when(positive=spread), row.columns.each() as j:
             table.combine(None, places.load(None, j), "sum", terms.load(None, j))
-
-
-class _Row:
-    """One row of a tile, and what has been computed of it so far."""
-
-    def __init__(
-        self,
-        code: Writer,
-        number: SSAValue,
-        position: Position,
-        columns: Span,
-        tiles: Mapping[SSAValue, Matrix],
-    ) -> None:
-        self._code, self.number, self.position, self.columns = code, number, position, columns
-        self._kept: dict[SSAValue, tuple[Matrix, SSAValue | None]] = {
-            x: (tile, number) for x, tile in tiles.items()
-        }
-        self.constants: dict[SSAValue, SSAValue] = {}
-
-    def at(self, j: SSAValue) -> Position:
-        return *self.position, self.columns.coordinate(j)
-
-    def elements(self, values: Sequence[SSAValue], j: SSAValue) -> list[SSAValue]:
-        def element(x: SSAValue) -> SSAValue:
-            if x in self.constants:
-                return self.constants[x]
-            matrix, row = self._kept[x]
-            return self._code.cast(matrix.load(row, j), Value(x).dtype)
-
-        given = {x: functools.partial(element, x) for x in (*self._kept, *self.constants)}
-        return self._code.elements(values, self.at(j), given)
-
-    def keep(self, x: SSAValue, line: Matrix, *reductions: str) -> Sequence[SSAValue]:
-        """Computes `x` into a line of its own, for the loops after this one."""
-
-        def terms(j: SSAValue) -> Terms:
-            (element,) = self.elements([x], j)
-            line.store(None, j, element)
-            return [(reduction, element) for reduction in reductions]
-
-        totals = self.columns.reduced(terms)
-        self._kept[x] = line, None
-        return totals
 
 
 def _in_lanes(x: SSAValue) -> torch.dtype:

@@ -17,8 +17,9 @@ from fulgurite.dialects.loop import COMBINERS, INDEX, indices
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
-from fulgurite.lowering.c.scores import Span, TileScores
+from fulgurite.lowering.c.scores import TileScores
 from fulgurite.lowering.c.scratch import Matrix, padded, parts_of
+from fulgurite.lowering.c.spans import Span
 from fulgurite.lowering.loops.description import CPU
 from fulgurite.lowering.loops.elements import Position
 from fulgurite.lowering.loops.emitter import identity, loop_body, named

@@ -29,6 +29,8 @@ class Intervals:
     def __init__(self, first: Body, last: Body, varying: Collection[Atom]) -> None:
         self._code, self._last, self._varying = first, last, varying
         self._of: Callable[[Scalar], Interval | None] = functools.cache(self._bounds)
+        # Whether, within the tile, a scalar does not change with an atom. None if it always may.
+        self.ignores = functools.cache(self._ignores)
         # Whether some test has been given up on, so that the bounds are loose.
         self.is_loose = False
 
@@ -38,6 +40,17 @@ class Intervals:
             return self._code.constant(True, torch.bool)
         fixed = self._code.constant(number, scalar.dtype)
         return self._code.apply("or", *(self._test("ne", end, fixed) for end in found))
+
+    def _ignores(self, scalar: Scalar, atom: Atom) -> SSAValue | None:
+        code, index, tests = self._code, scalar.index, list[SSAValue]()
+        if index is None or atom not in index.atoms():
+            given = [self.ignores(x, atom) for x in scalar.inputs()]
+            if len(known := list(filter(None, given))) == len(given):
+                tests.append(code.all_of(known) or code.constant(True, torch.bool))
+        # An index that is clamped, or a mask, is one number in most tiles.
+        if not scalar.dtype.is_floating_point and scalar.operands and (found := self._of(scalar)):
+            tests.append(self._test("eq", *found))
+        return functools.reduce(functools.partial(code.apply, "or"), tests) if tests else None
 
     def _test(self, name: str, a: SSAValue, b: SSAValue) -> SSAValue:
         return self._code.apply(name, a, b, dtype=torch.bool)

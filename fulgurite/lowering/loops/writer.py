@@ -130,17 +130,23 @@ class Writer(Emitter):
 
         Also whether that is a guess, since one of them depends on more than its position.
         """
-        elements = Elements(self._stored)
-        scalars = [elements.read(x, first) for x, _ in masks]
+        elements, intervals = Elements(self._stored), self._intervals(first, last)
+        tests = (intervals.may_differ(elements.read(x, first), number) for x, number in masks)
+        return functools.reduce(functools.partial(self.apply, "and"), tests), intervals.is_loose
+
+    def is_same_in_all_rows(self, x: SSAValue, first: Position, last: Position) -> SSAValue | None:
+        """Whether that is so between two corners. None if it never is known to be."""
+        scalar, row = Elements(self._stored).read(x, first), first[-2].sole_atom
+        return self._intervals(first, last).ignores(scalar, row) if row else None
+
+    def _intervals(self, first: Position, last: Position) -> Intervals:
         corners = ((a.sole_atom, b.sole_atom) for a, b in zip(first, last, strict=True) if a != b)
         moved = {a: self._values[b] for a, b in corners if a is not None}
         bodies = (
             Body(self._block, values, self._description)
             for values in (self._values, self._values | moved)
         )
-        intervals = Intervals(next(bodies), next(bodies), moved)
-        tests = map(intervals.may_differ, scalars, (number for _, number in masks))
-        return functools.reduce(functools.partial(self.apply, "and"), tests), intervals.is_loose
+        return Intervals(next(bodies), next(bodies), moved)
 
     def in_result(self, value: SSAValue, position: Position) -> tuple[SSAValue, Affine]:
         """The buffer of one of the kernel's results, and the index of an element."""

@@ -7,7 +7,7 @@ from xdsl.ir import Block, Region, SSAValue
 from fulgurite.analysis.tiles import Kept, Sink, shifted_exp
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch.outlining import is_known_everywhere
-from fulgurite.ir import sizes
+from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import CHECKPOINT, KEPT, shape_env
 from fulgurite.ir.interfaces import cost, may_fail
 from fulgurite.ir.op import Op, producer
@@ -84,8 +84,10 @@ class Outliner:
             return False
         if kind in (prim.Kind.VIEW, prim.Kind.CREATION) or _only_scales(op):
             return True
+        if kind not in (prim.Kind.POINTWISE, prim.Kind.MOVEMENT):
+            return False
         is_matrix = not is_factor and sizes.quotient(value.numel, self._area) is not None
-        return is_matrix and kind in (prim.Kind.POINTWISE, prim.Kind.MOVEMENT)
+        return is_matrix or _follows_from_positions(value)
 
     def _is_better_stored(self, reader: Op, ops: Collection[Op]) -> bool:
         if reader.operator is prim.broadcast:
@@ -117,3 +119,20 @@ def _only_scales(op: Op) -> bool:
     if op.operator is prim.cast:
         return x.dtype.itemsize < op.values[0].dtype.itemsize
     return op.operator in (prim.mul, prim.div) and not is_tensor(rest[0])
+
+
+def _follows_from_positions(x: Value) -> bool:
+    """Whether it is integer arithmetic on `iota`, from which a kernel can tell an empty tile."""
+    kinds = (prim.Kind.POINTWISE, prim.Kind.VIEW, prim.Kind.CREATION)
+
+    def is_plain(op: Op) -> bool:
+        given = (y for y in map(Value, op.operands) if y.is_tensor)
+        return prim.kind_of(op) in kinds and not may_fail(op) and all(map(producer, given))
+
+    if x.dtype.is_floating_point:
+        return False
+    return all(is_plain(op) for op in functions.ancestors(x.ssa) if _gives_tensors(op))
+
+
+def _gives_tensors(op: Op) -> bool:
+    return any(y.is_tensor for y in op.values)
