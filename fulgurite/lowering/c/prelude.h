@@ -67,27 +67,24 @@ INLINE float times_power_of_2(float x, uint32_t power) {
   return f32_of_bits(bits_of_f32(x) + (power << 23));
 }
 
-/* exp(x) is the result times 2 to the power of the low bits of `power`. */
-INLINE float exp_in_parts(float x, uint32_t *power) {
-  float shifted = MUL_ADD(x, 1.44269504f, 0x1.8p23f), turns = shifted - 0x1.8p23f;
-  float r = MUL_ADD(turns, 2.12194440e-4f, MUL_ADD(turns, -0.693359375f, x));
-  /* In powers of the square, for a shorter chain: its latency bounds a loop. */
-  float s = r * r, p = MUL_ADD(1.381459986e-3f, s, MUL_ADD(8.368715412e-3f, r, 4.166838793e-2f));
-  *power = bits_of_f32(shifted);
-  return MUL_ADD(MUL_ADD(p, s, MUL_ADD(1.666652064e-1f, r, 4.999999345e-1f)), s, r) + 1.0f;
-}
-
-INLINE float exp_of_moderate(float x) {
-  uint32_t power;
-  float p = exp_in_parts(x, &power);
-  return times_power_of_2(p, power);
+/* 2 to the power of x * scale, far from overflow and underflow. A loop waits for its longest chain
+   of operations, so here and below, polynomials are summed in pairs of terms. */
+INLINE float exp2_of_moderate(float x, float scale) {
+  float shifted = MUL_ADD(x, scale, 0x1.8p23f), r = MUL_ADD(x, scale, 0x1.8p23f - shifted);
+  float s = r * r, p = MUL_ADD(1.535336196e-4f, s, MUL_ADD(1.339887502e-3f, r, 9.618436918e-3f));
+  p = MUL_ADD(p, s, MUL_ADD(5.550332367e-2f, r, 2.402264774e-1f));
+  return times_power_of_2(MUL_ADD(p, s, MUL_ADD(6.931471825e-1f, r, 1.0f)), bits_of_f32(shifted));
 }
 
 /* The three functions that training spends its time in, inline and within 2 units in the last
    place. The polynomials are minimax fits. The library's exp is slow on masked scores of -inf. */
 INLINE float exp_f32(float x) {
-  uint32_t power;
-  float p = exp_in_parts(at_least(at_most(x, 89.0f), -104.0f), &power);
+  float bounded = at_least(at_most(x, 89.0f), -104.0f);
+  float shifted = MUL_ADD(bounded, 1.44269504f, 0x1.8p23f), turns = shifted - 0x1.8p23f;
+  float r = MUL_ADD(turns, 2.12194440e-4f, MUL_ADD(turns, -0.693359375f, bounded));
+  float s = r * r, p = MUL_ADD(1.381459986e-3f, s, MUL_ADD(8.368715412e-3f, r, 4.166838793e-2f));
+  p = MUL_ADD(MUL_ADD(p, s, MUL_ADD(1.666652064e-1f, r, 4.999999345e-1f)), s, r) + 1.0f;
+  uint32_t power = bits_of_f32(shifted); /* Of 2, in the low bits. */
   /* Scaling in two steps reaches subnormal results and infinity. A factor of zero spares the
      processor an underflow, which is slow. One of all ones is a NaN. */
   uint32_t rest = (power - (power >> 1) + 127) << 23 & -(uint32_t)(x > -104.0f);
@@ -98,7 +95,7 @@ INLINE float tanh_f32(float x) {
   float size = fabsf(x), s = size * size;
   float p = MUL_ADD(MUL_ADD(-5.717036561e-3f, s, 2.065057900e-2f), s, -5.374349526e-2f);
   p = MUL_ADD(MUL_ADD(p, s, 1.333149125e-1f), s, -3.333328392e-1f);
-  float large = 1.0f - 2.0f / (exp_of_moderate(2.0f * at_most(size, 10.0f)) + 1.0f);
+  float large = 1.0f - 2.0f / (exp2_of_moderate(at_most(size, 10.0f), 2.88539008f) + 1.0f);
   return copysignf(size >= 0.625f ? large : MUL_ADD(p * s, size, size), x);
 }
 
@@ -107,10 +104,12 @@ INLINE float erf_f32(float x) {
   float p = MUL_ADD(MUL_ADD(7.889119533e-5f, s, -8.020841280e-4f), s, 5.189535339e-3f);
   p = MUL_ADD(MUL_ADD(p, s, -2.685444459e-2f), s, 1.128360018e-1f);
   p = MUL_ADD(MUL_ADD(p, s, -3.761262714e-1f), s, 1.283791659e-1f);
-  float q = MUL_ADD(MUL_ADD(-2.168684996e-5f, b, 4.413363772e-4f), b, -4.204561875e-3f);
-  q = MUL_ADD(MUL_ADD(q, b, 2.520825674e-2f), b, -1.084185773e-1f);
-  q = MUL_ADD(MUL_ADD(MUL_ADD(q, b, -6.332198931e-1f), b, -1.129578424f), b, 1.880402308e-4f);
-  return copysignf(size >= 1.0f ? 1.0f - exp_of_moderate(q) : MUL_ADD(p, size, size), x);
+  float t = b * b, high = MUL_ADD(-2.168684996e-5f, b, 4.413363772e-4f);
+  high = MUL_ADD(high, t, MUL_ADD(-4.204561875e-3f, b, 2.520825674e-2f));
+  float low = MUL_ADD(-1.084185773e-1f, b, -6.332198931e-1f);
+  low = MUL_ADD(low, t, MUL_ADD(-1.129578424f, b, 1.880402308e-4f));
+  float large = 1.0f - exp2_of_moderate(MUL_ADD(high, t * t, low), 1.44269504f);
+  return copysignf(size >= 1.0f ? large : MUL_ADD(p, size, size), x);
 }
 
 /* Integers that sort as floats do, with NaN at `nan`. Compilers vectorize the maximum of
