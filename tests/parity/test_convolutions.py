@@ -73,7 +73,7 @@ def test_one_convolution_of_a_volume(compile, device):
 
 @parity(devices=["cpu"])
 def test_under_autocast(compile, device):
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 1))
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=2), nn.Conv2d(8, 8, 1))
     compiled = torch.autocast(device, torch.bfloat16)(compile(model))
     seen = observed(model, lambda x: [compiled(x)], leaf(2, 3, 9, 9, device=device))
     return [(y.bfloat16(), strides) for y, strides in seen]

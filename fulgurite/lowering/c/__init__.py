@@ -80,9 +80,12 @@ class CTarget(Target):
         return overwritable(kernel)
 
     def improves(self, call: Op) -> bool:
+        if convolutions.is_supported(call):
+            if self.missing() is None:
+                convolutions.start_building(_compiler())
+            return True
         if matmuls.implementation(call) is None:
-            is_large = is_library_call(call) and _result_bytes(call) >= pool.SMALLEST_BYTES
-            return is_large or convolutions.is_supported(call)
+            return is_library_call(call) and _result_bytes(call) >= pool.SMALLEST_BYTES
         if call.values[0].device.type == "cpu" and self.missing() is None:
             matmul_kernel.start_building(_compiler(), matmuls.dtypes(call))
         return True

@@ -1,6 +1,7 @@
 """Builds C source into shared libraries with the system's compiler, cached on disk."""
 
 import _ctypes
+import contextlib
 import ctypes
 import functools
 import os
@@ -8,8 +9,11 @@ import platform
 import shlex
 import subprocess
 import tempfile
+import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -61,6 +65,22 @@ class Compiler:
             else:
                 path.write_bytes(built)
             return ctypes.CDLL(str(path))
+
+
+@functools.cache
+def load_ahead(load: Callable[..., Any], *arguments: Any) -> threading.Thread | None:
+    """Start a cached `load` while the passes go on. Whoever calls it later meets its failure."""
+
+    def build() -> None:
+        with contextlib.suppress(CompilerFailed):
+            load(*arguments)
+
+    thread = threading.Thread(target=build)
+    try:
+        thread.start()
+    except RuntimeError:  # Python starts none once the main thread has ended.
+        return None
+    return thread
 
 
 def _run(command: tuple[str, ...], source: str) -> str:

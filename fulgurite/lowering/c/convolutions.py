@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from fulgurite import torch_internals as internals
+from fulgurite.dialects.prim.base import HALVES
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import layouts
 from fulgurite.ir.op import Op
-from fulgurite.lowering.c.compiler import Compiler, CompilerFailed
+from fulgurite.lowering.c.compiler import Compiler, CompilerFailed, load_ahead
 from fulgurite.lowering.c.convolution_plans import LANES, Geometry, Layout, Window
 from fulgurite.runtime import pool
 from fulgurite.runtime.memory import conform
@@ -33,6 +34,7 @@ class Library(NamedTuple):
     most_work: float = math.inf
 
 
+@functools.cache
 def load(compiler: Compiler) -> Library:
     """`convolution.c`, which is right on any processor."""
     function = compiler.load(SOURCE, ("-ffp-contract=fast",)).convolve
@@ -40,11 +42,22 @@ def load(compiler: Compiler) -> Library:
     return Library(function)
 
 
+def _suits(compiler: Compiler) -> bool:
+    """The kernel is made for the registers of AVX2."""
+    return all(f"#define __{name}__" in compiler.identity for name in ("AVX2", "FMA"))
+
+
+def start_building(compiler: Compiler) -> None:
+    if _suits(compiler):
+        load_ahead(load, compiler)
+
+
 @functools.cache
 def _library(compiler: Compiler) -> Library | None:
-    """The kernel is made for the registers of AVX2."""
-    if not all(f"#define __{name}__" in compiler.identity for name in ("AVX2", "FMA")):
+    if not _suits(compiler):
         return None
+    if thread := load_ahead(load, compiler):
+        thread.join()
     try:
         library = load(compiler)
     except CompilerFailed as failure:
@@ -56,17 +69,30 @@ def _library(compiler: Compiler) -> Library | None:
 
 def is_supported(op: Op) -> bool:
     """Of those that `lower` has put in channels-last order."""
-    is_convolution = op.operator in (_FORWARD, _BACKWARD) and any(layouts.result_strides(op))
-    return is_convolution and op.argument("weight").dtype == torch.float32
+    if op.operator not in (_FORWARD, _BACKWARD) or not any(layouts.result_strides(op)):
+        return False
+    dtype = op.argument("weight").dtype
+    return dtype == torch.float32 or (dtype in HALVES and not internals.onednn_multiplies(dtype))
 
 
 def build(op: Op, compiler: Compiler, in_aten: Call) -> Call:
     if (library := _library(compiler)) is None:
-        return in_aten
-    if op.operator is _FORWARD:
-        return functools.partial(forward, library, in_aten)
-    stated = layouts.result_strides(op)[1]
-    return functools.partial(backward, library, in_aten, stated is not None and stated[1] == 1)
+        call = in_aten
+    elif op.operator is _FORWARD:
+        call = functools.partial(forward, library, in_aten)
+    else:
+        stated = layouts.result_strides(op)[1]
+        call = functools.partial(backward, library, in_aten, stated is not None and stated[1] == 1)
+    dtype = op.argument("weight").dtype
+    return call if dtype == torch.float32 else functools.partial(_widened, call, in_aten, dtype)
+
+
+def _widened(call: Call, in_aten: Call, dtype: torch.dtype, *arguments: Any) -> Sequence[Any]:
+    """Where oneDNN lacks a half precision, ATen's own convolution is many times slower."""
+    if any(isinstance(x, Tensor) and x.dtype != dtype for x in arguments):
+        return in_aten(*arguments)
+    results = call(*(x.float() if isinstance(x, Tensor) else x for x in arguments))
+    return [None if y is None else y.to(dtype) for y in results]
 
 
 class _Step(NamedTuple):

@@ -5,12 +5,10 @@ AVX-512, and multiplies a matrix with a vector on one thread. Where oneDNN lacks
 for a half-precision type, ATen multiplies it in plain loops, at a tenth of the speed of floats.
 """
 
-import contextlib
 import ctypes
 import functools
 import math
 import struct
-import threading
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -20,7 +18,7 @@ from torch import Tensor
 
 from fulgurite import torch_internals as internals
 from fulgurite.dialects.torch import head_loss
-from fulgurite.lowering.c.compiler import Compiler, CompilerFailed
+from fulgurite.lowering.c.compiler import Compiler, CompilerFailed, load_ahead
 
 SOURCE = Path(__file__).with_name("matmul.c").read_text(encoding="utf-8")
 _ARGUMENTS = struct.Struct("20q")
@@ -58,32 +56,18 @@ def load(compiler: Compiler, dtype: torch.dtype, *flags: str) -> Function:
     return function
 
 
-@functools.cache
-def _builder(compiler: Compiler, dtype: torch.dtype) -> threading.Thread | None:
-    def build() -> None:
-        with contextlib.suppress(CompilerFailed):  # `_function` meets it again, and warns.
-            load(compiler, dtype)
-
-    thread = threading.Thread(target=build)
-    try:
-        thread.start()
-    except RuntimeError:  # Python starts none once the main thread has ended.
-        return None
-    return thread
-
-
 def start_building(compiler: Compiler, dtypes: Iterable[torch.dtype]) -> None:
     """It takes as long as several kernels, so it is built while the passes go on."""
     for dtype in dtypes:
         if _is_quicker(compiler, dtype):
-            _builder(compiler, dtype)
+            load_ahead(load, compiler, dtype)
 
 
 @functools.cache
 def _function(compiler: Compiler, dtype: torch.dtype) -> Function | None:
     if not _is_quicker(compiler, dtype):
         return None
-    if thread := _builder(compiler, dtype):
+    if thread := load_ahead(load, compiler, dtype):
         thread.join()
     try:
         return load(compiler, dtype)

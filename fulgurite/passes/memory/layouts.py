@@ -70,15 +70,12 @@ class _Planner:
 
     def run(self, returned: dict[SSAValue, Strides]) -> dict[SSAValue, Strides]:
         """The strides of every tensor. Kernels give the values in `returned` the stated ones."""
-        self._returned, self._known, self._planned = (
-            returned,
-            dict[SSAValue, Strides](),
-            set[FuncOp](),
-        )
+        self._returned = returned
+        self._known: dict[SSAValue, Strides] = {}
+        self._planned: set[FuncOp] = set()
         # @main comes first, and tells its callees what they will be given.
-        for func in sorted(
-            functions.functions(self._module), key=lambda f: f.sym_name.data != "main"
-        ):
+        funcs = functions.functions(self._module)
+        for func in sorted(funcs, key=lambda f: f.sym_name.data != "main"):
             self._plan(func)
         return self._known
 
