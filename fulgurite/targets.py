@@ -104,6 +104,10 @@ class Target(Protocol):
         """For each result, the operands that the kernel may write it over."""
         return [() for _ in kernel.results]
 
+    def outruns_library(self, dtype: torch.dtype) -> bool:
+        """Whether, on this machine, it multiplies tiles of `dtype` quicker than PyTorch does."""
+        return False
+
     def improves(self, call: Op) -> bool:
         """Whether it has a quicker way than ATen's to make a library call."""
         return False

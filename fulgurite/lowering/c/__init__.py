@@ -79,6 +79,9 @@ class CTarget(Target):
     def overwritable(self, kernel: Kernel) -> Sequence[Collection[int]]:
         return overwritable(kernel)
 
+    def outruns_library(self, dtype: torch.dtype) -> bool:
+        return self.missing() is None and matmul_kernel.is_quicker(_compiler(), dtype)
+
     def improves(self, call: Op) -> bool:
         if convolutions.is_supported(call):
             if self.missing() is None:

@@ -41,7 +41,7 @@ def is_large(dtype: torch.dtype, rows: int, columns: int, length: int) -> bool:
     return rows > 0 and max(rows, _FREE_ROWS) * columns * length >= fewest
 
 
-def _is_quicker(compiler: Compiler, dtype: torch.dtype) -> bool:
+def is_quicker(compiler: Compiler, dtype: torch.dtype) -> bool:
     if dtype == torch.float32:
         is_amd = all(f"#define {name}" in compiler.identity for name in ("__AVX2__", "__znver"))
         return is_amd and torch.backends.mkl.is_available()
@@ -59,13 +59,13 @@ def load(compiler: Compiler, dtype: torch.dtype, *flags: str) -> Function:
 def start_building(compiler: Compiler, dtypes: Iterable[torch.dtype]) -> None:
     """It takes as long as several kernels, so it is built while the passes go on."""
     for dtype in dtypes:
-        if _is_quicker(compiler, dtype):
+        if is_quicker(compiler, dtype):
             load_ahead(load, compiler, dtype)
 
 
 @functools.cache
 def _function(compiler: Compiler, dtype: torch.dtype) -> Function | None:
-    if not _is_quicker(compiler, dtype):
+    if not is_quicker(compiler, dtype):
         return None
     if thread := load_ahead(load, compiler, dtype):
         thread.join()

@@ -57,9 +57,11 @@ class TileScores(ModulePass):
                 self._tile_joint(partitioned, shape_env)
 
     def _is_source(self, op: Op, shape_env: ShapeEnv) -> bool:
-        if not finding.makes_scores(op, shape_env) and not attention.gains_by_tiles(op, shape_env):
+        if not (is_kernel := attention.is_kernel(op)) and not finding.makes_scores(op, shape_env):
             return False
-        return not isinstance(targets.choose(self.target, op.values[0].device, tiles=True), str)
+        if isinstance(target := targets.choose(self.target, op.values[0].device, tiles=True), str):
+            return False
+        return not is_kernel or attention.gains_by_tiles(op, target, shape_env)
 
     def _tile_joint(self, partitioned: Partitioned, shape_env: ShapeEnv) -> None:
         snapshot_unshared(partitioned)
@@ -91,7 +93,7 @@ class TileScores(ModulePass):
             return finding.origins(_ops(blocks), lambda op: self._is_source(op, shape_env))
 
         for op in _ops(blocks):
-            if attention.gains_by_tiles(op, shape_env) and self._is_source(op, shape_env):
+            if attention.is_kernel(op) and self._is_source(op, shape_env):
                 attention.write_out(op)
         lift_scatters(_ops(blocks), find())
         _erase_dead_ops(blocks[1:] or blocks)

@@ -9,6 +9,7 @@ from lowering import tiled_programs as tiled
 from lowering.tiled_programs import CASES, apart, plain, step, tiled_kernels
 
 import fulgurite
+from fulgurite import targets
 from fulgurite.analysis.masks import masks_of
 from fulgurite.analysis.tiles import tiling_of
 from fulgurite.dialects import fusion
@@ -164,12 +165,18 @@ def test_only_empty_tiles_are_skipped(is_seen):
     assert all(masks_of(*pair) for pair in tilings(program))
 
 
-def test_a_long_causal_kernel_of_pytorch_is_written_out():
-    def attend(q, k, v):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_kernel_of_pytorch_is_written_out(dtype, monkeypatch):
+    """In float32 for being long and causal, and in bfloat16 where the library is slow."""
+    is_causal = dtype == torch.float32
+    monkeypatch.setattr(type(targets.target("c")), "outruns_library", lambda *_: not is_causal)
+    mask = None if is_causal else torch.rand(2, 1, 260, 300) < torch.arange(260)[:, None] / 200
 
-    shapes = (2, 4, 260, 8), (2, 2, 300, 8), (2, 2, 300, 8)
-    program = compiled(attend)
-    tiled.assert_close_to_exact(attend, program, [torch.randn(s).requires_grad_() for s in shapes])
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=True)
+
+    shapes, program = ((2, 4, 260, 8), (2, 2, 300, 8), (2, 2, 300, 8)), compiled(attend)
+    given = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    tiled.assert_close_to_exact(attend, program, given)
     assert len(tiled_kernels(program)) == 2
     assert not program.explain().library_calls
