@@ -146,10 +146,13 @@ def _serving(device_type: str) -> list[Target]:
     return sorted(found, key=lambda known: -known.priority)
 
 
-def choose(wanted: str, device: torch.device, *, tiles: bool = False) -> Target | str:
+def choose(
+    wanted: str, device: torch.device, *, tiles: bool = False, ops: Iterable[Operation] = ()
+) -> Target | str:
     """The target named `wanted`, or for "auto" the device's own. Otherwise why there is none.
 
     With `tiles`, a target that takes none passes the region on to the next that is installed.
+    "auto" prefers a target that knows the optional ones among `ops`.
     """
     if tiles:
         if isinstance(first := choose(wanted, device), str) or first.takes_tiles:
@@ -159,13 +162,18 @@ def choose(wanted: str, device: torch.device, *, tiles: bool = False) -> Target 
     if wanted != "auto":
         return target(wanted)
     candidates = _serving(device.type)
-    for candidate in candidates:
+    optional = {op.name for op in ops if _is_optional(op)}
+    for candidate in sorted(candidates, key=lambda each: not optional <= set(each.optional_ops)):
         if candidate.missing() is None:
             return candidate
     return (
         "; ".join(str(candidate.missing()) for candidate in candidates)
         or "no target serves that device"
     )
+
+
+def _is_optional(op: Operation) -> bool:
+    return isinstance(op, Op) and isinstance(op.operator, prim.Prim) and op.operator.optional
 
 
 def successor(name: str, kernel: Kernel) -> Target | None:
@@ -195,7 +203,7 @@ def refusal(target: Target, body: Block) -> str | None:
 def unsupported(target: Target, ops: Iterable[Operation]) -> str | None:
     """Why a target cannot fuse one of the `prim` ops among `ops`, if it cannot."""
     for op in (op for op in ops if isinstance(op, Op) and prim.kind_of(op)):
-        if getattr(op.operator, "optional", False) and op.name not in target.optional_ops:
+        if _is_optional(op) and op.name not in target.optional_ops:
             return f"{target.name} cannot fuse {op.name}"
         if not elementwise.lacks_spelling(op.operator, target.name):
             if not target.can_fuse(op):

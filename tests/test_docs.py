@@ -39,6 +39,7 @@ def assert_shows(shown, output):
         "extending.md",
         "weights.md",
         "kernels.md",
+        "scatters.md",
         "dialects.md",
         "patterns.md",
         "checking.md",

@@ -121,9 +121,12 @@ def decompose_op(module: ModuleOp, op: Op, wanted: str | None) -> str | None:
             made = checked_results(made, types, what)
             values = [_as_result(*pair) for pair in zip(made, op.results, strict=True)]
         prims = [new for new in functions.ops_of(scratch) if prim.kind_of(new)]
-        if target and (refusal := targets.unsupported(target, filter(_needs_fusing, prims))):
-            reason = f"the {target.name} target refuses it: {refusal}"
-            raise Declined
+        if wanted is not None:
+            fused = list(filter(_needs_fusing, prims))
+            target = targets.choose(wanted, device, ops=fused)
+            if not isinstance(target, str) and (refusal := targets.unsupported(target, fused)):
+                reason = f"the {target.name} target refuses it: {refusal}"
+                raise Declined
         # As a mere alias of its operand, a copy would lose its place in the history.
         decline_if(has_history and not op.operator.is_view and not prims)
     except Declined:

@@ -39,7 +39,7 @@ def _outline(module: ModuleOp, wanted: str) -> None:
                 call.attributes[fusion.TARGET] = StringAttr(target.name)
     for region in fusion.regions(module):
         body = region.regions[0].block
-        target = targets.choose(wanted, region.values[0].device, tiles=is_tiled(body))
+        target = targets.choose(wanted, region.values[0].device, tiles=is_tiled(body), ops=body.ops)
         if not isinstance(target, str):
             elementwise.expand(body, target.name)
         refusal = target if isinstance(target, str) else targets.refusal(target, body)

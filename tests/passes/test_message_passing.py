@@ -1,5 +1,7 @@
 """Gather, pointwise ops and scatter become one kernel, so that no message is ever in memory."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,10 +64,36 @@ def test_threads_give_the_same_bits_in_each_run(nodes, monkeypatch):
     assert ("-0.0" in str(program)) == (nodes == NODES)
 
 
+def test_of_attention_only_one_sum_for_each_head_is_stored():
+    program = compile(attention)
+    gradients(program, *graph())
+    lengths = map(int, re.findall(r"loop\.alloc\((\d+)\)", str(program)))
+    assert [length for length in lengths if length >= EDGES] == [2 * EDGES]
+
+
+def test_rows_with_gaps_are_packed_before_they_are_gathered():
+    def layer(x, weight, source, target):
+        return weight[0, :16] * x[:, :16].index_add(0, target, x[:, ::2].index_select(0, source))
+
+    program, inputs = compile(layer), graph()
+    assert_close(gradients(program, *inputs), gradients(layer, *inputs))
+    assert not re.search(rf"fusion\.kernel\(.*\[{WIDTH}, 2\]", str(program))
+
+
+def test_the_gradient_of_a_tied_embedding_takes_one_table():
+    def model(table, tokens):
+        return F.linear(F.embedding(tokens, table).tanh(), table)
+
+    inputs = torch.randn(4096, 64, requires_grad=True), torch.tensor([5, 9, 5])
+    program = compile(model)
+    assert_close(gradients(program, *inputs), gradients(model, *inputs))
+    assert peak_bytes(program, *inputs) < 1.5 * inputs[0].nbytes
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("layer", [attention, largest_difference])
-def test_on_cuda_it_fuses_with_atomics(layer):
-    program, inputs = compile(layer, "default{target=triton}"), graph("cuda")
+def test_on_cuda_it_fuses_with_atomics_also_beside_nvfuser(layer):
+    program, inputs = compile(layer), graph("cuda")
     assert_close(gradients(program, *inputs), gradients(layer, *inputs))
     assert not program.explain().fallbacks
     assert program.explain().saved_bytes < MESSAGE_BYTES / 4

@@ -118,6 +118,7 @@ class LoopFusion:
         self._row_counts = [
             statement.rows(statement.split) for statement in statements if statement.is_pinned
         ]
+        self._edge_counts = {x.rows(x.split) for x in statements if x.scatter}
         self.nests: list[PlannedNest] = []
         # The statement that fills each buffer, with the numbers of its nest and pass.
         self.homes: dict[Buffer, tuple[Statement, int, int]] = {}
@@ -151,11 +152,15 @@ class LoopFusion:
         first = max((number + (source.kind in late) for source, number, _ in homes), default=0)
         if statement.scatter:
             first = max(first, self.homes[statement.buffer][1] + 1)
+        # In a scatter's own nest, each row's values need no more than a row's memory.
+        is_on_edges = statement.rows(preferred) in self._edge_counts
         for number in range(first, len(self.nests)):
             split = next(
                 (s for s in statement.splits if statement.rows(s) == self.nests[number].rows), None
             )
-            if split is not None and (split == preferred or self.rows_suit(statement, split)):
+            if split is None:
+                continue
+            if split == preferred or (not is_on_edges and self.rows_suit(statement, split)):
                 statement.split = split
                 if self._join(statement, number):
                     break

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import SSAValue, Use
 
 from fulgurite import targets
 from fulgurite.analysis.lookups import is_sparse_scatter, is_spreading_gather
@@ -20,7 +20,8 @@ _MAX_COPIES, _MAX_NESTED = 4, 64
 # A merge of dimensions divides an index, which then stands in both the quotient and the remainder.
 # So a chain of them, as of channel shuffles, doubles the size of an address with each link.
 _MAX_MERGES = 4
-_MAX_GROWTH, _MAX_INDEX_COST = 2, 10
+# A value with an element for each edge of a graph may have this many copies, to stay out of memory.
+_MAX_COPIES_ON_EDGES = 16
 
 
 def is_looped_reduction(op: Op) -> bool:
@@ -36,12 +37,20 @@ def _has_own_loop(op: Op) -> bool:
     return is_looped_reduction(op) or op.operator is prim.scatter
 
 
-def _is_only_an_index(op: Op) -> bool:
-    uses = op.results[0].uses
-    return all(
-        getattr(use.operation, "operator", None) in (prim.gather, prim.scatter) and use.index == 1
-        for use in uses
-    )
+def _indices_among(ops: Sequence[Op]) -> set[SSAValue]:
+    """The values that only say where gathers read and scatters write."""
+    found: set[SSAValue] = set()
+
+    def is_for_an_index(use: Use) -> bool:
+        if (user := use.operation).name in (prim.gather.name, prim.scatter.name):
+            return use.index == 1
+        passes_on = prim.kind_of(user) in (prim.Kind.VIEW, prim.Kind.POINTWISE)
+        return passes_on and user.results[0] in found
+
+    for op in reversed(ops):
+        if all(map(is_for_an_index, op.results[0].uses)):
+            found.update(op.results)
+    return found
 
 
 def _is_unrolled(op: Op) -> bool:
@@ -67,19 +76,18 @@ def values_to_store(
     def cost_of(ops: Collection[Op]) -> int:
         return sum(map(costs.__getitem__, ops))
 
-    def outgrows_its_inputs(value: SSAValue) -> bool:
-        """Whether gathers make it far larger than what it is computed from."""
-        made = inlined[value]
-        if not any(is_spreading_gather(op, shape_env) for op in made):
-            return False
-        read = {x for op in made for x in op.operands if x.owner not in made}
-        size = shape_env.bytes_of
-        return size(value.type) > _MAX_GROWTH * sum(size(x.type) for x in read)
+    indices = _indices_among(ops)
+
+    def is_cheap_index(value: SSAValue) -> bool:
+        """It is checked outside of the loop over a row, and so is also computed there."""
+        return value in indices and cost_of(inlined[value]) < description.stored_if_shared
 
     stored = {*kernel.results, *(op.results[0] for op in ops if _has_own_loop(op))}
     # For each value: the ops that computing it takes, and how many reductions come before it.
     inlined: defaultdict[SSAValue, set[Op]] = defaultdict(set)
     stage: defaultdict[SSAValue, int] = defaultdict(int)
+    # How many scatters come before it. Each ends a pass over the edges.
+    sweep: defaultdict[SSAValue, int] = defaultdict(int)
     nesting: defaultdict[SSAValue, int] = defaultdict(int)
     merges: defaultdict[SSAValue, int] = defaultdict(int)
     for op in ops:
@@ -89,21 +97,24 @@ def values_to_store(
         if op.operator in (prim.broadcast, prim.gather):
             source = op.operands[0]
             repeats = shape_env.hint(op.values[0].numel) > shape_env.hint(op.arguments[0].numel)
-            least = description.stored_if_repeated
-            if op.operator is prim.broadcast and _is_only_an_index(op):
-                # It is checked outside of the loop over a row, and so also computed there.
-                least = max(least, _MAX_INDEX_COST)
-            if repeats and cost_of(inlined[source]) >= least:
+            is_costly = cost_of(inlined[source]) >= description.stored_if_repeated
+            if repeats and is_costly and not is_cheap_index(source):
                 stored.add(source)
         # Eager finds a bad index or divisor also in the elements that go unread.
         reads_a_part = op.operator in (prim.slice, prim.gather)
         if reads_a_part and any(map(may_fail, inlined[op.operands[0]])):
+            stored.add(op.operands[0])
+        # Unrolled reductions in a row would multiply.
+        if _is_unrolled(op) and any(map(_is_unrolled, inlined[op.operands[0]])):
             stored.add(op.operands[0])
         computed = [x for x in op.operands if x not in stored]
         inlined[value] = {op}.union(*(inlined[x] for x in computed))
         nesting[value] = 1 + max((nesting[x] for x in computed), default=0)
         merges[value] = is_merge + max((merges[x] for x in computed), default=0)
         stage[value] = max((stage[x] for x in op.operands), default=0)
+        sweep[value] = max((sweep[x] for x in op.operands), default=0) + (
+            op.operator is prim.scatter
+        )
         if _has_own_loop(op):
             stage[value] += 1
         if nesting[value] > _MAX_NESTED:
@@ -111,26 +122,27 @@ def values_to_store(
 
     # Readers at one stage and one position share a loop, and so share the computation.
     readers: defaultdict[SSAValue, set[Hashable]] = defaultdict(set)
+    sweeps: defaultdict[SSAValue, set[int]] = defaultdict(set)
     for op in reversed(ops):
         (value,) = op.results
         copies, cost = len(readers[value]), cost_of(inlined[value])
-        is_costly = cost >= description.stored_if_shared
-        max_copies = (
-            1 if is_costly and copies > 1 and not outgrows_its_inputs(value) else _MAX_COPIES
-        )
-        if cost and copies > max_copies and not op.operator.is_view:
+        max_copies = 1 if cost >= description.stored_if_shared else _MAX_COPIES
+        if len(sweeps[value]) > 1 and any(
+            is_spreading_gather(x, shape_env) for x in inlined[value]
+        ):
+            max_copies = _MAX_COPIES_ON_EDGES
+        if cost and copies > max_copies and not op.operator.is_view and not is_cheap_index(value):
             stored.add(value)
         own: set[Hashable] = readers[value]
         if value in stored:
             # A reduction reads in the stage before the one that has its result.
             own = {stage[value] - 1 if _has_own_loop(op) else stage[value]}
+            sweeps[value] = {sweep[value] - (op.operator is prim.scatter)}
         stands_alone = not description.is_gpu and is_sparse_scatter(op, shape_env)
         in_place = prim.kind_of(op) is prim.Kind.POINTWISE or op.operator is prim.reshape
         if not in_place and (not _has_own_loop(op) or stands_alone):
             own = {(op, reader) for reader in own}
-        # Unrolled reductions in a row would multiply.
-        if _is_unrolled(op) and any(map(_is_unrolled, inlined[op.operands[0]])):
-            stored.add(op.operands[0])
         for operand in op.operands:
             readers[operand] |= own
+            sweeps[operand] |= sweeps[value]
     return stored

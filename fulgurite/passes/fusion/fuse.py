@@ -18,7 +18,9 @@ from fulgurite.ir.remarks import remark
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
+from fulgurite.passes.fusion.edge_sums import split_edge_sums
 from fulgurite.passes.fusion.grouping import Group, Grouping, is_free, needs_a_kernel, sources
+from fulgurite.passes.fusion.sparse_adds import merge_sparse_adds
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
 
 
@@ -44,6 +46,8 @@ class Fuse(ModulePass):
         for func in functions.functions(op):
             if any(map(prim.kind_of, func.body.block.ops)):
                 functions.erase_dead_ops(func.body.block)
+                merge_sparse_adds(func.body.block, ShapeEnv(op))
+                split_edge_sums(func.body.block, ShapeEnv(op))
                 # A kernel may evaluate an op twice, also in a pipeline without `rematerialize`.
                 pin_compared_values([func.body.block])
                 self._mark_unsupported(func)
@@ -53,7 +57,9 @@ class Fuse(ModulePass):
                         remark(left, _why_left(left), unfused=True)
 
     def _target_for(self, op: Op) -> targets.Target | None:
-        target = None if self.target is None else targets.choose(self.target, op.values[0].device)
+        if self.target is None:
+            return None
+        target = targets.choose(self.target, op.values[0].device, ops=[op])
         return None if isinstance(target, str) else target
 
     def _cost(self, op: Op) -> int:

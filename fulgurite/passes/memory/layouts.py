@@ -12,6 +12,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from fulgurite import torch_internals as internals
+from fulgurite.analysis.lookups import is_worth_packing
 from fulgurite.analysis.strides import natural_strides, strides_inside
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import autograd, boundary, saving, scalars
@@ -152,8 +153,14 @@ class _Planner:
         self._plan(callee)
         return callee
 
+    def _operand_strides(self, x: SSAValue, inside: SSAValue) -> Strides | None:
+        strides = self._known.get(x)
+        is_packed = strides and is_worth_packing(inside, strides, self._shape_env)
+        return self.dense_like(x, strides) if strides and is_packed else strides
+
     def _plan_region(self, op: Op, wanted: dict[SSAValue, Strides]) -> list[Strides | None]:
-        op.attributes[layouts.STRIDES] = LiteralAttr.of(tuple(map(self._known.get, op.operands)))
+        given = tuple(map(self._operand_strides, op.operands, op.regions[0].block.args))
+        op.attributes[layouts.STRIDES] = LiteralAttr.of(given)
         inside = strides_inside(op.regions[0].block, layouts.operand_strides(op), self._shape_env)
         yielded = functions.terminator(op.regions[0].block).operands
         pairs = zip(op.results, yielded, strict=True)
