@@ -70,7 +70,7 @@ def _ops() -> Iterator[str]:
                 meaning = comments.get(name) or (operator.infer and _prose(operator.infer)) or ""
                 if kind := getattr(operator, "kind", None):
                     meaning = f"{kind.name.capitalize()}. {meaning}"
-                rule = "yes" * (name in GRADIENTS)
+                rule = "yes" * (name in GRADIENTS or name == "prim.reduce")
                 rows.append(f"| `{_signature(operator)}` | {rule} | {_cell(meaning)} |")
         yield f"### `{dialect}`"
         yield "\n".join(rows)

@@ -89,4 +89,6 @@ def test_every_prim_has_a_type_rule_an_implementation_and_a_gradient():
     assert all(each.infer and each.impl for each in PRIMS.values())
     never_has_grad = ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not")
     never_has_grad += ("full", "iota", "uniform")
-    assert PRIMS.keys() - GRADIENTS.keys() == {f"prim.{name}" for name in never_has_grad}
+    is_expanded_first = {"prim.reduce"}
+    lacking = PRIMS.keys() - GRADIENTS.keys() - is_expanded_first
+    assert lacking == {f"prim.{name}" for name in never_has_grad}

@@ -141,7 +141,9 @@ def decompose_op(module: ModuleOp, op: Op, wanted: str | None) -> str | None:
 
 
 def _needs_fusing(op: Op) -> bool:
-    """On a GPU an ordered scatter is a library call, as is the op that it comes from."""
+    if op.operator is prim.reduce:  # A target gets its expansion.
+        return False
+    # On a GPU an ordered scatter is a library call, as is the op that it comes from.
     return not needs_an_order(op) or op.values[0].device.type == "cpu"
 
 

@@ -1,13 +1,16 @@
-"""Replaces ops of other dialects by their expansions, for `autodiff` and `decompose`."""
+"""Replaces ops of other dialects, and `prim.reduce`, by their expansions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from fulgurite.dialects import prim
+from fulgurite.dialects.prim.combining import as_tree
 from fulgurite.dialects.torch import outlining
 from fulgurite.dialects.torch.custom.definitions import Defined
 from fulgurite.ir import functions
+from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.operator import GRADIENTS
 from fulgurite.ir.rewrite import apply_patterns
@@ -19,6 +22,15 @@ from fulgurite.ir.value import OPERATORS
 def expand_for_gradients(module: ModuleOp) -> None:
     """An op without a gradient rule is differentiated through its expansion."""
     expand(module, lambda op: _has_grad(op) and op.name not in GRADIENTS, lambda new: True)
+    expand_reductions(op for op in functions.bodies(module) if _has_grad(op))
+
+
+def expand_reductions(ops: Iterable[Op]) -> None:
+    for op in [op for op in ops if op.operator is prim.reduce]:
+        with Builder.before(op) as builder:
+            builder.provenance = Provenance.of(op)
+            tree = as_tree(*op.arguments)
+        functions.replace_op(op, [y.ssa for y in tree])
 
 
 def expand_for_kernels(module: ModuleOp) -> None:

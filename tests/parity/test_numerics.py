@@ -290,3 +290,18 @@ def test_compiling_gives_lapack_no_made_up_pivots(compile, device):
     a = torch.randn(5, 5, device=device)
     factors, pivots = torch.linalg.ldl_factor(a @ a.t() + torch.eye(5, device=device))
     return compile(torch.linalg.ldl_solve)(factors, pivots, torch.randn(5, 2, device=device))
+
+
+@parity
+def test_short_products_and_extrema_with_indices(compile, device):
+    """The first of equals wins, and the first NaN. A product overflows in eager's order."""
+
+    def f(x, counts, factors):
+        return *x.max(1), *counts.min(0, True), x.argmin(1), x[0].argmax(), factors.prod(1)
+
+    nan, inf = torch.nan, torch.inf
+    rows = [[1, 3, 3], [nan, 9, nan], [2, nan, inf], [-inf] * 3, [0, -1, -1]]
+    x, counts = torch.tensor(rows, device=device), torch.randint(2, (8, 5), device=device)
+    factors = torch.tensor([[2, 3, -4], [0, 1e30, 1e30 if device == "cpu" else 2]], device=device)
+    results = compile(f)(x.requires_grad_(), counts, factors)
+    return results, torch.autograd.grad(results[0].sum(), x)

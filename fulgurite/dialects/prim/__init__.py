@@ -5,6 +5,7 @@ Each op's type rule, reference implementation, gradient, cost and folds stand to
 """
 
 from fulgurite.dialects.prim.base import Kind, Prim, is_exact, kind_of
+from fulgurite.dialects.prim.combining import reduce
 from fulgurite.dialects.prim.contraction import dot_general
 from fulgurite.dialects.prim.creation import full, full_like, iota, uniform
 from fulgurite.dialects.prim.elementwise import Pointwise, pointwise_op
@@ -71,6 +72,6 @@ __all__ = [
     "is_exact",
     "kind_of", "le", "log", "log1p", "log2", "log10", "lt", "maximum", "minimum", "mul", "ne",
     "neg", "not_", "or_", "pad", "permute", "pointwise_op",
-    "pow", "rem", "reshape", "round", "rsqrt", "scatter", "sign",
+    "pow", "reduce", "rem", "reshape", "round", "rsqrt", "scatter", "sign",
     "sin", "sinh", "slice", "sqrt", "sub", "sum", "tan", "tanh", "trunc", "uniform", "where", "xor",
 ]  # fmt: skip

@@ -63,7 +63,13 @@ def _sums(op: Op) -> bool:
 def _may_choose(op: Op) -> bool:
     """Whether its results may be some of its operand's elements, picked by their values."""
     if prim.kind_of(op) is not None:
-        return op.operator in (prim.amax, prim.amin, prim.gather, prim.scatter) and not _sums(op)
+        return op.operator in (
+            prim.amax,
+            prim.amin,
+            prim.reduce,
+            prim.gather,
+            prim.scatter,
+        ) and not _sums(op)
     return not op.operator.is_view and "_backward" not in op.name
 
 

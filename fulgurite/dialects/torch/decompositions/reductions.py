@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 from fulgurite.dialects import prim
-from fulgurite.dialects.prim.views import reshape_to
+from fulgurite.dialects.prim.combining import LAST_FAN_IN
+from fulgurite.dialects.prim.reductions import identity
+from fulgurite.dialects.prim.views import broadcast_to, reshape_to
 from fulgurite.dialects.torch.decompositions.base import (
     Declined,
     axes,
+    axis,
     decline_if,
     decomposition,
     floats,
@@ -92,6 +95,46 @@ _extremum(prim.amax, "amax", "max")
 _extremum(prim.amin, "amin", "min")
 _extremum(prim.amax, "any", "any.dim", "any.dims", logical=True)
 _extremum(prim.amin, "all", "all.dim", "all.dims", logical=True)
+
+
+def _along_one(x: Value, dim: int | None) -> tuple[Value, int]:
+    """The tensor and its one dimension to reduce. Along a longer one, ATen is about as quick."""
+    x, dim = (reshape_to(x, (x.numel,)), 0) if dim is None or not x.ndim else (x, axis(x, dim))
+    decline_if(
+        x.dtype == torch.bool or sizes.is_symbolic(x.shape[dim]) or x.shape[dim] > LAST_FAN_IN
+    )
+    return x, dim
+
+
+@decomposition("prod.dim_int", exact_gradient=True)
+def _product(out: TensorType, x: Value, dim: int | None, *_: Any) -> Value:
+    x, dim = _along_one(promote(x, out.dtype), dim)
+    return reshape_to(prim.reduce([x], dim, [1], [("mul", "a0", "b0")]), out.shape)
+
+
+decomposition("prod", exact_gradient=True)(lambda out, x, dtype: _product(out, x, None))
+
+
+def _extremum_and_index(name: str, is_no_better: str) -> None:
+    def find(x: Value, dim: int | None) -> Sequence[Value]:
+        x, dim = _along_one(widen(x), dim)
+        # The first of equals stays, and so does the first NaN. That has a flag of its own: gcc
+        # vectorizes no loop that tests what it has just chosen for NaN.
+        places = broadcast_to(positions(x.shape, dim, x.device).to(torch.int32), x.shape)
+        stays = "or", (is_no_better, "b0", "a0"), "a2"
+        combiner = ("where", stays, "a0", "b0"), ("where", stays, "a1", "b1"), ("or", "a2", "b2")
+        identities = identity(f"a{name}", x.dtype), 0, False
+        return prim.reduce([x, places, prim.ne(x, x)], dim, identities, combiner)[:2]
+
+    @decomposition(f"{name}.dim", exact_gradient=True)
+    def _(outs: Sequence[TensorType], x: Value, dim: int, keepdim: bool) -> list[Value]:
+        return [reshape_to(found, outs[0].shape) for found in find(x, dim)]
+
+    decomposition(f"arg{name}")(lambda out, x, dim, _: reshape_to(find(x, dim)[1], out.shape))
+
+
+_extremum_and_index("max", "le")
+_extremum_and_index("min", "ge")
 
 
 def _precise(x: Value) -> Value:

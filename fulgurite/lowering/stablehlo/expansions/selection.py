@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fulgurite.dialects import prim
+from fulgurite.dialects.prim.combining import as_tree
 from fulgurite.dialects.prim.views import broadcast_to, reshape_to
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.decompositions.base import axis, decline_if, fitting, positions, widen
@@ -40,6 +41,9 @@ def _extremum(name: str, operator: prim.Prim) -> None:
 
 _extremum("max", prim.amax)
 _extremum("min", prim.amin)
+
+
+expansion(prim.reduce)(lambda outs, *arguments: as_tree(*arguments))
 
 
 @expansion("sort")
