@@ -76,7 +76,7 @@ def learned_scalars(q, k, v, scale, by_row, by_column):
 
 def contrastive(q, k, v):
     scores = q[0, 0, :, :8] @ k[0, 0, :, :8].T
-    return scores.logsumexp(0).mean() + scores.logsumexp(1).mean() + v.sum()
+    return scores.logsumexp(0).mean() + scores.logsumexp(1).mean() + v.mean()
 
 
 def differential(q, k, v):

@@ -22,7 +22,9 @@ from fulgurite.ir.value import OPERATORS, Value
 
 _NUMBER = low.Kind("a value that is no index", lambda x: VALUE.fits(x) and dtype_of(x) is not None)
 _INTEGER = low.Kind("a value of i64", lambda x: VALUE.fits(x) and dtype_of(x) == torch.int64)
+_MATRIX = low.Kind("a tile of two dimensions", lambda x: _NUMBER.fits(x) and len(shape_of(x)) == 2)
 
+_Matrix: TypeAlias = Annotated[SSAValue, _MATRIX]
 _Number: TypeAlias = Annotated[SSAValue, _NUMBER]
 _Integer: TypeAlias = Annotated[SSAValue, _INTEGER]
 
@@ -95,12 +97,37 @@ def check(op: LowOp, x: _Number, holds: Annotated[SSAValue, TEST], mask: Mask = 
 
 
 @low.define("loop.reduce", LoopOp, pure=True)
-def reduce(op: LowOp, x: _Number, reduction: Annotated[str, REDUCTION], dim: low.Extent) -> Types:
-    """Reduces a tile along `dim`, which keeps the side 1."""
+def reduce(
+    op: LowOp,
+    x: _Number,
+    reduction: Annotated[str, REDUCTION],
+    dim: Annotated[int | None, low.EXTENT.optional],
+) -> Types:
+    """Reduces a tile along `dim`, which keeps the side 1. With `none`, reduces it to a number."""
     control.check_reducible(reduction, x)
+    if dim is None:
+        return [value_type(dtype_of(x))]
     require(dim in range(len(shape_of(x))), f"needs a dimension of {x.type}")
     shape = tuple(1 if axis == dim else side for axis, side in enumerate(shape_of(x)))
     return [value_type(dtype_of(x), shape)]
+
+
+@low.define("loop.transpose", LoopOp, pure=True)
+def transpose(op: LowOp, x: _Matrix) -> Types:
+    """Exchanges the two dimensions of a tile."""
+    return [value_type(dtype_of(x), shape_of(x)[::-1])]
+
+
+@low.define("loop.dot", LoopOp, pure=True)
+def dot(op: LowOp, a: _Matrix, b: _Matrix, total: _Matrix) -> Types:
+    """`a @ b + total`, on tiles. Half precision is summed in f32."""
+    (rows, depth), columns = shape_of(a), shape_of(b)[1]
+    is_float = dtype_of(a).is_floating_point
+    fits = is_float and b.type == value_type(dtype_of(a), (depth, columns))
+    require(fits, f"cannot multiply {a.type} by {b.type}")
+    product = value_type(torch.promote_types(dtype_of(a), torch.float32), (rows, columns))
+    require(total.type == product, f"cannot add {product} to {total.type}")
+    return [product]
 
 
 @cache

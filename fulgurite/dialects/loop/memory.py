@@ -40,6 +40,14 @@ def load(op: LowOp, buffer: _Buffer, index: Index, mask: Mask = None) -> Types:
     return [value_type(dtype_of(buffer), common_shape(op.operands))]
 
 
+@low.define("loop.padded_load", LoopOp, pure=True)
+def padded_load(op: LowOp, buffer: _Buffer, index: Index, mask: Mask = None) -> Types:
+    """Loads from an operand of the kernel, and gives 0 where `mask` is false."""
+    require(_is_operand(buffer), "reads only an operand")
+    _check_bounds(op, buffer, index, mask)
+    return [value_type(dtype_of(buffer), common_shape(op.operands))]
+
+
 @low.define("loop.store", LoopOp)
 def store(op: LowOp, buffer: _Buffer, index: Index, value: _Value, mask: Mask = None) -> Types:
     """Where `mask` is false, it writes nothing."""
@@ -130,11 +138,16 @@ def length_of(buffer: SSAValue) -> sizes.Size | None:
     return 0 if 0 in shape else sizes.normalize(layouts.last_offset(shape, strides) + 1)
 
 
-def _check_write(op: LowOp, buffer: SSAValue, index: Affine, mask: SSAValue | None) -> None:
-    common_shape(op.operands)
+def _is_operand(buffer: SSAValue) -> bool:
     parent = buffer.owner.parent_op()
     if isinstance(buffer, BlockArgument) and isinstance(parent, control.kernel.op_class):
-        require(buffer.index >= len(low.implemented(parent).strides), "cannot write to an operand")
+        return buffer.index < len(low.implemented(parent).strides)
+    return False
+
+
+def _check_write(op: LowOp, buffer: SSAValue, index: Affine, mask: SSAValue | None) -> None:
+    common_shape(op.operands)
+    require(not _is_operand(buffer), "cannot write to an operand")
     _check_bounds(op, buffer, index, mask)
 
 

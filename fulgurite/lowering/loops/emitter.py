@@ -58,6 +58,15 @@ class Emitter:
         type = value_type(dtype or dtype_of(operands[-1]), common_shape(operands))
         return self.value(loop.pointwise(name), *operands, type=type)
 
+    def reduce(self, x: SSAValue, reduction: str, dim: int | None = None) -> SSAValue:
+        """A tile along `dim`, or to a number."""
+        sides = (1 if axis == dim else side for axis, side in enumerate(shape_of(x)))
+        type = value_type(dtype_of(x), () if dim is None else tuple(sides))
+        return self.value(loop.reduce, x, reduction, dim, type=type)
+
+    def dot(self, a: SSAValue, b: SSAValue, total: SSAValue) -> SSAValue:
+        return self.value(loop.dot, a, b, total, type=total.type)
+
     def all_of(self, tests: Sequence[SSAValue]) -> SSAValue | None:
         mask = None
         for test in tests:

@@ -160,6 +160,9 @@ class Printer(Source):
                 return f"{self.index(op.args[0])} < {self.size(op.literals[1])}"
             case "loop.load":
                 return f"tl.load({self._access(op)})" + " != 0" * (dtype == torch.bool)
+            case "loop.padded_load":
+                text = f"tl.load({self._access(op)}{', 0' * bool(op.args[2])})"
+                return text + " != 0" * (dtype == torch.bool)
         operands = list(map(self._name, op.operands))
         match op.name:
             case "loop.check":
@@ -173,9 +176,17 @@ class Printer(Source):
                 return f"tl.broadcast_to({operands[0]}, {shape})"
             case "loop.reduce":
                 _, reduction, dim = op.literals
-                return (
-                    f"tl.reduce({operands[0]}, {int(dim)}, {COMBINERS[reduction]}, keep_dims=True)"
-                )
+                text, combiner = operands[0], COMBINERS[reduction]
+                if dim is not None:
+                    return f"tl.reduce({text}, {int(dim)}, {combiner}, keep_dims=True)"
+                for last in reversed(range(len(shape_of(op.operands[0])))):
+                    text = f"tl.reduce({text}, {last}, {combiner})"
+                return text
+            case "loop.transpose":
+                return f"tl.trans({operands[0]})"
+            case "loop.dot":
+                # By default, Triton rounds f32 to TF32, and eager does not.
+                return f'tl.dot({", ".join(operands)}, "ieee", out_dtype={TYPES[dtype]})'
         if not template(name := op.name.removeprefix("loop."), dtype):
             raise low.unsupported(op, "this op in a program")
         return table.apply(name, dtype, *operands)

@@ -215,8 +215,7 @@ class _Program:
     ) -> SSAValue:
         x = self._running[key]
         for dim in (dim for dim in dims if shape_of(x)[dim] > 1):
-            shape = (shape_of(x)[0], 1) if dim else (1, shape_of(x)[1])
-            x = self._out.value(loop.reduce, x, reduction, dim, type=value_type(dtype_of(x), shape))
+            x = self._out.reduce(x, reduction, dim)
         return named(self._out.cast(x, dtype), "total")
 
     def _finish(self, ops: Sequence[LowOp]) -> None:

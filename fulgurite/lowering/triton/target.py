@@ -9,11 +9,20 @@ from typing import Any
 
 import torch
 
+from fulgurite.analysis.tiles import is_tiled
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir.op import Op
 from fulgurite.lowering.loops import cleanup
 from fulgurite.lowering.loops.convert import convert
-from fulgurite.lowering.triton import atomics, barriers, overwriting, programs, reductions, tiling
+from fulgurite.lowering.triton import (
+    atomics,
+    barriers,
+    overwriting,
+    programs,
+    reductions,
+    scores,
+    tiling,
+)
 from fulgurite.lowering.triton.description import GPU
 from fulgurite.lowering.triton.host import Host
 from fulgurite.lowering.triton.plan import plan
@@ -38,14 +47,22 @@ def _why_missing() -> str | None:
     return "the Triton target serves only NVIDIA's GPUs" if torch.version.hip else None
 
 
+def _convert(kernel: Kernel) -> None:
+    if is_tiled(kernel.body):
+        scores.convert(kernel)
+    else:
+        convert(kernel, GPU)
+
+
 class Triton(Target):
     name = "triton"
     device_type = "cuda"
     priority = 1
     takes_outs = True
+    takes_tiles = True
     optional_ops = ("prim.scatter",)
     passes = (
-        KernelPass("convert-to-loops", lambda kernel: convert(kernel, GPU)),
+        KernelPass("convert-to-loops", _convert),
         KernelPass("tile", tiling.tile),
         KernelPass("split-reductions", reductions.split_reductions),
         KernelPass("distribute", programs.distribute),

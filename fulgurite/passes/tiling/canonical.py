@@ -16,7 +16,7 @@ from fulgurite.ir.builder import Builder, shape_env
 from fulgurite.ir.interfaces import made_by
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value, is_tensor
-from fulgurite.passes.tiling.finding import MAX_DEPTH, Cluster, Product, product_of, swaps
+from fulgurite.passes.tiling.finding import Cluster, Product, product_of, swaps
 
 
 def transposed(x: Value, is_wanted: bool = True) -> Value:
@@ -92,7 +92,8 @@ class _Rewriter:
         while (op := producer(x)) and op.operator is prim.permute and op.literals[1] == last_two:
             x, is_transposed = op.arguments[0], not is_transposed
         x = transposed(reshape_to(x, (*self._batch, *x.shape[-2:])), is_transposed)
-        shape_env().at_most(x.shape[-1], MAX_DEPTH)
+        # A GPU pads the depth to a power of two, which has to be known when it compiles.
+        shape_env().at_most(x.shape[-1], 1 << (shape_env().hint(x.shape[-1]) - 1).bit_length())
         return x
 
     def _sink(self, op: Op, x: Value) -> Value:
