@@ -122,11 +122,13 @@ def test_block_softmax_asks_the_target_of_default(install):
     install()
     target = targets.target("numpy")
     target.device_type, target.longest_row = "cuda", lambda device: 1024
+    target.takes_tiles = True
     type = '!torch.tensor<[2, 4096], f32, "cpu">'
     text = f"""func.func @main(%x: {type}) -> {type} {{
       %y = torch.aten._log_softmax.default(%x, 1, false) : {type}
       func.return %y : {type}
     }}"""
     for name, is_blocked in ("numpy", True), ("triton", False), ("c", False):
-        fulgurite.run_pipeline(module := fulgurite.parse_module(text), f"default{{target={name}}}")
-        assert ("[2, 4, 1024]" in fulgurite.format_module(module)) == is_blocked
+        steps = [x for x in fulgurite.passes.Default(name).passes() if x.name == "block-softmax"]
+        fulgurite.run_pipeline(module := fulgurite.parse_module(text), steps)
+        assert ("fusion.tiled" in fulgurite.format_module(module)) == is_blocked

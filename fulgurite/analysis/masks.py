@@ -27,6 +27,8 @@ class Mask(NamedTuple):
 
 
 def masks_of(block: Block, tiling: Tiling) -> list[Mask]:
+    if not tiling.matmuls:  # Testing a tile would take as long as computing it.
+        return []
     if any(sink.kept is Kept.BOTH or sink.reduction == "amin" for sink in tiling.sinks):
         return []
     ops = [op for op in functions.ops_of(block) if op.results[0] in tiling.scores]

@@ -19,6 +19,9 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.ir.sizes import Shape, Size
 from fulgurite.ir.value import Value, is_tensor
 
+# On a reduction: its operand counts as scores, although no matmul has made it.
+TILED = "fusion.tiled"
+
 
 class Untileable(Exception):
     """A region has a matmul, but not the form of a tiled one."""
@@ -97,7 +100,9 @@ class Tiling:
 
 
 def is_tiled(block: Block) -> bool:
-    return any(prim.kind_of(op) is prim.Kind.CONTRACTION for op in block.ops)
+    return any(
+        prim.kind_of(op) is prim.Kind.CONTRACTION or TILED in op.attributes for op in block.ops
+    )
 
 
 def contract(a: Value, b: Value, a_dim: int, b_dim: int) -> Value:
@@ -119,8 +124,8 @@ def _contracts(op: Op, a_dim: int, b_dim: int) -> bool:
 def tiling_of(block: Block) -> Tiling:
     """Raises `Untileable`."""
     matmuls: list[Matmul] = []
-    scores: set[SSAValue] = set()
-    sinks: dict[SSAValue, Sink] = {}
+    read = {x for op in block.ops if TILED in op.attributes for x in op.operands[:1]}
+    scores, sinks = {x for x in read if is_tensor(Value(x))}, dict[SSAValue, Sink]()
     for op in functions.ops_of(block):
         value, kind = op.results[0], prim.kind_of(op)
         if sink := sink_of(op, scores):
@@ -134,14 +139,14 @@ def tiling_of(block: Block) -> Tiling:
             raise Untileable(f"its {op.name} is not of a form that works on tiles")
         elif not scores.isdisjoint(op.operands) and not _only_feeds_scatters(op):
             raise Untileable(f"its {op.name} moves scores")
-    shapes = {Value(matmul.value).shape for matmul in matmuls}
+    shapes = {Value(x).shape for x in scores}
     results = functions.terminator(block).operands
-    if len(shapes) != 1 or len(set(results)) < len(results):
+    if len(shapes) != 1 or len(next(iter(shapes))) < 2 or len(set(results)) < len(results):
         raise Untileable("it needs scores of one shape, and results that differ")
     if not sinks.keys() <= set(results) <= {*sinks, *scores}:
         raise Untileable("its results must be its reductions of scores, or scores")
     found = [sinks.get(y) or Sink(y, y, Kept.BOTH) for y in results]
-    return Tiling(shapes.pop(), matmuls, scores, found, _online(block, matmuls, found))
+    return Tiling(shapes.pop(), matmuls, scores - read, found, _online(block, matmuls, found))
 
 
 def _only_feeds_scatters(op: Op) -> bool:

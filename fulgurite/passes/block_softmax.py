@@ -1,31 +1,38 @@
-import math
+"""Gives a wide softmax the online reduction of `tile-scores`, with no matmul before it."""
+
+from collections.abc import Collection
 from dataclasses import dataclass
 
+import torch
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite import targets
+from fulgurite.analysis.tiles import TILED, Sink, shifted_exp, sink_of
 from fulgurite.dialects import prim
-from fulgurite.dialects.prim.base import FLOATS, HALVES
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.dialects.torch.decompositions.base import widen
-from fulgurite.ir.builder import shape_env
+from fulgurite.ir import functions
+from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
 from fulgurite.ir.remarks import remark
-from fulgurite.ir.rewrite import apply_patterns
-from fulgurite.ir.value import Value
+from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.passes.decompose import decompose_op
+from fulgurite.passes.tiling.online import make_online
+from fulgurite.passes.tiling.outlining import Outliner
 
-_SHORTEST_BLOCK, _LONGEST_BLOCK = 512, 8192
+_SOFTMAXES = aten("_log_softmax"), aten("_softmax")
 
 
 @dataclass(frozen=True)
 class BlockSoftmax(ModulePass):
-    """Read the rows of a wide log-softmax once, as cross entropy over a vocabulary needs.
+    """Read the rows of a wide softmax once for its maximum and its sum, as cross entropy needs.
 
-    A row above `widest` elements does not fit on chip, so its maximum and its sum would each read
-    it from memory. This takes both for each block of the row, and combines those. By default
-    `target` sets `widest`. It acts only if that target serves `device`. Run it after `autodiff`.
+    A row above `widest` elements does not fit on chip, so the two would each read it from memory.
+    This makes them one tiled region, which rescales the sum whenever the maximum so far rises. By
+    default `target` sets `widest`. It acts only if that target serves `device`. Run it after
+    `autodiff`.
     """
 
     name = "block-softmax"
@@ -35,37 +42,59 @@ class BlockSoftmax(ModulePass):
     target: str = "auto"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        def in_blocks(softmax: Op, x: Value, *_: object) -> Value | None:
-            if not (block := self._block_length(softmax)):
-                return None
-            remark(softmax, f"reads each row once, in blocks of {block}")
-            return _log_softmax(widen(x), block).to(softmax.values[0].dtype)
+        shape_env = ShapeEnv(op)
+        for func in functions.functions(op):
+            for softmax in functions.body(func):
+                if softmax.operator in _SOFTMAXES and self._is_wide(softmax, shape_env):
+                    decompose_op(op, softmax, None)
+            maxima = [x for x in functions.body(func) if x.operator is prim.amax]
+            if maxima := [
+                x for x in maxima if self._is_wide(x, shape_env) and not _has_ties(op, x)
+            ]:
+                for maximum in maxima:
+                    _tile(maximum, func.body.block)
+                functions.erase_dead_ops(func.body.block)
 
-        apply_patterns(op, {aten("_log_softmax"): [in_blocks]})
-
-    def _block_length(self, op: Op) -> int | None:
-        x, dim, _ = op.arguments
-        is_plain = x.ndim and dim % x.ndim == x.ndim - 1 and x.dtype in (*FLOATS, *HALVES)
-        if not is_plain or x.grad:
-            return None
+    def _is_wide(self, op: Op, shape_env: ShapeEnv) -> bool:
+        x, dims = op.arguments[:2]
+        last = x.ndim - 1
+        if x.ndim < 2 or x.grad or dims not in (-1, last, (last,)):
+            return False
         target = targets.choose(self.target, x.device)
         if isinstance(target, str) or target.device_type != self.device:
-            return None
-        if shape_env().is_empty(x.type):
-            return None
+            return False
         widest = target.longest_row(x.device) if self.widest is None else self.widest
-        if not isinstance(width := x.shape[-1], int) or width <= widest:
-            return None
-        lengths = range(min(_LONGEST_BLOCK, widest), _SHORTEST_BLOCK - 1, -1)
-        return next((length for length in lengths if width % length == 0), None)
+        is_wide = shape_env.hint(x.shape[-1]) > widest
+        return is_wide and not isinstance(targets.choose(self.target, x.device, tiles=True), str)
 
 
-def _log_softmax(x: Value, block: int) -> Value:
-    *rows, width = x.shape
-    blocks, last = prim.reshape(x, (*rows, width // block, block)), len(rows)
-    peaks = prim.amax(blocks, [last + 1])
-    # A block that is all masked adds nothing, rather than NaN.
-    sums = prim.sum(prim.exp(blocks - prim.where(prim.eq(peaks, -math.inf), 0, peaks)), [last + 1])
-    peaks, sums = (prim.reshape(part, blocks.shape[:-1]) for part in (peaks, sums))
-    peak = prim.amax(peaks, [last])
-    return x - peak - prim.log(prim.sum(sums * prim.exp(peaks - peak), [last]))
+def _has_ties(module: ModuleOp, maximum: Op) -> bool:
+    """Whether something may look for the maximum, as its gradient does, in a second evaluation."""
+    row = maximum.operands[0].type
+    pairs = (op for op in functions.bodies(module) if tuple(op.operand_types) == (row, row))
+    return any(y.dtype == torch.bool for op in pairs for y in op.values)
+
+
+def _tile(op: Op, block: Block) -> None:
+    x = op.arguments[0]
+    if (maximum := sink_of(op, [x.ssa])) is None:
+        return
+    made = (y for other in functions.ops_of(block) for y in other.values)
+    exps = [y.ssa for y in made if (shifted := shifted_exp(y)) and shifted[0] == x]
+    scores = dict.fromkeys((x.ssa, *exps), frozenset([op]))
+    if not (online := make_online([maximum, *_sums(block, exps)], scores)):
+        return
+    remark(op, "reads each row once, for its maximum and its sum")
+    op.attributes[TILED] = UnitAttr()
+    # What is returned or saved is in memory anyway.
+    ends = {*functions.terminator(block).operands}
+    with Builder.before(op) as builder:
+        region, results = Outliner([maximum, *_sums(block, online)], ends, online, online).build()
+        builder.insert(region)
+    for old, new in results.items():
+        old.replace_all_uses_with(new)
+
+
+def _sums(block: Block, terms: Collection[SSAValue]) -> list[Sink]:
+    found = (sink_of(op, terms) for op in functions.ops_of(block) if op.operator is prim.sum)
+    return [sink for sink in found if sink]

@@ -4,9 +4,11 @@
 !narrow = !torch.tensor<[2, 32000], f32, "cpu">
 
 // CHECK-LABEL: @wide
-// CHECK-NEXT: %[[BLOCKS:.*]] = prim.reshape(%x, [2, 22, 6912])
-// CHECK-NEXT: prim.amax(%[[BLOCKS]], [2])
-// CHECK-NOT: _log_softmax
+// CHECK-NEXT: fusion.region(%x)
+// CHECK: %[[MAXIMUM:.*]] = prim.amax({{.*}}, [1]) {fusion.tiled}
+// CHECK: %[[SUM:.*]] = prim.sum
+// CHECK-NEXT: fusion.yield(%[[MAXIMUM]], %[[SUM]])
+// CHECK-NOT: prim.sum
 func.func @wide(%x: !wide) -> !wide {
   %0 = torch.aten._log_softmax.default(%x, 1, false) : !wide
   func.return %0 : !wide
