@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from xdsl.passes import ModulePass
 
 import fulgurite
+from fulgurite.passes.memory import reuse
 from fulgurite.pipelines import parse_pipeline
 from fulgurite.runtime import pool
 
@@ -326,7 +327,7 @@ class BudgetTooSmall(Exception):
 def check(example, device="cpu"):
     """Raises unless every stage agrees with eager. Returns how the program ran."""
     # Small tensors, too, come from the pool and are overwritten.
-    with mock.patch.object(pool, "SMALLEST_BYTES", 1):
+    with mock.patch.object(pool, "SMALLEST_BYTES", 1), mock.patch.object(reuse, "MIN_BYTES", 1):
         try:
             return check_stages(example, device)
         except BudgetTooSmall:

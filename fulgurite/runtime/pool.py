@@ -14,7 +14,7 @@ import torch
 from fulgurite import torch_internals as internals
 
 # The C library recycles smaller blocks well enough.
-SMALLEST_BYTES = 1 << 16
+SMALLEST_BYTES = 1 << 18
 MAX_BYTES = 1 << 31
 # Bounds each search, when a caller keeps every result.
 _MAX_OF_A_SIZE = 256

@@ -18,7 +18,9 @@ from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Partitioned
-from fulgurite.runtime import pool
+
+# A smaller buffer is quicker to allocate than to reuse.
+MIN_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def _replaced_operand(region: Op, result: SSAValue, shape_env: ShapeEnv) -> int 
 
 
 def _is_large(value: SSAValue, shape_env: ShapeEnv) -> bool:
-    return shape_env.bytes_of(value.type) >= pool.SMALLEST_BYTES
+    return shape_env.bytes_of(value.type) >= MIN_BYTES
 
 
 def _assign(
