@@ -144,7 +144,9 @@ def backward(
 def _are_exact(a: Tensor, b: Tensor, c: Tensor) -> bool:
     """The user may have let PyTorch multiply floats in a narrower type, which is faster still."""
     precision = internals.float_precision("mkldnn", "conv")
-    return a.dtype is b.dtype is c.dtype is torch.float32 and precision in ("none", "ieee")
+    is_negated = a.is_neg() or b.is_neg() or c.is_neg()  # As `z.conj().imag` is, when it is read.
+    is_plain = a.dtype is b.dtype is c.dtype is torch.float32 and not is_negated
+    return is_plain and precision in ("none", "ieee")
 
 
 def _layout(shape: Sequence[int], channels_last: bool = True) -> Layout:
@@ -167,6 +169,8 @@ def _geometry(x: Sequence[int], weight: Layout, options: Any, most_work: float) 
     for side, taps, step, pad, gap, more in zip(
         x[2:], kernel, stride, padding, dilation, extra, strict=True
     ):
+        if min(step, gap) < 1 or pad < 0 or (transposed and not 0 <= more < max(step, gap)):
+            return None
         reach = (taps - 1) * gap + 1 - 2 * pad
         sides.append((side - 1) * step + reach + more if transposed else (side - reach) // step + 1)
     if min(*x, *weight.shape, *sides) < 1:

@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+import fulgurite
 from fulgurite.lowering.c import convolutions
 from fulgurite.lowering.c.compiler import find_compiler
 
@@ -103,3 +104,16 @@ def test_operands_that_do_not_fit_get_atens_error(library, x, bias):
     options = (1, 1), (0, 0), (1, 1), False, (0, 0), 1
     with pytest.raises(RuntimeError):
         convolutions.forward(library, aten.convolution, x, torch.ones(8, 8, 3, 3), bias, *options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"dilation": 0}, "dilation"), ({"stride": 2, "output_padding": 2}, "output padding")],
+)
+def test_options_that_eager_refuses_get_its_error(options, message):
+    def convolve(x, weight):
+        return torch.nn.functional.conv_transpose2d(x, weight, **options).relu()
+
+    program = fulgurite.lower(convolve).run_passes("default")
+    with pytest.raises(RuntimeError, match=message):
+        program(torch.randn(2, 8, 9, 9), torch.randn(8, 8, 3, 3))
