@@ -43,3 +43,15 @@ def test_gradients_are_prim_ops_and_share_out_ties(reduction):
 def test_malformed_scatter_is_refused(arguments, message):
     with pytest.raises(Diagnostic, match=message):
         fulgurite.parse_module(MODULE.format(arguments=arguments))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_on_cuda_an_ordered_sum_is_sorted(dim):
+    x = torch.randn(3, 3, 3, device="cuda")
+    rows = torch.tensor([2, 0, 2], device="cuda").view(3, 1, 1).movedim(0, dim).expand_as(x)
+    for index in (rows, torch.randint(3, x.shape, device="cuda")):
+        expected = x.scatter_add(dim, index, x.sin())
+        torch.testing.assert_close(
+            fulgurite.prim.scatter.impl(x, dim, index, x.sin(), "sum"), expected
+        )

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from passes.stepping import assert_close, compile, gradients, held_bytes, peak_bytes
 
+from fulgurite.lowering.c import scatters
+
 NODES, EDGES, WIDTH = 60, 4000, 32
 MESSAGE_BYTES = EDGES * WIDTH * 4
 
@@ -64,6 +66,18 @@ def test_threads_give_the_same_bits_in_each_run(nodes, monkeypatch):
     assert ("-0.0" in str(program)) == (nodes == NODES)
 
 
+@pytest.mark.sweep
+def test_threads_own_the_nodes_of_a_large_graph_of_any_size(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(scatters, "_LARGEST_COPY", 1)
+    program = compile(attention, dynamic=True)
+    for edges in (EDGES, 2500):
+        x, weight, source, target = graph()
+        inputs = x, weight, source[:edges].clone(), target[:edges].clone()
+        assert_close(gradients(program, *inputs), gradients(attention, *inputs))
+    assert program.explain().compilations == 1 and "loop.for(1, stops" in str(program)
+
+
 def test_of_attention_only_one_sum_for_each_head_is_stored():
     program = compile(attention)
     gradients(program, *graph())
@@ -105,7 +119,20 @@ def test_on_cuda_no_atomics_where_eager_has_none():
     for function in (lambda x: x[source], lambda x: F.embedding(source, x)):
         program = compile(function, "default{target=triton}")
         assert_close(gradients(program, x), gradients(function, x))
-        assert "loop.scatter" not in str(program)
+        assert "scatter" not in str(program)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dim", [0, 1])
+def test_on_cuda_the_gradient_of_a_small_attention_bias_is_a_sorted_scatter(dim):
+    def attend(q, table, index):
+        bias = table[index].permute(2, 0, 1) if dim == 0 else table[:, index]
+        return (q @ q.mT + bias).softmax(-1) @ q
+
+    q, table = (torch.randn(s, device="cuda", requires_grad=True) for s in ((3, 6, 4), (3, 3)))
+    inputs, program = (q, table, torch.randint(3, (6, 6), device="cuda")), compile(attend)
+    assert_close(gradients(program, *inputs), gradients(attend, *inputs))
+    assert "prim.scatter" in program.explain().fallbacks
 
 
 @pytest.mark.cuda

@@ -11,7 +11,9 @@ from fulgurite.dialects.prim.base import FLOATS
 from fulgurite.dialects.prim.lookups import needs_an_order
 from fulgurite.dialects.prim.reductions import identity
 from fulgurite.dialects.prim.views import broadcast_to, common_shape, reshape_to, with_size
+from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.decompositions.base import (
+    DECOMPOSITIONS,
     along,
     as_tensor,
     axis,
@@ -23,14 +25,10 @@ from fulgurite.dialects.torch.decompositions.base import (
 )
 from fulgurite.ir import sizes
 from fulgurite.ir.builder import shape_env
-from fulgurite.ir.op import producer
+from fulgurite.ir.op import Op, producer
 from fulgurite.ir.sizes import Shape
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
-
-# On a GPU an ordered sum is a library call. As a `prim` op it gains only by joining attention,
-# whose learned bias has at least this many updates for each element.
-_UPDATES_OF_A_BIAS = 64
 
 
 def _as_index(index: Value) -> Value:
@@ -134,10 +132,25 @@ def _sum_by_atomics(x: Value) -> str:
     return "sum" if is_ordered else "atomic_sum"
 
 
+def _follows_from_scores(x: Value) -> bool:
+    """Whether only fusible ops stand between it and a batched matmul, as for a bias's gradient."""
+    waiting, seen = [x.ssa], set[Op]()
+    while waiting:
+        if (op := producer(waiting.pop())) is None or op in seen:
+            continue
+        seen.add(op)
+        if op.operator in (aten("bmm"), aten("baddbmm")):
+            return True
+        if prim.kind_of(op) or op.operator.is_view or op.name in DECOMPOSITIONS:
+            waiting += op.operands
+    return False
+
+
 def _scatter(x: Value, dim: int, index: Value, updates: Value, reduction: str) -> Value:
     result = prim.scatter(x, dim, index, updates, reduction)
     if x.device.type != "cpu" and (op := producer(result)) and needs_an_order(op):
-        decline_if(shape_env().hint(updates.numel) < _UPDATES_OF_A_BIAS * shape_env().hint(x.numel))
+        # On a GPU it stays a library call, so as a `prim` op it gains only by joining attention.
+        decline_if(not _follows_from_scores(updates))
     return result
 
 
