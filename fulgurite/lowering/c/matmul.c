@@ -277,15 +277,20 @@ NEST void add_rows(Floats sums, Matrix a, Matrix b, int64_t height, int64_t widt
 
 /* For a few rows, where `b` has contiguous columns: adds dot products to `sums`. */
 NEST void add_dots(Floats sums, Matrix a, Matrix b, int64_t height, int64_t width, int64_t length) {
+  /* Later rows find their columns in the cache, so all of them share in fetching the next ones. */
+  int64_t pace = LANES * LANES / height / 2;
   for (int64_t j = 0; j < width; j += LANES)
     for (int64_t i = 0; i < height; i++) {
       const element *row = a.data + i * a.row, *columns[LANES];
+      const element *next = b.data + (j + LANES) * b.column + LANES * length * i / height;
       vector dots[LANES];
       UNROLLED for (int u = 0; u < LANES; u++)
         columns[u] = b.data + least(j + u, width - 1) * b.column, dots[u] = (vector){0};
       int64_t k = 0;
       for (; k + LANES <= length; k += LANES) {
         vector factor = load(row + k);
+        if (IS_HALF || height > 1)
+          UNROLLED for (int u = 0; u < 2; u++, next += pace) __builtin_prefetch(next, 0, 2);
         UNROLLED for (int u = 0; u < LANES; u++) ADD_PRODUCT(dots[u], factor, load(columns[u] + k));
       }
       /* Each round halves the vectors, and leaves the sum of `dots[u]` in lane `u` of the last. */
