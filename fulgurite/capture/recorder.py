@@ -165,6 +165,11 @@ class Recorder(internals.TorchDispatchMode):
             number = scalars.literal([tensors[0]], (), fake.dtype, fake.device)
             self.slots.add_owner(fake, operator(number, *tensors[1:]))
             return fake
+        if name == "_to_copy" and not isinstance(tensors[0], torch.Tensor):  # `vmap` casts numbers.
+            fake = run()
+            options = {"dtype": fake.dtype, "device": fake.device}
+            self.slots.add_owner(fake, aten("scalar_tensor")(self.read(tensors[0]), **options))
+            return fake
         if operator.is_view and name not in RENAMED:
             return self.slots.add_views(operator, tensors, run(), grad_mode)
         arguments = map_arguments(self.read, tensors)
