@@ -93,6 +93,10 @@ def alibi(q, k, v):
     )
 
 
+def learned_slopes(q, k, v, slopes):
+    return (q @ k.mT - slopes * apart(q, k).abs() / 50).softmax(-1) @ v
+
+
 CASES = {
     "plain": Case(plain),
     "windowed": Case(windowed),
@@ -105,6 +109,7 @@ CASES = {
     "contrastive": Case(contrastive),
     "differential": Case(differential),
     "alibi": Case(alibi),
+    "learned slopes": Case(learned_slopes, ((HEADS, 1, 1),)),
     "dense bias": Case(lambda q, k, v, b: (q @ k.mT + b).softmax(-1) @ v, ((ROWS, COLUMNS),), 1),
     "checkpoint": Case(lambda *x: checkpoint(windowed, *x, use_reentrant=False).sin()),
 }

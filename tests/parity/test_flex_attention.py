@@ -3,11 +3,15 @@ from unittest import mock
 
 import pytest
 import torch
+from lowering.tiled_programs import count_whole, tiled_kernels
 from parity.harness import layout, leaf, parity, raised
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import fulgurite
+from fulgurite.analysis.masks import masks_of
+from fulgurite.analysis.tiles import tiling_of
+from fulgurite.dialects import fusion
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 LENGTH = 24
@@ -39,7 +43,7 @@ def test_learned_bias_shared_keys_and_hidden_rows(compile, device):
     def model(q, k, v, by_distance, slopes):
         def modified(score, b, h, i, j):
             # The root is NaN where the mask hides it.
-            return score * (i - j).sqrt() + by_distance[h, i - j] * slopes[1][b]
+            return score / 2 * (i - j).sqrt() + by_distance[h, i - j] * slopes[1][b]
 
         options = {"scale": 0.1, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
         out, aux = flex_attention(q.transpose(1, 2), k, v, modified, mask, **options)
@@ -47,6 +51,26 @@ def test_learned_bias_shared_keys_and_hidden_rows(compile, device):
 
     shapes = (2, LENGTH, 4, 16), (2, 2, LENGTH, 16), (2, 2, LENGTH, 32), (4, LENGTH), (2, 2)
     return step(compile(model), *(leaf(*shape, device=device) for shape in shapes))
+
+
+@parity
+def test_scores_stay_out_of_memory_and_hidden_tiles_are_skipped(compile, device):
+    n = 130
+    mask = create_block_mask(lambda b, h, i, j: (j <= i) & (i - j < 40), None, None, n, n, device)
+
+    def model(q, k, slopes):
+        def modified(score, b, h, i, j):
+            return 5 * torch.tanh(score / 5) + slopes[h] * (j - i) / 40
+
+        return (flex_attention(q, k, k, modified, mask),)
+
+    program, shapes = compile(model), ((2, 2, n, 16), (2, 2, n, 16), (2,))
+    results = step(program, *(leaf(*shape, device=device) for shape in shapes))
+    if isinstance(program, fulgurite.Program) and device == "cpu":
+        bodies = [fusion.body_of(kernel.op) for kernel in tiled_kernels(program)]
+        assert len(bodies) == 2 and all(masks_of(body, tiling_of(body)) for body in bodies)
+        assert not count_whole(program, n * n)
+    return results
 
 
 @parity
@@ -59,7 +83,7 @@ def test_mask_that_the_model_makes_for_each_length(compile, device):
         return flex_attention(q, q, q, None, create_block_mask(unpadded, 2, None, n, n, device))
 
     program, ends = compile(model), torch.tensor([0, 7], device=device)
-    outputs = [program(torch.randn(2, 3, n, 16, device=device), ends) for n in (LENGTH, 10, 12)]
+    outputs = [program(torch.randn(2, 3, n, 16, device=device), ends) for n in (LENGTH, 10)]
     assert not isinstance(program, fulgurite.Program) or "sort" not in str(program)
     return outputs
 

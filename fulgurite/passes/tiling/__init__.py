@@ -30,6 +30,7 @@ from fulgurite.passes.tiling.online import make_online
 from fulgurite.passes.tiling.outlining import Outliner
 from fulgurite.passes.tiling.reassociation import reassociate
 from fulgurite.passes.tiling.scatters import lift_scatters
+from fulgurite.passes.tiling.sums import merge_sums
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class TileScores(ModulePass):
             if attention.is_kernel(op) and self._is_source(op, shape_env):
                 attention.write_out(op)
         lift_scatters(_ops(blocks), find())
+        merge_sums(_ops(blocks), find())
         _erase_dead_ops(blocks[1:] or blocks)
         ops, matmuls, whole = _ops(blocks), list[SSAValue](), list[SSAValue]()
         for cluster in finding.clusters(find()):
