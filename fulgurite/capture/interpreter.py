@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
-from xdsl.dialects.builtin import IntegerAttr, StringAttr, i64
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Block
 
 from fulgurite import torch_internals as internals
@@ -27,9 +27,11 @@ from fulgurite.dialects.torch.outlining import OUTLINE
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.origins import origin, stack_in
+from fulgurite.torch_internals import modes
 from fulgurite.torch_internals.faithful.regions import region_of
-from fulgurite.torch_internals.modes import outside_of_transforms, transforms_ended
 
+# On a module whose code has chosen the kernels for attention by `sdpa_kernel`.
+CHOSEN_ATTENTION = "torch.chosen_attention"
 _FLOAT_ARITHMETIC = {
     getattr(operator, name): name
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")
@@ -61,7 +63,8 @@ class GraphRecorder:
                 torch.set_grad_enabled(grad_mode),
                 internals.watching_saved_tensors(self.note_saved),
                 self.recorder.recording(),
-                transforms_ended(),
+                modes.transforms_ended(),
+                modes.choice_of_attention_restored(),
             ):
                 yield
             if self._autocasts:
@@ -105,7 +108,7 @@ class GraphRecorder:
                 try:
                     with self._marking_region(node):
                         env[node] = self._call(node, list(args), dict(kwargs))
-                        with outside_of_transforms():
+                        with modes.outside_of_transforms():
                             self.recorder.end_node()
                 except Unsupported as reason:
                     blame(reason, node)
@@ -140,6 +143,8 @@ class GraphRecorder:
             return None  # An exported graph has these. Tracing has checked it, and guards hold it.
         if target is operator.getitem and internals.in_transform() and torch.is_tensor(args[0]):
             return index_under_vmap(*args)
+        if target is modes.ALLOW_ATTENTION_KERNELS:
+            self.recorder.builder.module.attributes[CHOSEN_ATTENTION] = UnitAttr()
         if target is internals.ENTER_AUTOCAST:
             self._autocasts.append(target(*args, **kwargs))
             return self._autocasts[-1]

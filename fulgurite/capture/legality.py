@@ -13,6 +13,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.capture.locations import blame
 from fulgurite.dialects.torch import collectives
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
+from fulgurite.torch_internals import modes
 from fulgurite.torch_internals.faithful.flex import makes_block_mask
 
 _HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint", "flex_attention")
@@ -27,6 +28,8 @@ _WITHOUT_VALUE = (
     internals.EXIT_AUTOCAST,
     internals.ENTER_INFERENCE_MODE,
     internals.EXIT_INFERENCE_MODE,
+    modes.NAME_ATTENTION_KERNEL,
+    modes.ALLOW_ATTENTION_KERNELS,
 )
 _WITHOUT_VALUE_PREFIXES = ("_foreach_", "_fused_", "_assert_async", "_log_api_usage_once")
 

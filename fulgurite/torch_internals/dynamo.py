@@ -37,7 +37,7 @@ from fulgurite.torch_internals.compiled import Compiled
 from fulgurite.torch_internals.faithful import tracing_faithfully
 from fulgurite.torch_internals.faithful.patching import add_guard
 from fulgurite.torch_internals.guards import guard
-from fulgurite.torch_internals.modes import dispatch_modes_active
+from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active
 from fulgurite.torch_internals.varying import chooses_symbols
 
 __all__ = ["BackendCompilerFailed", "GraphBreak", "SkipFrame", "TorchRuntimeError"]
@@ -323,6 +323,8 @@ def collecting_graph_breaks() -> Iterator[list[str]]:
     yield messages
     for kind, earlier in zip(kinds, before, strict=True):
         messages += Counter(counters[kind]) - earlier
+    # Torch 2.13 counts this for a constant such as `SDPBackend.MATH`, which it then reads anyway.
+    messages[:] = [text for text in messages if not text.startswith("Custom metaclass with")]
 
 
 def graph_break(graph: torch.fx.GraphModule) -> tuple[str, str] | None:
@@ -367,17 +369,5 @@ def guard_choice_of_attention(graph: torch.fx.GraphModule) -> None:
     )
     if not any("attention" in name or "transformer" in name for name in names):
         return
-    chosen = _choice_of_attention()
-    guard(lambda: _choice_of_attention() == chosen, "sdpa_kernel allows the same kernels")
-
-
-def _choice_of_attention() -> tuple[Any, ...]:
-    return (
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_mem_efficient_sdp_enabled(),
-        torch._C._get_math_sdp_enabled(),
-        torch._C._get_cudnn_sdp_enabled(),
-        torch._C._get_overrideable_sdp_enabled(),
-        torch._C._get_math_sdp_allow_fp16_bf16_reduction(),
-        torch._C._get_sdp_priority_order(),
-    )
+    chosen = choice_of_attention()
+    guard(lambda: choice_of_attention() == chosen, "sdpa_kernel allows the same kernels")

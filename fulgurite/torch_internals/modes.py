@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.attention
 from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
@@ -18,6 +19,8 @@ ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
+NAME_ATTENTION_KERNEL = torch.nn.attention._backend_from_string
+ALLOW_ATTENTION_KERNELS = torch.nn.attention._sdpa_kernel
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # pyright: ignore
@@ -108,13 +111,13 @@ def apart_from_the_caller() -> Iterator[None]:
 
 @contextmanager
 def modes_restored() -> Iterator[None]:
-    """A graph that raises halfway leaves its regions of grad mode and autocast open."""
+    """A graph that raises halfway leaves its regions of grad mode, autocast and the like open."""
     states = [
         (d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")
     ]
     depth = torch.autocast_increment_nesting() - 1
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
+        with torch.set_grad_enabled(torch.is_grad_enabled()), choice_of_attention_restored():
             yield
     finally:
         while torch.autocast_decrement_nesting() > depth:
@@ -147,3 +150,27 @@ def watching_saved_tensors(watch: Callable[[torch.Tensor], None]) -> Iterator[No
         engine._saved_tensors_hooks_set_tracing(was_tracing)
         if prohibition is not None:
             engine._saved_tensors_hooks_disable(prohibition, False)
+
+
+def choice_of_attention() -> tuple[Any, ...]:
+    return (
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch._C._get_overrideable_sdp_enabled(),
+        torch._C._get_math_sdp_allow_fp16_bf16_reduction(),
+        torch._C._get_sdp_priority_order(),
+    )
+
+
+@contextmanager
+def choice_of_attention_restored() -> Iterator[None]:
+    """A graph that raises halfway leaves its regions of `sdpa_kernel` open."""
+    allowed = torch.nn.attention._cur_sdpa_kernel_backends()
+    order = torch._C._get_sdp_priority_order()
+    try:
+        yield
+    finally:
+        ALLOW_ATTENTION_KERNELS(allowed)
+        torch._C._set_sdp_priority_order(order)

@@ -189,6 +189,20 @@ def test_sdpa_kernel_around_a_later_call(compile, device):
 
 
 @parity
+def test_sdpa_kernel_inside_of_the_model(compile, device):
+    def model(q, index):
+        with sdpa_kernel(SDPBackend.MATH):
+            everything = torch.ones(4, 4, dtype=torch.bool, device=device)
+            return F.scaled_dot_product_attention(q, q, q, everything)[index]
+
+    f, q = compile(model), leaf(1, 2, 4, 8, device=device, dtype=torch.float64)
+    (slope,) = torch.autograd.grad(f(q, torch.tensor([0])).square().sum(), q, create_graph=True)
+    error = device == "cpu" and raised(lambda: f(q, torch.tensor([1])))
+    is_restored = torch.backends.cuda.flash_sdp_enabled()
+    return torch.autograd.grad(slope.square().sum(), q), error, is_restored, graph_breaks(f)
+
+
+@parity
 def test_cached_function_runs_once(compile, device):
     calls = []
 

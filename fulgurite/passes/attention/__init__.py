@@ -13,6 +13,7 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite import torch_internals as internals
+from fulgurite.capture.interpreter import CHOSEN_ATTENTION
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.text import format_module
 from fulgurite.dialects.torch.aten import aten, view
@@ -52,6 +53,8 @@ class RecoverAttention(ModulePass):
     name = "recover-attention"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if CHOSEN_ATTENTION in op.attributes:
+            return  # PyTorch might choose a kernel that the model has ruled out.
         recoverer = _Recoverer(ctx)
         patterns: dict[Any, Any] = dict.fromkeys(_KERNELS, (recoverer.in_kernel,))
         patterns.update(dict.fromkeys(LAST_OPS, (recoverer.in_expansion,)))
