@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from lowering.tiled_programs import assert_close_to_exact, tiled_kernels
+from lowering.tiled_programs import apart, assert_close_to_exact, tiled_kernels
 
 import fulgurite
 
@@ -70,7 +70,7 @@ def generated(seed):
 
     def function(*given):
         a = dict(zip(shapes, given, strict=True))
-        scores, distances = a["q"] @ a["k"].mT, torch.arange(rows)[:, None] - torch.arange(columns)
+        scores, distances = a["q"] @ a["k"].mT, apart(a["q"], a["k"])
         for change in changes:
             scores = change(scores, distances, a)
         results = [end(scores, a).flatten() for end in ends]

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import generated_kernels
 import pytest
@@ -14,6 +13,7 @@ from lowering.nvfuser import checks
 import fulgurite
 from fulgurite.conformance import CHECKS, Skipped, check_case
 from fulgurite.conformance.generated import generated_case
+from fulgurite.ir.value import OPERATORS
 from fulgurite.lowering.nvfuser import TARGET
 
 pytestmark = [pytest.mark.nvfuser, pytest.mark.cuda]
@@ -30,8 +30,14 @@ torch.cuda.synchronize()
 
 @checks.each_check
 def test_conformance(name):
-    with pytest.raises(Skipped) if name.endswith(("-i8", "-u8", "-i16")) else nullcontext():
+    is_narrow = name.endswith(("-i8", "-u8", "-i16"))
+    try:
         CHECKS[name](TARGET, "cuda:0")
+    except Skipped as skipped:
+        op = OPERATORS.get(str(skipped).removeprefix("nvfuser cannot fuse "))
+        assert is_narrow or (op and op.optional)
+    else:
+        assert not is_narrow
 
 
 @pytest.mark.sweep

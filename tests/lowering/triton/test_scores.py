@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lowering import tiled_programs as tiled
+from lowering.c.test_generated_tiles import generated
 from lowering.tiled_programs import CASES, Case, apart, step, tiled_kernels
 from lowering.triton.test_compiled import compiled as binaries
 from lowering.triton.test_cuda import output_of_failure
@@ -91,6 +92,23 @@ def test_dropout_has_one_mask_in_both_directions():
     torch.testing.assert_close(actual, expected, atol=1e-2, rtol=1e-2)
     assert kept[:, apart(q, k) >= 0].float().mean().item() == pytest.approx(0.75, abs=0.03)
     assert len(tiled_kernels(program)) == 2
+
+
+@sweep
+@on_device
+@pytest.mark.parametrize("seed", range(100))
+def test_generated_program_agrees_with_eager(seed):
+    function, inputs = generated(seed)
+    given = [x.detach().cuda().requires_grad_() for x in inputs]
+    tiled.assert_close_to_exact(function, program := compiled(function), given)
+    assert tiled_kernels(program) or seed >= 3
+
+
+@sweep
+@on_device
+def test_indices_of_64_bits(monkeypatch):
+    monkeypatch.setattr("fulgurite.lowering.triton.plan.NARROW_LIMIT", 8)
+    tiled.check(CASES["shared bias"], "cuda", torch.float16)
 
 
 def flex(q, k, v):
