@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
+import torch
 from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects import prim
@@ -71,7 +72,7 @@ class Online(NamedTuple):
     """
 
     maximum: Sink
-    # Follows from the maximum by pointwise ops, and is `[*batch, rows, 1]` like it.
+    # `kept_finite` of the maximum, and `[*batch, rows, 1]` like it.
     shift: SSAValue
     rescaled: Sequence[Sink]
 
@@ -181,15 +182,13 @@ def _scatter(
     updates: Value,
     reduction: str,
 ) -> Sink | None:
-    filled, (places, terms) = (
-        made_by(start, prim.full),
-        (made_by(x, prim.reshape) for x in (index, updates)),
-    )
+    filled = made_by(start, prim.full)
+    places, terms = made_by(index, prim.reshape), made_by(updates, prim.reshape)
     if not (filled and filled[0] == 0 and places and terms and reduction == "sum"):
         return None
     x, where = terms[0], places[0]
     fits = x.shape == where.shape and start.shape[:-1] == x.shape[:-2] and dim == start.ndim - 1
-    is_sink = fits and x.ssa in scores and x.dtype.is_floating_point
+    is_sink = fits and x.ssa in scores and where.ssa not in scores and x.dtype.is_floating_point
     return Sink(value, x.ssa, Kept.NEITHER, index=where.ssa) if is_sink else None
 
 
@@ -227,16 +226,19 @@ def _shift(sink: Sink, maximum: Sink, later: Collection[SSAValue]) -> SSAValue |
     shifted = shifted_exp(x)
     if shifted is None or shifted[0].ssa is not maximum.scores:
         return None
-    return shifted[1].ssa if _follows_from(shifted[1], maximum.value) else None
+    return shifted[1].ssa if _is_kept_finite(shifted[1], Value(maximum.value)) else None
 
 
-def _follows_from(x: Value, source: SSAValue) -> bool:
-    if x.ssa is source or (op := producer(x)) is None:
-        return x.ssa is source
-    tensors = filter(is_tensor, op.arguments)
-    return prim.kind_of(op) is prim.Kind.POINTWISE and all(
-        _follows_from(y, source) for y in tensors
-    )
+def kept_finite(maximum: Value) -> Value:
+    """While the maximum so far is infinite, `x - max` is NaN, even if the final one is finite."""
+    largest = torch.finfo(maximum.dtype).max
+    return prim.minimum(prim.maximum(maximum, -largest), largest)
+
+
+def _is_kept_finite(x: Value, maximum: Value) -> bool:
+    largest, above = torch.finfo(maximum.dtype).max, made_by(x, prim.minimum)
+    below = made_by(above[0], prim.maximum) if above and above[1] == largest else None
+    return below is not None and tuple(below) == (maximum, -largest)
 
 
 def linear_in(op: Op) -> Iterator[int]:

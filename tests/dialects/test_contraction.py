@@ -40,3 +40,17 @@ def test_result_and_gradients(pipeline):
 def test_bad_dimensions_are_named(contracted, message):
     with pytest.raises(Diagnostic, match=message):
         fulgurite.parse_module(MODULE.format(contracted))
+
+
+def test_a_large_result_keeps_its_leading_dimension():
+    module = fulgurite.parse_module("""
+    !x = !torch.tensor<[1, 512, 2], f32, "cpu">
+    !y = !torch.tensor<[1, 512, 512], f32, "cpu">
+    func.func @main(%x: !x) -> !y {
+      %0 = prim.dot_general(%x, %x, [[2], [2]], batch = [[0], [0]]) : !y
+      func.return %0 : !y
+    }
+    """)
+    fulgurite.run_pipeline(module, "default")
+    x = torch.randn(1, 512, 2)
+    torch.testing.assert_close(fulgurite.Executable(module)(x)[0], x @ x.mT)

@@ -10,6 +10,7 @@ import torch
 
 from fulgurite.analysis.tiles import is_tiled
 from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
@@ -88,7 +89,8 @@ class CTarget(Target):
                 convolutions.start_building(_compiler())
             return True
         if matmuls.implementation(call) is None:
-            return is_library_call(call) and _result_bytes(call) >= pool.SMALLEST_BYTES
+            is_in_aten = isinstance(call.operator, Aten) and is_library_call(call)
+            return is_in_aten and _result_bytes(call) >= pool.SMALLEST_BYTES
         if call.values[0].device.type == "cpu" and self.missing() is None:
             matmul_kernel.start_building(_compiler(), matmuls.dtypes(call))
         return True

@@ -28,6 +28,8 @@ from fulgurite.lowering.loops.writer import Writer
 
 # A few tiles of this size, and their factors, fit into the second cache.
 _HEIGHT, _WIDTH = 64, 128
+# The threads of one matrix together keep at most as many elements as it has, and these.
+_SPARE_ELEMENTS = 1 << 24
 
 
 def convert(kernel: Kernel) -> None:
@@ -36,6 +38,11 @@ def convert(kernel: Kernel) -> None:
 
 def _wide(value: SSAValue) -> torch.dtype:
     return torch.promote_types(Value(value).dtype, torch.float32)
+
+
+def _running_dtype(sink: Sink) -> torch.dtype:
+    """A sum that takes its terms one by one would lose several digits in float32."""
+    return torch.float64 if sink.reduction == "sum" and not sink.factor else _wide(sink.value)
 
 
 def _depth(value: SSAValue) -> Size:
@@ -56,7 +63,8 @@ class _Conversion:
     def run(self) -> Block:
         code, count, tiling = self._code, self._count, self._tiling
         strips = parts_of(tiling.rows, self._height)
-        most, work = sizes.normalize(count * strips), sizes.product(tiling.shape)
+        most = sizes.normalize(count * sizes.call("min", strips, self._parts_that_fit()))
+        work = sizes.product(tiling.shape)
         team = named(code.value(loop.team, most, work, PARALLEL_WORK // 4, type=INDEX), "team")
         parts = code.index((0, (("div", indices.of(team, sizes.normalize(count - 1)), count), 1)))
         # The first thread of a matrix writes to the results, and any other here.
@@ -78,17 +86,26 @@ class _Conversion:
                 self._add_spills(spills, other)
         return code.top
 
+    def _parts_that_fit(self) -> Size:
+        """Each thread of a matrix has its own copy of what there is for every column."""
+        tiling = self._tiling
+        packed = [m.columns for m in tiling.matmuls] + [s.factor for s in self._by_row if s.factor]
+        # A running total, and the spill that it is handed in to.
+        totals = [sink.value for sink in self._shared if sink.factor] * 2
+        copied = tiling.columns * (1 + sum(map(_depth, packed + totals)))
+        allowed = tiling.rows * tiling.columns + _SPARE_ELEMENTS
+        return sizes.call("max", 1, sizes.call("floordiv", allowed, copied))
+
     def _matrix(self, batch: Position, first: SSAValue, last: SSAValue) -> Mapping[Sink, Matrix]:
         """Visits the strips of rows from `first` to before `last`. Returns the running totals."""
         code, tiling = self._code, self._tiling
         height, width, sinks = self._height, self._width, tiling.sinks
         totals = {
-            s: Matrix.new(code, height, _depth(s.value), _wide(s.value)) for s in self._by_row
+            s: Matrix.new(code, height, _depth(s.value), _running_dtype(s)) for s in self._by_row
         }
         for sink in self._shared:
-            dtype = torch.float64 if sink.index else _wide(sink.value)
-            totals[sink] = Matrix.new(code, *_sides(sink), dtype)
-            totals[sink].fill(identity(sink.reduction, dtype))
+            totals[sink] = Matrix.new(code, *_sides(sink), _running_dtype(sink))
+            totals[sink].fill(identity(sink.reduction, totals[sink].dtype))
         of_rows = [matmul.rows for matmul in tiling.matmuls]
         of_rows += (sink.factor for sink in self._shared if sink.factor)
         rows_packed = {x: self._packed(x, height) for x in dict.fromkeys(of_rows)}
@@ -122,9 +139,8 @@ class _Conversion:
             for sink in self._by_row:
                 with rows.each() as i, code.each(_depth(sink.value), loop.parallel) as d:
                     position = (*batch, rows.coordinate(i), self._coordinate(d, _depth(sink.value)))
-                    code.op(
-                        loop.store, *code.in_result(sink.value, position), totals[sink].load(i, d)
-                    )
+                    total = code.cast(totals[sink].load(i, d), Value(sink.value).dtype)
+                    code.op(loop.store, *code.in_result(sink.value, position), total)
         return totals
 
     def _add_product(

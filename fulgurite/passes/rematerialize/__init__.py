@@ -19,7 +19,7 @@ from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.cut import Network
 from fulgurite.passes.rematerialize.moving import Recomputer, offer_compressed_residuals
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
-from fulgurite.passes.rematerialize.snapshots import take_snapshots
+from fulgurite.passes.rematerialize.snapshots import make_snapshots_movable, take_snapshots
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Rematerialize(ModulePass):
             for func in functions.functions(op):
                 pin_compared_values([func.body.block])
             return
+        if self.budget is not None:
+            make_snapshots_movable(partitioned.forward.body.block)
         snapshot_unshared(partitioned)
         joint, given = partitioned.join()
         forward, blocks = joint.forward, joint.pullbacks

@@ -45,7 +45,8 @@ class Costs:
 
     def bytes_of(self, value: SSAValue) -> int:
         """What holding a value adds to the memory of the arguments."""
-        if self.is_saved_argument(value) or value in self._pinned or saving.is_offloaded(value):
+        original = storage_root(value) if saving.is_snapshot(value) else value
+        if self.is_saved_argument(original) or value in self._pinned or saving.is_offloaded(value):
             return 0
         return self.shape_env.bytes_of(value.type)
 

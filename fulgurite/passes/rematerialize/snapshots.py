@@ -17,6 +17,14 @@ from fulgurite.passes.autodiff.saved_by_eager import enters_checkpoint
 from fulgurite.passes.rematerialize.costs import Costs
 
 
+def make_snapshots_movable(block: Block) -> None:
+    """For those that an earlier pass has taken without knowing of the budget."""
+    for op in functions.ops_of(block):
+        if op.operator is saving.snapshot:
+            with Builder.before(op):
+                functions.replace_op(op, [saving.snapshot(op.arguments[0], True).ssa])
+
+
 def take_snapshots(
     joint: Joint,
     backward: Block,

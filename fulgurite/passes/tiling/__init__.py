@@ -24,7 +24,7 @@ from fulgurite.passes.autodiff.saved_by_eager import callers_tensors, mark_share
 from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.snapshots import take_snapshots
 from fulgurite.passes.tiling import attention, canonical, finding
-from fulgurite.passes.tiling.finding import Origins
+from fulgurite.passes.tiling.finding import Cluster, Origins
 from fulgurite.passes.tiling.grouping import groups, restore_order
 from fulgurite.passes.tiling.online import make_online
 from fulgurite.passes.tiling.outlining import Outliner
@@ -63,6 +63,15 @@ class TileScores(ModulePass):
         if isinstance(target := targets.choose(self.target, op.values[0].device, tiles=True), str):
             return False
         return not is_kernel or attention.gains_by_tiles(op, target, shape_env)
+
+    def _refusal(self, cluster: Cluster) -> str | None:
+        """One op that the target cannot fuse would leave the whole region to PyTorch."""
+        ops = [op for op in map(producer, cluster.is_transposed) if op]
+        target = targets.choose(self.target, ops[0].values[0].device, tiles=True)
+        assert not isinstance(target, str)
+        return targets.unsupported(
+            target, (x for x in ops if prim.kind_of(x) is prim.Kind.POINTWISE)
+        )
 
     def _tile_joint(self, partitioned: Partitioned, shape_env: ShapeEnv) -> None:
         snapshot_unshared(partitioned)
@@ -103,7 +112,7 @@ class TileScores(ModulePass):
         for cluster in finding.clusters(find()):
             first = producer(next(iter(cluster.is_transposed)))
             assert first is not None
-            if reason := finding.obstacle(cluster, blocks[0], shape_env):
+            if reason := finding.obstacle(cluster, blocks[0], shape_env) or self._refusal(cluster):
                 remark(first, f"not tiled: {reason}")
                 continue
             remark(first, "its scores are reduced a tile at a time")

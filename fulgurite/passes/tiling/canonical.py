@@ -120,6 +120,8 @@ class _Rewriter:
         """Each matrix adds to a table of its own, so that no two threads share one."""
         flat = (*self._batch, sizes.product(scores.shape[-2:]))
         zeros = prim.full(0.0, (*self._batch, *start.shape), start.dtype, start.device)
+        # Two reshapes would fold into one, and leave no index that has the shape of the scores.
+        index = prim.maximum(index, -1) if made_by(index, prim.reshape) else index
         given = prim.reshape(index, flat), prim.reshape(scores, flat)
         tables = prim.scatter(zeros, len(self._batch), *given)
         total = prim.sum(tables, tuple(range(len(self._batch)))) if self._batch else tables

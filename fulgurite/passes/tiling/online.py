@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from xdsl.ir import SSAValue
 
-from fulgurite.analysis.tiles import Kept, Sink, linear_in, row_value, shifted_exp
+from fulgurite.analysis.tiles import Kept, Sink, kept_finite, linear_in, row_value, shifted_exp
 from fulgurite.dialects import prim
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
@@ -54,10 +54,8 @@ class _Rewriter:
 
     @functools.cached_property
     def _shift(self) -> Value:
-        """With an infinite maximum, `x - max` would be NaN even where a later one is finite."""
         with Builder.after(self._op):
-            largest = torch.finfo(self._scores.dtype).max
-            return prim.minimum(prim.maximum(self._op.values[0], -largest), largest)
+            return kept_finite(self._op.values[0])
 
     @functools.cached_property
     def weights(self) -> Value:
@@ -76,7 +74,7 @@ class _Rewriter:
             terms, correction = self.weights, prim.exp(self._shift - shifted[1])
             steps: list[Step] = [lambda total: total * correction.to(total.dtype)]
             for link, position in reversed(between):
-                if _waits_besides(link, position, later):
+                if link.operator is prim.where or _waits_besides(link, position, later):
                     steps.append(functools.partial(_on_total, link, position))
                 else:
                     terms = link.operator(*_replaced(link.arguments, position, terms))
@@ -94,6 +92,9 @@ class _Rewriter:
             tensors = [(n, y) for n, y in enumerate(op.arguments) if is_tensor(y)]
             onward = [n for n, y in tensors if y.ssa in later and row_value(y) is None]
             if len(onward) != 1 or onward[0] not in linear_in(op) or is_coarser(x.dtype, dtype):
+                return None
+            # A `where` hides the NaN of an empty row only if it too moves out, after the factors.
+            if op.operator is prim.where and row_value(op.arguments[0]) is None:
                 return None
             path.append((op, onward[0]))
             x = op.arguments[onward[0]]

@@ -5,7 +5,9 @@ bias. Each of those needs a matrix in memory. The index passes through them in t
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from xdsl.ir import SSAValue
 
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.views import broadcast_to, reshape_to
@@ -21,11 +23,16 @@ Transport = Callable[[Value], list[Value]]
 
 
 def lift_scatters(ops: Sequence[Op], found: Origins) -> None:
+    # What follows from scores by ops that an index can pass through.
+    linear: set[SSAValue] = set()
+    for op in ops:
+        if any(x in found or x in linear for x in op.operands) and _is_linear(op, found):
+            linear.update(op.results)
     for op in (op for op in ops if op.operator is prim.scatter):
         start, dim, index, updates, reduction = op.arguments
         if reduction != "sum" or op.values[0].grad or not start.dtype.is_floating_point:
             continue
-        terms = list(_terms(updates, lambda index: [index], found))
+        terms = list(_terms(updates, lambda index: [index], linear))
         shapes = [m.values[0].shape for x, _ in terms for m in found.get(x.ssa, ())]
         with Builder.before(op):
             if not shapes or not all(is_short(start, shape, shape_env()) for shape in shapes):
@@ -51,13 +58,16 @@ def _flat_index(table: Value, dim: int, index: Value) -> Value:
     return prim.where((index >= 0) & (index < table.shape[dim]), flat, -1)
 
 
-def _terms(x: Value, transport: Transport, found: Origins) -> Iterator[tuple[Value, Transport]]:
+def _terms(
+    x: Value, transport: Transport, linear: Collection[SSAValue]
+) -> Iterator[tuple[Value, Transport]]:
     """Tensors whose scatters add up to that of `x`."""
-    inner: list[tuple[Value, Transport]] = []
-    if (op := producer(x)) and _is_linear(op, found):
-        for y in filter(is_tensor, op.arguments[op.operator is prim.where :]):
-            inner += _terms(y, functools.partial(_index_before, op, transport), found)
-    yield from inner if any(y.ssa in found for y, _ in inner) else [(x, transport)]
+    if x.ssa not in linear or (op := producer(x)) is None:
+        yield x, transport
+        return
+    terms = op.arguments[1:] if op.operator is prim.where else op.arguments
+    for y in filter(is_tensor, terms):
+        yield from _terms(y, functools.partial(_index_before, op, transport), linear)
 
 
 def _is_linear(op: Op, found: Origins) -> bool:

@@ -9,7 +9,7 @@ from lowering import tiled_programs as tiled
 from lowering.tiled_programs import CASES, apart, plain, step, tiled_kernels
 
 import fulgurite
-from fulgurite import targets
+from fulgurite import prim, targets
 from fulgurite.analysis.masks import masks_of
 from fulgurite.analysis.tiles import tiling_of
 from fulgurite.dialects import fusion
@@ -47,6 +47,21 @@ def test_threads_share_a_matrix_and_always_give_the_same_bits():
         torch.testing.assert_close(step(program, given), step(program, given), rtol=0, atol=0)
     finally:
         torch.set_num_threads(before)
+
+
+def test_threads_together_keep_no_more_than_the_scores_would_take():
+    module = fulgurite.parse_module("""
+    !q = !torch.tensor<[4096, 256], f32, "cpu">
+    !k = !torch.tensor<[256, 1000000], f32, "cpu">
+    func.func @main(%q: !q, %k: !k) -> !torch.tensor<[4096, 1], f32, "cpu"> {
+      %0 = torch.aten.mm.default(%q, %k) : !torch.tensor<[4096, 1000000], f32, "cpu">
+      %1 = prim.amax(%0, [1]) : !torch.tensor<[4096, 1], f32, "cpu">
+      func.return %1 : !torch.tensor<[4096, 1], f32, "cpu">
+    }
+    """)
+    fulgurite.run_pipeline(module, "default")
+    (team,) = (op for op in module.walk() if op.name == "loop.team")
+    assert team.literals[0] == 4096 // 256
 
 
 def test_one_compilation_serves_all_lengths():
@@ -93,6 +108,45 @@ def test_rows_that_are_empty_or_not_finite(is_safe):
     assert tiled_kernels(program)
 
 
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_a_second_mask_hides_the_nans_of_empty_rows(by_rows):
+    def attend(q, k, v, hidden):
+        return (q @ k.mT).masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0) @ v
+
+    hidden = torch.rand(tiled.BATCH, 1, tiled.ROWS, 1 if by_rows else tiled.COLUMNS) < 0.3
+    hidden[0, :, :70] = True
+    program, given = compiled(attend), (*(x.detach() for x in inputs()), hidden)
+    torch.testing.assert_close(program(*given), attend(*given))
+    assert len(tiled_kernels(program)) == (1 if by_rows else 2)
+
+
+def test_a_long_sum_keeps_its_digits():
+    program = compiled(lambda q, k: (q @ k.mT).sum(-2))
+    actual = program(torch.full((1, 40_000, 1), 0.1), torch.ones(1, 64, 1))
+    torch.testing.assert_close(actual, torch.full((1, 64), 4000.0))
+    assert tiled_kernels(program)
+
+
+def test_a_scatter_takes_an_index_that_is_an_argument():
+    def histogram(q, k, bins):
+        return q.new_zeros(9).index_add(0, bins, (q @ k.mT).square().flatten())
+
+    program = compiled(histogram)
+    given = torch.randn(2, 70, 4), torch.randn(2, 70, 4), torch.randint(9, (2 * 70 * 70,))
+    torch.testing.assert_close(program(*given), histogram(*given), rtol=1e-5, atol=0)
+    assert tiled_kernels(program)
+
+
+def test_a_budget_of_nothing_computes_the_regions_again():
+    def attend(q, k, v):
+        return plain(q, k, v).sin()
+
+    program = fulgurite.lower(attend, fallback=False).run_passes("default{budget=0}")
+    tiled.assert_close_to_exact(attend, program, inputs())
+    assert program.explain().saved_bytes == 0
+    assert len(tiled_kernels(program)) == 3
+
+
 def test_a_bad_index_raises_even_in_a_tile_that_is_skipped():
     def attend(q, k, v, table, index):
         scores = q @ k.mT + F.embedding(index, table)[..., 0]
@@ -135,6 +189,26 @@ def test_explain_says_why_scores_go_to_memory(function, reason):
     assert not tiled_kernels(program)
 
 
+def test_an_op_that_the_target_cannot_fuse_leaves_the_matmuls_to_the_library():
+    wave = prim.pointwise_op(
+        "wave_on_gpus",
+        "The sine.",
+        torch.sin,
+        lambda grad, out, x: grad * prim.cos(x),
+        spellings={"triton": "tl.sin({0})"},
+    )
+
+    @fulgurite.rewrite(fulgurite.aten("sin"))
+    def use_wave(op, x):
+        return wave(x)
+
+    program = fulgurite.lower(lambda q, k, v: (q @ k.mT).sin() @ v)
+    program = program.run_passes([use_wave, "autodiff,decompose,tile-scores"])
+    q, k, v = inputs()
+    torch.testing.assert_close(program(q, k, v), (q @ k.mT).sin() @ v)
+    assert "not tiled: prim.wave_on_gpus has no spelling" in str(program.explain().remarks)
+
+
 def test_every_stage_passes_the_check_and_parses():
     case = CASES["shared bias"]
     program = fulgurite.lower(case.function).run_passes("default", check=True)
@@ -142,6 +216,46 @@ def test_every_stage_passes_the_check_and_parses():
     text = fulgurite.format_module(program.ir)
     assert "loop.matmul" in text
     assert fulgurite.format_module(fulgurite.parse_module(text)) == text
+
+
+def test_a_matmul_of_tiles_needs_whole_cache_lines():
+    program = compiled(lambda q, k: (q @ k.mT).sum(-1))
+    program(torch.ones(1, 64, 4), torch.ones(1, 64, 4))
+    text = fulgurite.format_module(program.ir)
+    with pytest.raises(fulgurite.Diagnostic, match="needs a multiple of 16 columns"):
+        fulgurite.parse_module(text.replace("[64, 64, 4]", "[64, 60, 4]"))
+
+
+BY_HAND = """
+!x = !torch.tensor<[2, 200], f32, "cpu">
+!q = !torch.tensor<[2, 4], f32, "cpu">
+!k = !torch.tensor<[200, 4], f32, "cpu">
+!row = !torch.tensor<[2, 1], f32, "cpu">
+func.func @main(%q: !q, %k: !k, %mask: !x) -> !row {
+  %peak, %total = fusion.region(%q, %k, %mask) : !row, !row {
+  ^bb0(%a: !q, %b: !k, %c: !x):
+    %0 = prim.dot_general(%a, %b, [[1], [1]]) : !x
+    %1 = prim.add(%0, %c) : !x
+    %2 = prim.amax(%1, [1]) : !row
+    %3 = prim.broadcast(%2, [2, 200]) : !x
+    %4 = prim.sub(%1, %3) : !x
+    %5 = prim.exp(%4) : !x
+    %6 = prim.sum(%5, [1]) : !row
+    fusion.yield(%2, %6)
+  }
+  func.return %total : !row
+}
+"""
+
+
+def test_a_region_whose_shift_may_be_infinite_is_not_tiled():
+    module = fulgurite.parse_module(BY_HAND)
+    fulgurite.run_pipeline(module, "default")
+    assert "needs all of another" in fulgurite.format_module(module)
+    q, k, mask = torch.randn(2, 4), torch.randn(200, 4), torch.zeros(2, 200)
+    mask[:, :150] = -math.inf
+    expected = 1 / (q @ k.T + mask).softmax(-1).amax(-1, keepdim=True)
+    torch.testing.assert_close(fulgurite.Executable(module)(q, k, mask)[0], expected)
 
 
 MASKS = {
