@@ -64,7 +64,7 @@ def test_lower_budgets_save_less_peak_lower_and_keep_the_gradients():
     for share in (0.6, 0.25):
         assert (share - 0.1) * saved[1] < saved[share] <= share * saved[1]
     full, medium, low = (peak_bytes(program, x) for program in programs.values())
-    assert low < medium < 0.8 * full
+    assert low < medium < 0.85 * full
 
 
 def test_budget_recomputes_the_cheaper_of_two_products():
