@@ -4,6 +4,7 @@ The layout that a library call returns can only be predicted. The runtime checks
 so a wrong prediction costs a copy and never a wrong value.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,6 +45,15 @@ def assign_layouts(module: ModuleOp) -> None:
     for x, strides in visible.items():
         if not layouts.same_layout(Value(x).shape, planner.dense_like(x, chosen[x]), strides):
             _return_in(x, strides)
+
+
+def fix_strides(module: ModuleOp, returned: Sequence[SSAValue]) -> None:
+    """State the strides that some of the functions' results have now, so that they stay."""
+    if returned:
+        planner = _Planner(module)
+        known = planner.run({})
+        for x in returned:
+            _return_in(x, planner.dense_like(x, known[x]))
 
 
 def _returned(module: ModuleOp) -> list[SSAValue]:

@@ -21,10 +21,12 @@ from fulgurite.ir.remarks import remark
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.autodiff.saved_by_eager import callers_tensors, mark_shared, snapshot_unshared
+from fulgurite.passes.memory.layouts import fix_strides
 from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.snapshots import take_snapshots
 from fulgurite.passes.tiling import attention, canonical, finding
 from fulgurite.passes.tiling.finding import Cluster, Origins
+from fulgurite.passes.tiling.gradients import near_sinks
 from fulgurite.passes.tiling.grouping import groups, restore_order
 from fulgurite.passes.tiling.online import make_online
 from fulgurite.passes.tiling.outlining import Outliner
@@ -50,11 +52,12 @@ class TileScores(ModulePass):
         shape_env, partitioned = ShapeEnv(op), Partitioned.of(op)
         in_joint = [partitioned.forward, *partitioned.nodes] if partitioned else []
         for func in functions.functions(op):
-            if not any(self._is_source(inner, shape_env) for inner in functions.body(func)):
+            if not (sources := [x for x in functions.body(func) if self._is_source(x, shape_env)]):
                 continue
             if func not in in_joint:
                 self._tile([func.body.block], shape_env)
             elif partitioned and func is partitioned.forward:
+                fix_strides(op, [x for f in partitioned.nodes for x in near_sinks(f, sources)])
                 self._tile_joint(partitioned, shape_env)
 
     def _is_source(self, op: Op, shape_env: ShapeEnv) -> bool:

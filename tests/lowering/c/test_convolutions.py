@@ -108,7 +108,10 @@ def test_operands_that_do_not_fit_get_atens_error(library, x, bias):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"dilation": 0}, "dilation|primitive"), ({"stride": 2, "output_padding": 2}, "output padding")],
+    [
+        ({"dilation": 0}, "dilation|primitive"),
+        ({"stride": 2, "output_padding": 2}, "output padding"),
+    ],
 )
 def test_options_that_eager_refuses_get_its_error(options, message):
     def convolve(x, weight):

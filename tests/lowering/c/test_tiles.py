@@ -294,3 +294,13 @@ def test_the_kernel_of_pytorch_is_written_out(dtype, monkeypatch):
     tiled.assert_close_to_exact(attend, program, given)
     assert len(tiled_kernels(program)) == 2
     assert not program.explain().library_calls
+
+
+@pytest.mark.parametrize(
+    "function", [plain, lambda *x: F.scaled_dot_product_attention(*x, is_causal=True)]
+)
+def test_gradients_have_eagers_strides(function):
+    program, given = compiled(function), [torch.randn(2, 2, 256, 8).requires_grad_() for _ in "qkv"]
+    actual, expected = ([x.stride() for x in step(f, given)] for f in (program, function))
+    assert actual == expected
+    assert tiled_kernels(program)
