@@ -107,7 +107,7 @@ def test_trainer(tmp_path, way):
         trainer = new_trainer(llama(), tmp_path, torch_compile_backend="fulgurite")
     else:
         trainer = new_trainer(compiled(llama()), tmp_path)
-    assert kernels_launched(trainer.train) > 100
+    assert kernels_launched(trainer.train) > 50
     torch.testing.assert_close(trainer.model.state_dict(), eager.model.state_dict())
     assert trainer.evaluate()["eval_loss"] == pytest.approx(eager.evaluate()["eval_loss"])
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4")

@@ -69,9 +69,8 @@ class Rematerialize(ModulePass):
             repeated = [again for again in recomputer.complete(block) if again in in_eagers_forward]
             # The gradient of a chunked loss computes the logits again by itself.
             repeated += (x for x in functions.ops_of(block) if x.operator is linear_cross_entropy)
-            take_snapshots(
-                joint, block, repeated, set(saved), costs, movable=self.budget is not None
-            )
+            reads = [(again, x) for again in repeated for x in again.operands]
+            take_snapshots(joint, block, reads, set(saved), costs, movable=self.budget is not None)
         # Backward has to notice a write to a tensor that eager saves, as eager's does.
         is_watched = costs.is_saved_by_eager if self.budget is None else costs.is_saved_argument
         watched = {

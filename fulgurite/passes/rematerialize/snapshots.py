@@ -28,21 +28,20 @@ def make_snapshots_movable(block: Block) -> None:
 def take_snapshots(
     joint: Joint,
     backward: Block,
-    repeated: Iterable[Op],
+    repeated: Iterable[tuple[Op, SSAValue]],
     saved: Collection[SSAValue],
     costs: Costs,
     *,
     movable: bool,
 ) -> None:
-    """`repeated` are the ops that `backward` runs where eager reads a saved result."""
+    """`repeated` has each op, and its operand, that runs where eager reads a saved result."""
     at_risk: dict[SSAValue, None] = {}
-    for op in repeated:
-        for value in () if op.operator.is_view else op.operands:
-            while value not in saved and (view := producer(value)) and view.operator.is_view:
-                value = view.operands[0]
-            root = functions.storage_root(value)
-            if value in saved and costs.is_saved_by_eager(root) and not enters_checkpoint(root, op):
-                at_risk[value] = None
+    for op, value in (pair for pair in repeated if not pair[0].operator.is_view):
+        while value not in saved and (view := producer(value)) and view.operator.is_view:
+            value = view.operands[0]
+        root = functions.storage_root(value)
+        if value in saved and costs.is_saved_by_eager(root) and not enters_checkpoint(root, op):
+            at_risk[value] = None
     for value in filter(lambda x: not saving.is_snapshot(x), at_risk):
         uses = [use for use in value.uses if use.operation.parent is backward]
         with Builder.before(joint.end_of_forward):

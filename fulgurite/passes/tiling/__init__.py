@@ -89,18 +89,21 @@ class TileScores(ModulePass):
         }
         count = len(end.operands)
         end.operands = [*end.operands, *itertools.chain(*watched.values())]
-        regions = self._tile([joint.forward, *joint.pullbacks], shape_env)
+        repeated = self._tile([joint.forward, *joint.pullbacks], shape_env)
         current, end.operands = iter(list(end.operands[count:])), end.operands[:count]
         held = {block: [next(current) for _ in values] for block, values in watched.items()}
         costs = Costs(joint, shape_env)
         for block in joint.pullbacks:
-            own = [region for region in regions if region.parent is block]
+            own = [(op, op.operands[n]) for op, n in repeated if op.parent is block]
             take_snapshots(joint, block, own, set(free_values(block)), costs, movable=False)
         partitioned.replace(joint.partition(held))
         mark_shared(partitioned)
 
-    def _tile(self, blocks: Sequence[Block], shape_env: ShapeEnv) -> list[Op]:
-        """`blocks` is a function's block, and then those of its pullbacks. Returns the regions."""
+    def _tile(self, blocks: Sequence[Block], shape_env: ShapeEnv) -> list[tuple[Op, int]]:
+        """`blocks` is a function's block, and then those of its pullbacks.
+
+        Returns each region with each position of an operand that it repeats forward's ops on.
+        """
 
         def find() -> Origins:
             return finding.origins(_ops(blocks), lambda op: self._is_source(op, shape_env))
@@ -127,21 +130,23 @@ class TileScores(ModulePass):
         scores, sinks = _sinks(blocks, matmuls, whole)
         online = make_online(sinks, scores)
         scores, sinks = _sinks(blocks, matmuls, whole)
-        regions, ends = list[Op](), {sink.value for sink in sinks}
+        repeated, ends = list[tuple[Op, int]](), {sink.value for sink in sinks}
         replaced: dict[SSAValue, SSAValue] = {}
         for block in blocks:
             own = [sink for sink in sinks if sink.op.parent is block]
             for group in groups(block, own, scores, online):
                 with Builder.before(min(group, key=own.index).op) as builder:
-                    region, results = Outliner(group, ends, scores, online).build()
-                    regions.append(builder.insert(region))
+                    outliner = Outliner(group, ends, scores, online)
+                    region, results = outliner.build()
+                    builder.insert(region)
+                repeated += ((region, position) for position in outliner.recomputed_from())
                 replaced |= results
         for old, new in replaced.items():
             old.replace_all_uses_with(new)
         for block in blocks:
             restore_order(block)
         _erase_dead_ops(blocks)
-        return regions
+        return repeated
 
 
 def _ops(blocks: Sequence[Block]) -> list[Op]:

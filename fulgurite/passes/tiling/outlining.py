@@ -40,6 +40,7 @@ class Outliner:
                 self._own.add(x)
                 x = op.operands[0]
         self._needed: dict[tuple[SSAValue, bool], frozenset[Op]] = {}
+        self._ops = frozenset[Op]()
         self._body, self._number = Block(), Numbering()
         self._inside: dict[SSAValue, SSAValue] = {}
         self._operands: list[Value] = []
@@ -47,8 +48,8 @@ class Outliner:
     def build(self) -> tuple[Op, dict[SSAValue, SSAValue]]:
         """A detached region, and its result for each sink's."""
         wanted = {s.value: s.scores if s.kept is Kept.BOTH else s.value for s in self._sinks}
-        ops = frozenset[Op]().union(*(self._ops_for(x, False, 0) for x in wanted.values()))
-        inside = {old: self._bring(x, ops) for old, x in wanted.items()}
+        self._ops = frozenset[Op]().union(*(self._ops_for(x, False, 0) for x in wanted.values()))
+        inside = {old: self._bring(x) for old, x in wanted.items()}
         ends = list(dict.fromkeys(inside.values()))
         self._body.add_op(fusion.yield_.create([list(map(Value, ends))], ()))
         region = fusion.region.create([self._operands], [y.type for y in ends])
@@ -58,6 +59,15 @@ class Outliner:
             if isinstance(type, TensorType):
                 shape_env().is_empty(type)
         return region, {old: region.results[ends.index(y)] for old, y in inside.items()}
+
+    def recomputed_from(self) -> list[int]:
+        """After `build`: the positions of the operands that forward's ops are repeated on."""
+        own, sources = self._sinks[0].op.parent, set[SSAValue]()
+        for op in self._ops:
+            if op.parent is not own and not op.operator.is_view:
+                sources.update(filter(None, map(self._inside.get, map(self._number, op.operands))))
+        roots = set(map(functions.storage_root, sources))
+        return [arg.index for arg in self._body.args if arg in roots]
 
     def _ops_for(self, value: SSAValue, is_factor: bool, depth: int) -> frozenset[Op]:
         """The ops that compute a value in the region. None do if it is passed in."""
@@ -96,11 +106,11 @@ class Outliner:
         # Eager finds a bad index also in the elements that go unread.
         return reader.operator is prim.slice and any(map(may_fail, ops))
 
-    def _bring(self, value: SSAValue, ops: Collection[Op]) -> SSAValue:
+    def _bring(self, value: SSAValue) -> SSAValue:
         if (key := self._number(value)) in self._inside:
             return self._inside[key]
-        if (op := producer(value)) is not None and op in ops:
-            copy = op.clone({x: self._bring(x, ops) for x in op.operands})
+        if (op := producer(value)) is not None and op in self._ops:
+            copy = op.clone({x: self._bring(x) for x in op.operands})
             for mark in (CHECKPOINT, KEPT):
                 copy.attributes.pop(mark, None)
             self._body.add_op(copy)
