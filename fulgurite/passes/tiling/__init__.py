@@ -114,7 +114,8 @@ class TileScores(ModulePass):
         lift_scatters(_ops(blocks), find())
         merge_sums(_ops(blocks), find())
         _erase_dead_ops(blocks[1:] or blocks)
-        ops, matmuls, whole = _ops(blocks), list[SSAValue](), list[SSAValue]()
+        order = {op: place for place, op in enumerate(_ops(blocks))}
+        matmuls, whole = list[SSAValue](), list[SSAValue]()
         for cluster in finding.clusters(find()):
             first = producer(next(iter(cluster.is_transposed)))
             assert first is not None
@@ -122,7 +123,7 @@ class TileScores(ModulePass):
                 remark(first, f"not tiled: {reason}")
                 continue
             remark(first, "its scores are reduced a tile at a time")
-            made, stored = canonical.rewrite(cluster, ops)
+            made, stored = canonical.rewrite(cluster, order)
             matmuls, whole = matmuls + made, whole + stored
         if not matmuls:
             return []

@@ -3,7 +3,7 @@
 All scores get the same shape, so views are left only on what they are combined with.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -23,16 +23,19 @@ def transposed(x: Value, is_wanted: bool = True) -> Value:
     return prim.permute(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)) if is_wanted else x
 
 
-def rewrite(cluster: Cluster, ops: Sequence[Op]) -> tuple[list[SSAValue], list[SSAValue]]:
-    """Returns the results of the new matmuls that make scores, and the scores needed whole."""
-    rewriter, users = _Rewriter(cluster), set(cluster.users())
-    for op in ops:
-        if op in users or any(y in cluster.is_transposed for y in op.results):
-            with Builder.before(op):
-                rewriter.visit(op, op in users)
-    for end in users.difference(ops):
-        with Builder.before(end):
-            rewriter.keep_whole(end)
+def rewrite(cluster: Cluster, order: Mapping[Any, int]) -> tuple[list[SSAValue], list[SSAValue]]:
+    """Returns the results of the new matmuls that make scores, and the scores needed whole.
+
+    `order` has the place of each op that was there before any cluster was written again.
+    """
+    rewriter, users = _Rewriter(cluster), dict.fromkeys(cluster.users())
+    own: list[Any] = [*users, *(x.owner for x in cluster.is_transposed)]
+    for op in sorted(filter(order.__contains__, own), key=order.__getitem__):
+        with Builder.before(op):
+            rewriter.visit(op, op in users)
+    for other in (user for user in users if user not in order):
+        with Builder.before(other):
+            rewriter.keep_whole(other)
     return rewriter.matmuls, rewriter.whole
 
 

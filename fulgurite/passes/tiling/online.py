@@ -44,10 +44,10 @@ class _Rewriter:
     def __init__(self, maximum: Sink) -> None:
         self._op, self._scores = maximum.op, Value(maximum.scores)
 
-    def _waiting(self) -> set[SSAValue]:
-        """What follows from the maximum."""
+    def _waiting(self, end: Op) -> set[SSAValue]:
+        """What follows from the maximum, up to `end`."""
         later, op = set[SSAValue](self._op.results), self._op
-        while op := op.next_op:
+        while (op := op.next_op) and op is not end:
             if not later.isdisjoint(op.operands):
                 later.update(op.results)
         return later
@@ -64,7 +64,7 @@ class _Rewriter:
             return prim.exp(self._scores - shift)
 
     def rewrite(self, sink: Sink) -> bool:
-        op, later = sink.op, self._waiting()
+        op, later = sink.op, self._waiting(sink.op)
         if sink.factor in later or (path := self._path(sink, later)) is None:
             return False
         *between, last = path
