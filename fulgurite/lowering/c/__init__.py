@@ -114,7 +114,7 @@ def _load(compiler: Compiler, printed: Printed) -> ctypes.CDLL:
 
 
 def _tile_library(compiler: Compiler, real: str) -> ctypes.CDLL:
-    """It stays loaded, since kernels hold its address."""
+    """Kernels hold its address. So racing threads must get one copy, which no cache ensures."""
     if (key := (compiler, real)) not in _TILE_LIBRARIES:
         source = f"typedef {real} real;\n{_TILE_SOURCE}"
         _TILE_LIBRARIES.setdefault(key, compiler.load(source, ("-ffp-contract=fast",)))

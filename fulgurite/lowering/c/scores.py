@@ -12,6 +12,7 @@ from fulgurite.analysis.masks import masks_of
 from fulgurite.analysis.tiles import Kept, Online, Sink, Tiling, row_value
 from fulgurite.dialects import loop, prim
 from fulgurite.dialects.loop import value_type
+from fulgurite.dialects.torch.decompositions.base import compute_dtype
 from fulgurite.ir import functions
 from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.op import producer
@@ -40,7 +41,7 @@ class TileScores:
         # The last loop over a row loads before it stores, so the terms can replace the scores.
         spare, self.terms = list(self.tiles.values()), dict[SSAValue, Matrix]()
         for x in dict.fromkeys(sink.scores for sink in tiling.sinks if sink.factor):
-            dtype = torch.promote_types(Value(x).dtype, torch.float32)
+            dtype = compute_dtype(Value(x).dtype)
             fits = spare and spare[0].dtype == dtype
             self.terms[x] = spare.pop(0) if fits else Matrix.new(code, *sides, dtype)
         ops = [op for op in functions.ops_of(body) if op.results[0] in tiling.scores]

@@ -14,6 +14,7 @@ from fulgurite.analysis.tiles import Kept, Sink, tiling_of
 from fulgurite.dialects import loop
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.loop import COMBINERS, INDEX, indices
+from fulgurite.dialects.torch.decompositions.base import compute_dtype
 from fulgurite.ir import sizes
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
@@ -36,13 +37,13 @@ def convert(kernel: Kernel) -> None:
     kernel.implement(loop.kernel.build(body=_Conversion(kernel).run()))
 
 
-def _wide(value: SSAValue) -> torch.dtype:
-    return torch.promote_types(Value(value).dtype, torch.float32)
-
-
 def _running_dtype(sink: Sink) -> torch.dtype:
     """A sum that takes its terms one by one would lose several digits in float32."""
-    return torch.float64 if sink.reduction == "sum" and not sink.factor else _wide(sink.value)
+    return (
+        torch.float64
+        if sink.reduction == "sum" and not sink.factor
+        else compute_dtype(Value(sink.value).dtype)
+    )
 
 
 def _depth(value: SSAValue) -> Size:
@@ -169,7 +170,7 @@ class _Conversion:
         return self._code.coordinate(indices.of(variable), extent)
 
     def _packed(self, x: SSAValue, height: Size) -> Matrix:
-        packed = Matrix.new(self._code, height, _depth(x), _wide(x))
+        packed = Matrix.new(self._code, height, _depth(x), compute_dtype(Value(x).dtype))
         if padded(packed.width) != packed.width:
             packed.fill(0)
         return packed
@@ -183,7 +184,7 @@ class _Conversion:
         """For each tile's columns, `depth` rows."""
         code, depth, columns = self._code, _depth(x), self._tiling.columns
         tiles = parts_of(columns, self._width)
-        packed = Matrix.new(code, tiles * depth, self._width, _wide(x))
+        packed = Matrix.new(code, tiles * depth, self._width, compute_dtype(Value(x).dtype))
         if sizes.quotient(columns, padded(self._width)) is None:
             packed.fill(0)
         with code.each(tiles) as tile:

@@ -3,11 +3,11 @@
 The caller may overwrite any other argument or result, so backward must not share its memory.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects.torch import boundary
 from fulgurite.dialects.torch.saving import is_snapshot, snapshot
@@ -65,6 +65,17 @@ def callers_tensors(forward: FuncOp) -> dict[SSAValue, bool]:
         if op.operator is boundary.result:
             found.setdefault(storage_root(op.operands[0]), op.argument("saved"))
     return found
+
+
+def watched_tensors(
+    given: Mapping[Block, Sequence[SSAValue]], is_watched: Callable[[SSAValue], bool]
+) -> dict[Block, list[SSAValue]]:
+    """Of what each pullback was given, the tensors at whose overwriting eager's would raise."""
+    return {
+        block: list(filter(is_watched, map(storage_root, live)))
+        for block, values in given.items()
+        if (live := [value for value in values if not is_snapshot(value)])
+    }
 
 
 def _saved_in_callers_memory(

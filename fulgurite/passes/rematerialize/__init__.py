@@ -8,11 +8,10 @@ from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.dialects.torch.outlining import free_values
-from fulgurite.dialects.torch.saving import is_snapshot
 from fulgurite.ir import functions
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Partitioned
-from fulgurite.passes.autodiff.saved_by_eager import mark_shared, snapshot_unshared
+from fulgurite.passes.autodiff.saved_by_eager import mark_shared, snapshot_unshared, watched_tensors
 from fulgurite.passes.rematerialize.budget import meet_budget, parse_budget
 from fulgurite.passes.rematerialize.cheap import without_cheap_recomputations
 from fulgurite.passes.rematerialize.costs import Costs
@@ -70,13 +69,11 @@ class Rematerialize(ModulePass):
             # The gradient of a chunked loss computes the logits again by itself.
             repeated += (x for x in functions.ops_of(block) if x.operator is linear_cross_entropy)
             reads = [(again, x) for again in repeated for x in again.operands]
-            take_snapshots(joint, block, reads, set(saved), costs, movable=self.budget is not None)
+            movable = self.budget is not None
+            take_snapshots(
+                joint, block, reads, set(saved), costs.is_saved_by_eager, movable=movable
+            )
         # Backward has to notice a write to a tensor that eager saves, as eager's does.
         is_watched = costs.is_saved_by_eager if self.budget is None else costs.is_saved_argument
-        watched = {
-            block: list(filter(is_watched, map(functions.storage_root, live)))
-            for block, values in given.items()
-            if (live := [value for value in values if not is_snapshot(value)])
-        }
-        partitioned.replace(joint.partition(watched))
+        partitioned.replace(joint.partition(watched_tensors(given, is_watched)))
         mark_shared(partitioned)

@@ -3,7 +3,7 @@
 Eager saves `tanh(x * w)` itself, so its gradient of `w` is right even after `w.data.clamp_()`.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from xdsl.ir import Block, SSAValue
 
@@ -14,7 +14,6 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.saved_by_eager import enters_checkpoint
-from fulgurite.passes.rematerialize.costs import Costs
 
 
 def make_snapshots_movable(block: Block) -> None:
@@ -30,7 +29,7 @@ def take_snapshots(
     backward: Block,
     repeated: Iterable[tuple[Op, SSAValue]],
     saved: Collection[SSAValue],
-    costs: Costs,
+    is_saved_by_eager: Callable[[SSAValue], bool],
     *,
     movable: bool,
 ) -> None:
@@ -40,7 +39,7 @@ def take_snapshots(
         while value not in saved and (view := producer(value)) and view.operator.is_view:
             value = view.operands[0]
         root = functions.storage_root(value)
-        if value in saved and costs.is_saved_by_eager(root) and not enters_checkpoint(root, op):
+        if value in saved and is_saved_by_eager(root) and not enters_checkpoint(root, op):
             at_risk[value] = None
     for value in filter(lambda x: not saving.is_snapshot(x), at_risk):
         uses = [use for use in value.uses if use.operation.parent is backward]

@@ -13,16 +13,19 @@ from fulgurite import targets
 from fulgurite.analysis.tiles import Kept, Sink, sink_of
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch.outlining import free_values
-from fulgurite.dialects.torch.saving import is_snapshot
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.remarks import remark
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Partitioned
-from fulgurite.passes.autodiff.saved_by_eager import callers_tensors, mark_shared, snapshot_unshared
+from fulgurite.passes.autodiff.saved_by_eager import (
+    callers_tensors,
+    mark_shared,
+    snapshot_unshared,
+    watched_tensors,
+)
 from fulgurite.passes.memory.layouts import fix_strides
-from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.snapshots import take_snapshots
 from fulgurite.passes.tiling import attention, canonical, finding
 from fulgurite.passes.tiling.finding import Cluster, Origins
@@ -82,20 +85,17 @@ class TileScores(ModulePass):
         # Backward has to notice a write to a tensor that eager saves, as eager's does. Meanwhile
         # the return holds those, since the op that makes one may be replaced.
         callers, end = callers_tensors(joint.func), functions.terminator(joint.forward)
-        watched = {
-            block: [x for x in map(functions.storage_root, live) if callers.get(x)]
-            for block, values in given.items()
-            if (live := [value for value in values if not is_snapshot(value)])
-        }
+        watched = watched_tensors(given, lambda x: callers.get(x, False))
         count = len(end.operands)
         end.operands = [*end.operands, *itertools.chain(*watched.values())]
         repeated = self._tile([joint.forward, *joint.pullbacks], shape_env)
         current, end.operands = iter(list(end.operands[count:])), end.operands[:count]
         held = {block: [next(current) for _ in values] for block, values in watched.items()}
-        costs = Costs(joint, shape_env)
+        at_risk = {x for x, is_saved in callers_tensors(joint.func).items() if is_saved}
         for block in joint.pullbacks:
             own = [(op, op.operands[n]) for op, n in repeated if op.parent is block]
-            take_snapshots(joint, block, own, set(free_values(block)), costs, movable=False)
+            saved = set(free_values(block))
+            take_snapshots(joint, block, own, saved, at_risk.__contains__, movable=False)
         partitioned.replace(joint.partition(held))
         mark_shared(partitioned)
 
