@@ -67,7 +67,7 @@ def record_custom_function(
         raise Unsupported("a custom Function is differentiated inside another one's backward")
     for tensor in saved:
         if isinstance(tensor, torch.Tensor):
-            graphs.note_saved(tensor)
+            graphs.saved.note(tensor)
 
     values = [detach(recorder.read(outputs[index])) for index in joined]
     kept = [recorder.read(item) for item in saved]

@@ -34,20 +34,25 @@ class Formulas:
         self._recorded: dict[Any, _Formula] = {}
 
     def emit(
-        self, op: Op, forward: Sequence[SSAValue], cotangents: Sequence[Value | None]
+        self,
+        op: Op,
+        forward: Sequence[SSAValue],
+        cotangents: Sequence[Value | None],
+        wanted: tuple[bool, ...],
     ) -> dict[int, Value]:
-        """The gradients of `op`'s operands, by position. `forward` is its operands and results."""
+        """The gradients of the `wanted` operands. `forward` is the op's operands and results."""
         given = tuple(cotangent is not None for cotangent in cotangents)
-        key = op.operator, signature_of(op.arguments), op.attributes.get(layouts.STRIDES), given
+        strides = op.attributes.get(layouts.STRIDES)
+        key = op.operator, signature_of(op.arguments), strides, given, wanted
         if key not in self._recorded:
-            self._recorded[key] = _record(op, given, self._create_graph)
+            self._recorded[key] = _record(op, given, wanted, self._create_graph)
         block, operands = self._recorded[key]
         actual = (*forward, *(cotangent.ssa for cotangent in cotangents if cotangent is not None))
         gradients = current_builder().inline(block, dict(zip(block.args, actual, strict=True)))
         return dict(zip(operands, map(Value, gradients), strict=True))
 
 
-def _record(op: Op, given: Sequence[bool], create_graph: bool) -> _Formula:
+def _record(op: Op, given: Sequence[bool], wanted: Sequence[bool], create_graph: bool) -> _Formula:
     operator = op.operator
     if not isinstance(operator, Aten):
         raise Unsupported(f"{source_line(op)}: {op.name} has no gradient rule")
@@ -71,7 +76,9 @@ def _record(op: Op, given: Sequence[bool], create_graph: bool) -> _Formula:
             return recorder.bind_scalar(parameter, expression_of(argument))
         fake = recorder.bind(parameter, strides)
         if has_grad(operand.type):
-            leaves[index] = fake.requires_grad_()
+            fake.requires_grad_()
+        if wanted[index]:
+            leaves[index] = fake
         return fake
 
     def as_number(leaf: Any) -> Any:

@@ -20,8 +20,10 @@ from fulgurite.capture.flex_attention import (
     record_flex_attention,
     unread_block_lists,
 )
+from fulgurite.capture.gradients import InnerGradients
 from fulgurite.capture.locations import blame, stack_of_node
 from fulgurite.capture.recorder import Recorder
+from fulgurite.capture.saved import SavedTensors
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.outlining import OUTLINE
 from fulgurite.ir import sizes
@@ -49,7 +51,7 @@ class GraphRecorder:
         self.bound: dict[int, torch.Tensor] = {}
         self._autocasts: list[Any] = []
         self._checkpoints = itertools.count()
-        self._saved: list[tuple[torch.Tensor, tuple[int, int]]] = []
+        self.saved, self.gradients = SavedTensors(recorder), InnerGradients(recorder)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -61,7 +63,7 @@ class GraphRecorder:
             with (
                 torch.inference_mode(False),
                 torch.set_grad_enabled(grad_mode),
-                internals.watching_saved_tensors(self.note_saved),
+                self.saved.watching(),
                 self.recorder.recording(),
                 modes.transforms_ended(),
                 modes.choice_of_attention_restored(),
@@ -69,20 +71,11 @@ class GraphRecorder:
                 yield
             if self._autocasts:
                 raise Unsupported("it leaves an autocast region open")
-            if any(self._version(tensor) != version for tensor, version in self._saved):
-                raise Unsupported("it overwrites a tensor that backward needs")
         finally:
             while self._autocasts:
                 internals.EXIT_AUTOCAST(self._autocasts.pop())
             # Autocast would otherwise keep its casts of fake weights.
             torch.clear_autocast_cache()
-
-    def note_saved(self, tensor: torch.Tensor) -> None:
-        self._saved.append((tensor, self._version(tensor)))
-
-    def _version(self, tensor: torch.Tensor) -> tuple[int, int]:
-        memory = self.recorder.memory(tensor)
-        return internals.version_of(tensor), memory.hidden_writes if memory else 0
 
     def run(self, graph: fx.GraphModule, *inputs: Any) -> Any:
         arguments, env = iter(inputs), dict.fromkeys(unread_block_lists(graph.graph))
@@ -121,7 +114,11 @@ class GraphRecorder:
         if node.op == "call_method":
             if target == "item" and not isinstance(args[0], torch.Tensor):
                 return args[0]  # Dynamo passes a changing float as a tensor.
+            if target == "requires_grad_" and not internals.in_transform():
+                return self.gradients.make_leaf(args[0])
             return getattr(args[0], target)(*args[1:], **kwargs)
+        if target is torch.autograd.grad:
+            return self.gradients.record(args, kwargs, node.meta["example_value"])
         if isinstance(target, internals.HigherOrderOperator):
             if internals.in_transform():
                 raise Unsupported(f"a score_mod or mask_mod uses {target.name()}")

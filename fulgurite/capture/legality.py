@@ -17,7 +17,7 @@ from fulgurite.torch_internals import modes
 from fulgurite.torch_internals.faithful.flex import makes_block_mask
 
 _HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint", "flex_attention")
-_AUTOGRAD_CALLS = ("requires_grad_", "retain_grad", "register_hook", "backward", "grad")
+_AUTOGRAD_CALLS = ("retain_grad", "register_hook", "backward")
 # Calls without a tensor or number as a result, whose effects are recorded or do not matter.
 _WITHOUT_VALUE = (
     operator.setitem,

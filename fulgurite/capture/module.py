@@ -58,7 +58,8 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any], names: Names) -> Cap
     with graphs.recording():
         fakes = [_bind(recorder, *pair) for pair in zip(inputs, block.args, strict=True)]
         graphs.bound = dict(zip(map(id, bound), fakes[len(examples) :], strict=True))
-        returned = emit_outputs(recorder, fakes, graphs.run(graph, *fakes))
+        graphs.gradients.check(outputs := graphs.run(graph, *fakes))
+        returned = emit_outputs(recorder, fakes, outputs)
         if torch.is_grad_enabled() != grad_mode:
             boundary.set_grad_enabled(not grad_mode)
     block.add_op(ReturnOp(*(value.ssa for value in returned)))

@@ -122,7 +122,7 @@ def _replay(slot: Slot, visible: dict[Slot, Value], used: dict[Slot, Value]) -> 
     if slot not in visible:
         assert slot.view is not None
         if slot.pinned:
-            raise Unsupported("it returns a view that a custom Function made")
+            raise Unsupported("it returns a view of a new leaf, or one that a custom Function made")
         view, base = slot.view, _replay(slot.view.parent, visible, used)
         item = None if view.operator.gives_one_tensor else slot.item
         arguments = [

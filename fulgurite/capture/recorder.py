@@ -53,7 +53,7 @@ class Recorder(internals.TorchDispatchMode):
         self._pending: Call | None = None
         # What the current node has made so far that had no history then.
         self._without_grad: list[torch.Tensor] = []
-        self._muted = False
+        self._muted = self._is_rehearsing = False
         self._layouts = EagerLayouts(self.fakes)
 
     @contextmanager
@@ -105,6 +105,16 @@ class Recorder(internals.TorchDispatchMode):
         finally:
             self._muted = False
 
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Meanwhile calls emit nothing. Their results have eager's types and strides."""
+        self.settle()
+        self._muted = self._is_rehearsing = True
+        try:
+            yield
+        finally:
+            self._muted = self._is_rehearsing = False
+
     def linear(self, input: Any, weight: Any, bias: Any = None) -> Any:
         """One op, not its transposes and reshapes. Only a checkpoint's policy has to see those."""
         if (
@@ -126,6 +136,9 @@ class Recorder(internals.TorchDispatchMode):
             product = self.__torch_dispatch__(aten("mul.Tensor").overload, types, args[:2])
             func, args = aten("add.Tensor").overload, (product, args[2])
         run = functools.partial(func, *args, **(kwargs or {}))
+        if self._is_rehearsing and not _only_asks(func):
+            operator = operator_of(func)
+            return self._layouts.corrected(operator, operator.bind(args, kwargs or {}), run())
         # What follows a custom op in the same call is its `setup_context`, which backward records.
         if self._muted or _only_asks(func) or (self._pending and self._is_target(self._pending)):
             return run()

@@ -21,6 +21,11 @@ class _Link(torch.autograd.Function):
 linked_alias: Callable[[torch.Tensor], Any] = _Link.apply
 
 
+def requiring_grad(x: torch.Tensor) -> torch.Tensor:
+    """An alias of a tensor, through which its gradient goes. If it has none, a new leaf."""
+    return linked_alias(x) if x.requires_grad else x.detach().requires_grad_()
+
+
 class _History(_Link):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:

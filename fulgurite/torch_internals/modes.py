@@ -137,16 +137,21 @@ def on_real_tensors() -> Iterator[None]:
 
 
 @contextmanager
-def watching_saved_tensors(watch: Callable[[torch.Tensor], None]) -> Iterator[None]:
-    """Report each tensor that autograd saves, also where such hooks are switched off."""
+def watching_saved_tensors(
+    pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], Any] = lambda packed: packed
+) -> Iterator[None]:
+    """Hooks on each tensor that autograd saves, also where such hooks are switched off."""
+    # Autograd's nodes keep their hooks where the garbage collector cannot see a cycle.
+    hooks = [pack, unpack]
     engine: Any = torch._C._autograd  # pyright: ignore
     was_tracing = engine._saved_tensors_hooks_set_tracing(False)
     prohibition = engine._saved_tensors_hooks_get_disabled_error_message()
     engine._saved_tensors_hooks_enable()
     try:
-        with torch.autograd.graph.saved_tensors_hooks(watch, lambda packed: packed):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: hooks[0](x), lambda x: hooks[1](x)):
             yield
     finally:
+        hooks.clear()
         engine._saved_tensors_hooks_set_tracing(was_tracing)
         if prohibition is not None:
             engine._saved_tensors_hooks_disable(prohibition, False)

@@ -77,7 +77,7 @@ class Slot:
     item: int = 0
     # How many writes the memory had seen when `value` was current.
     seen: int = 0
-    # Its gradient goes through a custom Function, not through `view`.
+    # Its gradient goes through a custom Function, or ends here, and not through `view`.
     pinned: bool = False
 
     @property
@@ -124,4 +124,6 @@ class Slot:
 
     def _check_not_pinned(self) -> None:
         if self.pinned:
-            raise Unsupported("a custom Function returns a view of memory that is written later")
+            raise Unsupported(
+                "it writes under a view that a custom Function gave or that is a leaf"
+            )

@@ -8,6 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fulgurite.dialects.torch.aten import aten, view
+from fulgurite.dialects.torch.grad import requires_grad
 from fulgurite.ir import functions
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.calls import callee
@@ -100,7 +101,7 @@ def copy_without_gradients(
         operator = op.operator if isinstance(op, Op) else None
         if operator is attach:
             values = [mapping[output.ssa] for output in cast(Op, op).argument("outputs")]
-        elif operator is with_data or operator is aten("detach"):
+        elif operator in (with_data, requires_grad, aten("detach")):
             values = [mapping[op.operands[-1]]]
         else:
             copy = op.create(

@@ -20,6 +20,7 @@ from fulgurite.ir.types import TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.backpropagation import Backpropagation
 from fulgurite.passes.autodiff.escaping import Escaping
+from fulgurite.passes.autodiff.inner import expand_inner_gradients
 from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.partition import Partitioned, copy_forward
 from fulgurite.passes.autodiff.reference import add_reference
@@ -49,6 +50,7 @@ class Autodiff(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         main = functions.lookup(op, "main")
         outlining.inline(op)
+        expand_inner_gradients(op)
         expand_for_gradients(op)
         ops = boundary.computation(main)
         done = any(inner.operator is autograd.call for inner in ops)

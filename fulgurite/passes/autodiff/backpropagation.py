@@ -1,23 +1,19 @@
 """The walk from outputs to arguments that emits the ops of backward."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from fulgurite.capture.formulas import Formulas
-from fulgurite.dialects.torch import autograd, control
-from fulgurite.dialects.torch.aten import aten, zeros
-from fulgurite.ir import foreign
-from fulgurite.ir.builder import Builder, Provenance, current_builder
-from fulgurite.ir.errors import InvalidIR
-from fulgurite.ir.op import Op, argument_for, producer, source_line
-from fulgurite.ir.operator import GRADIENTS
+from fulgurite.dialects.torch import control
+from fulgurite.ir.builder import Builder, Provenance
+from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import has_grad, without_grad
-from fulgurite.ir.value import Value, tensor_type_of
+from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.rules import Rules, accumulated
 
 # A set of outputs, as bits. The `reach` of an op is the set of those that depend on it.
 OutputSet = int
@@ -40,7 +36,7 @@ class Backpropagation:
         self, module: ModuleOp, in_forward: Mapping[SSAValue, SSAValue], formulas: Formulas
     ) -> None:
         """`in_forward` gives, for each value, the one without `grad` that backward reads."""
-        self._module, self._in_forward, self._formulas = module, in_forward, formulas
+        self._module, self._rules = module, Rules(formulas, in_forward.__getitem__)
         self._nodes: defaultdict[OutputSet, Node] = defaultdict(Node)
         # The partial cotangent that each node has summed for a value. A missing one is zero.
         self._partials: defaultdict[SSAValue, dict[OutputSet, Value]] = defaultdict(dict)
@@ -53,8 +49,6 @@ class Backpropagation:
         outputs: Sequence[SSAValue],
         arguments: Sequence[SSAValue],
         views: Mapping[SSAValue, SSAValue | None],
-        *,
-        as_one_node: bool = False,
     ) -> list[Node]:
         """The nodes, each before those that take its outputs.
 
@@ -63,7 +57,7 @@ class Backpropagation:
         for output in outputs:
             if has_grad(output.type):
                 self._add_seed(output)
-        bits = {value: 1 if as_one_node else 1 << index for index, value in enumerate(self.seeds)}
+        bits = {value: 1 << index for index, value in enumerate(self.seeds)}
         seed_of = {output: value for value, output in self.seeds.items()}
         for op in reversed(ops):
             reach = 0
@@ -105,11 +99,9 @@ class Backpropagation:
         with Builder(self._module, node.block) as builder:
             builder.provenance = Provenance.in_backward(op)
             cotangents = [self._cotangent(result, node, reach) for result in op.results]
-            for operand, grad in self._gradients(op, cotangents):
-                if grad is not None and has_grad(operand.type):
-                    grad = autograd.fit_gradient(grad, tensor_type_of(operand))
-                    partials = self._partials[operand]
-                    partials[reach] = _add(partials.get(reach), grad)
+            for operand, partial in self._rules.partials(op, cotangents):
+                partials = self._partials[operand]
+                partials[reach] = accumulated(partials.get(reach), partial)
 
     def _cotangent(self, result: SSAValue, node: Node, reach: OutputSet) -> Value | None:
         own = self._partials[result].pop(reach, None)
@@ -118,53 +110,4 @@ class Backpropagation:
         node.outputs.append(result)
         incoming = node.block.insert_arg(without_grad(result.type), len(node.block.args))
         incoming.name_hint = "grad"
-        return _add(own, Value(incoming))
-
-    def _gradients(
-        self, op: Op, cotangents: Sequence[Value | None]
-    ) -> Iterator[tuple[SSAValue, Value | None]]:
-        if op.operator is autograd.attach:
-            return self._inline_backward(op, cotangents)
-        if isinstance(op, foreign.ForeignOp):
-            foreign.require_gradient(op)
-        forward = self._in_forward
-        if rule := GRADIENTS.get(op.name):
-            outs = [Value(forward[result]) for result in op.results]
-            leading = (
-                (cotangents[0], outs[0]) if len(outs) == 1 else (tuple(cotangents), tuple(outs))
-            )
-            try:
-                grads = rule(*leading, *op.substitute(lambda x: argument_for(forward[x])))
-            except InvalidIR as error:
-                raise InvalidIR(
-                    f"{source_line(op)}: in the gradient of {op.name}, {error}"
-                ) from None
-            if grads is not NotImplemented:
-                grads = grads if isinstance(grads, tuple) else (grads,)
-                return _pair_up(op.substitute(lambda operand: operand), grads)
-        values = [forward[value] for value in (*op.operands, *op.results)]
-        recorded = self._formulas.emit(op, values, cotangents)
-        return ((op.operands[index], grad) for index, grad in recorded.items())
-
-    def _inline_backward(
-        self, op: Op, cotangents: Sequence[Value | None]
-    ) -> Iterator[tuple[SSAValue, Value]]:
-        block = autograd.callee(op, self._module).body.block
-        saved = [self._in_forward[value.ssa] for value in op.argument("saved")]
-        given = [(c or zeros(y.type)).ssa for c, y in zip(cotangents, op.values, strict=True)]
-        grads = current_builder().inline(block, dict(zip(block.args, saved + given, strict=True)))
-        return zip((x.ssa for x in op.argument("inputs")), map(Value, grads), strict=True)
-
-
-def _add(total: Value | None, partial: Value) -> Value:
-    if total is None:
-        return partial
-    return aten("add.Tensor").emit([total, partial, 1], [partial.type]).values[0]
-
-
-def _pair_up(arguments: Sequence[Any], grads: Sequence[Any]) -> Iterator[tuple[SSAValue, Any]]:
-    for argument, grad in zip(arguments, grads, strict=False):
-        if isinstance(argument, SSAValue):
-            yield argument, grad
-        elif isinstance(argument, tuple) and grad is not None:
-            yield from _pair_up(argument, grad)
+        return accumulated(own, Value(incoming))

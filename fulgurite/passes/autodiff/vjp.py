@@ -6,22 +6,19 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fulgurite.capture.formulas import Formulas
 from fulgurite.dialects.torch import autograd, boundary, outlining
-from fulgurite.dialects.torch.aten import aten, zeros
+from fulgurite.dialects.torch.aten import zeros
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir import functions
-from fulgurite.ir.bodies import infer_grad
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import PassFailed
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import location_of
 from fulgurite.ir.types import has_grad, without_grad
-from fulgurite.ir.value import Value, tensor_type_of
-from fulgurite.passes.autodiff.backpropagation import Backpropagation, Node
+from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.inner import expand_inner_gradients, pull_back
 from fulgurite.passes.expansion import expand_for_gradients
 
 # On the module: the position of each that `vjp` has added to @main, paired with that of its primal.
@@ -43,6 +40,7 @@ class VJP(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         outlining.inline(op)
+        expand_inner_gradients(op)
         expand_for_gradients(op)
         main = functions.lookup(op, "main")
         joint = vjp(op, main, create_graph=self.create_graph)
@@ -67,48 +65,21 @@ def vjp(
     """
     _require_differentiable(func, create_graph)
     block = func.body.clone().detach_block(0)
-    ops, end = functions.ops_of(block), functions.terminator(block)
-    primals = [x for x in block.args if has_grad(x.type) and (wrt is None or x.index in wrt)]
-    with Builder(module, end):
-        seeds = [boundary.result(Value(y)).ssa for y in end.operands if has_grad(y.type)]
-        # Gradient rules take values without `grad`.
-        values = (*block.args, *(y for op in ops for y in op.results))
-        plain: dict[SSAValue, SSAValue] = {
-            x: _detached(x) if has_grad(x.type) else x for x in values
-        }
-        plain.update((seed, _detached(seed)) for seed in seeds)
-    backprop = Backpropagation(module, plain, Formulas(create_graph=create_graph))
-    nodes = backprop.run(functions.ops_of(block), seeds, block.args, {}, as_one_node=True)
-    node, stated = nodes[0] if nodes else Node(), functions.argument_attributes(func)
-
-    incoming = dict(zip(map(backprop.seeds.get, node.outputs), node.block.args, strict=True))
-    for seed in seeds:
-        type = seed.type if create_graph else without_grad(seed.type)
-        cotangent = block.insert_arg(type, len(block.args))
-        cotangent.name_hint = "cotangent"
-        incoming[seed].replace_all_uses_with(cotangent)
-    backward = functions.ops_of(node.block)
-    for op in backward:
-        op.detach()
-        block.insert_op_before(op, end)
-    with Builder(module, end):
-        gradients = [(node.inputs.get(x) or zeros(tensor_type_of(x))).ssa for x in primals]
-        end.operands = [*end.operands, *gradients]
-        node.block.erase(safe_erase=False)
-        if create_graph:
-            for original, detached in plain.items():
-                if detached is not original:
-                    detached.replace_all_uses_with(original)
-            for op in backward:
-                infer_grad(op)
-    functions.erase_dead_ops(block)
+    end, stated = functions.terminator(block), functions.argument_attributes(func)
+    primals = [Value(x) for x in block.args if has_grad(x.type) and (wrt is None or x.index in wrt)]
+    outputs = [Value(y) for y in end.operands if has_grad(y.type)]
+    types = (y.type if create_graph else without_grad(y.type) for y in outputs)
+    cotangents = [Value(block.insert_arg(type, len(block.args))) for type in types]
+    for cotangent in cotangents:
+        cotangent.ssa.name_hint = "cotangent"
     joint = functions.add_function(module, f"{func.sym_name.data}_vjp", block)
-    functions.set_argument_attributes(joint, stated + [{} for _ in seeds])
+    found = pull_back(module, end, outputs, primals, cotangents, create_graph)
+    with Builder(module, end):
+        gradients = [(y or zeros(x.type)).ssa for x, y in zip(primals, found, strict=True)]
+    functions.set_returned(joint, [*end.operands, *gradients])
+    functions.erase_dead_ops(block)
+    functions.set_argument_attributes(joint, stated + [{} for _ in cotangents])
     return joint
-
-
-def _detached(x: SSAValue) -> SSAValue:
-    return aten("detach").emit([Value(x)], [without_grad(x.type)]).results[0]
 
 
 def _require_differentiable(func: FuncOp, create_graph: bool) -> None:

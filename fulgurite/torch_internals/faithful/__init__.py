@@ -11,6 +11,7 @@ from fulgurite.torch_internals.faithful import (
     custom_functions,
     flex,
     floats,
+    gradients,
     methods,
     numpy_code,
     ops,
@@ -23,7 +24,7 @@ from fulgurite.torch_internals.faithful import (
 def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         kinds = python, containers, floats, numpy_code, ops, custom_functions, regions, methods
-        for module in (*kinds, flex):
+        for module in (*kinds, flex, gradients):
             for correction in module.corrections():
                 stack.enter_context(correction)
         yield

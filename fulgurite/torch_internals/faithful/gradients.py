@@ -1,0 +1,143 @@
+"""Keeps `torch.autograd.grad` and `requires_grad_()` in the graph, wherever that is sound.
+
+Dynamo's own way, from torch 2.13, guards neither the history nor the hooks of an input.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import fx
+from torch._dynamo import compiled_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource
+from torch._dynamo.utils import proxy_args_kwargs
+from torch._dynamo.variables import (
+    ListVariable,
+    SkipFunctionVariable,
+    TensorVariable,
+    TorchInGraphFunctionVariable,
+    TupleVariable,
+)
+from torch._dynamo.variables.builder import wrap_fx_proxy
+
+from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
+from fulgurite.torch_internals.gradients import lend_attention_a_derivative
+from fulgurite.torch_internals.modes import in_transform
+
+_GRAD = "torch.autograd.grad"
+# On a speculation log, which outlasts the restarts of one frame.
+_LEAF_ESCAPES = "fulgurite_leaf_escapes"
+
+
+def corrections() -> Iterator[Correction]:
+    handlers: Any = TorchInGraphFunctionVariable._get_handlers()
+    yield patch.dict(handlers, {torch.autograd.grad: lambda _, tx, *a, **k: _grad(tx, a, k)})
+    yield around(SkipFunctionVariable, "call_function", _call_skipped)  # For torch 2.10.
+    yield around(TensorVariable, "method_requires_grad_", _requires_grad)
+    if "requires_grad_" in (table := getattr(TensorVariable, "tp_methods", {})):
+        corrected = type(table["requires_grad_"])(TensorVariable.method_requires_grad_)
+        yield patch.dict(table, {"requires_grad_": corrected})
+    yield around(OutputGraph, "compile_and_call_fx_graph", _end_graph)
+
+
+def _call_skipped(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if function.value is torch.autograd.grad:
+        return _grad(tx, args, kwargs)
+    return call(function, tx, args, kwargs)
+
+
+def _grad(tx: Any, args: Any, kwargs: Any) -> Any:
+    if not _is_outermost(tx.output) or compiled_autograd.compiled_autograd_enabled:
+        leave_to_eager(_GRAD, "It is inside of a checkpoint, a custom Function or a transform.")
+    if tx.output.side_effects.tensor_hooks:
+        leave_to_eager(_GRAD, "It follows register_hook.")
+    named = inspect.signature(torch.autograd.grad).bind(*args, **kwargs).arguments
+    outputs, inputs = _nodes(named.pop("outputs")), _nodes(named.pop("inputs"))
+    named.pop("grad_outputs", None)
+    options = {name: x.as_python_constant() for name, x in named.items()}
+    if options.get("is_grads_batched") or not options.get("only_inputs", True):
+        leave_to_eager(_GRAD, "It is given is_grads_batched or only_inputs.")
+    _guard_arguments(tx.output, outputs, inputs)
+    if options.get("create_graph"):
+        lend_attention_a_derivative(map(_fake, outputs))
+    call = proxy_args_kwargs(args, kwargs)
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", torch.autograd.grad, *call))
+
+
+def _is_outermost(output: Any) -> bool:
+    return output.current_tracer is output.root_tracer and not in_transform()
+
+
+def _nodes(tensors: Any) -> list[fx.Node]:
+    items = tensors.items if isinstance(tensors, ListVariable | TupleVariable) else [tensors]
+    if not all(isinstance(x, TensorVariable) for x in items):
+        leave_to_eager(_GRAD, "It is given something other than tensors.")
+    return [x.as_proxy().node for x in items]
+
+
+def _fake(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _guard_arguments(output: Any, outputs: Sequence[fx.Node], inputs: Sequence[fx.Node]) -> None:
+    """The graph shows neither the hooks of a tensor that it is given, nor where that came from."""
+    reached, waiting = set(outputs), list(outputs)
+    while waiting:
+        new = set(waiting.pop().all_input_nodes) - reached
+        reached |= new
+        waiting += new
+    given = [x for x in reached if x.op in ("placeholder", "get_attr")]
+    given = [x for x in given if getattr(_fake(x), "requires_grad", False)]
+    if any(x.op == "get_attr" for x in given):
+        leave_to_eager(_GRAD, "It depends on a tensor that Dynamo has bound to the graph.")
+    fakes = {id(_fake(x)) for x in inputs}
+    asked = [x for x in output.graph.find_nodes(op="placeholder") if id(_fake(x)) in fakes]
+    for node in asked:
+        if _guarded(node, "_backward_hooks") or _guarded(node, "retains_grad"):
+            leave_to_eager(_GRAD, "One of its inputs has a hook.")
+    for node in given:
+        if asked not in ([], [node]) and not _guarded(node, "is_leaf"):
+            leave_to_eager(_GRAD, "It may have to go through ops that ran before this graph.")
+
+
+def _guarded(placeholder: fx.Node, attribute: str) -> Any:
+    argument = placeholder.meta["grapharg"]
+    value = getattr(argument.example, attribute)
+    kind = GuardBuilder.SEQUENCE_LENGTH if isinstance(value, dict) else GuardBuilder.CONSTANT_MATCH
+    install_guard(AttrSource(argument.source, attribute).make_guard(kind))
+    return value
+
+
+def _requires_grad(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only a tensor that never leaves the graph can become a leaf there: none reads its `.grad`."""
+    proxy, output = tensor.as_proxy(), tensor.as_proxy().tracer.output_graph
+    flags = [x for x in (*args, *kwargs.values()) if x is not output.current_tx]
+    is_wanted = all(flag.as_python_constant() for flag in flags)
+    if in_transform() or _fake(proxy.node).requires_grad == is_wanted:
+        return original(tensor, *args, **kwargs)
+    given = (_fake(node) for node in output.graph.nodes if node.op in ("placeholder", "get_attr"))
+    escapes = getattr(output.current_tx.speculation_log, _LEAF_ESCAPES, False)
+    if escapes or any(x is _fake(proxy.node) for x in given):
+        leave_to_eager("Tensor.requires_grad_()", "The tensor is also seen outside of the graph.")
+    if not is_wanted or not _is_outermost(output):
+        leave_to_eager("Tensor.requires_grad_()", "It is given False, or is inside of a region.")
+    wrap_fx_proxy(
+        output.current_tx, output.create_proxy("call_method", "requires_grad_", (proxy,), {})
+    )
+    tensor.requires_grad = True
+    return tensor
+
+
+def _end_graph(end: Any, output: Any, tx: Any, returned: Any, *rest: Any) -> Any:
+    made = output.graph.find_nodes(op="call_method", target="requires_grad_")
+    leaves = {id(_fake(node)) for node in made}
+    fakes = [_fake(y.as_proxy().node) for y in returned if leaves and isinstance(y, TensorVariable)]
+    if any(id(y) in leaves or id(y._base) in leaves for y in fakes):
+        setattr(tx.speculation_log, _LEAF_ESCAPES, True)
+        raise RestartAnalysis(restart_reason="a new leaf outlives its graph")
+    return end(output, tx, returned, *rest)

@@ -1,0 +1,35 @@
+"""Running autograd's engine on fake tensors, for the types of its results."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+def lend_attention_a_derivative(outputs: Iterable[torch.Tensor]) -> None:
+    """The backward of a fused attention has none, but `autodiff` will write that op out."""
+    waiting: list[Any] = [y.grad_fn for y in outputs]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        waiting += (following for following, _ in node.next_functions)
+        if node.name().startswith("ScaledDotProduct") and not node.metadata.get("lent"):
+            node.metadata["lent"] = True
+            _lend(node)
+
+
+def _lend(node: Any) -> None:
+    operands = node._saved_query, node._saved_key, node._saved_value
+
+    def with_stand_in(grads: Any, cotangents: Any) -> Any:
+        history = torch.stack([x.sum() for x in (*operands, cotangents[0])]).sum().exp()
+        return tuple(x if x is None else x.detach() * history for x in grads)
+
+    node.register_hook(with_stand_in)
+
+
+def storage_of(fake: torch.Tensor) -> int:
+    """Equal for fakes that share memory, which have no address."""
+    return fake.untyped_storage()._cdata
