@@ -14,6 +14,7 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.ir.remarks import remark
 from fulgurite.ir.rewrite import apply_patterns
 from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.inner import has_inner_gradients
 
 _MIN_CLASSES = 1024
 # A layer's input with any leading dimensions, its weight and its bias.
@@ -30,7 +31,8 @@ class ChunkLoss(ModulePass):
     name = "chunk-loss"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        apply_patterns(op, {aten("nll_loss_forward"): [_chunk]})
+        if not has_inner_gradients(op):
+            apply_patterns(op, {aten("nll_loss_forward"): [_chunk]})
 
 
 def _chunk(

@@ -241,7 +241,6 @@ def test_a_pass_before_autodiff_changes_the_derivative_too():
         return fulgurite.aten("cos")(x)
 
     x = leaf(4, device="cpu")
-    program = fulgurite.lower(lambda x: slope(x.sin(), x)).run_passes(
-        [cosine, "default"], check=True
-    )
-    torch.testing.assert_close(program(x), -x.sin())
+    program = fulgurite.lower(lambda x: slope(x.sin(), x))
+    torch.testing.assert_close(program.run_passes([cosine, "default"])(x), -x.sin())
+    torch.testing.assert_close(program.run_passes("default", check=True)(x), x.cos())
