@@ -20,8 +20,10 @@ from fulgurite.pipelines import Pipeline, keeps_values, name_of, parse_pipeline
 class Program:
     """A callable and a pipeline. Calling it compiles what has not been compiled yet."""
 
-    def __init__(self, model: Callable[..., Any], options: CompileOptions) -> None:
-        self._adopt(Frontend(model, options))
+    def __init__(
+        self, model: Callable[..., Any], options: CompileOptions, earlier: Frontend | None = None
+    ) -> None:
+        self._adopt(Frontend(model, options, earlier))
 
     def _adopt(self, frontend: Frontend) -> None:
         self._model_frontend = frontend
@@ -36,7 +38,8 @@ class Program:
         """
         model, options = self._model_frontend.function, self._model_frontend.options
         passes = (*options.passes, *parse_pipeline(pipeline))
-        return _program(model, attrs.evolve(options, passes=passes, check=check or options.check))
+        options = attrs.evolve(options, passes=passes, check=check or options.check)
+        return _program(model, options, self._model_frontend)
 
     @property
     def graphs(self) -> Sequence[Graph]:
@@ -84,10 +87,10 @@ class ModuleProgram(Program, ModuleProxy):
         self._proxy_for(frontend)
 
 
-def _program(model: Callable[..., Any], options: CompileOptions) -> Any:
-    return (
-        ModuleProgram(model, options) if isinstance(model, nn.Module) else Program(model, options)
-    )
+def _program(
+    model: Callable[..., Any], options: CompileOptions, earlier: Frontend | None = None
+) -> Any:
+    return (ModuleProgram if isinstance(model, nn.Module) else Program)(model, options, earlier)
 
 
 def _blank(kind: type[Program]) -> Program:

@@ -32,6 +32,11 @@ def note_expanded_linear(builder: Builder) -> None:
     _EXPANDED_LINEAR.setdefault(builder.module, location_in(place))
 
 
+def copy_note(module: ModuleOp, clone: ModuleOp) -> None:
+    if module in _EXPANDED_LINEAR:
+        _EXPANDED_LINEAR[clone] = _EXPANDED_LINEAR[module]
+
+
 def require_whole(module: ModuleOp, operators: Collection[Operator]) -> None:
     """For a rule that changes values, and so must not miss an op."""
     if module in _EXPANDED_LINEAR and aten("linear") in operators:

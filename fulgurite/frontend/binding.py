@@ -16,7 +16,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.errors import PassFailed
 from fulgurite.runtime.watching import Watch
 from fulgurite.torch_internals import dynamo, sources
-from fulgurite.torch_internals.guards import guard
+from fulgurite.torch_internals.guards import guard, revisited
 
 
 class _Call(threading.local):
@@ -36,20 +36,27 @@ class ModelBinding:
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], *, is_lowered: bool) -> None:
         self._root = _root_of_program if is_lowered else _outermost_running
         self._is_ahead, self._grad_mode = is_lowered and CALL.is_ahead, torch.is_grad_enabled()
-        nodes = graph.graph.find_nodes(op="placeholder")
         self._values: list[Any] | None = [*examples, *bound_tensors(graph)]
-        is_traced = dynamo.is_tracing()
-        self._sources = list(map(sources.source_of, nodes)) if is_traced else []
+        is_traced = dynamo.is_tracing() or revisited() is not None
+        self._sources = sources.of_inputs(graph) if is_traced else []
         self._used = sources.used_modules() if is_traced else []
         self.names = Names(self._root(), sources.running_modules() if is_traced else (), self._used)
         found = map(self.names.of_weight, self._values)
         self._weights = [weight and weight[1] for weight in found]
+        self._paths = [self.names.of_frame, *(self.names.path(x) for x, _ in self._used)]
         self._names_are_guarded = not is_traced
         self._read: dict[int, Watch] = {}
         self._added: dict[str, None] = {}
         # The parameters that no module holds, by their positions.
         self._loose: dict[int, tuple[str, weakref.ref[Tensor]]] = {}
         self._registered: list[tuple[nn.Module, str]] = []
+
+    def has_names_of(self, other: "ModelBinding") -> bool:
+        return (self._weights, self._paths) == (other._weights, other._paths)
+
+    def go_on_from(self, other: "ModelBinding") -> None:
+        """Take over what earlier passes have read and added, whose guards still hold."""
+        self._read, self._added = dict(other._read), dict(other._added)
 
     def close(self, *, has_failed: bool) -> None:
         """A pipeline that has failed leaves the model as it was."""

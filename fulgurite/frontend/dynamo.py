@@ -20,8 +20,9 @@ from fulgurite.frontend.binding import CALL
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.frame_hook import Captured, FrameHook, first_line, is_at_work
 from fulgurite.frontend.graph import Graph, Restart
+from fulgurite.frontend.reuse import Reuse
 from fulgurite.ir.errors import Location
-from fulgurite.torch_internals import dynamo
+from fulgurite.torch_internals import dynamo, traces
 from fulgurite.torch_internals.exporting import is_exporting, is_recording
 
 _serial = itertools.count()
@@ -40,7 +41,10 @@ class CompileOptions:
 
 
 class Frontend:
-    def __init__(self, function: Callable[..., Any], options: CompileOptions) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: CompileOptions, earlier: Self | None = None
+    ) -> None:
+        """`earlier` is for the same function, and has the first of the passes."""
         self.function, self.options = function, options
         self.fallbacks = Fallbacks(options.passes, allowed=options.fallback)
         self._changes_export = to_export.changes_export(options.passes)
@@ -48,6 +52,8 @@ class Frontend:
         self.frame_hook = FrameHook(
             name, _definition(function), self.fallbacks, fullgraph=options.fullgraph
         )
+        before = earlier and earlier._reuse
+        self._reuse = Reuse(self.frame_hook, options.passes, before, check=options.check)
         # Dynamo keeps a backend and what it returns for good, so neither may keep a Program.
         backend = weakref.WeakMethod(self._backend)
         self._weak_backend = lambda graph, examples: backend()(graph, examples)  # pyright: ignore[reportOptionalCall]
@@ -81,6 +87,7 @@ class Frontend:
             dynamic=self.options.dynamic,
             fullgraph=self.options.fullgraph,
             duck_sizing=self.options.duck_sizing,
+            reuse=self._reuse,
         )
 
     def for_replica(self, replica: Callable[..., Any]) -> Self:
@@ -176,15 +183,8 @@ class Frontend:
             graph, examples, options.passes, self.fallbacks, check=options.check, is_lowered=True
         )
         self.frame_hook.graphs.append(compiled)
-
-        thread, weak = self.frame_hook.thread, weakref.ref(compiled)
-
-        def run(*inputs: Any) -> Any:
-            if thread.only_capturing:
-                raise Captured
-            return Graph.__call__(weak(), *inputs)  # pyright: ignore[reportArgumentType]
-
-        return run
+        self._reuse.reach = traces.Reach.of(graph)
+        return self.frame_hook.runner_for(compiled)
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:

@@ -5,6 +5,7 @@ import functools
 import threading
 import traceback
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -125,6 +126,17 @@ class FrameHook:
         where, reason = next(filter(None, endings), (f"in {name}", None))
         for message in breaks or filter(None, [reason]):
             self.note_break(message, where)
+
+    def runner_for(self, graph: Graph) -> Callable[..., Any]:
+        """What Dynamo's bytecode calls. Dynamo keeps that for good, so it does not keep `graph`."""
+        thread, weak = self.thread, weakref.ref(graph)
+
+        def run(*inputs: Any) -> Any:
+            if thread.only_capturing:
+                raise Captured
+            return Graph.__call__(weak(), *inputs)  # pyright: ignore[reportArgumentType]
+
+        return run
 
     def note_break(self, message: str, where: str) -> None:
         """A place with a line replaces one that only names a function."""

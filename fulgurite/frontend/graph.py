@@ -1,8 +1,9 @@
 """One Dynamo graph: compiled, or run in eager for a reason that it keeps."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import fx
@@ -10,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fulgurite import torch_internals as internals
-from fulgurite.capture import capture
+from fulgurite.capture import capture, expansions
 from fulgurite.capture.locations import location_of_graph
 from fulgurite.checking import Checker
 from fulgurite.dialects.text import format_module
@@ -20,7 +21,7 @@ from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.frontend import eager
 from fulgurite.frontend.binding import ModelBinding
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
-from fulgurite.ir import functions, sizes
+from fulgurite.ir import functions, remarks, sizes
 from fulgurite.ir.binding import bound_to
 from fulgurite.ir.errors import PassFailed, UnsoundTrace, Unsupported
 from fulgurite.ir.shape_env import ShapeEnv
@@ -32,6 +33,7 @@ from fulgurite.runtime.functions import FailedWithoutEffect
 from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo
+from fulgurite.torch_internals.guards import Revisit
 
 _REPLAYED = "as it is under create_graph=True, a dispatch mode or batched gradients"
 
@@ -68,21 +70,49 @@ class Graph:
         dynamo.guard_signs_of_zeros()
         dynamo.guard_choice_of_attention(graph)
         self.binding = ModelBinding(graph, examples, is_lowered=is_lowered)
+        self._attempt(graph, lambda: self._compile(graph, examples, check))
+        self._traced = eager.faithful_to_eager(graph)
+
+    def _attempt(self, graph: fx.GraphModule, compile: Callable[[], None]) -> None:
         try:
             with (
                 timed("graph") as self.timing,
                 internals.apart_from_the_caller(),
                 bound_to(self.binding),
             ):
-                self._compile(graph, examples, check)
+                compile()
         except Unsupported as reason:
             self.eager_reason, self.place = str(reason), location_of_graph(graph, reason)
             self.is_unsound = isinstance(reason, UnsoundTrace) or eager.has_custom_function(graph)
-            if not self.is_unsound or fallbacks.are_refused:
-                fallbacks.note(Kind.GRAPH, self.eager_reason, self.place)
+            if not self.is_unsound or self._fallbacks.are_refused:
+                self._fallbacks.note(Kind.GRAPH, self.eager_reason, self.place)
         finally:
             self.binding.close(has_failed=self.executable is None)
-        self._traced = eager.faithful_to_eager(graph)
+
+    def continued(
+        self, visit: Revisit, passes: Sequence[ModulePass], fallbacks: Fallbacks, check: bool
+    ) -> Self | None:
+        """The graph after `passes`, which start with its own. None if it is not for this call."""
+        done, new = self._require_module(), copy.copy(self)
+        new.binding = ModelBinding(self._traced, visit.examples, is_lowered=True)
+        new.passes, new._fallbacks, new.executable = passes, fallbacks, None
+        arguments = self._example_arguments(visit.examples)
+        # Passes decide by the sizes of the example.
+        reads = functions.symbol_sources(functions.lookup(done, "main"))
+        hints = {name: ShapeEnv(done)[name] for name in reads if not name.startswith("k")}
+        is_alike = all(_read(arguments[reads[x][0]], *reads[x][1:]) == hints[x] for x in hints)
+        if not is_alike or not new.binding.has_names_of(self.binding):
+            return None
+        # A check compares each stage with the captured one, so all passes run again.
+        module, count = (self.captured, 0) if check else (done.clone(), len(self.passes))
+        expansions.copy_note(done, module)
+        new.binding.name_loose_parameters(self._captured)
+        if not check:
+            new.binding.go_on_from(self.binding)
+            remarks.copy_remarks(done, module)
+        new._attempt(self._traced, lambda: new._optimize(module, passes[count:], arguments, check))
+        _guard_assumptions(visit, module, done)
+        return new
 
     @functools.cached_property
     def _eager(self) -> Callable[..., Any]:
@@ -105,28 +135,35 @@ class Graph:
         # After a custom op has run, running the graph again would repeat its effects.
         self._can_replay = not any(map(is_custom, ops))
         self._captured = captured.module.clone()
-        if check and any(map(communicates, ops)):
+        arguments = self._example_arguments(examples) if check else ()
+        executable = self._optimize(captured.module, self.passes, arguments, check)
+        for condition in executable.signature.assumptions:
+            # On Dynamo's own symbolic numbers, asking is what installs the guard.
+            holds = bool(sizes.evaluate(condition, captured.symbols))
+            assert holds, f"the example breaks the assumption {condition}"
+
+    def _optimize(
+        self, module: ModuleOp, passes: Sequence[ModulePass], arguments: Sequence[Any], check: bool
+    ) -> Executable:
+        if check and any(map(communicates, functions.bodies(module))):
             raise ValueError("check=True runs a graph many times, so it cannot have collectives")
-        checker = Checker(captured.module, self._example_arguments(examples)) if check else None
-        arity = _arity(captured.module)
+        checker = Checker(module, arguments) if check else None
+        arity = _arity(self._captured)
         with timed("passes"):
-            run_pipeline(captured.module, self.passes, checker)
+            run_pipeline(module, passes, checker)
         # A check that a pass has added may be what raises, and eager would go on past it.
-        if any(is_custom(op) and not op.results for op in functions.bodies(captured.module)):
+        if any(is_custom(op) and not op.results for op in functions.bodies(module)):
             self._can_replay = False
         self._has_added = bool(added := len(self.binding.added()))
-        if _arity(captured.module) != (arity[0] + added, arity[1]):
+        if _arity(module) != (arity[0] + added, arity[1]):
             raise PassFailed(
                 "a pass has changed what @main takes or returns, so it no longer fits the model; "
                 "run such a pass on a parsed module, and call fulgurite.Executable"
             )
         note = functools.partial(self._fallbacks.note, Kind.BACKWARD, _REPLAYED, self.place)
         with timed("kernels"):
-            self.executable = Executable(captured.module, note)
-        for condition in self.executable.signature.assumptions:
-            # On Dynamo's own symbolic numbers, asking is what installs the guard.
-            holds = bool(sizes.evaluate(condition, captured.symbols))
-            assert holds, f"the example breaks the assumption {condition}"
+            self.executable = Executable(module, note)
+        return self.executable
 
     def _example_arguments(self, examples: Sequence[Any]) -> list[Any]:
         arguments = [internals.hint_of(x) if isinstance(x, torch.SymInt) else x for x in examples]
@@ -201,6 +238,26 @@ class Graph:
                 raise
             states.restore()
             raise Restart(f"an op raised {type(error).__name__}") from None
+
+
+def _guard_assumptions(visit: Revisit, module: ModuleOp, earlier: ModuleOp) -> None:
+    """Dynamo's guards cover only those of the earlier module."""
+    known = ShapeEnv(earlier).assumptions
+    if not (added := [x for x in ShapeEnv(module).assumptions if x not in known]):
+        return
+    reads = functions.symbol_sources(functions.lookup(earlier, "main"))
+    reads, evaluate = {x: reads[x] for x in sizes.symbols_in(added)}, sizes.evaluator(added)
+
+    def hold(*arguments: Any) -> bool:
+        found = zip(reads.items(), arguments, strict=True)
+        return all(evaluate({name: _read(x, what, dim) for (name, (_, what, dim)), x in found}))
+
+    text = " and ".join(map(sizes.format_size, added))
+    visit.guard([visit.sources[index] for index, _, _ in reads.values()], hold, text)
+
+
+def _read(argument: Any, what: str, dim: Any) -> Any:
+    return argument if what == "value" else getattr(argument, what)(dim)
 
 
 def _arity(module: ModuleOp) -> tuple[int, int]:

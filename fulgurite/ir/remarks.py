@@ -65,6 +65,10 @@ def matches_of(module: ModuleOp) -> Sequence[Matches]:
     return _MATCHES.get(module, ())
 
 
+def copy_remarks(module: ModuleOp, clone: ModuleOp) -> None:
+    _REMARKS[clone], _MATCHES[clone] = list(remarks_of(module)), list(matches_of(module))
+
+
 def count_matches(runs: Iterable[Matches]) -> dict[str, int]:
     counts = Counter[str]()
     for run in runs:

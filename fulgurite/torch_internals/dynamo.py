@@ -83,7 +83,9 @@ class HookedCallback(CatchErrorsWrapper):
         return in_eager() if is_declined else converted
 
 
-def _install_hook(callback: Any, frame_hook: FrameHook, *, duck_sizing: bool = True) -> None:
+def _install_hook(
+    callback: Any, frame_hook: FrameHook, *, duck_sizing: bool = True, reuse: Any = None
+) -> None:
     convert = callback._torchdynamo_orig_backend
     # Dynamo counts a function's compilations in these, for all backends together.
     states: dict[CodeType, dict[str, Any]] = {}
@@ -96,7 +98,9 @@ def _install_hook(callback: Any, frame_hook: FrameHook, *, duck_sizing: bool = T
             with _our_settings(), shapes.patch({} if duck_sizing else {"use_duck_shape": False}):
                 return convert(frame, entry, hooks, states.setdefault(frame.f_code, {}), **kwargs)
 
-        converted = frame_hook(frame.f_code, trace)
+        converted = frame_hook(
+            frame.f_code, lambda: reuse(frame, hooks, trace) if reuse else trace()
+        )
         if converted.guarded_code is not None:
             converted.guarded_code.guard_manager.id_matched_objs[_OURS] = _hidden_from_others
         elif converted.apply_to_code:
@@ -160,6 +164,7 @@ def compile_with_hook(
     dynamic: bool | None,
     fullgraph: bool,
     duck_sizing: bool = True,
+    reuse: Callable[[Any, Any, Callable[[], Any]], Any] | None = None,
 ) -> Callable[..., Any]:
     """Like `torch.compile`. A call that finds its compiled code pays nothing for the frame hook."""
     context: Any = torch._dynamo.optimize(
@@ -167,7 +172,7 @@ def compile_with_hook(
     )
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
-    _install_hook(context.callback, frame_hook, duck_sizing=duck_sizing)
+    _install_hook(context.callback, frame_hook, duck_sizing=duck_sizing, reuse=reuse)
     return context(function)
 
 

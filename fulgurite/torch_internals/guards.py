@@ -1,14 +1,56 @@
 """Guards on the state of the process, which Dynamo does not know that a graph depends on."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
+import attrs
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext, tracing
 
 from fulgurite.torch_internals.faithful.patching import add_guard, around
+
+# A condition on the variables of a frame, and its text.
+FrameGuard = tuple[Callable[[Mapping[str, Any]], bool], str]
+
+
+@attrs.define
+class Revisit:
+    """A frame whose graph is compiled anew, but not traced. It answers and guards for Dynamo."""
+
+    variables: Mapping[str, Any]
+    # What the expressions of Dynamo's sources need besides.
+    scope: dict[str, Any]
+    sources: Sequence[Any]
+    examples: list[Any] = attrs.Factory(list)
+    modules: list[tuple[Any, Any]] = attrs.Factory(list)
+    guards: list[FrameGuard] = attrs.Factory(list)
+
+    def value_of(self, expression: str) -> Any:
+        return eval(expression, self.scope, {"L": self.variables})
+
+    def guard(self, sources: Sequence[Any], holds: Callable[..., bool], text: str) -> None:
+        """`holds` gets the value of each source."""
+        values = eval(f"lambda L: ({''.join(f'{x.name},' for x in sources)})", self.scope)
+        self.guards.append((lambda variables: holds(*values(variables)), text))
+
+
+_revisit: ContextVar[Revisit | None] = ContextVar("revisit", default=None)
+
+
+def revisited() -> Revisit | None:
+    return _revisit.get() if TracingContext.try_get() is None else None
+
+
+@contextlib.contextmanager
+def revisiting(visit: Revisit) -> Iterator[None]:
+    token = _revisit.set(visit)
+    try:
+        yield
+    finally:
+        _revisit.reset(token)
 
 
 def guard(holds: Callable[[], bool], text: str) -> None:
@@ -19,6 +61,8 @@ def guard(holds: Callable[[], bool], text: str) -> None:
 
     if context := TracingContext.try_get():
         context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
+    elif visit := revisited():
+        visit.guard((), holds, text)
 
 
 def guarding(holds: Callable[[], bool], text: str) -> contextlib.AbstractContextManager[Any]:

@@ -12,12 +12,15 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 
 from fulgurite.torch_internals.faithful.patching import add_guard
+from fulgurite.torch_internals.guards import revisited
 
 # A module, and Dynamo's source for it. Its `name` is an expression such as `L['self'].fc`.
 Used = tuple[nn.Module, Any]
 
 
 def used_modules() -> list[Used]:
+    if visit := revisited():
+        return visit.modules
     output = InstructionTranslator.current_tx().output
     variables = output.side_effects.id_to_variable.values()
     found = ((vars(variable).get("value"), variable.source) for variable in variables)
@@ -27,14 +30,21 @@ def used_modules() -> list[Used]:
 def variable_of(source: Any) -> str:
     """The name of the variable, attribute or key that a source ends in."""
     if cell := re.fullmatch(r"(.*)\.__closure__\[(\d+)\]\.cell_contents", source.name):
-        frame: Any = InstructionTranslator.current_tx().output.root_tx
-        function = eval(cell[1], {"L": frame.f_locals, "G": frame.f_globals, **_get_closure_vars()})
-        return function.__code__.co_freevars[int(cell[2])]
+        return _value_of(cell[1]).__code__.co_freevars[int(cell[2])]
     return re.findall(r"\w+", source.name)[-1]
 
 
-def source_of(placeholder: fx.Node) -> Any:
-    return placeholder.meta["grapharg"].source
+def _value_of(expression: str) -> Any:
+    if visit := revisited():
+        return visit.value_of(expression)
+    frame: Any = InstructionTranslator.current_tx().output.root_tx
+    return eval(expression, {"L": frame.f_locals, "G": frame.f_globals, **_get_closure_vars()})
+
+
+def of_inputs(graph: fx.GraphModule) -> list[Any]:
+    if visit := revisited():
+        return list(visit.sources)
+    return [node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder")]
 
 
 def bases_of(source: Any) -> Iterator[Any]:
@@ -63,6 +73,8 @@ def running_modules() -> list[nn.Module]:
 
 def guard_source(source: Any, holds: Callable[[Any], bool], text: str) -> None:
     """Compile the frame again for a call at which this is false of the source's value."""
+    if visit := revisited():
+        return visit.guard([source], holds, text)
 
     def install(builder: Any, guard: Any) -> None:
         add_guard(builder.get_guard_manager(guard), holds, text)
