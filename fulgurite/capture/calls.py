@@ -8,6 +8,7 @@ import torch
 
 from fulgurite.capture.functionalize.out_of_place import out_of_place_variant, out_positions
 from fulgurite.capture.functionalize.slot_table import SlotTable
+from fulgurite.capture.zero_tensors import zeros_from
 from fulgurite.dialects.torch.aten import Aten, aten, view
 from fulgurite.dialects.torch.library import takes_any_layout
 from fulgurite.ir import layouts
@@ -19,6 +20,8 @@ from fulgurite.ir.value import Value
 from fulgurite.runtime.functions import flatten
 
 RENAMED = {"_unsafe_view": "view", "_efficientzerotensor": "zeros"}
+# It lays out a tangent like its primal.
+_NEW_TANGENT = "_new_zeros_with_same_feature_meta"
 
 
 @attrs.define
@@ -33,6 +36,7 @@ class Call:
     grad_mode: bool
     # An operand requires grad for a reason that the IR does not have.
     has_unseen_history: bool
+    gives_zeros: bool
     is_kept: bool = False
 
     @property
@@ -43,6 +47,8 @@ class Call:
     def emit(self, types: Sequence[Any], slots: SlotTable) -> Sequence[Value]:
         """The call's fresh results, and then the new value of each tensor that it wrote to."""
         operator = self.operator
+        if self.gives_zeros or operator.short_name == _NEW_TANGENT:
+            return [zeros_from(self.arguments, types[0])]
         if operator.short_name in RENAMED:
             operator = aten(RENAMED[operator.short_name])
         if operator.written and (variant := out_of_place_variant(operator)):

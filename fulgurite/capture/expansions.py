@@ -42,7 +42,7 @@ def require_whole(module: ModuleOp, operators: Collection[Operator]) -> None:
     if module in _EXPANDED_LINEAR and aten("linear") in operators:
         raise PassFailed(
             "a rule for linear would miss this call, which is recorded as other ops under "
-            "a selective checkpoint, or for a weight that is no matrix; "
+            "a selective checkpoint or a transform, or for a weight that is no matrix; "
             'match aten("addmm") and aten("mm") instead',
             _EXPANDED_LINEAR[module],
         )

@@ -21,15 +21,16 @@ from fulgurite.capture.flex_attention import (
     unread_block_lists,
 )
 from fulgurite.capture.gradients import InnerGradients
+from fulgurite.capture.legality import NO_HOOKS
 from fulgurite.capture.locations import blame, stack_of_node
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.saved import SavedTensors
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.outlining import OUTLINE
 from fulgurite.ir import sizes
-from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.ir.origins import origin, stack_in
-from fulgurite.torch_internals import modes
+from fulgurite.torch_internals import modes, transforms
 from fulgurite.torch_internals.faithful.regions import region_of
 
 # On a module whose code has chosen the kernels for attention by `sdpa_kernel`.
@@ -49,6 +50,7 @@ class GraphRecorder:
         self.recorder, self.module_of = recorder, module_of
         # The fake for each tensor that the graph holds as an attribute, by its id.
         self.bound: dict[int, torch.Tensor] = {}
+        self._in_modifier = False
         self._autocasts: list[Any] = []
         self._checkpoints = itertools.count()
         self.saved, self.gradients = SavedTensors(recorder), InnerGradients(recorder)
@@ -65,10 +67,14 @@ class GraphRecorder:
                 torch.set_grad_enabled(grad_mode),
                 self.saved.watching(),
                 self.recorder.recording(),
-                modes.transforms_ended(),
+                transforms.transforms_ended(),
+                # With one thread, a transform's backward runs here, where the recorder is.
+                torch.autograd.set_multithreading_enabled(False),
                 modes.choice_of_attention_restored(),
             ):
                 yield
+                if internals.in_transform():
+                    raise UnsoundTrace("it has a graph break inside a transform or a dual level")
             if self._autocasts:
                 raise Unsupported("it leaves an autocast region open")
         finally:
@@ -109,6 +115,14 @@ class GraphRecorder:
             if self.recorder.slots.in_inference_mode and torch.is_grad_enabled():
                 raise Unsupported("it enables grad inside inference mode")
 
+    def _run_modifier(self, graph: fx.GraphModule, *inputs: Any) -> Any:
+        """A `score_mod` or `mask_mod`."""
+        self._in_modifier = True
+        try:
+            return self.run(graph, *inputs)
+        finally:
+            self._in_modifier = False
+
     def _call(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         target: Any = node.target
         if node.op == "call_method":
@@ -121,9 +135,9 @@ class GraphRecorder:
             return self.gradients.record(args, kwargs, node.meta["example_value"])
         if isinstance(target, internals.HigherOrderOperator):
             if internals.in_transform():
-                raise Unsupported(f"a score_mod or mask_mod uses {target.name()}")
+                raise Unsupported(f"it uses {target.name()} inside a transform")
             if target.name() == "flex_attention":
-                return record_flex_attention(self.run, *args, **kwargs)
+                return record_flex_attention(self._run_modifier, *args, **kwargs)
             if target.name() == "autograd_function_apply":
                 return record_custom_function(self, args[0], args[1], args[2:], kwargs)
             return self._checkpoint(args[0], args[1:])
@@ -131,15 +145,20 @@ class GraphRecorder:
 
     def call_function(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if target in (F.one_hot, aten("one_hot").overload):  # Traced, it may check no index.
-            return self.recorder.record_whole(aten("one_hot"), *_one_hot_arguments(*args, **kwargs))
+            return self._one_hot(*args, **kwargs)
         if target in (F.dropout, torch.dropout, aten("dropout").overload) and _drops_nothing(
             *args, **kwargs
         ):
             return args[0] if args else kwargs["input"]  # PyTorch's tracing rule makes a copy.
         if target is aten("_assert_tensor_metadata").overload:
             return None  # An exported graph has these. Tracing has checked it, and guards hold it.
-        if target is operator.getitem and internals.in_transform() and torch.is_tensor(args[0]):
+        if target is operator.getitem and self._in_modifier and torch.is_tensor(args[0]):
             return index_under_vmap(*args)
+        in_checkpoint = self.recorder.builder.provenance.checkpoint is not None
+        if target is transforms.FORBID_HOOKS and in_checkpoint:
+            raise UnsoundTrace(NO_HOOKS)
+        if target in (transforms.FORBID_HOOKS, transforms.ALLOW_HOOKS):
+            return None  # The only hooks are those that watch what is saved.
         if target is modes.ALLOW_ATTENTION_KERNELS:
             self.recorder.builder.module.attributes[CHOSEN_ATTENTION] = UnitAttr()
         if target is internals.ENTER_AUTOCAST:
@@ -151,12 +170,22 @@ class GraphRecorder:
             return self._switch_inference(args[0], not args[0])
         if target is internals.EXIT_INFERENCE_MODE:
             return self._switch_inference(*args[0])
-        result = target(*internals.with_positions_selected(target, args), **kwargs)
+        args = list(internals.with_positions_selected(target, args))
+        result = transforms.as_in_eager(target)(*args, **kwargs)
         if target is internals.GET_DATA and (view := self.recorder.slot(result).view):
             view.hides_writes = True
         if isinstance(result, torch.SymFloat) and target in _FLOAT_ARITHMETIC:
             return self._exactly(_FLOAT_ARITHMETIC[target], args)
         return result
+
+    def _one_hot(self, input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
+        if transforms.is_batched(input):  # Then eager checks none either.
+            return F.one_hot(input, num_classes)
+        with modes.outside_of_transforms():
+            indices = transforms.unwrapped(input)
+            result = self.recorder.record_whole(aten("one_hot"), indices, num_classes)
+        # A transform lets code write only to what was made inside of it.
+        return result.clone() if internals.in_transform() else result
 
     def _switch_inference(self, enabled: bool, grad_mode: bool) -> tuple[bool, bool]:
         before = self.recorder.slots.in_inference_mode, torch.is_grad_enabled()
@@ -195,10 +224,6 @@ class GraphRecorder:
         if outer.checkpoint is None:
             self.recorder.keeps = None
         return outputs
-
-
-def _one_hot_arguments(input: Any, num_classes: Any = -1) -> tuple[Any, Any]:
-    return input, num_classes
 
 
 def _drops_nothing(input: Any, p: Any = 0.5, training: bool = True, *_: Any, **named: Any) -> bool:

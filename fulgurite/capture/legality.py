@@ -13,9 +13,9 @@ from fulgurite import torch_internals as internals
 from fulgurite.capture.locations import blame
 from fulgurite.dialects.torch import collectives
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
-from fulgurite.torch_internals import modes
-from fulgurite.torch_internals.faithful.flex import makes_block_mask
+from fulgurite.torch_internals import modes, transforms
 
+NO_HOOKS = "torch.func does not differentiate under a checkpoint or hooks on saved tensors"
 _HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint", "flex_attention")
 _AUTOGRAD_CALLS = ("retain_grad", "register_hook", "backward")
 # Calls without a tensor or number as a result, whose effects are recorded or do not matter.
@@ -51,11 +51,10 @@ def _reason(node: fx.Node) -> Unsupported | None:
     if "stream" in node.meta.get("custom", ()):
         # Dynamo only notes the stream, so its graph would run everything on the current one.
         return UnsoundTrace("it does work on another stream")
-    if internals.belongs_to_a_transform(node.target):
-        if makes_block_mask(node):  # Its `vmap` gives booleans, which have no gradient to lose.
-            return None
-        # Under a transform, Dynamo drops the backward of a custom Function.
-        return UnsoundTrace("it uses a torch.func transform or forward-mode differentiation")
+    if node.target is transforms.FORBID_HOOKS and modes.caller_hooks_saved_tensors():
+        return UnsoundTrace(NO_HOOKS)
+    if transforms.belongs_to_a_transform(node.target):
+        return None
     return Unsupported(why) if (why := _why_unsupported(node)) else None
 
 

@@ -27,6 +27,8 @@ def emit_outputs(recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[An
     """What @main returns. Everything is computed before the first write or view is emitted."""
     tensors = {recorder.slot(y): y for y in outputs if isinstance(y, torch.Tensor)}
     for slot, tensor in tensors.items():
+        if slot.memory.is_zero_tensor:
+            raise Unsupported("it returns one of forward mode's ZeroTensors, which hold no memory")
         if slot.view is not None and slot.memory.writes:
             _check_history(tensor)
     values = {slot: slot.read() for slot in tensors}

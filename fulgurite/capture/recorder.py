@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import NoneType
 from xdsl.ir import Attribute
 
 from fulgurite import torch_internals as internals
+from fulgurite.capture import zero_tensors
 from fulgurite.capture.calls import RENAMED, Call
 from fulgurite.capture.eager_dtypes import check_dtypes, eager_outcome
 from fulgurite.capture.eager_layouts import EagerLayouts
@@ -31,6 +32,7 @@ from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.runtime.functions import flatten
+from fulgurite.torch_internals import transforms
 
 # Their schemas hide that they write to the running statistics.
 _HIDDEN_WRITES = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
@@ -58,7 +60,13 @@ class Recorder(internals.TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with self.builder, internals.with_eagers_kernels(), self.fakes.active(), self:
+        with (
+            self.builder,
+            internals.with_eagers_kernels(),
+            transforms.without_zero_tensor_kernels(),
+            self.fakes.active(),
+            self,
+        ):
             yield
             self.settle()
 
@@ -82,6 +90,10 @@ class Recorder(internals.TorchDispatchMode):
 
     def memory(self, tensor: torch.Tensor) -> Memory | None:
         return self.slots[tensor].memory if tensor in self.slots else None
+
+    def is_zero_tensor(self, item: Any) -> bool:
+        memory = self.memory(item)
+        return memory is not None and memory.is_zero_tensor
 
     def read(self, item: Any) -> Any:
         """What a tensor or symbolic number currently is in the IR."""
@@ -116,14 +128,17 @@ class Recorder(internals.TorchDispatchMode):
             self._muted = self._is_rehearsing = False
 
     def linear(self, input: Any, weight: Any, bias: Any = None) -> Any:
-        """One op, not its transposes and reshapes. Only a checkpoint's policy has to see those."""
+        """One op, not its transposes and reshapes. A checkpoint's policy has to see those.
+
+        A transform has no rule for `linear` itself.
+        """
         if (
             self._muted
             or not self._sees_user_code
             or (self._pending and self._is_target(self._pending))
         ):
             return NotImplemented
-        if weight.ndim != 2 or self.keeps is not None:
+        if weight.ndim != 2 or self.keeps is not None or internals.in_transform():
             note_expanded_linear(self.builder)
             return NotImplemented
         return self.record_whole(aten("linear"), input, weight, bias)
@@ -195,11 +210,14 @@ class Recorder(internals.TorchDispatchMode):
             raise Unsupported(f"eager refuses {name}: {outcome.refusal}")
         returned = self._layouts.corrected(operator, tensors, run())
         check_dtypes(operator, returned, outcome)
+        is_zero = self.is_zero_tensor
+        returned = zero_tensors.as_in_eager(operator, tensors, returned, is_zero)
+        gives_zeros = zero_tensors.gives_zeros(operator, tensors, is_zero)
         for tensor in operator.fresh_results(returned):
             # Autograd has yet to decide. Some shape functions copy the flag of an operand.
             if tensor is not None and tensor.requires_grad and tensor.is_leaf:
                 tensor.requires_grad = False
-        self._pending = Call(operator, tensors, arguments, returned, grad_mode, unseen)
+        self._pending = Call(operator, tensors, arguments, returned, grad_mode, unseen, gives_zeros)
         return returned
 
     def settle(self) -> None:
@@ -223,9 +241,10 @@ class Recorder(internals.TorchDispatchMode):
         self.builder.provenance = origin._replace(kept=call.is_kept)
         results = call.emit(types, self.slots)
         self.builder.provenance = origin
+        is_zero_tensor = zero_tensors.gives_zero_tensor(operator, call.tensors, self.is_zero_tensor)
         for tensor, value in zip(fresh, results, strict=False):
             if tensor is not None:
-                self.slots.add_owner(tensor, value)
+                self.slots.add_owner(tensor, value).memory.is_zero_tensor = is_zero_tensor
                 if not value.grad:
                     self._without_grad.append(tensor)
         for tensor, value in zip(written, results[len(fresh) :], strict=True):

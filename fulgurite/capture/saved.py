@@ -8,6 +8,7 @@ import torch
 from fulgurite import torch_internals as internals
 from fulgurite.capture.recorder import Recorder
 from fulgurite.ir.errors import Unsupported
+from fulgurite.torch_internals.transforms import is_wrapper
 
 
 class SavedTensors:
@@ -41,5 +42,7 @@ class SavedTensors:
         return tensor
 
     def _version(self, tensor: torch.Tensor) -> tuple[int, int]:
+        if is_wrapper(tensor):  # Dynamo has run a transform's backward, with its checks.
+            return 0, 0
         memory = self._recorder.memory(tensor)
         return internals.version_of(tensor), memory.hidden_writes if memory else 0

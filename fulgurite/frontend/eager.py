@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from fulgurite import torch_internals as internals
 from fulgurite.ir import layouts
+from fulgurite.torch_internals import transforms
 
 
 def _checkpoint(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
@@ -25,14 +26,22 @@ def faithful_to_eager(graph: fx.GraphModule) -> fx.GraphModule:
                 if higher_order and node.target.name() == "tag_activation_checkpoint":
                     node.target = _checkpoint
                     module.recompile()
+                elif (target := transforms.as_in_eager(node.target)) is not node.target:
+                    node.target = target
+                    module.recompile()
     return graph
 
 
-def has_custom_function(graph: fx.GraphModule) -> bool:
-    """What Dynamo runs in place of one checks no versions, and has wrong second derivatives."""
+def can_stand_in(graph: fx.GraphModule) -> bool:
+    """Whether running the graph is as good as running its code.
+
+    What Dynamo runs in place of a custom Function checks no versions, and has wrong second
+    derivatives. An error inside a transform would leave that transform open.
+    """
     graphs = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
     targets = (node.target for subgraph in graphs for node in subgraph.nodes)
-    return any(getattr(target, "__name__", "") == "autograd_function_apply" for target in targets)
+    names = (getattr(target, "__name__", "") for target in targets)
+    return "autograd_function_apply" not in names and not transforms.has_transform(graph)
 
 
 def writes_to_leaf(tensor: torch.Tensor) -> bool:

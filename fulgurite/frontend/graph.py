@@ -83,7 +83,7 @@ class Graph:
                 compile()
         except Unsupported as reason:
             self.eager_reason, self.place = str(reason), location_of_graph(graph, reason)
-            self.is_unsound = isinstance(reason, UnsoundTrace) or eager.has_custom_function(graph)
+            self.is_unsound = isinstance(reason, UnsoundTrace) or not eager.can_stand_in(graph)
             if not self.is_unsound or self._fallbacks.are_refused:
                 self._fallbacks.note(Kind.GRAPH, self.eager_reason, self.place)
         finally:

@@ -12,6 +12,8 @@ import torch.nn.attention
 from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
+from fulgurite.torch_internals.transforms import transforms_ended
+
 # The calls by which a Dynamo graph changes PyTorch's modes.
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 GET_DATA = torch._C._autograd._get_data_attr  # pyright: ignore
@@ -51,11 +53,6 @@ def in_transform() -> bool:
     )
 
 
-def belongs_to_a_transform(function: object) -> bool:
-    modules = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
-    return str(getattr(function, "__module__", "")).startswith(modules)
-
-
 @contextmanager
 def outside_of_transforms() -> Iterator[None]:
     """Leave `torch.func`'s transforms, and the older `vmap` by which gradients are batched."""
@@ -69,17 +66,6 @@ def outside_of_transforms() -> Iterator[None]:
     finally:
         for layer in reversed(layers):
             functorch.push_dynamic_layer_stack(layer)
-
-
-@contextmanager
-def transforms_ended() -> Iterator[None]:
-    """A graph that raises halfway leaves open each `vmap` that it has entered."""
-    functorch = torch._C._functorch  # pyright: ignore
-    depth = functorch.get_dynamic_layer_stack_depth()
-    try:
-        yield
-    finally:
-        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
 
 
 @contextmanager
@@ -117,7 +103,11 @@ def modes_restored() -> Iterator[None]:
     ]
     depth = torch.autocast_increment_nesting() - 1
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()), choice_of_attention_restored():
+        with (
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            choice_of_attention_restored(),
+            transforms_ended(),
+        ):
             yield
     finally:
         while torch.autocast_decrement_nesting() > depth:

@@ -168,12 +168,12 @@ def draws_in_a_loop(x):
     return x
 
 
-def under_a_transform(x):
-    return torch.func.grad(lambda x: x.sin().sum())(x)
+def gives_a_zero_tensor(x):
+    return torch.func.grad(lambda x: x.sgn().sum())(x)
 
 
 @pytest.mark.parametrize("wrap", [compiled, through_backend])
-@pytest.mark.parametrize("function", [draws_in_a_loop, under_a_transform])
+@pytest.mark.parametrize("function", [draws_in_a_loop, gives_a_zero_tensor])
 def test_function_that_we_leave_to_eager_still_reaches_other_backends(wrap, function):
     graphs, ours = [], wrap(function)
     for _ in range(2):

@@ -131,7 +131,7 @@ TRANSFORMS = {
 }
 
 
-@parity(fallback=True)
+@parity
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transform_inside_a_program(compile, device, name):
     transformed = TRANSFORMS[name](lambda x: (x.sin() * x).sum())

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import fulgurite
 from fulgurite import torch_internals as internals
-from fulgurite.torch_internals import cuda_graphs, dispatcher, dynamo, guards, replays
+from fulgurite.torch_internals import cuda_graphs, dispatcher, dynamo, guards, replays, transforms
 
 aten = torch.ops.aten
 
@@ -177,7 +177,7 @@ def test_modes_are_set_aside_and_restored():
 
 
 def test_transforms_are_noticed():
-    assert internals.belongs_to_a_transform(torch._C._functorch._grad_increment_nesting)
+    assert transforms.belongs_to_a_transform(torch._C._functorch._grad_increment_nesting)
     seen = [internals.in_transform()]
     torch.vmap(lambda x: seen.append(internals.in_transform()) or x)(torch.ones(2))
     with forward_ad.dual_level():

@@ -59,6 +59,7 @@ class Memory:
     # The function argument that it came in as.
     argument: Value | None = None
     is_inference: bool = False
+    is_zero_tensor: bool = False
     writes: int = 0
     has_tracked_write: bool = False
     # The writes that left the version counter of the memory's owner as it was.

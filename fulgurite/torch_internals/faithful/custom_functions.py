@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
 from fulgurite.torch_internals.faithful.purity import IMMUTABLE, outside_state
+from fulgurite.torch_internals.modes import in_transform
 from fulgurite.torch_internals.tensors import has_python_backward
 
 
@@ -34,6 +35,8 @@ def _store_attribute(store: Any, effects: Any, item: Any, name: str, *args: Any,
 
 
 def _apply(apply: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if in_transform():
+        leave_to_eager("A custom Function inside a transform", "Dynamo would drop its backward.")
     on_ctx: dict[str, Any] = {}
 
     def store(store: Any, effects: Any, item: Any, name: str, *args: Any, **kw: Any) -> Any:

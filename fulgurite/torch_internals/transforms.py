@@ -1,0 +1,71 @@
+"""The state of `torch.func`'s transforms and of forward mode, as a Dynamo graph changes it."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch.autograd import forward_ad
+
+_functorch: Any = torch._C._functorch  # pyright: ignore
+_engine: Any = torch._C._autograd  # pyright: ignore
+
+FORBID_HOOKS = _engine._saved_tensors_hooks_disable
+ALLOW_HOOKS = _engine._saved_tensors_hooks_enable
+SET_FORWARD_GRAD_ENABLED = torch._C._set_fwd_grad_enabled
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+is_wrapper = _functorch.is_functorch_wrapped_tensor
+
+
+def belongs_to_a_transform(function: object) -> bool:
+    modules = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
+    is_switch = function in (FORBID_HOOKS, ALLOW_HOOKS, SET_FORWARD_GRAD_ENABLED)
+    return is_switch or str(getattr(function, "__module__", "")).startswith(modules)
+
+
+def has_transform(graph: fx.GraphModule) -> bool:
+    graphs = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
+    return any(belongs_to_a_transform(node.target) for inner in graphs for node in inner.nodes)
+
+
+def as_in_eager(function: Any) -> Any:
+    """A graph enters a dual level without telling `forward_ad`, which other code would ask."""
+    if not belongs_to_a_transform(function):
+        return function
+    levels = {"_enter_dual_level": "enter_dual_level", "_exit_dual_level": "exit_dual_level"}
+    return getattr(forward_ad, levels.get(function.__name__, ""), function)
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor below all transforms. For a batch, that has the batch's dimensions too."""
+    while is_wrapper(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    return unwrapped(tensor).ndim != tensor.ndim
+
+
+def without_zero_tensor_kernels() -> AbstractContextManager[Any]:
+    """Meanwhile a dispatch mode sees the ops on ZeroTensors."""
+    return torch._C._ExcludeDispatchKeyGuard(  # pyright: ignore
+        torch._C.DispatchKeySet(torch._C.DispatchKey.ZeroTensor)  # pyright: ignore
+    )
+
+
+@contextmanager
+def transforms_ended() -> Iterator[None]:
+    """A graph that raises halfway leaves open each transform and dual level that it has entered."""
+    depth, level = _functorch.get_dynamic_layer_stack_depth(), forward_ad._current_level
+    is_enabled = is_forward_grad_enabled()
+    prohibition = _engine._saved_tensors_hooks_get_disabled_error_message()
+    try:
+        yield
+    finally:
+        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while forward_ad._current_level > level:
+            forward_ad.exit_dual_level()
+        SET_FORWARD_GRAD_ENABLED(is_enabled)
+        ALLOW_HOOKS() if prohibition is None else FORBID_HOOKS(prohibition, False)
