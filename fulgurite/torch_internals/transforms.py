@@ -16,12 +16,15 @@ ALLOW_HOOKS = _engine._saved_tensors_hooks_enable
 SET_FORWARD_GRAD_ENABLED = torch._C._set_fwd_grad_enabled
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 is_wrapper = _functorch.is_functorch_wrapped_tensor
+_SWITCHES = (
+    *(FORBID_HOOKS, ALLOW_HOOKS, SET_FORWARD_GRAD_ENABLED),
+    *(torch._C._enter_dual_level, torch._C._exit_dual_level),
+)
 
 
 def belongs_to_a_transform(function: object) -> bool:
     modules = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
-    is_switch = function in (FORBID_HOOKS, ALLOW_HOOKS, SET_FORWARD_GRAD_ENABLED)
-    return is_switch or str(getattr(function, "__module__", "")).startswith(modules)
+    return function in _SWITCHES or str(getattr(function, "__module__", "")).startswith(modules)
 
 
 def has_transform(graph: fx.GraphModule) -> bool:
