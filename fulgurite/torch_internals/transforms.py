@@ -36,8 +36,12 @@ def as_in_eager(function: Any) -> Any:
     """A graph enters a dual level without telling `forward_ad`, which other code would ask."""
     if not belongs_to_a_transform(function):
         return function
-    levels = {"_enter_dual_level": "enter_dual_level", "_exit_dual_level": "exit_dual_level"}
-    return getattr(forward_ad, levels.get(function.__name__, ""), function)
+    levels = {"_enter_dual_level": forward_ad.enter_dual_level, "_exit_dual_level": _exit_level}
+    return levels.get(function.__name__, function)
+
+
+def _exit_level(level: int) -> None:
+    forward_ad.exit_dual_level(level=level)
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -67,7 +71,9 @@ def transforms_ended() -> Iterator[None]:
     try:
         yield
     finally:
-        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while _functorch.get_dynamic_layer_stack_depth() > depth:
+            kind = _functorch.peek_interpreter_stack().key().name.lower()
+            getattr(_functorch, f"_{kind}_decrement_nesting")()
         while forward_ad._current_level > level:
             forward_ad.exit_dual_level()
         SET_FORWARD_GRAD_ENABLED(is_enabled)
