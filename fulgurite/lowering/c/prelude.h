@@ -1,23 +1,33 @@
 /* What generated kernels build on. Every function is free of branches, so that loops vectorize. */
-#include <math.h>
+#include <stddef.h>
 #include <stdint.h>
-#include <stdlib.h>
 
 #define INLINE static inline __attribute__((always_inline, unused))
-#define NEST static __attribute__((noinline))
+#define NEST static __attribute__((noinline, unused))
 
-/* glibc has vector versions of these, but math.h declares them only under -ffast-math. */
+/* What we use of stdlib.h and math.h. Reading those takes a quarter of a small kernel's build. */
+void *aligned_alloc(size_t, size_t), free(void *);
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#define UNARY(name) float name##f(float); double name(double);
+#define BINARY(name) float name##f(float, float); double name(double, double);
+UNARY(sqrt) UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(nearbyint)
+BINARY(copysign) BINARY(fmod)
+
+/* glibc has vector versions of the rest. */
 #if defined(__x86_64__) && defined(__GLIBC__) && __GLIBC_MINOR__ >= 35 && !defined(__clang__)
 #define VECTORIZED __attribute__((simd("notinbranch")))
+#undef UNARY
+#undef BINARY
 #define UNARY(name) VECTORIZED float name##f(float); VECTORIZED double name(double);
 #define BINARY(name) VECTORIZED float name##f(float, float); VECTORIZED double name(double, double);
+#endif
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(erf)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(sinh) UNARY(cosh) UNARY(tanh) BINARY(pow) BINARY(atan2)
-#endif
 
-#ifdef FP_FAST_FMAF
-#define MUL_ADD(a, b, c) fmaf(a, b, c)
+#if defined(__FP_FAST_FMAF) || defined(__aarch64__)
+#define MUL_ADD(a, b, c) __builtin_fmaf(a, b, c)
 #else
 #define MUL_ADD(a, b, c) ((a) * (b) + (c))
 #endif
@@ -176,7 +186,7 @@ static void do_shares(void *pointer) {
 
 /* Runs `team` shares, and combines what they return. It starts all of `threads` even so: for a
    smaller team, OpenMP would end its idle threads, and have to start them again later. */
-INLINE int in_parallel(Share *share, const void *given, int64_t team, int64_t threads) {
+NEST int in_parallel(Share *share, const void *given, int64_t team, int64_t threads) {
   Job job = {share, given, team, 0};
   if (team > 1 && fulgurite_openmp.start_team)
     fulgurite_openmp.start_team(do_shares, &job, threads, 0);

@@ -14,6 +14,7 @@ from fulgurite.dialects import fusion, loop, low
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.loop.types import BufferType
 from fulgurite.dialects.low import LowOp
+from fulgurite.dialects.prim import elementwise
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.c.expressions import STORAGE_TYPES
 from fulgurite.lowering.c.function import FunctionPrinter, number_type, type_of
@@ -21,6 +22,9 @@ from fulgurite.lowering.loops.accesses import find
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand
 from fulgurite.lowering.loops.overwriting import overwritable
 from fulgurite.lowering.loops.signature import signature
+
+# The prelude declares what our own ops call. The spelling of a user's op may call anything.
+_HEADERS = "#undef INFINITY\n#undef NAN\n#include <math.h>\n#include <stdlib.h>\n"
 
 
 @attrs.frozen
@@ -59,6 +63,9 @@ class _Printer:
         parameters = ["int64_t threads", *map(self._passed_parameter, self._passed)]
         parameters += entry.size_parameters
         source = "\n".join((*self._functions, _function(f"int {self._name}", parameters, entry)))
+        added = {prim.name.replace("prim.", "loop.", 1) for prim in elementwise.ADDED}
+        if added and any(op.name in added for op in low.walk(self._top)):
+            source = _HEADERS + source
         reals = {type_of(op.operands[0]) for op in find(self._top, loop.matmul)}
         return Printed(self._name, source, list(self._passed.values()), list(entry.sizes), reals)
 
