@@ -17,7 +17,8 @@ from fulgurite.dialects import fusion
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.literals import OPERAND, LiteralAttr
-from fulgurite.ir.op import Effect, Op, location_of
+from fulgurite.ir.nodes import is_ssa, listed
+from fulgurite.ir.op import Effect, Op, fill, location_of
 from fulgurite.ir.op_verifier import require_types, verifier
 from fulgurite.ir.operator import Operator, Rule, parameters_of
 
@@ -41,7 +42,7 @@ class Kind(NamedTuple):
 
 
 def value_of(cls: type[Attribute]) -> Kind:
-    return Kind(f"a !{cls.name}", lambda x: isinstance(x, SSAValue) and isinstance(x.type, cls))
+    return Kind(f"a !{cls.name}", lambda x: is_ssa(x) and isinstance(x.type, cls))
 
 
 def whole_from(least: int) -> Kind:
@@ -65,7 +66,7 @@ class LowOp(Op):
     @property
     def args(self) -> list[Any]:
         """One entry a parameter, with the SSA value wherever an operand goes."""
-        return self.substitute(lambda operand: operand)
+        return fill(self.literals, iter(self.operands))
 
     def arg(self, name: str) -> Any:
         return self.args[self.operator.positions[name]]
@@ -109,7 +110,7 @@ class LowOperator(Operator):
 def _encode(argument: Any, operands: list[SSAValue]) -> Any:
     if isinstance(argument, (list, tuple)):
         return tuple([_encode(item, operands) for item in argument])
-    if isinstance(argument, SSAValue):
+    if is_ssa(argument):
         operands.append(argument)
         return OPERAND
     return argument
@@ -138,7 +139,8 @@ def define(
 
         @verifier(operator)
         def _(op: Any, module: ModuleOp) -> None:
-            require(not isinstance(op.parent_op(), FuncOp), f"{name} stands only in a kernel")
+            if type(op.parent_op()) is FuncOp:
+                raise InvalidIR(f"{name} stands only in a kernel")
             arguments = op.args
             for parameter, kind, given in zip(annotated, operator.kinds, arguments, strict=True):
                 if not kind.fits(given):
@@ -178,11 +180,11 @@ def implementation(kernel: fusion.Kernel, operator: LowOperator) -> LowOp:
 
 def ops_in(block: Block) -> list[LowOp]:
     """A copy of the list, so the block may change meanwhile."""
-    ops = list(block.ops)
+    ops = listed(block)
     for op in ops:
         if not isinstance(op, LowOp):
             raise unsupported(op, "an op of another dialect")
-    return typing.cast(list[LowOp], ops)
+    return ops  # pyright: ignore[reportReturnType]
 
 
 def walk(op: LowOp) -> Iterator[LowOp]:

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, UnitAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from fulgurite.ir import layouts, sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.layouts import Strides
+from fulgurite.ir.nodes import listed
 from fulgurite.ir.op import Effect, Op, is_foreign
 from fulgurite.ir.types import TensorType
 
@@ -25,9 +27,11 @@ SHARED = "torch.shared"
 # On a function that only a tape runs. Passes leave it as it was captured.
 REFERENCE = "torch.reference"
 
+_FIRST_USE = attrgetter("first_use")
+
 
 def all_functions(module: ModuleOp) -> list[FuncOp]:
-    return [op for op in module.ops if isinstance(op, FuncOp)]
+    return [op for op in listed(module.body.block) if type(op) is FuncOp]
 
 
 def functions(module: ModuleOp) -> list[FuncOp]:
@@ -76,12 +80,12 @@ def _program_blocks(op: Op) -> list[Block]:
 
 
 def ops_of(block: Block) -> list[Op]:
-    return [op for op in block.ops if isinstance(op, Op) and not op.operator.is_terminator]
+    return [op for op in listed(block) if isinstance(op, Op) and not op.operator.is_terminator]
 
 
 def walk(block: Block) -> Iterator[Operation]:
     """The ops of a block, each followed by those in its regions. A foreign op is not entered."""
-    for op in block.ops:
+    for op in listed(block):
         yield op
         if op.regions and isinstance(op, Op):
             for region in op.regions:
@@ -203,8 +207,8 @@ def users(value: SSAValue) -> Iterator[Operation]:
 
 def storage_root(value: SSAValue) -> SSAValue:
     """The value whose memory `value` may share: itself, unless it is a view."""
-    while isinstance(value, OpResult) and isinstance(value.op, Op) and value.op.operator.is_view:
-        value = value.op.operands[0]
+    while isinstance(op := value.owner, Op) and op.operator.is_view:
+        value = op.operands[0]
     return value
 
 
@@ -217,7 +221,7 @@ def replace_op(op: Operation, values: Sequence[SSAValue]) -> None:
 
 def erase_dead_ops(block: Block) -> None:
     for op in reversed(ops_of(block)):
-        if all(r.first_use is None for r in op.results) and op.effect is Effect.NONE:
+        if not any(map(_FIRST_USE, op.results)) and op.effect is Effect.NONE:
             block.erase_op(op)
 
 

@@ -10,7 +10,6 @@ import itertools
 import math
 import re
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import attrs
@@ -21,6 +20,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from fulgurite.ir import sizes
+from fulgurite.ir.nodes import Concrete
 from fulgurite.ir.registry import register_attribute
 from fulgurite.ir.sizes import Size
 
@@ -64,19 +64,24 @@ class FunctionRef:
     name: str
 
 
-@attrs.frozen
 class OperandSlot:
-    """Stands where the op's next operand goes."""
+    """Stands where the op's next operand goes. There is only one."""
+
+    def __reduce__(self) -> str:
+        return "OPERAND"
+
+    def __repr__(self) -> str:
+        return "OperandSlot()"
 
 
 OPERAND = OperandSlot()
+_KINDS = (int, float, complex, str, torch.dtype, torch.device, torch.memory_format, FunctionRef)
 
 
 def is_literal(value: object) -> bool:
     if isinstance(value, torch.layout):
         return value is torch.strided
-    plain = int | float | complex | str | torch.dtype | torch.device | torch.memory_format
-    return value is None or isinstance(value, plain | FunctionRef) or sizes.is_symbolic(value)
+    return value is None or isinstance(value, _KINDS) or sizes.is_symbolic(value)
 
 
 def literal_key(value: Any) -> Any:
@@ -87,13 +92,16 @@ def literal_key(value: Any) -> Any:
     return (kind, repr(value)) if kind is float or kind is bool or kind is complex else value
 
 
-@attrs.frozen(eq=False, slots=False)
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
 class Literal:
     value: Any
+    _key: Any = attrs.field(default=None, init=False, repr=False)
 
-    @cached_property
+    @property
     def key(self) -> Any:
-        return literal_key(self.value)
+        if self._key is None:
+            self._key = literal_key(self.value)
+        return self._key
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Literal) and self.key == other.key
@@ -104,7 +112,7 @@ class Literal:
 
 @register_attribute
 @irdl_attr_definition
-class LiteralAttr(Data[Literal]):
+class LiteralAttr(Data[Literal], metaclass=Concrete):
     """`#torch.literal<[s0, 1]>`"""
 
     name = "torch.literal"

@@ -21,11 +21,11 @@ from fulgurite.ir.binding import depend_on_names
 from fulgurite.ir.errors import InvalidIR, Location, suggest
 from fulgurite.ir.literals import (
     OPERAND,
-    LiteralAttr,
     literal_key,
     parse_literal,
     print_literal,
 )
+from fulgurite.ir.nodes import Node, is_ssa, listed
 from fulgurite.ir.origins import location_in, module_in, stack_in
 from fulgurite.ir.paths import is_inside
 from fulgurite.ir.tags import Tags
@@ -56,7 +56,7 @@ class Effect(enum.IntEnum):
     OBSERVABLE = enum.auto()
 
 
-class Op(Operation):
+class Op(Node):
     """One use of an operator, such as `aten("mm")`, which is `op.operator`. An xDSL `Operation`."""
 
     operator: ClassVar["Operator"]
@@ -64,12 +64,11 @@ class Op(Operation):
     @property
     def literals(self) -> tuple[Any, ...]:
         """One entry a parameter, with `OPERAND` wherever an operand goes."""
-        return cast(LiteralAttr, self.properties["args"]).data.value
+        return self.properties["args"].data.value  # pyright: ignore[reportAttributeAccessIssue]
 
     def substitute(self, convert: Callable[[SSAValue], Any]) -> list[Any]:
         """The arguments, with each operand replaced by `convert(operand)`."""
-        operands = map(convert, self.operands)
-        return [_fill(literal, operands) for literal in self.literals]
+        return fill(self.literals, map(convert, self.operands))
 
     @property
     def arguments(self) -> list[Any]:
@@ -174,7 +173,7 @@ class Op(Operation):
                 parser.raise_error("an argument is repeated, or lacks a name after a named one")
             operands: list[SSAValue] = []
             literal = parse_literal(parser, lambda: parse_operand(parser, operands))
-            argument = _fill(literal, map(Value, operands))
+            (argument,) = fill([literal], map(Value, operands))
             if name is None:
                 positional.append(argument)
             else:
@@ -208,17 +207,16 @@ def effect_of(op: Operation) -> Effect:
 
 def is_foreign(op: Operation) -> bool:
     """Whether an op in a function is of another xDSL dialect. Nothing is known about it."""
-    return not isinstance(op, Op | ReturnOp)
+    return not isinstance(op, Op) and not isinstance(op, ReturnOp)
 
 
 def effect_of_region(region: Region) -> Effect:
-    ops = (op for block in region.blocks for op in block.ops)
+    ops = (op for block in region.blocks for op in listed(block))
     return max(map(effect_of, ops), default=Effect.NONE)
 
 
 def argument_for(operand: SSAValue) -> Any:
-    owner = operand.owner
-    if is_static(operand.type) and isinstance(owner, Op):
+    if is_static(operand.type) and isinstance(owner := operand.owner, Op):
         return owner.literals[0]
     return Value(operand)
 
@@ -226,7 +224,7 @@ def argument_for(operand: SSAValue) -> Any:
 def producer(value: object) -> Op | None:
     """The op that defines a `Value` or an SSA value."""
     ssa = value.ssa if isinstance(value, Value) else value
-    return ssa.owner if isinstance(ssa, SSAValue) and isinstance(ssa.owner, Op) else None
+    return ssa.owner if is_ssa(ssa) and isinstance(ssa.owner, Op) else None
 
 
 def module_of(op: Operation) -> ModuleOp:
@@ -257,12 +255,16 @@ def source_line(op: Operation) -> str:
     return f"{place.file}:{place.line}" if (place := location_of(op)) else "<unknown>"
 
 
-def _fill(literal: Any, operands: Iterator[Any]) -> Any:
-    if literal is OPERAND:
-        return next(operands)
-    if type(literal) is tuple:
-        return tuple([_fill(item, operands) for item in literal])
-    return literal
+def fill(literals: Sequence[Any], operands: Iterator[Any]) -> list[Any]:
+    """The literals, with the next operand in each place that is marked for one."""
+    filled = []
+    for item in literals:
+        if item is OPERAND:
+            item = next(operands)
+        elif type(item) is tuple and item:
+            item = tuple(fill(item, operands))
+        filled.append(item)
+    return filled
 
 
 def _parse_argument_name(parser: Parser, operator: "Operator") -> str | None:

@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from fulgurite.ir import layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, Unsupported, require
-from fulgurite.ir.literals import OPERAND, LiteralAttr
+from fulgurite.ir.literals import OPERAND, LiteralAttr, literal_key
 from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.proofs import is_polynomial
@@ -82,6 +82,21 @@ def _reads_grad(op: Operation) -> bool:
     return any(has_grad(type) for inner in op.walk() for type in inner.operand_types)
 
 
+def _signature(op: Op) -> object | None:
+    """All that the rule for an op's types can see, if that is no more than the op itself."""
+    if op.regions or op.attributes:
+        return None
+    parts: list[object] = [type(op), literal_key(op.literals), *map(id, op.result_types)]
+    for operand in op.operands:
+        if isinstance(operand.type, TensorType):
+            parts.append(id(operand.type))
+        elif is_static(operand.type) and isinstance(operand.owner, Op):
+            parts.append(literal_key(operand.owner.literals))
+        else:
+            return None
+    return tuple(parts)
+
+
 class OpVerifier:
     """Asked again, it spares the type rule of an op that is as it was."""
 
@@ -89,15 +104,19 @@ class OpVerifier:
         self._module, self._thorough, self._shape_env = module, True, Prover(module)
         # The op being verified, which an error points to.
         self._op: Operation = module
-        self._seen_types: set[Attribute] = set()
+        self._seen_types: dict[int, Attribute] = {}
         self._scalar_steps: dict[SSAValue, int] = {}
         # Each op that has passed, with all that its type rule and its strides were checked on.
         self._passed: dict[Operation, tuple[object, ...]] = {}
+        # The same for symbols, with all that is inside of them.
+        self._passed_whole: dict[Operation, object] = {}
+        # What the types of ops have been found right for. A model repeats a few hundred.
+        self._typed: dict[object, object] = {}
         self._hints: Attribute | None = None
         self._assumptions: Sequence[Size] = ()
         # At least the symbols that the module mentions, and the attributes that they came from.
         self._symbols: set[str] = set()
-        self._scanned: set[Attribute] = set()
+        self._scanned: dict[int, Attribute] = {}
 
     def run_on(self, op: Op) -> None:
         self._op = op
@@ -127,16 +146,16 @@ class OpVerifier:
     def _forget_if_less_is_known(self) -> None:
         hints, assumptions = self._module.attributes.get("torch.hints"), self._shape_env.assumptions
         if hints != self._hints or not set(self._assumptions) <= set(assumptions):
-            self._passed.clear()
-            self._seen_types.clear()
+            for known in (self._passed, self._passed_whole, self._typed, self._seen_types):
+                known.clear()
         self._hints, self._assumptions = hints, assumptions
 
     def _verify_op(self, op: Op) -> None:
         if op.operator.is_terminator and op.next_op is not None:
             raise InvalidIR(f"{op.name} must be the last op of its block")
         # A value never changes its type, and an attribute never changes at all.
-        state = (*op.operands, None, *op.results, *op.properties.items(), *op.attributes.items())
-        is_new = (before := self._passed.get(op)) != state or bool(op.regions)
+        before = self._passed.get(op)
+        is_new = op.regions or before != (op.operands, op.results, op.properties, op.attributes)
         if is_new:
             if before and any(isinstance(y.type, ScalarType) for y in op.results):
                 self._passed.clear()  # Type rules read through a scalar to what defines it.
@@ -144,8 +163,11 @@ class OpVerifier:
         if check := _CHECKS.get(op.name):  # These may look beyond the op.
             check(op, self._module)
         if is_new:
-            self._verify_types(op, grad_is_checked=check is not None)
-            self._passed[op] = state
+            key = None if self._thorough or check else _signature(op)
+            if key is None or key not in self._typed:
+                self._verify_types(op, grad_is_checked=check is not None)
+                self._typed[key] = op.operand_types, op.result_types  # Their ids stay taken.
+            self._passed[op] = op.operands, op.results, op.properties.copy(), op.attributes.copy()
         if self._shape_env.unproved:
             self._shape_env.unproved.clear()
 
@@ -158,7 +180,7 @@ class OpVerifier:
                 raise InvalidIR(f"{op.name} needs `args`, with an entry for each of its parameters")
             if (slots := sum(x is OPERAND for x in flatten(literals))) != len(op.operands):
                 raise InvalidIR(f"{op.name} has {len(op.operands)} operands for {slots} places")
-        if any(is_static(y.type) for y in op.results) and op.name != "torch.constant":
+        if any(map(is_static, op.result_types)) and op.name != "torch.constant":
             raise InvalidIR(f"only torch.constant makes a static scalar, not {op.name}")
         if (op.regions or operator.regions) and (
             [len(region.blocks) for region in op.regions] != [1] * operator.regions
@@ -229,9 +251,9 @@ class OpVerifier:
             self._verify_extent("stride", stride)
 
     def _verify_type(self, type: Attribute) -> None:
-        if type in self._seen_types:
+        if id(type) in self._seen_types:
             return
-        self._seen_types.add(type)
+        self._seen_types[id(type)] = type
         self._scan([type])
         for size in type.shape if isinstance(type, TensorType) else ():
             self._verify_extent("size", size)
@@ -243,7 +265,7 @@ class OpVerifier:
 
     def _scan(self, attributes: Iterable[Attribute]) -> None:
         for found in attributes:
-            if isinstance(found, TensorType | LiteralAttr) and found not in self._scanned:
-                self._scanned.add(found)
+            if isinstance(found, (TensorType, LiteralAttr)) and id(found) not in self._scanned:
+                self._scanned[id(found)] = found
                 stated = found.shape if isinstance(found, TensorType) else found.data.value
                 self._symbols |= sizes.symbols_in(stated)

@@ -132,7 +132,9 @@ class Operator:
         if isinstance(argument, Value):
             operands.append(argument.ssa)
             return OPERAND
-        if isinstance(argument, list | tuple):
+        if argument is None or type(argument) is int:
+            return argument
+        if isinstance(argument, (list, tuple)):
             return tuple([self._encode(item, operands) for item in argument])
         if not is_literal(argument):
             raise Unsupported(f"{self.name} takes a {type(argument).__name__}, which has no text")
@@ -144,6 +146,8 @@ def _same(argument: Any, default: Any) -> bool:
 
 
 def as_operand(argument: Any) -> Any:
+    if isinstance(argument, Value):
+        return argument
     argument = sizes.normalize(argument)
     if sizes.is_symbolic(argument):
         return OPERATORS["torch.size"](argument)

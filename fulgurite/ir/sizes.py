@@ -163,11 +163,14 @@ def provably_le(a: Size, b: Size) -> bool:
 
 
 def symbols_in(nested: object) -> set[str]:
-    if isinstance(nested, sympy.Basic):
-        return {str(s) for s in nested.free_symbols}
-    if isinstance(nested, tuple | list):
-        return {name for item in nested for name in symbols_in(item)}
-    return set()
+    found: set[str] = set()
+    waiting = [nested]
+    for item in waiting:
+        if isinstance(item, (tuple, list)):
+            waiting += item
+        elif isinstance(item, sympy.Basic):
+            found.update(map(str, item.free_symbols))
+    return found
 
 
 def format_float(value: float) -> str:

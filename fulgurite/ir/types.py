@@ -12,6 +12,7 @@ from xdsl.printer import Printer
 
 from fulgurite.ir import sizes
 from fulgurite.ir.literals import DTYPES, ENUM_NAMES, parse_device, parse_size
+from fulgurite.ir.nodes import Concrete
 from fulgurite.ir.registry import register_attribute
 from fulgurite.ir.sizes import Shape, Size
 
@@ -31,7 +32,7 @@ class TensorSpec(NamedTuple):
 
 @register_attribute
 @irdl_attr_definition
-class TensorType(Data[TensorSpec], TypeAttribute):
+class TensorType(Data[TensorSpec], TypeAttribute, metaclass=Concrete):
     """`!torch.tensor<[s0, 768], bf16, "cuda:0", grad>`: `grad` means that a gradient flows."""
 
     name = "torch.tensor"
@@ -104,7 +105,7 @@ def without_grad(type: Attribute) -> Attribute:
 
 
 def has_grad(type: Attribute) -> bool:
-    return isinstance(type, TensorType) and type.grad
+    return isinstance(type, TensorType) and type.data.grad
 
 
 SCALAR_DTYPES: dict[type, torch.dtype] = {
@@ -122,7 +123,7 @@ class ScalarSpec(NamedTuple):
 
 @register_attribute
 @irdl_attr_definition
-class ScalarType(Data[ScalarSpec], TypeAttribute):
+class ScalarType(Data[ScalarSpec], TypeAttribute, metaclass=Concrete):
     """`!torch.scalar<f64, static>`: a Python number.
 
     A `static` one is known at compile time and is never passed between functions.
@@ -157,7 +158,7 @@ def scalar_type(dtype: torch.dtype, *, static: bool) -> ScalarType:
 
 
 def is_static(type: Attribute) -> bool:
-    return isinstance(type, ScalarType) and type.static
+    return isinstance(type, ScalarType) and type.data.static
 
 
 @register_attribute

@@ -1,12 +1,13 @@
 """SSA values as rules see them: with a shape, a dtype and arithmetic."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import torch
 from xdsl.ir import Attribute, SSAValue
 
 from fulgurite.ir import sizes
+from fulgurite.ir.nodes import is_ssa
 from fulgurite.ir.sizes import Shape, Size
 from fulgurite.ir.types import TensorType, has_grad
 
@@ -50,15 +51,15 @@ class Value:
     @property
     def type(self) -> TensorType:
         """The type, where the value is known to be a tensor."""
-        return cast(TensorType, self.ssa.type)
+        return self.ssa.type  # pyright: ignore[reportReturnType]
 
     @property
     def shape(self) -> Shape:
-        return self.type.shape
+        return self.type.data.shape
 
     @property
     def ndim(self) -> int:
-        return len(self.type.shape)
+        return len(self.type.data.shape)
 
     @property
     def numel(self) -> Size:
@@ -66,11 +67,11 @@ class Value:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.type.dtype
+        return self.type.data.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.type.device
+        return self.type.data.device
 
     @property
     def grad(self) -> bool:
@@ -92,10 +93,10 @@ Operand: TypeAlias = Value | Number
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, Value) and value.is_tensor
+    return isinstance(value, Value) and isinstance(value.ssa.type, TensorType)
 
 
 def tensor_type_of(value: SSAValue | Attribute) -> TensorType:
-    type = value.type if isinstance(value, SSAValue) else value
+    type = value.type if is_ssa(value) else value
     assert isinstance(type, TensorType), type
     return type

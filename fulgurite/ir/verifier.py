@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fulgurite.ir import calls, foreign, functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR, require
+from fulgurite.ir.nodes import listed, state_of
 from fulgurite.ir.op import Op, is_foreign
 from fulgurite.ir.op_verifier import OpVerifier, require_types, verifier
 from fulgurite.ir.sizes import Size
@@ -34,7 +35,7 @@ def verify(module: ModuleOp, *, thorough: bool = False) -> Sequence[Size]:
 
 
 class Verifier(OpVerifier):
-    """Run after each pass, it checks the structure of all, but the types only of changed ops."""
+    """Run after each pass, it checks how functions are put together, and what has changed."""
 
     def __init__(self, module: ModuleOp) -> None:
         super().__init__(module)
@@ -50,7 +51,7 @@ class Verifier(OpVerifier):
                 self._verify_signature(func)
             for symbol in self._module.ops:
                 if not isinstance(symbol, FuncOp):
-                    self._verify_nested(symbol, symbol, set())
+                    self._verify_symbol(symbol)
             for func in by_name.values():
                 self._verify_block(func, func.body.block, set())
             self._verify_no_recursion()
@@ -125,10 +126,20 @@ class Verifier(OpVerifier):
             if is_static(type):
                 raise InvalidIR("a static scalar cannot be an argument: use torch.constant")
 
+    def _verify_symbol(self, symbol: Operation) -> None:
+        """The ops inside of one of ours, such as a kernel, depend on nothing outside of it."""
+        state = state_of(symbol) if isinstance(symbol, Op) else None
+        if isinstance(symbol, Op) and self._passed_whole.get(symbol) == state:
+            self._op = symbol
+            self._verify_op(symbol)
+        else:
+            self._verify_nested(symbol, symbol, set())
+            self._passed_whole[symbol] = state
+
     def _verify_block(self, owner: Operation, block: Block, defined: set[SSAValue]) -> None:
         """`defined` holds the values around the block that it may use."""
         defined.update(block.args)
-        for op in block.ops:
+        for op in listed(block):
             self._verify_nested(owner, op, defined)
             defined.update(op.results)
         if block.parent_op() is not owner or is_foreign(owner):

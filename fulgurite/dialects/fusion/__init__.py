@@ -15,6 +15,7 @@ from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import OPERAND, LiteralAttr
+from fulgurite.ir.nodes import listed
 from fulgurite.ir.op import Effect, Op, Parameter, module_of
 from fulgurite.ir.operator import Operator, operator
 from fulgurite.ir.shape_env import ShapeEnv
@@ -185,10 +186,11 @@ def is_fused(op: Operation | None) -> bool:
 
 def kernel_of(op: Op) -> Kernel:
     """The kernel that a launch names."""
-    for symbol in module_of(op).ops:
-        if isinstance(symbol, kernel.op_class) and symbol.literals[0] == op.literals[0]:
+    name, kind = op.literals[0].name, kernel.op_class
+    for symbol in listed(module_of(op).body.block):
+        if isinstance(symbol, kind) and getattr(symbol.literals[0], "name", None) == name:
             return Kernel(symbol)
-    raise InvalidIR(f"the module has no kernel @{op.literals[0].name}")
+    raise InvalidIR(f"the module has no kernel @{name}")
 
 
 def inputs_of(op: Operation) -> Sequence[SSAValue]:

@@ -49,7 +49,8 @@ def parameter_type(value: SSAValue) -> Attribute:
 
 def check_reducible(reduction: str, value: SSAValue) -> None:
     allowed = NUMBERS if reduction == "sum" else COMPUTED
-    require(dtype_of(value) in allowed, f"cannot take the {reduction} of {value.type}")
+    if dtype_of(value) not in allowed:
+        raise InvalidIR(f"cannot take the {reduction} of {value.type}")
 
 
 def check_numbers(*given: Affine) -> None:

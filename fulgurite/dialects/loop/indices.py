@@ -18,6 +18,7 @@ from fulgurite.dialects.loop.types import ValueType
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import InvalidIR, suggest
 from fulgurite.ir.literals import parse_literal, parse_size, print_literal
+from fulgurite.ir.nodes import is_ssa
 from fulgurite.ir.op import REQUIRED, parse_operand
 
 # `(constant, (atom, factor), ...)`, where an atom is an SSA value or `("div" | "rem", index, by)`.
@@ -43,7 +44,7 @@ def _is_index(index: Any) -> bool:
 
 
 def _is_atom(atom: Any) -> bool:
-    if isinstance(atom, SSAValue):
+    if is_ssa(atom):
         return isinstance(atom.type, ValueType) and atom.type.data.dtype in (None, torch.int64)
     is_call = type(atom) is tuple and len(atom) == 3 and atom[0] in ("div", "rem")
     return is_call and _is_index(atom[1]) and low.POSITIVE.fits(atom[2])

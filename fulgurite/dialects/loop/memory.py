@@ -52,7 +52,7 @@ def padded_load(op: LowOp, buffer: _Buffer, index: Index, mask: Mask = None) -> 
 def store(op: LowOp, buffer: _Buffer, index: Index, value: _Value, mask: Mask = None) -> Types:
     """Where `mask` is false, it writes nothing."""
     _check_write(op, buffer, index, mask)
-    require(dtype_of(value) == dtype_of(buffer), f"cannot put {value.type} into {buffer.type}")
+    _check_fits(value, buffer)
     return ()
 
 
@@ -114,7 +114,7 @@ def scatter(
     meet at an element only if the rest of `index` is equal.
     """
     _check_write(op, buffer, index, mask)
-    require(dtype_of(value) == dtype_of(buffer), f"cannot put {value.type} into {buffer.type}")
+    _check_fits(value, buffer)
     require(dtype_of(chosen) == torch.int64, "needs a chosen position of i64")
     control.check_reducible(reduction, value)
     return ()
@@ -146,6 +146,11 @@ def _is_operand(buffer: SSAValue) -> bool:
     if isinstance(buffer, BlockArgument) and isinstance(parent, control.kernel.op_class):
         return buffer.index < len(low.implemented(parent).strides)
     return False
+
+
+def _check_fits(value: SSAValue, buffer: SSAValue) -> None:
+    if dtype_of(value) != dtype_of(buffer):
+        raise InvalidIR(f"cannot put {value.type} into {buffer.type}")
 
 
 def _check_write(op: LowOp, buffer: SSAValue, index: Affine, mask: SSAValue | None) -> None:

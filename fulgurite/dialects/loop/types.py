@@ -13,6 +13,7 @@ from xdsl.printer import Printer
 from fulgurite.dialects.prim.base import STORED
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.literals import ENUM_NAMES
+from fulgurite.ir.nodes import Concrete
 from fulgurite.ir.registry import register_attribute
 
 _DTYPES = {ENUM_NAMES[dtype]: dtype for dtype in STORED}
@@ -26,7 +27,7 @@ class ValueSpec(NamedTuple):
 
 @register_attribute
 @irdl_attr_definition
-class ValueType(Data[ValueSpec], TypeAttribute):
+class ValueType(Data[ValueSpec], TypeAttribute, metaclass=Concrete):
     """`!loop.value<f32>` is a number in a register, and `!loop.value<f32, [4, 256]>` a tile.
 
     The dtype `index` is an integer that is wide enough for the kernel's addresses.
@@ -54,7 +55,7 @@ class ValueType(Data[ValueSpec], TypeAttribute):
 
 @register_attribute
 @irdl_attr_definition
-class BufferType(Data[torch.dtype], TypeAttribute):
+class BufferType(Data[torch.dtype], TypeAttribute, metaclass=Concrete):
     """`!loop.buffer<f32>`: flat memory."""
 
     name = "loop.buffer"
