@@ -1,7 +1,6 @@
 """What a target is, and which ones are installed. Ours are found by entry point like any other."""
 
 import functools
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib import metadata
@@ -19,31 +18,11 @@ from fulgurite.dialects.text import format_module
 from fulgurite.ir import interfaces
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, location_of
+from fulgurite.runtime.launchers import KernelFunction, KernelRefused
 
 __all__ = ["Kernel", "KernelFunction", "KernelPass", "KernelRefused", "Target", "target"]
 
 ENTRY_POINTS = "fulgurite.targets"
-
-# Called with the symbols' values by name, then a kernel's operands in its stated strides.
-# Returns a tensor for each result, in memory of its own, or None to leave this call to ATen.
-# For a target that `takes_outs`, it may also be given `outs`: the tensors to write and return.
-KernelFunction = Callable[..., Sequence[torch.Tensor] | None]
-
-# The driver's words for the errors after which no kernel can run on the device. They
-# are no refusal, since ATen would meet them too.
-FATAL_CUDA_ERRORS = re.compile(
-    "device-side assert|illegal (memory access|instruction)|misaligned address|launch failure"
-    "|uncorrectable|timed out|stream is capturing|during capture"
-)
-
-
-class KernelRefused(Exception):
-    """Building or launching a kernel failed in a compiler that is not ours, or on a full disk."""
-
-    def __init__(self, reason: str, reproducer: str, suffix: str) -> None:
-        """`reproducer` is the source of a file that shows the failure, and `suffix` its ending."""
-        super().__init__(reason)
-        self.reproducer, self.suffix = reproducer, suffix
 
 
 class KernelPass(NamedTuple):

@@ -14,9 +14,10 @@ from fulgurite.dialects.prim.lookups import reduction_of
 from fulgurite.dialects.text import format_module, parse_module
 from fulgurite.ir import sizes
 from fulgurite.ir.op import Op, module_of
-from fulgurite.lowering.host.kernels import Launcher
+from fulgurite.lowering.host.kernels import launcher_for
 from fulgurite.program import lower
 from fulgurite.runtime import memory
+from fulgurite.runtime.launchers import Launcher
 from fulgurite.targets import KernelFunction, KernelRefused, Target
 
 Symbols = Mapping[str, Any]
@@ -45,7 +46,7 @@ def _require(condition: object, message: str) -> None:
 def interpreted(kernel: Kernel) -> Launcher:
     """A launcher that has been given nothing built runs the `prim` ops."""
     launches = fusion.fused_ops(module_of(kernel.op))
-    return Launcher(next(op for op in launches if op.literals[0] == kernel.op.literals[0]))
+    return launcher_for(next(op for op in launches if op.literals[0] == kernel.op.literals[0]))
 
 
 def _tolerance(ops: set[Op], dtype: torch.dtype) -> tuple[float, float]:

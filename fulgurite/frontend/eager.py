@@ -8,7 +8,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from fulgurite import torch_internals as internals
-from fulgurite.ir import layouts
+from fulgurite.runtime.strides import last_offset
 from fulgurite.torch_internals import transforms
 
 
@@ -73,5 +73,5 @@ def any_overlap(inputs: Sequence[Any], written: Collection[int]) -> bool:
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    length = layouts.last_offset(tensor.shape, tensor.stride()) + 1 if tensor.numel() else 0
+    length = last_offset(tensor.shape, tensor.stride()) + 1 if tensor.numel() else 0
     return tensor.data_ptr(), tensor.data_ptr() + length * tensor.itemsize

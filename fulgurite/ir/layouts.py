@@ -13,6 +13,9 @@ from fulgurite.ir import sizes
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Shape, Size
+from fulgurite.runtime import strides as arithmetic
+from fulgurite.runtime.strides import channels_last as channels_last
+from fulgurite.runtime.strides import same_layout as same_layout
 
 Strides: TypeAlias = tuple[Size, ...]
 # Dimensions, from the outermost in memory to the innermost.
@@ -23,16 +26,7 @@ RESULT_STRIDES = "torch.result_strides"
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
-    strides: list[Size] = [0] * len(shape)
-    step: Size = 1
-    for dim in reversed(range(len(shape)) if order is None else order):
-        strides[dim] = step
-        step = sizes.normalize(step * (shape[dim] or 1))
-    return tuple(strides)
-
-
-def channels_last(rank: int) -> Order:
-    return (0, *range(2, rank), 1)
+    return tuple(map(sizes.normalize, arithmetic.dense_strides(shape, order)))
 
 
 def order_of(shape: Shape, strides: Strides, shape_env: ShapeEnv) -> Order:
@@ -43,17 +37,12 @@ def order_of(shape: Shape, strides: Strides, shape_env: ShapeEnv) -> Order:
     return tuple(next(by_stride) if dim in telling else dim for dim in range(len(shape)))
 
 
-def same_layout(shape: Shape, a: Strides, b: Strides) -> bool:
-    return all(size == 1 or x == y for size, x, y in zip(shape, a, b, strict=True))
-
-
 def is_dense(shape: Shape, strides: Strides, shape_env: ShapeEnv) -> bool:
     return same_layout(shape, strides, dense_strides(shape, order_of(shape, strides, shape_env)))
 
 
 def last_offset(shape: Shape, strides: Strides) -> Size:
-    """How many elements lie between the start of a tensor that is not empty and its last one."""
-    return sizes.normalize(sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
+    return sizes.normalize(arithmetic.last_offset(shape, strides))
 
 
 def reshaped_strides(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None:

@@ -5,16 +5,19 @@ integer and `k0` is a float. Sizes are kept expanded, so equal polynomials compa
 """
 
 import math
-import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import sympy
-import torch
 
 from fulgurite.ir.errors import InvalidIR, Unsupported
+from fulgurite.runtime import scalars
+from fulgurite.runtime.scalars import FUNCTIONS as FUNCTIONS
+from fulgurite.runtime.scalars import MATH_FUNCTIONS as MATH_FUNCTIONS
+from fulgurite.runtime.scalars import MAX_BITS as MAX_BITS
+from fulgurite.runtime.scalars import PREDICATES as PREDICATES
 
 # An int or a sympy expression. sympy's own annotations reject arithmetic on that union.
 Size: TypeAlias = Any
@@ -22,50 +25,8 @@ Shape: TypeAlias = tuple[Size, ...]
 
 SYMBOL_NAME = re.compile(r"[snk][0-9]{1,9}")
 # Limits on what a size can grow to, from a short text.
-MAX_FACTORS, MAX_BITS = 2000, 1024
+MAX_FACTORS = 2000
 _ASSUMPTIONS = {"s": {"integer": True, "positive": True}, "n": {"integer": True}, "k": {}}
-
-
-def _math_function(name: str) -> Callable[[Any], Any]:
-    plain, symbolic = getattr(math, name), f"__sym_{name}__"
-    return lambda x: getattr(x, symbolic)() if hasattr(x, symbolic) else plain(x)
-
-
-def _pow(base: Any, exponent: Any) -> Any:
-    whole = isinstance(base, int) and isinstance(exponent, int)
-    if whole and (abs(base).bit_length() - 1) * exponent > MAX_BITS:
-        raise OverflowError(f"the power has more than {MAX_BITS} bits")
-    return base**exponent
-
-
-def _round(number: Any, digits: Any = None) -> Any:
-    # Rounding an integer computes a power of ten.
-    return round(number, max(digits, -MAX_BITS) if isinstance(digits, int) else digits)
-
-
-PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
-MATH_FUNCTIONS = (
-    *("sqrt", "log2", "sin", "cos", "tan"),
-    *("sinh", "cosh", "tanh", "asin", "acos", "atan"),
-)
-_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg", "abs", "and_", "or_")
-
-# Each works on Python numbers and on torch's symbolic ones.
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in (*_OPERATORS, *PREDICATES)},
-    **{name: _math_function(name) for name in MATH_FUNCTIONS},
-    "not_": torch.sym_not,
-    "max": torch.sym_max,
-    "min": torch.sym_min,
-    "where": lambda condition, a, b: a if condition else b,
-    "float": torch.sym_float,
-    "trunc": math.trunc,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "round": _round,
-    "pow": _pow,
-}
-NAMESPACE: dict[str, Any] = {**FUNCTIONS, "inf": math.inf, "nan": math.nan}
 
 
 @cache
@@ -205,11 +166,6 @@ def format_shape(shape: Sequence[Size]) -> str:
     return f"[{', '.join(map(format_size, shape))}]"
 
 
-@lru_cache(maxsize=1 << 16)
-def _compiled(text: str) -> Any:
-    return compile(text, "<size>", "eval")
-
-
 def python_source(nested: Any) -> str:
     """Sizes, in tuples of any depth."""
     if isinstance(nested, tuple | list):
@@ -219,12 +175,8 @@ def python_source(nested: Any) -> str:
 
 def evaluator(nested: Any) -> Callable[[Mapping[str, Any]], Any]:
     """Compile nested sizes into one function of the symbols' values."""
-    code = _compiled(python_source(nested))
-    if symbols_in(nested):
-        return lambda values: eval(code, NAMESPACE, values)
-    known = eval(code, NAMESPACE)
-    return lambda values: known
+    return scalars.evaluator(python_source(nested))
 
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
-    return eval(_compiled(format_size(size)), NAMESPACE, values) if is_symbolic(size) else size
+    return scalars.evaluate(format_size(size), values) if is_symbolic(size) else size

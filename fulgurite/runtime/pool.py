@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fulgurite import torch_internals as internals
+from fulgurite.runtime.later import remakeable
 
 # The C library recycles smaller blocks well enough.
 SMALLEST_BYTES = 1 << 18
@@ -157,6 +158,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=POOL.start_afresh)
 
 
+@remakeable
 def with_room_made(
     call: Callable[..., Sequence[Any]], last_size: int
 ) -> Callable[..., Sequence[Any]]:

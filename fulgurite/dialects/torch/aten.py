@@ -5,9 +5,8 @@ argument writes to a copy instead, and gives the copies as its last results.
 """
 
 import functools
-import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -26,7 +25,9 @@ from fulgurite.ir.op import REQUIRED, Effect, Op, Parameter
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import OPERATORS, Value, is_tensor
+from fulgurite.runtime.aten import Overload, find_overload, is_written
 from fulgurite.runtime.functions import flatten
+from fulgurite.runtime.functions import map_arguments as map_arguments
 from fulgurite.torch_internals import OpOverload
 
 _NAME = re.compile(r"torch\.(\w+)\.(\w+)\.(\w+)", re.ASCII)
@@ -35,28 +36,6 @@ _ops: Any = torch.ops.aten
 _MAX_REMEMBERED = 1 << 15
 
 
-def _as_strided(x: torch.Tensor, size: Any, stride: Any, offset: int | None) -> torch.Tensor:
-    """Strides and offset count elements of `x`, in order."""
-    x = x.contiguous()
-    return x.as_strided(size, stride, x.storage_offset() + (offset or 0))
-
-
-def _aligned(x: torch.Tensor) -> torch.Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-# Views whose ATen kernels care about layout, or leave a flag that a generated kernel cannot see.
-_VALUE_IMPLS: dict[OpOverload, Callable[..., Any]] = {
-    _ops.view.default: torch.reshape,
-    _ops._unsafe_view.default: torch.reshape,
-    _ops.as_strided.default: _as_strided,
-    _ops.view.dtype: lambda x, dtype: (
-        x.view(dtype) if x.dtype.itemsize == dtype.itemsize else _aligned(x).view(dtype)
-    ),
-    _ops.view_as_complex.default: lambda x: torch.view_as_complex(_aligned(x)),
-    _ops._conj.default: torch.conj_physical,
-    _ops._neg_view.default: torch.neg,
-}
 # These alias their operand without saying so in their schema.
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 # Their schemas call it an int.
@@ -68,12 +47,8 @@ _ENUM_DEFAULTS: dict[str, dict[int, Any]] = {
 
 
 @attrs.frozen(eq=False, slots=False, repr=False)
-class Aten(Operator):
+class Aten(Operator, Overload):
     overload: OpOverload = attrs.field(kw_only=True)
-    # The positions of the arguments that the overload writes to.
-    written: tuple[int, ...] = attrs.field(kw_only=True)
-    # The position of the first argument that has to be passed by name.
-    first_keyword: int = attrs.field(kw_only=True)
     has_autograd_formula: ClassVar[bool] = True
 
     @property
@@ -84,55 +59,10 @@ class Aten(Operator):
     def is_pointwise(self) -> bool:
         return torch.Tag.pointwise in self.overload.tags
 
-    def dispatch(self, *arguments: Any) -> Any:
-        """Call the overload as it is, with one argument a parameter."""
-        first = self.first_keyword
-        named = zip(self.parameters[first:], arguments[first:], strict=False)
-        return self.overload(*arguments[:first], **{p.name: a for p, a in named})
-
     def effect_of(self, op: Op) -> Effect:
         # Attention is tagged as random whether or not it drops anything.
         index = self.positions.get("dropout_p")
         return Effect.NONE if index is not None and op.literals[index] == 0 else self.effect
-
-    def fresh_results(self, returned: Any) -> list[Any]:
-        """The tensors that a call returned, but not those it wrote to. None if undefined."""
-        items = [returned] if len(self._is_fresh) == 1 else returned or ()
-        return flatten(list(itertools.compress(items, self._is_fresh)))
-
-    @functools.cached_property
-    def _is_fresh(self) -> list[bool]:
-        declared = internals.schema(self.overload).returns
-        return ["Tensor" in str(result.type) and not _is_written(result) for result in declared]
-
-    def run(self, *arguments: Any) -> list[Any]:
-        """The op's results, as a flat list."""
-        if self.overload in _VALUE_IMPLS:
-            return [_VALUE_IMPLS[self.overload](*arguments)]
-        if not self.written:
-            return self.fresh_results(self.dispatch(*arguments))
-        return self.dispatch_on_copies(*arguments)
-
-    def dispatch_on_copies(self, *arguments: Any) -> list[Any]:
-        copies = list(arguments)
-        for index in self.written:
-            copies[index] = map_arguments(lambda x: x if x is None else x.clone(), copies[index])
-        results = self.fresh_results(self.dispatch(*copies))
-        written = flatten([copies[index] for index in self.written])
-        return results + [tensor for tensor in written if tensor is not None]
-
-    @functools.cached_property
-    def gives_one_tensor(self) -> bool:
-        return [str(d.type) for d in internals.schema(self.overload).returns] == ["Tensor"]
-
-    @functools.cached_property
-    def is_plain_call(self) -> bool:
-        """Whether calling the overload directly gives the op's only result."""
-        return self.gives_one_tensor and not self.written and self.overload not in _VALUE_IMPLS
-
-
-def _is_written(argument: Any) -> bool:
-    return argument.alias_info is not None and argument.alias_info.is_write
 
 
 def _parameter(argument: Any) -> Parameter:
@@ -156,21 +86,17 @@ def _effect(overload: OpOverload, writes: bool) -> Effect:
 @functools.cache
 def operator_of(overload: OpOverload) -> Aten:
     schema = internals.schema(overload)
-    written = tuple(
-        index for index, argument in enumerate(schema.arguments) if _is_written(argument)
-    )
-    aliases = any(d.alias_info is not None and not _is_written(d) for d in schema.returns)
+    call = Overload(overload)
+    aliases = any(d.alias_info is not None and not is_written(d) for d in schema.returns)
     operator: Aten = Aten(
         f"torch.{overload}",
         tuple(map(_parameter, schema.arguments)),
         lambda *arguments: _infer(operator, arguments),
-        lambda *arguments: operator.run(*arguments),
-        _effect(overload, bool(written)),
+        call.run,
+        _effect(overload, bool(call.written)),
         is_view=aliases or overload.overloadpacket.__name__ in _UNDECLARED_VIEWS,
         infers_slowly=True,
         overload=overload,
-        written=written,
-        first_keyword=sum(not argument.kwarg_only for argument in schema.arguments),
     )
     return operator
 
@@ -179,10 +105,8 @@ def find(name: str) -> Operator | None:
     """The operator of any dialect that has this name in the text."""
     if name in OPERATORS or not (match := _NAME.fullmatch(name)):
         return OPERATORS.get(name)
-    found: Any = torch.ops
-    for part in match.groups():
-        found = getattr(found, part, None)
-    return operator_of(found) if isinstance(found, OpOverload) else None
+    found = find_overload(".".join(match.groups()))
+    return operator_of(found) if found else None
 
 
 def full_name(short_name: str) -> str:
@@ -224,13 +148,6 @@ def zeros(type: TensorType) -> Value:
     operator = aten("zeros")
     arguments = operator.bind([type.shape], {"dtype": type.dtype, "device": type.device})
     return operator.emit(arguments, [type.replace(grad=False)]).values[0]
-
-
-def map_arguments(convert: Callable[[Any], Any], argument: Any) -> Any:
-    """Convert each leaf of nested lists."""
-    if isinstance(argument, tuple | list):
-        return [map_arguments(convert, item) for item in argument]
-    return convert(argument)
 
 
 def signature_of(arguments: Sequence[Any]) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
@@ -17,7 +16,7 @@ from fulgurite.ir.op_verifier import verifier
 from fulgurite.ir.operator import Operator, gradient, operator
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
-from fulgurite.runtime import memory
+from fulgurite.runtime import memory, ops
 
 
 @operator("torch.result", memory.as_result, has_identity=True)
@@ -39,13 +38,7 @@ def _(grad: Value, out: Value, *_: Any) -> Value:
     return grad
 
 
-def _write_back(target: torch.Tensor, new: torch.Tensor, tracked: bool, hidden: bool) -> Any:
-    with torch.set_grad_enabled(tracked):
-        (target.data if hidden else target).copy_(new)
-    return target
-
-
-@operator("torch.write_back", _write_back, effect=Effect.OBSERVABLE)
+@operator("torch.write_back", ops.write_back, effect=Effect.OBSERVABLE)
 def write_back(
     target: Value, new: Value, tracked: bool = False, hidden: bool = False
 ) -> TensorType:
@@ -79,16 +72,6 @@ def _view_operator(name: str) -> Aten:
     return view
 
 
-def _alias(
-    base: torch.Tensor, view: str, arguments: Any, item: int | None, tracked: bool, same: Any
-) -> Any:
-    if view == "aten.as_strided.default":
-        arguments = (*arguments[:2], base.storage_offset() + (arguments[2] or 0))
-    with torch.set_grad_enabled(tracked):
-        aliases = _view_operator(view).dispatch(base, *arguments)
-    return aliases if item is None else aliases[item]
-
-
 # A real view of an argument or a result: `item` picks one of several, and a `tracked` one is
 # made with grad enabled. Unlike the ATen op of that name, it depends on the layout of its base.
 # `same` is the value that stood for it inside, so that `autodiff` can lead gradients through it.
@@ -102,7 +85,7 @@ alias = Operator(
         Parameter("same", None),
     ),
     None,
-    _alias,
+    ops.alias,
     Effect.OBSERVABLE,
     is_view=True,
 )
@@ -114,7 +97,7 @@ def set_grad_enabled(enabled: bool) -> Sequence[Attribute]:
     return ()
 
 
-@operator("torch.evaluate", lambda x: (), effect=Effect.OBSERVABLE)
+@operator("torch.evaluate", ops.evaluate, effect=Effect.OBSERVABLE)
 def evaluate(x: Value) -> Sequence[Attribute]:
     """Keeps a value that nothing uses, since computing it may raise an error."""
     return ()

@@ -1,9 +1,8 @@
 """PyTorch's functional collectives. As ops with an effect, they keep their number and order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from xdsl.ir import Operation
 
 from fulgurite import torch_internals as internals
@@ -38,5 +37,5 @@ def has_to_block(op: Op) -> bool:
     return not all(len(found) == 1 and _is_wait(found[0]) for found in readers)
 
 
-def run_blocking(operator: Aten, *arguments: Any) -> Sequence[torch.Tensor]:
-    return list(map(internals.wait_for, operator.run(*arguments)))
+def run_blocking(run: Callable[..., Sequence[Any]], *arguments: Any) -> Sequence[Any]:
+    return list(map(internals.wait_for, run(*arguments)))

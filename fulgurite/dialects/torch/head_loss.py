@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,25 +17,13 @@ from fulgurite.ir.op import Op
 from fulgurite.ir.operator import gradient, operator
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value, is_tensor
+from fulgurite.runtime.c.matmul_kernel import Multiply, multiply_in_aten
 
 # ATen's numbers for `reduction`.
 NONE, MEAN, SUM = range(3)
 # Fewer rows than these leave a device's matmuls inefficient.
 _MIN_ROWS = {"cpu": 128}
 _MIN_ROWS_ELSEWHERE = 1024
-
-# `multiply(out, a, b, start)` sets `out` to `start + a @ b`. `start` is None, a row, or `out`.
-# `out` is contiguous. `b` is a matrix, or like `a` a batch of them.
-Multiply = Callable[..., None]
-
-
-def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None) -> None:
-    if a.ndim > b.ndim:
-        out, a = out.flatten(0, -2), a.flatten(0, -2)
-    if start is None:
-        torch.matmul(a, b, out=out)
-    else:
-        torch.addmm(start, a, b, out=out)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -126,7 +114,7 @@ def in_chunks(
 
 def _impl(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Any:
     with torch.no_grad():
-        results = in_chunks(multiply, x, weight, bias, target, *rest)
+        results = in_chunks(multiply_in_aten, x, weight, bias, target, *rest)
     if torch.is_grad_enabled():  # PyTorch's autograd needs to see it whole.
         logits, reduction = F.linear(x, weight, bias).to(_wide(x.dtype)), rest[0]
         options = {"reduction": ("none", "mean", "sum")[reduction], "ignore_index": rest[1]}

@@ -8,6 +8,7 @@ from fulgurite.ir.op import producer
 from fulgurite.ir.operator import operator
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
+from fulgurite.runtime import ops
 
 
 def _same_type(x: Value) -> TensorType:
@@ -15,13 +16,13 @@ def _same_type(x: Value) -> TensorType:
     return x.type
 
 
-@operator("torch.pin", lambda x: x, is_view=True)
+@operator("torch.pin", ops.first, is_view=True)
 def pin(x: Value) -> TensorType:
     """`x` in memory. No kernel and no backward computes it again, so all readers see equal bits."""
     return _same_type(x)
 
 
-@operator("torch.snapshot", lambda x, movable: x, is_view=True)
+@operator("torch.snapshot", ops.first, is_view=True)
 def snapshot(x: Value, movable: bool = False) -> TensorType:
     """Saved for backward, it keeps its value whatever the caller writes to the memory of `x`.
 

@@ -1,10 +1,9 @@
 """The CPU target: vectorized loop nests on PyTorch's OpenMP threads."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,15 +14,13 @@ from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
 from fulgurite.lowering.c import (
-    convolutions,
-    matmul_kernel,
+    convolution_calls,
     matmuls,
     reductions,
     threads,
     tiles,
     tiling,
 )
-from fulgurite.lowering.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
 from fulgurite.lowering.c.launch import launcher, with_entry
 from fulgurite.lowering.c.printer import Printed, print_kernel
 from fulgurite.lowering.loops.convert import convert
@@ -32,10 +29,10 @@ from fulgurite.lowering.loops.hoisting import hoist
 from fulgurite.lowering.loops.overwriting import overwritable
 from fulgurite.lowering.workers import Workers
 from fulgurite.runtime import pool
+from fulgurite.runtime.c import convolutions, matmul_kernel
+from fulgurite.runtime.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
+from fulgurite.runtime.c.kernels import load_kernel
 from fulgurite.targets import KernelFunction, KernelPass, KernelRefused, Target
-
-_TILE_SOURCE = Path(__file__).with_name("tile.c").read_text(encoding="utf-8")
-_TILE_LIBRARIES: dict[tuple[Compiler, str], ctypes.CDLL] = {}
 
 
 def _convert(kernel: Kernel) -> None:
@@ -84,7 +81,7 @@ class CTarget(Target):
         return self.missing() is None and matmul_kernel.is_quicker(_compiler(), dtype)
 
     def improves(self, call: Op) -> bool:
-        if convolutions.is_supported(call):
+        if convolution_calls.is_supported(call):
             if self.missing() is None:
                 convolutions.start_building(_compiler())
             return True
@@ -99,29 +96,17 @@ class CTarget(Target):
         if (implementation := matmuls.implementation(call)) is None:
             assert call.operator.impl is not None
             in_aten = pool.with_room_made(call.operator.impl, _result_bytes(call))
-            is_ours = convolutions.is_supported(call)
-            return convolutions.build(call, _compiler(), in_aten) if is_ours else in_aten
+            is_ours = convolution_calls.is_supported(call)
+            return convolution_calls.build(call, _compiler(), in_aten) if is_ours else in_aten
         multiply = matmul_kernel.multiplier(_compiler(), matmuls.dtypes(call))
         return functools.partial(implementation, multiply)
 
 
-def _load(compiler: Compiler, printed: Printed) -> ctypes.CDLL:
-    library = compiler.load(with_entry(printed))
-    for real in printed.multiplied:
-        function = ctypes.cast(_tile_library(compiler, real).multiply, ctypes.c_void_p)
-        ctypes.c_void_p.in_dll(library, f"multiply_{real}").value = function.value
-    return library
+def _load(compiler: Compiler, printed: Printed) -> Any:
+    return load_kernel(compiler, with_entry(printed), tuple(printed.multiplied))
 
 
-def _tile_library(compiler: Compiler, real: str) -> ctypes.CDLL:
-    """Kernels hold its address. So racing threads must get one copy, which no cache ensures."""
-    if (key := (compiler, real)) not in _TILE_LIBRARIES:
-        source = f"typedef {real} real;\n{_TILE_SOURCE}"
-        _TILE_LIBRARIES.setdefault(key, compiler.load(source, ("-ffp-contract=fast",)))
-    return _TILE_LIBRARIES[key]
-
-
-def _finished(printed: Printed, job: Future[ctypes.CDLL]) -> KernelFunction | KernelRefused:
+def _finished(printed: Printed, job: Future[Any]) -> KernelFunction | KernelRefused:
     try:
         return launcher(printed, job.result())
     except CompilerFailed as failure:

@@ -1,6 +1,5 @@
 """Prints `loop` ops as the statements of one C function."""
 
-import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,12 +16,7 @@ from fulgurite.lowering.c import expressions
 from fulgurite.lowering.c.accumulators import Accumulator
 from fulgurite.lowering.c.expressions import STORAGE_TYPES, TYPES, template
 from fulgurite.lowering.loops.source import Source
-
-
-class Status(enum.IntFlag):
-    DONE = 0
-    CHECK_FAILED = 1
-    OUT_OF_MEMORY = 2
+from fulgurite.runtime.c.kernels import Status as Status
 
 
 def number_type(is_float: bool) -> str:

@@ -1,16 +1,16 @@
 """Writes the Python function that calls a built kernel on tensors."""
 
-import ctypes
 import struct
+from typing import Any
 
 import torch
 
 from fulgurite.ir import sizes
-from fulgurite.lowering.c.function import Status
 from fulgurite.lowering.c.printer import Printed
-from fulgurite.lowering.launchers import define_launcher
 from fulgurite.lowering.loops.form import Buffer, Scope
 from fulgurite.runtime import pool
+from fulgurite.runtime.c.kernels import failure
+from fulgurite.runtime.host import define
 from fulgurite.targets import KernelFunction
 
 
@@ -31,12 +31,6 @@ def with_entry(printed: Printed) -> str:
     )
 
 
-def _failure(status: int, name: str) -> Exception:
-    if status & Status.OUT_OF_MEMORY:
-        return torch.OutOfMemoryError(f"{name} cannot allocate its temporary buffers")
-    return RuntimeError(f"an index is out of range or a divisor is zero, in {name}")
-
-
 def _allocation(buffer: Buffer, position: int) -> str:
     is_result = buffer.scope is Scope.RESULT
     layout = (buffer.shape, buffer.strides) if is_result else ((buffer.length,), (1,))
@@ -46,9 +40,9 @@ def _allocation(buffer: Buffer, position: int) -> str:
     return f"outs[{position}] if outs else {made}" if is_result else made
 
 
-def launcher(printed: Printed, library: ctypes.CDLL) -> KernelFunction:
-    """`library` is built from `with_entry`."""
-    function, passed = library.entry, printed.passed
+def launcher(printed: Printed, function: Any) -> KernelFunction:
+    """`function` is built from `with_entry`."""
+    passed = printed.passed
     allocated = [x for x in passed if isinstance(x, Buffer) and x.scope is not Scope.OPERAND]
     operands = [x for x in passed if x not in allocated]
     results = [x for x in allocated if x.scope is Scope.RESULT]
@@ -68,7 +62,7 @@ def launcher(printed: Printed, library: ctypes.CDLL) -> KernelFunction:
         "threads": torch.get_num_threads,
         "function": function,
         "pack": struct.Struct(_formats(printed)).pack,
-        "failure": _failure,
+        "failure": failure,
     }
     parameters = [*(x.name for x in operands), "outs=None"]
-    return define_launcher(printed.name, parameters, symbols, lines, scope)
+    return define("run", parameters, symbols, lines, scope)

@@ -5,31 +5,44 @@ from typing import Any
 
 import torch
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute
 
 from fulgurite import torch_internals as internals
+from fulgurite.dialects.torch import boundary
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.ir.types import SCALAR_DTYPES, ScalarType, TensorType
+from fulgurite.ir.types import SCALAR_DTYPES, ScalarType, TensorType, has_grad
+from fulgurite.runtime.artifact import Convention
 from fulgurite.runtime.memory import conform
+
+
+def writes_of(main: FuncOp) -> dict[int, bool]:
+    writes = (op for op in functions.body(main) if op.operator is boundary.write_back)
+    return {main.args.index(op.operands[0]): op.argument("tracked") for op in writes}  # pyright: ignore
+
+
+def convention_of(module: ModuleOp) -> Convention:
+    main = functions.lookup(module, "main")
+    types = (type for op in boundary.computation(main) for type in op.result_types)
+    ops = functions.body(main)
+    modes = [None, *(op.literals[0] for op in ops if op.operator is boundary.set_grad_enabled)]
+    sources = {name: tuple(source) for name, source in functions.symbol_sources(main).items()}
+    return Convention(sources, writes_of(main), any(map(has_grad, types)), modes[-1])  # pyright: ignore
+
+
+def assumptions_of(module: ModuleOp) -> list[sizes.Size]:
+    symbols = functions.symbol_sources(functions.lookup(module, "main"))
+    at_least_two = (sizes.call("ge", sizes.symbol(s), 2) for s in symbols if s[0] == "s")
+    return [*at_least_two, *ShapeEnv(module).assumptions]
 
 
 class Signature:
     def __init__(self, module: ModuleOp) -> None:
         main = functions.lookup(module, "main")
         self._types, self._strides = main.body.block.arg_types, functions.argument_strides(main)
-        self._sources = functions.symbol_sources(main)
-        at_least_two = (sizes.call("ge", sizes.symbol(s), 2) for s in self._sources if s[0] == "s")
-        self.assumptions = (*at_least_two, *ShapeEnv(module).assumptions)
+        self.symbols, self.assumptions = convention_of(module).symbols, assumptions_of(module)
         self._guards = ShapeEnv(module).guards
-
-    def symbols(self, arguments: Sequence[Any]) -> dict[str, Any]:
-        if not self._sources:
-            return {}
-        return {
-            name: arguments[index] if read == "value" else getattr(arguments[index], read)(dim)
-            for name, (index, read, dim) in self._sources.items()
-        }
 
     def checked(self, arguments: Sequence[Any]) -> list[Any]:
         """Raise unless the arguments fit. Under `lower`, Dynamo's guards do this instead."""

@@ -1,14 +1,16 @@
 """Prints a bufferized block as straight-line Python, a line for each op.
 
-Nothing from the module becomes code except numbers and size expressions: every other constant
-reaches the function through its globals.
+Nothing from the module becomes code except numbers, size expressions, and the letters and digits
+of the names of ops and functions. Every other constant reaches the function through its globals.
 """
 
+import functools
 import itertools
-import linecache
-import weakref
-from collections import defaultdict
+import keyword
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -20,9 +22,13 @@ from fulgurite.dialects.torch import boundary, constants, scalars
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op
-from fulgurite.runtime import memory, pool, scatters
+from fulgurite.runtime import host, memory, pool, scatters
 from fulgurite.runtime.functions import FailedWithoutEffect
+from fulgurite.runtime.later import Part
+from fulgurite.runtime.launchers import Launcher
+from fulgurite.runtime.scalars import NAMESPACE
 from fulgurite.runtime.stopwatch import Stopwatch
 
 # For the ops that refer to more than their arguments: something to call with the symbols' values
@@ -32,7 +38,7 @@ Linker = Callable[[Op], Callable[..., Sequence[Any]] | None]
 # Gives the stopwatch to put around the line of some ops, if they are to be timed.
 Probe = Callable[[Sequence[Op]], Stopwatch | None]
 
-_serial = itertools.count()
+_VARIABLE = re.compile(r"[vsnk][0-9]+|symbols|arguments|results|undo|error|stop")
 # Others steer the caller, such as the one by which `checkpoint` ends a recomputation early.
 _ERRORS_OF_OPS = (RuntimeError, LookupError, ValueError, TypeError, ArithmeticError)
 
@@ -46,6 +52,29 @@ def write_function(block: Block, name: str, link: Linker, probe: Probe | None = 
     return _Writer(block, link, probe).define(name)
 
 
+def _is_free(name: str) -> bool:
+    is_taken = keyword.iskeyword(name) or name in NAMESPACE or _VARIABLE.fullmatch(name)
+    return name[:1].isalpha() and not is_taken
+
+
+def _name_of(value: Any) -> str:
+    """Never the contents of a string, which may be a user's."""
+    if isinstance(value, torch.dtype | torch.device | torch.memory_format | torch.layout):
+        return str(value).removeprefix("torch.")
+    return getattr(value, "__name__", "constant")
+
+
+def _name_for(op: Op, linked: Any) -> str:
+    name = op.name.removeprefix("torch.").removesuffix(".default")
+    callee = op.literals[0].name if op.literals and isinstance(op.literals[0], FunctionRef) else ""
+    return linked.name if isinstance(linked, Launcher) else f"{name}_{callee}"
+
+
+@functools.cache
+def _fast_call(operator: Aten) -> Part[Any]:
+    return Part(internals.fast_call, operator.overload)
+
+
 def _is_untracked_write(op: Op) -> bool:
     return op.operator is boundary.write_back and not op.argument("tracked")
 
@@ -53,7 +82,9 @@ def _is_untracked_write(op: Op) -> bool:
 class _Writer:
     def __init__(self, block: Block, link: Linker, probe: Probe | None) -> None:
         self._link = link
-        self._globals: dict[str, Any] = dict(sizes.NAMESPACE)
+        self._globals: dict[str, Any] = {}
+        self._constants: dict[object, _Code] = {}
+        self._suffixes = Counter[str]()
         self._names: dict[SSAValue, _Code] = {}
         self._locals: set[SSAValue] = set()
         self._symbols: set[str] = set()
@@ -74,15 +105,9 @@ class _Writer:
         return f"[{', '.join(self._names[value] for value in values)}]"
 
     def define(self, name: str) -> Any:
-        unpacked = [f"{symbol} = symbols[{symbol!r}]" for symbol in sorted(self._symbols)]
-        source = "\n    ".join(["def run(symbols, arguments):", *unpacked, *self._lines]) + "\n"
-        filename = f"<fulgurite {name} {next(_serial)}>"
-        exec(compile(source, filename, "exec"), self._globals)
-        function = self._globals.pop("run")
-        # With a modification time of None, the entry stays for tracebacks.
-        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
-        weakref.finalize(function, linecache.cache.pop, filename, None)
-        return function
+        return host.define(
+            self._unused(name), ["arguments"], self._symbols, self._lines, self._globals
+        )
 
     def _commit(self) -> None:
         failure, start = self._constant(FailedWithoutEffect), 2
@@ -90,7 +115,7 @@ class _Writer:
             *["undo = []"] * self._has_undo,
             "try:",
             *(f"    {line}" for line in self._lines[start:] or ["pass"]),
-            f"except {self._constant(_ERRORS_OF_OPS)} as error:",
+            f"except {self._constant(_ERRORS_OF_OPS, 'errors_of_ops')} as error:",
             *[f"    {self._constant(scatters.take_back)}(undo)"] * self._has_undo,
             f"    raise {failure} from error",
         ]
@@ -111,16 +136,26 @@ class _Writer:
         if names := [self._names[x] for x in dict.fromkeys(values) if x in self._locals]:
             self._lines.append(f"del {', '.join(names)}")
 
-    def _constant(self, value: Any) -> _Code:
-        name = _Code(f"c{len(self._globals)}")
-        self._globals[name] = value
+    def _unused(self, wish: str) -> str:
+        """A name like `wish` that is no keyword, and that no variable has or will have."""
+        name = stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")
+        while name in self._globals or not _is_free(name):
+            self._suffixes[stem] += 1
+            name = f"{stem if stem[:1].isalpha() else 'x'}_{self._suffixes[stem]}"
         return name
+
+    def _constant(self, value: Any, wish: str = "") -> _Code:
+        key = value if isinstance(value, MethodType) else id(value)
+        if key not in self._constants:
+            name = self._unused(wish or _name_of(value))
+            self._constants[key], self._globals[name] = _Code(name), value
+        return self._constants[key]
 
     def _source(self, argument: Any) -> _Code:
         if isinstance(argument, _Code):
             return argument
         if isinstance(argument, tuple | list):
-            return _Code(f"({''.join(self._source(item) + ', ' for item in argument)})")
+            return _Code(f"({', '.join(map(self._source, argument))}{',' * (len(argument) == 1)})")
         if argument is None or isinstance(argument, int):
             return _Code(repr(argument))
         if sizes.is_symbolic(argument):
@@ -128,8 +163,11 @@ class _Writer:
             return _Code(sizes.format_size(argument))
         return self._constant(argument)
 
-    def _call(self, function: Any, arguments: Sequence[Any], named: Sequence[str] = ()) -> str:
-        return f"{self._constant(function)}({', '.join([*map(self._source, arguments), *named])})"
+    def _call(
+        self, function: Any, arguments: Sequence[Any], named: Sequence[str] = (), wish: str = ""
+    ) -> str:
+        given = ", ".join([*map(self._source, arguments), *named])
+        return f"{self._constant(function, wish)}({given})"
 
     def _emit(self, op: Op) -> None:
         operator = op.operator
@@ -157,13 +195,14 @@ class _Writer:
             count = len(fusion.inputs_of(op))
             given = [_Code("symbols"), *operands[:count]] if operator.impl is None else arguments
             outs = [f"outs={self._source(operands[count:])}"] if operands[count:] else []
-            call, gives_sequence = self._call(linked, given, outs), True
+            call, gives_sequence = self._call(linked, given, outs, _name_for(op, linked)), True
         elif mem.IN_PLACE in op.attributes and op.name in scatters.IN_PLACE:
             call = self._call(scatters.IN_PLACE[op.name], [_Code("undo"), *arguments])
         elif isinstance(operator, Aten) and operator.is_plain_call:
             call = self._aten_call(operator, arguments)
         elif operator.impl is not None:
-            call = self._call(operator.impl, arguments[0] if operator.variadic else arguments)
+            given = arguments[0] if operator.variadic else arguments
+            call = self._call(operator.impl, given, (), _name_for(op, None))
             gives_sequence = isinstance(operator, Aten) or len(op.results) != 1
         else:
             raise InvalidIR(f"{op.name} has no implementation, so the module cannot run")
@@ -217,4 +256,6 @@ class _Writer:
         given = {p.name: value for p, value in keywords if value is not p.default}
         pairs = ", ".join(f"{name!r}: {self._source(value)}" for name, value in given.items())
         named = [f"**{{{pairs}}}"] if given else []
-        return self._call(internals.fast_call(operator.overload), arguments[:split], named)
+        return self._call(
+            _fast_call(operator), arguments[:split], named, f"aten_{operator.short_name}"
+        )

@@ -3,8 +3,7 @@
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -12,7 +11,6 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, SSAValue
 
 from fulgurite import targets
-from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion, mem, prim
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.library import Fact, facts_of
@@ -25,103 +23,56 @@ from fulgurite.lowering.host.codegen import write_function
 from fulgurite.passes.memory.bufferize import standalone
 from fulgurite.runtime.cache import save_reproducer
 from fulgurite.runtime.functions import Function
-from fulgurite.runtime.timing import timed
+from fulgurite.runtime.later import Later
+from fulgurite.runtime.launchers import Launcher
 from fulgurite.targets import KernelFunction, KernelRefused
 
 
-class Launcher:
-    """Runs a kernel or a region. What a target refuses goes to the next one, and last to ATen."""
+def launcher_for(op: Op) -> Launcher:
+    """It runs the `prim` ops until it is given something built."""
+    name = fusion.label(fusion.body_of(op))
+    on_cpu = all(y.device.type == "cpu" for y in op.values if y.is_tensor)
+    launcher = Launcher(Later(Fused, op), name, fusion.target_of(op), _why_unsupported(op), on_cpu)
+    _serve(launcher, op)
+    return launcher
+
+
+def _serve(launcher: Launcher, op: Op) -> None:
+    """Have it check the operands whose types, at this launch, are only someone else's word."""
+    for index, operand in enumerate(map(Value, fusion.inputs_of(op))):
+        if operand.is_tensor and index not in launcher.checked and not _is_vouched_for(operand):
+            launcher.checked[index] = operand.dtype, sizes.evaluator(operand.shape)
+
+
+class Fused:
+    """A region or a launch, for a launcher that cannot go on with what was built."""
 
     def __init__(self, op: Op) -> None:
-        self.op, self.target = op, fusion.target_of(op)
-        self.kernel: KernelFunction = self._interpret
-        # Why it runs through ATen, if it does.
-        self.refusal: str | None = _why_unsupported(op)
-        # The dtype and shape that it checks before each launch, by the operand's position.
-        self._checked: dict[int, tuple[torch.dtype, Callable[..., Any]]] = {}
-        # On a GPU, a target may compile or load a kernel only when it is first launched.
-        self.first_seconds = 0.0
-        self.serve(op)
-
-    def serve(self, op: Op) -> None:
-        """Check the operands whose types, at this launch, are only someone else's word."""
-        for index, operand in enumerate(map(Value, fusion.inputs_of(op))):
-            if operand.is_tensor and index not in self._checked and not _is_vouched_for(operand):
-                self._checked[index] = operand.dtype, sizes.evaluator(operand.shape)
-
-    def __call__(
-        self, symbols: Mapping[str, Any], *operands: Any, **outs: Any
-    ) -> Sequence[torch.Tensor]:
-        for index, (dtype, shape) in self._checked.items():
-            if operands[index].dtype is not dtype or operands[index].shape != shape(symbols):
-                raise RuntimeError(
-                    f"{source_line(self.op)}: a kernel was compiled for a tensor of {dtype} "
-                    f"and shape {list(shape(symbols))}, but got {operands[index].dtype} and "
-                    f"{list(operands[index].shape)}. Either the fake implementation of the op that "
-                    "made it is wrong, or it was replaced between forward and backward."
-                )
-        try:
-            if internals.is_profiling():
-                with internals.profiled_as(self._profiled_name):
-                    results = self.kernel(symbols, *operands, **outs)
-            else:
-                results = self.kernel(symbols, *operands, **outs)
-        except KernelRefused as refusal:
-            self.take(refusal)
-            return self(symbols, *operands)
-        return self._interpret(symbols, *operands) if results is None else results
-
-    def take(self, built: KernelFunction | KernelRefused) -> None:
-        """What its target has made of the kernel."""
-        if not isinstance(built, KernelRefused):
-            # Only the target in the IR has said that the results may overwrite operands.
-            is_stated = self.target == fusion.target_of(self.op)
-            self.kernel = built if is_stated else lambda *given, **into: built(*given)
-            if self.op.values[0].device.type != "cpu":
-                self.kernel = self._timed_once(self.kernel)
-            return
-        kernel = fusion.kernel_of(self.op)
-        successor = targets.successor(str(self.target), kernel)
-        path = save_reproducer(built.reproducer, built.suffix)
-        warnings.warn(
-            f"{source_line(self.op)}: {self.target} refused a fusion, which runs through "
-            f"{successor.name if successor else 'ATen'} instead: {built}"
-            + (f"\nTo reproduce it, see {path}" if path else ""),
-            stacklevel=2,
-        )
-        if successor is None:
-            self.kernel, self.refusal = self._interpret, str(built)
-        else:
-            self.target = successor.name
-            self.take(*successor.build([targets.retargeted(kernel, self.target)]))
-
-    def _timed_once(self, kernel: KernelFunction) -> KernelFunction:
-        def launch(*given: Any, **into: Any) -> Any:
-            if self.kernel is not launch:  # Someone has put a wrapper around it.
-                return kernel(*given, **into)
-            self.kernel = kernel
-            with timed("first launch") as phase:
-                results = kernel(*given, **into)
-            self.first_seconds += phase.seconds
-            return results
-
-        return launch
+        self.op, self.line = op, source_line(op)
 
     @functools.cached_property
-    def _profiled_name(self) -> str:
-        return f"fulgurite::{fusion.label(fusion.body_of(self.op))}"
-
-    @functools.cached_property
-    def _ops(self) -> Function:
+    def ops(self) -> Function:
         region = fusion.body_of(self.op).parent
         assert region is not None
         block = standalone(region.clone().block, owns_results=True)
         return write_function(block, "region", lambda op: None)
 
-    def _interpret(
-        self, symbols: Mapping[str, Any], *operands: Any, **_: Any
-    ) -> Sequence[torch.Tensor]:
-        return self._ops(symbols, list(operands))
+    def hand_on(
+        self, target: str, refusal: KernelRefused
+    ) -> tuple[str, KernelFunction | KernelRefused] | None:
+        """The next target that takes the kernel, and what that makes of it."""
+        kernel = fusion.kernel_of(self.op)
+        successor = targets.successor(target, kernel)
+        path = save_reproducer(refusal.reproducer, refusal.suffix)
+        warnings.warn(
+            f"{self.line}: {target} refused a fusion, which runs through "
+            f"{successor.name if successor else 'ATen'} instead: {refusal}"
+            + (f"\nTo reproduce it, see {path}" if path else ""),
+            stacklevel=3,
+        )
+        if successor is None:
+            return None
+        return successor.name, successor.build([targets.retargeted(kernel, successor.name)])[0]
 
 
 def _is_vouched_for(x: Value, depth: int = 2) -> bool:
@@ -194,11 +145,11 @@ def load_kernels(module: ModuleOp) -> dict[Op, Launcher]:
     overwritable = functools.cache(lambda kernel: targets.overwritable(buildable(kernel)))
     for op in fusion.fused_ops(module):
         if op.operator is fusion.region:
-            launchers[op] = Launcher(op)
+            launchers[op] = launcher_for(op)
             continue
         kernel = fusion.kernel_of(op)
-        launchers[op] = shared[kernel] = shared.get(kernel) or Launcher(op)
-        shared[kernel].serve(op)
+        launchers[op] = shared[kernel] = shared.get(kernel) or launcher_for(op)
+        _serve(shared[kernel], op)
         if kernel.target and fusion.overwrites(op):
             _check_overwrites(op, overwritable(kernel))
     by_target: defaultdict[str, list[fusion.Kernel]] = defaultdict(list)
@@ -215,5 +166,5 @@ def load_kernels(module: ModuleOp) -> dict[Op, Launcher]:
 def launcher_like(op: Op, launchers: Iterable[Launcher]) -> Launcher:
     """For a copy of a region or a launch."""
     if op.operator is fusion.region:
-        return Launcher(op)
+        return launcher_for(op)
     return next(launcher for launcher in launchers if launcher.op.literals[0] == op.literals[0])

@@ -22,7 +22,8 @@ from fulgurite.ir.types import can_have_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.reference import node_function
 from fulgurite.passes.memory.bufferize import insert_frees
-from fulgurite.runtime.functions import Function
+from fulgurite.runtime.functions import Function, listed
+from fulgurite.runtime.later import Later
 from fulgurite.runtime.nodes import Attach, TensorSpec
 from fulgurite.runtime.replay import Replay
 from fulgurite.runtime.snapshots import Source
@@ -88,7 +89,7 @@ def link_tape(op: Op, written: Collection[SSAValue], module: ModuleOp) -> Callab
     kept = (index for index in unread if op.operands[index] not in written)
     copied |= {index for index in kept if not can_have_grad(Value(op.operands[index]).dtype)}
     devices = generator_devices([*functions.body(reference), *functions.bodies(module)])
-    return lambda *operands: [Tape(read, unread, copied, devices, *operands)]
+    return functools.partial(listed, Tape, read, unread, copied, devices)
 
 
 def link_replay(
@@ -102,10 +103,10 @@ def link_replay(
     vjp = (name := op.argument("vjp")) and functions.lookup(module, name.name)
     positions = {x: index for index, x in enumerate(tape.operands)}
     return Replay(
-        primal=functools.cache(lambda: write(_with_frees(node_function(op, module)))),
-        vjp=vjp and functools.cache(lambda: write(_with_frees(_copy_of(vjp, module)))),
+        primal=Later(_primal, op, module, write),
+        vjp=vjp and Later(_vjp, vjp, module, write),
         is_outdated=tape.argument("outdated"),
-        saved_again=functools.cache(lambda: _saved_again(op, tape, module, write)),
+        saved_again=Later(_saved_again, op, tape, module, write),
         is_deterministic=all(map(_is_deterministic, ops)),
         has_custom_op=any(map(is_custom, ops)),
         unsupported=unsupported if communicates else None,
@@ -113,6 +114,14 @@ def link_replay(
         own_results=op.argument("own_results"),
         on_use=on_use,
     )
+
+
+def _primal(op: Op, module: ModuleOp, write: Write) -> Function:
+    return write(_with_frees(node_function(op, module)))
+
+
+def _vjp(vjp: FuncOp, module: ModuleOp, write: Write) -> Function:
+    return write(_with_frees(_copy_of(vjp, module)))
 
 
 def _is_deterministic(op: Op) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from xdsl.ir import SSAValue
 
 from fulgurite.dialects import low, nvfuser
@@ -14,9 +13,9 @@ from fulgurite.ir.layouts import Strides
 from fulgurite.ir.sizes import Size, format_size, python_source
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
-from fulgurite.lowering.launchers import define_launcher
-from fulgurite.lowering.nvfuser.fusions import fusion_for
 from fulgurite.lowering.nvfuser.printer import Input, print_definition
+from fulgurite.runtime.host import define
+from fulgurite.runtime.nvfuser.fusions import check_indices, fusion_for, leave_to_aten
 from fulgurite.targets import KernelFunction
 
 
@@ -25,15 +24,9 @@ def function_for(kernel: Kernel) -> KernelFunction:
     types = (type for op in kernel.body.ops for type in (*op.operand_types, *op.result_types))
     extents = {size for type in types if isinstance(type, TensorType) for size in type.shape}
     if 0 in extents:
-        return lambda *_: None
+        return leave_to_aten
     doubtful = sorted((n for n in extents if not sizes.provably_le(1, n)), key=format_size)
     return _Host(kernel).launcher(doubtful)
-
-
-def check_indices(indices: torch.Tensor, size: int) -> None:
-    """nvFuser checks no index. ATen's gather asserts on the device, so the host need not wait."""
-    anything = indices.new_empty((), dtype=torch.bool)
-    anything.expand((*indices.shape[:-1], size)).gather(-1, indices)
 
 
 class _Host:
@@ -47,7 +40,7 @@ class _Host:
         """An empty tensor, which nvFuser mishandles, has a size among `doubtful`."""
         parameters, symbols = list(self._names.values()), functions.symbols_of(self._kernel.op)
         lines = list(self._lines(doubtful))
-        return define_launcher(self._name, parameters, symbols, lines, self._scope)
+        return define("run", parameters, symbols, lines, self._scope)
 
     def _lines(self, doubtful: list[Size]) -> Iterator[str]:
         if doubtful:
@@ -64,7 +57,8 @@ class _Host:
 
     def _execute(self, op: LowOp) -> Iterator[str]:
         definition, fusion = print_definition(op), f"fusion{len(self._scope)}"
-        self._scope[fusion] = fusion_for(definition, self._name, self._kernel.device)
+        source = definition.function(self._name)
+        self._scope[fusion] = fusion_for(definition.lines, source, self._name, self._kernel.device)
         inputs = ", ".join(map(self._argument, definition.inputs))
         for result in op.results:
             self._names[result] = f"t{len(self._names)}"

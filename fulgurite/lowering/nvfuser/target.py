@@ -15,7 +15,7 @@ from fulgurite.lowering.nvfuser.convert import convert
 from fulgurite.lowering.nvfuser.host import function_for
 from fulgurite.lowering.nvfuser.plan import longest_row
 from fulgurite.lowering.nvfuser.printer import definitions, print_definition
-from fulgurite.lowering.nvfuser.script import script
+from fulgurite.runtime.nvfuser.script import script
 from fulgurite.targets import KernelFunction, KernelPass, KernelRefused, Target
 
 _MAX_DIMENSIONS = 8

@@ -1,7 +1,6 @@
 """Writes the Python function that allocates a kernel's buffers and launches its programs."""
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,47 +8,45 @@ import torch
 from fulgurite.dialects import prim
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.ir import functions, sizes
-from fulgurite.lowering.launchers import define_launcher
+from fulgurite.ir.op import Op
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand, Scope
 from fulgurite.lowering.triton import script
-from fulgurite.lowering.triton.device import DeviceKernel
 from fulgurite.lowering.triton.plan import Plan, plan
 from fulgurite.lowering.triton.printer import NARROW_LIMIT, Parameter
+from fulgurite.runtime.host import define
+from fulgurite.runtime.later import Later
+from fulgurite.runtime.triton import DeviceKernel, Host, load
 
 
-class Host:
-    """Runs one kernel. See `fulgurite.targets.KernelFunction`."""
+def host_for(op: Op, wide: bool = False) -> Host:
+    """`op` is a `fusion.kernel`."""
+    kernel = Kernel(op)
+    device, planned = kernel.device, plan(kernel, wide=wide)
+    module = Later(load, script.source_of(planned))
+    module()  # A mistake in the source shows now.
+    kernels = {
+        DeviceKernel(
+            *(module, launch.name, launch.types, launch.warps),
+            range(sum(parameter.is_address for parameter in launch.parameters)),
+            device,
+            Later(_reproducer, op, wide, index),
+        ): script.example_alignment(planned, launch)
+        for index, launch in enumerate(planned.launches)
+    }
+    scope = {"torch": torch, "device": device, "min": min, "max": max}
+    scope |= {"widened": Later(host_for, op, True)} | {x.name: x for x in kernels}
+    adds_in_any_order = any(
+        inner.operator is prim.scatter and inner.argument("reduction") == "atomic_sum"
+        for inner in functions.ops_of(kernel.body)
+    )
+    return Host(_launcher(planned, device, scope), kernels, adds_in_any_order)
 
-    def __init__(self, kernel: Kernel, *, wide: bool = False) -> None:
-        self._kernel = kernel
-        device, planned = kernel.device, plan(kernel, wide=wide)
-        loaded = script.load(planned)
-        self.kernels = [DeviceKernel(planned, x, loaded, device) for x in planned.launches]
-        scope = {
-            "torch": torch,
-            "device": device,
-            "min": min,
-            "max": max,
-            "widened": lambda *arguments: self._wide(*arguments[:-1], outs=arguments[-1]),
-            **{x.name: built for x, built in zip(planned.launches, self.kernels, strict=True)},
-        }
-        self._adds_in_any_order = any(
-            op.operator is prim.scatter and op.argument("reduction") == "atomic_sum"
-            for op in functions.ops_of(kernel.body)
-        )
-        self._run = _launcher(planned, device, scope)
 
-    def __call__(
-        self, symbols: Mapping[str, Any], *operands: Any, outs: Any = None
-    ) -> Sequence[torch.Tensor] | None:
-        # It may have been turned on since the kernel was compiled, as between the two directions.
-        if self._adds_in_any_order and torch.are_deterministic_algorithms_enabled():
-            return None
-        return self._run(symbols, *operands, outs)
-
-    @functools.cached_property
-    def _wide(self) -> "Host":
-        return Host(self._kernel, wide=True)
+def _reproducer(op: Op, wide: bool, index: int) -> Callable[[Any, Sequence[int]], str]:
+    planned = plan(Kernel(op), wide=wide)
+    return lambda symbols, aligned: script.reproducer(
+        planned, planned.launches[index], planned.hints if symbols is None else symbols, aligned
+    )
 
 
 def _argument(parameter: Parameter) -> str:
@@ -71,7 +68,8 @@ def _launcher(plan: Plan, device: torch.device, scope: Mapping[str, Any]) -> Any
             yield f"if torch.cuda.current_device() != {device.index}:"
             yield f"    with torch.cuda.device({device.index}): return run({arguments})"
         for bound in plan.bounds:
-            yield f"if {sizes.format_size(bound)} >= {NARROW_LIMIT}: return widened({arguments})"
+            yield f"if {sizes.format_size(bound)} >= {NARROW_LIMIT}:"
+            yield f"    return widened().run({arguments})"
         for buffer, layout in layouts.items():
             extents = ", ".join(map(sizes.python_source, layout))
             made = f"torch.empty_strided({extents}, dtype={buffer.dtype}, device=device)"
@@ -87,4 +85,4 @@ def _launcher(plan: Plan, device: torch.device, scope: Mapping[str, Any]) -> Any
         [launch.programs, *(x.passed for x in launch.parameters)] for launch in plan.launches
     ]
     symbols = sizes.symbols_in([launched, plan.bounds, list(layouts.values())])
-    return define_launcher(plan.name, parameters, symbols, lines(), scope)
+    return define("run", parameters, symbols, lines(), scope)

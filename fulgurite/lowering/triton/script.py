@@ -1,6 +1,5 @@
 """Python modules of kernels: those that the runtime loads, and standalone scripts."""
 
-import linecache
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 from fulgurite.ir import sizes
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand
 from fulgurite.lowering.triton.plan import Launch, Plan
-from fulgurite.runtime.cache import digest
 
 _PRELUDE = Path(__file__).with_name("prelude.py.in").read_text(encoding="utf-8")
 
@@ -36,15 +34,9 @@ def _kernels(launches: Iterable[Launch]) -> str:
     return "\n\n".join((_PRELUDE, *(launch.source for launch in launches)))
 
 
-def load(plan: Plan) -> dict[str, Any]:
-    """The globals of a module with the plan's kernels."""
-    source = _kernels(plan.launches)
-    scope: dict[str, Any] = {"__name__": f"fulgurite_{digest(source)}"}
-    # Triton asks `inspect` for each kernel's text. From here, no other process can change it.
-    path = f"{scope['__name__']}.py"
-    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
-    exec(compile(source, path, "exec", dont_inherit=True), scope)
-    return scope
+def source_of(plan: Plan) -> str:
+    """A module with the plan's kernels."""
+    return _kernels(plan.launches)
 
 
 def example_arguments(plan: Plan, launch: Launch, symbols: Mapping[str, Any]) -> list[Any]:

@@ -24,7 +24,7 @@ from fulgurite.lowering.triton import (
     tiling,
 )
 from fulgurite.lowering.triton.description import GPU
-from fulgurite.lowering.triton.host import Host
+from fulgurite.lowering.triton.host import host_for
 from fulgurite.lowering.triton.plan import plan
 from fulgurite.lowering.triton.script import script
 from fulgurite.lowering.workers import Workers
@@ -87,12 +87,14 @@ class Triton(Target):
         return script([plan(kernel, f"_{number}") for number, kernel in enumerate(kernels)])
 
     def build(self, kernels: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
-        hosts = [Host(kernel) for kernel in kernels]
+        hosts = [host_for(kernel.op) for kernel in kernels]
         if not torch.cuda.is_available():
             return hosts
         # Triton calls `ast.parse`, which fails in Python 3.11.7 if a finalizer switches threads.
         with without_collection(), Workers() as pool:
-            jobs = [[pool.submit(kernel.prepare) for kernel in host.kernels] for host in hosts]
+            jobs = [
+                [pool.submit(x.prepare, at) for x, at in host.kernels.items()] for host in hosts
+            ]
         return [_refusal_among(own) or host for host, own in zip(hosts, jobs, strict=True)]
 
 

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import fulgurite
-from fulgurite.lowering.c import compiler
 from fulgurite.passes import decompose
 from fulgurite.runtime import cache
+from fulgurite.runtime.c import compiler
 
 # Dropout is fused only where it has a gradient.
 GAINS = torch.ones(256, 512, requires_grad=True)

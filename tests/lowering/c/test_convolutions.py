@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fulgurite
-from fulgurite.lowering.c import convolutions
-from fulgurite.lowering.c.compiler import find_compiler
+from fulgurite.runtime.c import convolutions
+from fulgurite.runtime.c.compiler import find_compiler
 
 aten, EVERY = torch.ops.aten, (True, True, True)
 

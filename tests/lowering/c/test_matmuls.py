@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import fulgurite
-from fulgurite.lowering.c import matmul_kernel
-from fulgurite.lowering.c.compiler import find_compiler
+from fulgurite.runtime.c import matmul_kernel
+from fulgurite.runtime.c.compiler import find_compiler
 
 LAYOUTS = {
     "rows": lambda x: x,

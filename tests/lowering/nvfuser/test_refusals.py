@@ -11,7 +11,8 @@ from lowering.nvfuser.checks import PIPELINE
 import fulgurite
 from fulgurite import targets
 from fulgurite.conformance import CASES
-from fulgurite.lowering.nvfuser import TARGET, fusions
+from fulgurite.lowering.nvfuser import TARGET
+from fulgurite.runtime.nvfuser import fusions
 
 pytestmark = [pytest.mark.nvfuser, pytest.mark.cuda]
 

@@ -14,15 +14,16 @@ import fulgurite
 from fulgurite.conformance import CASES
 from fulgurite.conformance.cases import Input, case
 from fulgurite.dialects import fusion, prim
-from fulgurite.lowering.triton import TARGET, device, script
+from fulgurite.lowering.triton import TARGET, script
 from fulgurite.lowering.triton.plan import plan
+from fulgurite.runtime import triton as device
 
 pytestmark = pytest.mark.triton
 
 
 def compiled(region, **options):
     planned = plan(region, **options)
-    scope = script.load(planned)
+    scope = device.load(script.source_of(planned))
     binaries = [
         scope["build"](scope[x.name], x.types, script.example_alignment(planned, x), x.warps, 90)
         for x in planned.launches

@@ -96,7 +96,7 @@ def test_wide_indices_take_over_when_sizes_outgrow_the_narrow_ones(case, monkeyp
     region, symbols = case.kernel(TARGET, DEVICE), case.symbols[0]
     (kernel,) = TARGET.build([region])
     for narrow in kernel.kernels:
-        monkeypatch.setattr(narrow, "_addresses", None)
+        monkeypatch.setattr(narrow, "addresses", None)
     assert checked_call(region, kernel, symbols, case.operands(symbols, DEVICE))
 
 

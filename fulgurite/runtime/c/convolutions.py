@@ -12,17 +12,15 @@ import torch
 from torch import Tensor
 
 from fulgurite import torch_internals as internals
-from fulgurite.dialects.prim.base import HALVES
-from fulgurite.dialects.torch.aten import aten
-from fulgurite.ir import layouts
-from fulgurite.ir.op import Op
-from fulgurite.lowering.c.compiler import Compiler, CompilerFailed, load_ahead
-from fulgurite.lowering.c.convolution_plans import LANES, Geometry, Layout, Window
 from fulgurite.runtime import pool
+from fulgurite.runtime.c.compiler import Compiler, CompilerFailed, load_ahead
+from fulgurite.runtime.c.convolution_plans import LANES, Geometry, Layout, Window
+from fulgurite.runtime.later import remakeable
 from fulgurite.runtime.memory import conform
+from fulgurite.runtime.strides import channels_last as channels_last_order
+from fulgurite.runtime.strides import dense_strides
 
 SOURCE = Path(__file__).with_name("convolution.c").read_text(encoding="utf-8")
-_FORWARD, _BACKWARD = aten("convolution"), aten("convolution_backward")
 # oneDNN has twice our width there, but spends a tenth of a millisecond on each call.
 _MOST_WORK_BESIDE_AVX512 = 1 << 24
 Call = Callable[..., Sequence[Any]]
@@ -34,12 +32,17 @@ class Library(NamedTuple):
     most_work: float = math.inf
 
 
-@functools.cache
 def load(compiler: Compiler) -> Library:
     """`convolution.c`, which is right on any processor."""
+    return Library(_convolve(compiler))
+
+
+@remakeable
+@functools.cache
+def _convolve(compiler: Compiler) -> Any:
     function = compiler.load(SOURCE, ("-ffp-contract=fast",)).convolve
     function.argtypes = [ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 4]
-    return Library(function)
+    return function
 
 
 def _suits(compiler: Compiler) -> bool:
@@ -67,23 +70,14 @@ def _library(compiler: Compiler) -> Library | None:
     return library._replace(most_work=_MOST_WORK_BESIDE_AVX512) if is_wide else library
 
 
-def is_supported(op: Op) -> bool:
-    """Of those that `lower` has put in channels-last order."""
-    if op.operator not in (_FORWARD, _BACKWARD) or not any(layouts.result_strides(op)):
-        return False
-    dtype = op.argument("weight").dtype
-    return dtype == torch.float32 or (dtype in HALVES and not internals.onednn_multiplies(dtype))
-
-
-def build(op: Op, compiler: Compiler, in_aten: Call) -> Call:
+def build(compiler: Compiler, in_aten: Call, dtype: torch.dtype, gives_last: bool | None) -> Call:
+    """`gives_last` is as for `backward`, or None for forward."""
     if (library := _library(compiler)) is None:
         call = in_aten
-    elif op.operator is _FORWARD:
+    elif gives_last is None:
         call = functools.partial(forward, library, in_aten)
     else:
-        stated = layouts.result_strides(op)[1]
-        call = functools.partial(backward, library, in_aten, stated is not None and stated[1] == 1)
-    dtype = op.argument("weight").dtype
+        call = functools.partial(backward, library, in_aten, gives_last)
     return call if dtype == torch.float32 else functools.partial(_widened, call, in_aten, dtype)
 
 
@@ -150,8 +144,8 @@ def _are_exact(a: Tensor, b: Tensor, c: Tensor) -> bool:
 
 
 def _layout(shape: Sequence[int], channels_last: bool = True) -> Layout:
-    order = layouts.channels_last(len(shape)) if channels_last else None
-    return Layout(tuple(shape), layouts.dense_strides(tuple(shape), order))
+    order = channels_last_order(len(shape)) if channels_last else None
+    return Layout(tuple(shape), dense_strides(tuple(shape), order))
 
 
 def _geometry(x: Sequence[int], weight: Layout, options: Any, most_work: float) -> Geometry | None:

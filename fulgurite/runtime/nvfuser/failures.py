@@ -5,7 +5,7 @@ import textwrap
 
 import torch
 
-from fulgurite.targets import FATAL_CUDA_ERRORS
+from fulgurite.runtime.launchers import FATAL_CUDA_ERRORS
 
 # What C++ exceptions become. A `TypeError` or `NameError` would mean that the source is wrong.
 NVFUSER_ERRORS = (RuntimeError, ValueError, IndexError)

@@ -7,19 +7,18 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from fulgurite.ir import layouts
-from fulgurite.lowering.nvfuser.failures import NVFUSER_ERRORS, reason_for
-from fulgurite.lowering.nvfuser.printer import Definition
-from fulgurite.lowering.nvfuser.script import DISABLED, IMPORTS, reproducer, script
-from fulgurite.targets import KernelRefused
+from fulgurite.runtime.launchers import KernelRefused
+from fulgurite.runtime.nvfuser.failures import NVFUSER_ERRORS, reason_for
+from fulgurite.runtime.nvfuser.script import DISABLED, IMPORTS, reproducer, script
+from fulgurite.runtime.strides import same_layout
 
 _BUILT: "WeakValueDictionary[tuple[tuple[str, ...], torch.device], Fusion]" = WeakValueDictionary()
 
 
-def fusion_for(definition: Definition, name: str, device: torch.device) -> "Fusion":
-    """Equal definitions are compiled once. Raises `KernelRefused`."""
-    key = definition.lines, device
-    _BUILT[key] = fusion = _BUILT.get(key) or Fusion(definition.function(name), name, device)
+def fusion_for(lines: tuple[str, ...], source: str, name: str, device: torch.device) -> "Fusion":
+    """Definitions of equal `lines` are compiled once. Raises `KernelRefused`."""
+    key = lines, device
+    _BUILT[key] = fusion = _BUILT.get(key) or Fusion(source, name, device)
     return fusion
 
 
@@ -44,6 +43,9 @@ class Fusion:
         # Raised out here to drop the traceback, whose `TensorView`s must not outlive `fd`.
         raise KernelRefused(reason, script({name: source}), ".py")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fusion, (self._source, self._name, self._device)
+
     def __call__(self, inputs: Sequence[Any], strides: Sequence[Any]) -> list[torch.Tensor]:
         """The host reads the outputs' memory as if it had `strides`."""
         try:
@@ -60,5 +62,15 @@ class Fusion:
 
 def _has_strides(x: torch.Tensor, strides: tuple[int, ...]) -> bool:
     return x.stride() == strides or (
-        x.ndim == len(strides) and layouts.same_layout(tuple(x.shape), x.stride(), strides)
+        x.ndim == len(strides) and same_layout(tuple(x.shape), x.stride(), strides)
     )
+
+
+def check_indices(indices: torch.Tensor, size: int) -> None:
+    """nvFuser checks no index. ATen's gather asserts on the device, so the host need not wait."""
+    anything = indices.new_empty((), dtype=torch.bool)
+    anything.expand((*indices.shape[:-1], size)).gather(-1, indices)
+
+
+def leave_to_aten(*_: Any) -> None:
+    """The kernel for tensors that are empty."""

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-from fulgurite.lowering.nvfuser.printer import format_literal
-
 IMPORTS = "from nvfuser_direct import DataType, FusionDefinition\n"
 # A product that is fused into a sum in one kernel and not in another would round differently,
 # and backward compares what it recomputes with what forward saved.
@@ -36,7 +34,7 @@ def reproducer(name: str, source: str, inputs: Sequence[Any], device: torch.devi
 
 def _example(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
-        return format_literal(value)
+        return f'float("{value}")' if isinstance(value, float) else repr(value)
     length = value.untyped_storage().nbytes() // value.element_size()
     layout = f"{list(value.shape)}, {list(value.stride())}, {value.storage_offset()}"
     memory = f'torch.zeros({length}, dtype={value.dtype}, device="{value.device}")'

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from fulgurite import torch_internals as internals
-from fulgurite.dialects.torch import head_loss
-from fulgurite.lowering.c.compiler import Compiler, CompilerFailed, load_ahead
+from fulgurite.runtime.c.compiler import Compiler, CompilerFailed, load_ahead
+from fulgurite.runtime.later import remakeable
 
 SOURCE = Path(__file__).with_name("matmul.c").read_text(encoding="utf-8")
 _ARGUMENTS = struct.Struct("20q")
@@ -34,6 +34,20 @@ _FREE_ROWS = 4
 
 # Takes the number of threads and a packed `Matmul`, and gives whether memory ran out.
 Function = Callable[[int, bytes], int]
+
+
+# `multiply(out, a, b, start)` sets `out` to `start + a @ b`. `start` is None, a row, or `out`.
+# `out` is contiguous. `b` is a matrix, or like `a` a batch of them.
+Multiply = Callable[..., None]
+
+
+def multiply_in_aten(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None) -> None:
+    if a.ndim > b.ndim:
+        out, a = out.flatten(0, -2), a.flatten(0, -2)
+    if start is None:
+        torch.matmul(a, b, out=out)
+    else:
+        torch.addmm(start, a, b, out=out)
 
 
 def is_large(dtype: torch.dtype, rows: int, columns: int, length: int) -> bool:
@@ -76,10 +90,11 @@ def _function(compiler: Compiler, dtype: torch.dtype) -> Function | None:
         return None
 
 
-def multiplier(compiler: Compiler, dtypes: Iterable[torch.dtype]) -> head_loss.Multiply:
+@remakeable
+def multiplier(compiler: Compiler, dtypes: Iterable[torch.dtype]) -> Multiply:
     functions = {dtype: found for dtype in dtypes if (found := _function(compiler, dtype))}
     if not functions:
-        return head_loss.multiply
+        return functools.partial(multiply_in_aten)
     can_narrow = internals.onednn_multiplies(torch.bfloat16)
 
     def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None) -> None:
@@ -94,7 +109,7 @@ def multiplier(compiler: Compiler, dtypes: Iterable[torch.dtype]) -> head_loss.M
         ):
             call(functions[dtype], out, a, b, start)
         else:
-            head_loss.multiply(out, a, b, start)
+            multiply_in_aten(out, a, b, start)
 
     return multiply
 

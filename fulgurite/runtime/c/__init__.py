@@ -1,0 +1,1 @@
+"""Builds and calls C: generated kernels, and our matmuls and convolutions."""
