@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import torch
 from xdsl.dialects.builtin import FusedLoc, ModuleOp, StringAttr
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from fulgurite.dialects.prim import Kind, kind_of
 from fulgurite.ir import functions, layouts, sizes
@@ -19,6 +19,7 @@ from fulgurite.ir.nodes import listed
 from fulgurite.ir.op import Effect, Op, Parameter, module_of
 from fulgurite.ir.operator import Operator, operator
 from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 
 # On a kernel: the target that builds it. Without one, its `prim` ops run one by one.
@@ -159,6 +160,20 @@ class Kernel:
         """A copy in a module of its own."""
         ModuleOp([op := self.op.clone()], dict(module_of(self.op).attributes))
         return Kernel(op)
+
+
+def close_region(
+    body: Block, operands: Sequence[Value], results: Sequence[SSAValue], shape_env: ShapeEnv
+) -> Op:
+    """A detached region, of a block that takes `operands` and has yet to yield `results`."""
+    body.add_op(yield_.create([list(map(Value, results))], ()))
+    op = region.create([operands], [y.type for y in results])
+    op.add_region(Region(body))
+    # A kernel takes no empty tensor. Asking makes that an assumption, which the verifier needs.
+    for type in dict.fromkeys((*body.arg_types, *(y for x in body.ops for y in x.result_types))):
+        if isinstance(type, TensorType):
+            shape_env.is_empty(type)
+    return op
 
 
 def regions(module: ModuleOp) -> list[Op]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite import targets
@@ -16,7 +16,6 @@ from fulgurite.ir.interfaces import cost
 from fulgurite.ir.op import Op, module_of, producer
 from fulgurite.ir.remarks import remark
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 from fulgurite.passes.expansion import expand_reductions
 from fulgurite.passes.fusion.edge_sums import split_edge_sums
@@ -147,14 +146,8 @@ class _Rebuild:
             return
         for op in _needed_for(results, group):
             bring_in(op.results[0])
-        body.add_op(fusion.yield_.create([[Value(inside[r]) for r in results]], ()))
-        region = fusion.region.create([operands], [result.type for result in results])
-        region.add_region(Region(body))
+        region = fusion.close_region(body, operands, [inside[r] for r in results], self._shape_env)
         region.location = group.ops[0].location
-        # A kernel takes no empty tensor. Asking makes that an assumption, which the verifier needs.
-        for type in dict.fromkeys(x.type for x in inside.values()):
-            if isinstance(type, TensorType):
-                self._shape_env.is_empty(type)
         self._block.add_op(region)
         self._outside.update(zip(results, region.results, strict=True))
 

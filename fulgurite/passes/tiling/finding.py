@@ -25,6 +25,8 @@ _MIN_SIDE, _MAX_OPS = 64, 160
 _SIDE_IF_BATCHED, _SIDE_IF_SINGLE = 2, 8
 
 _PLAIN, _ADDING = (aten("mm"), aten("bmm")), aten("baddbmm")
+# Like a comparison, these jump at a whole number.
+_STEPS = prim.sign, prim.floor, prim.ceil, prim.trunc
 
 
 class Product(NamedTuple):
@@ -220,6 +222,20 @@ def _agrees(op: Op, cluster: Cluster) -> bool:
 def _compares_with(op: Op, sinks: Collection[Operation]) -> bool:
     """Two evaluations of a score may differ in the last bit, and then none equals the maximum."""
     is_comparison = op.values[0].dtype == torch.bool and Value(op.operands[0]).dtype != torch.bool
-    if not is_comparison or len(list(filter(is_tensor, op.arguments))) != 2:
+    if not is_comparison and op.operator not in _STEPS:
         return False
-    return any(not functions.ancestors(x).isdisjoint(sinks) for x in op.operands)
+    reached = _sinks_before(op, sinks)
+    # Beside a number, a tie is certain only in the likes of `s - s.amax() == 0`.
+    is_pair = len(list(filter(is_tensor, op.arguments))) == 2
+    return any(is_pair or sink.operator in (prim.amax, prim.amin) for sink in reached)
+
+
+def _sinks_before(op: Op, sinks: Collection[Operation]) -> list[Op]:
+    """Those that an op follows from, with no library call between them."""
+    seen, waiting = {op: None}, [op]
+    while waiting:
+        for source in map(producer, waiting.pop().operands):
+            if source and source not in seen and (prim.kind_of(source) or source in sinks):
+                seen[source] = None
+                waiting.append(source)
+    return [source for source in seen if source in sinks]

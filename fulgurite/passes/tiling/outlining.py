@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import Block, SSAValue
 
 from fulgurite.analysis.tiles import Kept, Sink, shifted_exp
 from fulgurite.dialects import fusion, prim
@@ -11,7 +11,6 @@ from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import CHECKPOINT, KEPT, shape_env
 from fulgurite.ir.interfaces import cost, may_fail
 from fulgurite.ir.op import Op, producer
-from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.tiling.numbering import Numbering
 
@@ -51,13 +50,7 @@ class Outliner:
         self._ops = frozenset[Op]().union(*(self._ops_for(x, False, 0) for x in wanted.values()))
         inside = {old: self._bring(x) for old, x in wanted.items()}
         ends = list(dict.fromkeys(inside.values()))
-        self._body.add_op(fusion.yield_.create([list(map(Value, ends))], ()))
-        region = fusion.region.create([self._operands], [y.type for y in ends])
-        region.add_region(Region(self._body))
-        # A kernel takes no empty tensor. Asking makes that an assumption, which the verifier needs.
-        for type in dict.fromkeys(x.type for x in self._inside.values()):
-            if isinstance(type, TensorType):
-                shape_env().is_empty(type)
+        region = fusion.close_region(self._body, self._operands, ends, shape_env())
         return region, {old: region.results[ends.index(y)] for old, y in inside.items()}
 
     def recomputed_from(self) -> list[int]:

@@ -174,12 +174,19 @@ def test_backward_takes_writes_to_the_queries_as_eager_does():
         result.sum().backward()
 
 
+def below_the_top(q, k):
+    scores = (q @ k.mT).detach()
+    return scores - scores.amax(-1, keepdim=True)
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (lambda q, k, v: (q @ k.mT).softmax(-1), "its scores are a result"),
         (lambda q, k, v: (q @ k.mT).cumsum(-1) @ v, "cumsum.default needs all scores"),
         (lambda q, k, v: (q @ k.mT).amax(-1), "compared with their own reduction"),
+        (lambda q, k, v: (below_the_top(q, k) == 0).float() @ v, "with their own reduction"),
+        (lambda q, k, v: below_the_top(q, k).sign() @ v, "with their own reduction"),
     ],
 )
 def test_explain_says_why_scores_go_to_memory(function, reason):
