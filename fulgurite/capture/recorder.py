@@ -231,7 +231,9 @@ class Recorder(internals.TorchDispatchMode):
         types += [self._result_type(call, tensor, is_written=True) for tensor in written]
         if any(map(has_grad, types)):
             values = [leaf for leaf in flatten(call.arguments) if isinstance(leaf, Value)]
-            if call.has_unseen_history or not any(value.grad for value in values):
+            is_unseen = call.has_unseen_history or not any(value.grad for value in values)
+            # Forward mode expands some ops, and then gives the last results their history.
+            if is_unseen and self._sees_user_code:
                 raise Unsupported(
                     f"{operator.short_name} requires grad in a way that is not traced"
                 )

@@ -32,10 +32,13 @@ from fulgurite.passes.memory.schedule import Schedule
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
 from fulgurite.passes.tiling import TileScores
+from fulgurite.passes.transforms.jvp import JVP
+from fulgurite.passes.transforms.vmap import Vmap
 
 __all__ = [
     "CSE",
     "DCE",
+    "JVP",
     "VJP",
     "Autodiff",
     "BlockSoftmax",
@@ -69,4 +72,5 @@ __all__ = [
     "SplitReductions",
     "Tile",
     "TileScores",
+    "Vmap",
 ]

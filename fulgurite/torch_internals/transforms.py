@@ -1,11 +1,12 @@
 """The state of `torch.func`'s transforms and of forward mode, as a Dynamo graph changes it."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
 _functorch: Any = torch._C._functorch  # pyright: ignore
@@ -78,3 +79,18 @@ def transforms_ended() -> Iterator[None]:
             forward_ad.exit_dual_level()
         SET_FORWARD_GRAD_ENABLED(is_enabled)
         ALLOW_HOOKS() if prohibition is None else FORBID_HOOKS(prohibition, False)
+
+
+@contextmanager
+def forward_mode() -> Iterator[None]:
+    """Let tensors be dual. Levels do not nest, so the caller's is used if there is one."""
+    level = nullcontext() if forward_ad._current_level >= 0 else forward_ad.dual_level()
+    # Some formulas are TorchScript, which would fuse their ops once they have run a few times.
+    with level, forward_ad._set_fwd_grad_enabled(True), torch.jit.optimized_execution(False):
+        yield
+
+
+def has_batching_rule(overload: OpOverload) -> bool:
+    """Without one, `torch.vmap` warns and loops."""
+    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode")
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key) for key in keys)

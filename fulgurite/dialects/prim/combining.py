@@ -26,6 +26,7 @@ from fulgurite.ir import sizes
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.literals import literal_key
+from fulgurite.ir.transforms import batched_alike
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import OPERATORS, Number, Value, is_tensor
 
@@ -113,6 +114,9 @@ def reduce(
     if [is_tensor(y) and y.type for y in made] != [x.type for x in elements]:
         raise InvalidIR("needs formulas that give the dtype of their tensor, and its grad")
     return [x.type.replace(shape=with_size(x.shape, dim, 1)) for x in operands]
+
+
+batched_alike(reduce)
 
 
 def as_tree(

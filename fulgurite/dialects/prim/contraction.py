@@ -18,6 +18,7 @@ from fulgurite.dialects.prim.base import (
 from fulgurite.dialects.prim.views import permute
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.operator import gradient
+from fulgurite.ir.transforms import Batch, batching, linear
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 
@@ -87,3 +88,21 @@ def _(grad: Value, out: Value, a: Value, b: Value, contracted: Pairs, batch: Pai
         return permute(product, [dims.index(dim) for dim in range(len(dims))]).to(other.dtype)
 
     return [by(0, b), by(1, a)]
+
+
+linear(dot_general, "a", "b")
+
+
+@batching(dot_general)
+def _(examples: Batch, a: Value, b: Value, contracted: Pairs, batch: Pairs) -> Value:
+    has = a in examples, b in examples
+    contracted, batch = (
+        [[dim + shift for dim in dims] for dims, shift in zip(pairs, has, strict=True)]
+        for pairs in (contracted, batch)
+    )
+    if all(has):
+        return dot_general(a, b, contracted, [[0, *dims] for dims in batch])
+    # The examples are the first free dimension of their operand.
+    product = dot_general(a, b, contracted, batch)
+    at = len(batch[0]) if has[0] else a.ndim - len(contracted[0])
+    return permute(product, [at, *(dim for dim in range(product.ndim) if dim != at)])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fulgurite.dialects.prim.base import FLOATS, Kind, check_dim, check_tensor, primitive
-from fulgurite.dialects.prim.creation import full
+from fulgurite.dialects.prim.creation import full, full_like
 from fulgurite.dialects.prim.movement import check_same_except
 from fulgurite.dialects.prim.pointwise import eq
 from fulgurite.dialects.prim.views import broadcast, broadcast_to, reshape_to
@@ -15,6 +15,7 @@ from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.interfaces import fold, made_by, may_fail
 from fulgurite.ir.op import Op
 from fulgurite.ir.operator import gradient
+from fulgurite.ir.transforms import TangentOf, batched_alike, linear, linear_in, tangent
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 
@@ -113,6 +114,23 @@ def _(
     kept, taken = eq(x, out).to(x.dtype), eq(updates, gather(out, dim, index)).to(x.dtype)
     share = grad / scatter(kept, dim, index, taken, "atomic_sum")  # Counts are exact.
     return share * kept, None, None, gather(share, dim, index) * taken
+
+
+linear(gather)
+linear_in.of(scatter)(lambda op: [("x", "updates")] if reduction_of(op) == "sum" else ())
+batched_alike(gather, scatter)
+
+
+@tangent(scatter)
+def _(
+    tangent_of: TangentOf, out: Value, x: Value, dim: int, index: Value, updates: Value, how: str
+) -> Any:
+    if REDUCTIONS[how] == "sum":
+        return NotImplemented
+    kept, taken = eq(x, out).to(x.dtype), eq(updates, gather(out, dim, index)).to(x.dtype)
+    by_x, by_updates = (tangent_of(y) or full_like(y, 0.0) for y in (x, updates))
+    total = scatter(kept * by_x, dim, index, taken * by_updates)
+    return total / scatter(kept, dim, index, taken, "atomic_sum")
 
 
 def _repeated(x: Value) -> Value:

@@ -26,6 +26,7 @@ from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.operator import gradient
 from fulgurite.ir.sizes import Size
+from fulgurite.ir.transforms import batched_alike, linear
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Number, Operand, Value
 
@@ -81,6 +82,11 @@ def pad(x: Value, dim: int, before: Size, after: Size, value: Operand) -> Tensor
 @gradient(pad)
 def _(grad: Value, out: Value, x: Value, dim: int, before: Size, after: Size, value: Any) -> Value:
     return slice(grad, dim, before, before + x.shape[dim])
+
+
+linear(cat)
+linear(pad, "x value")
+batched_alike(cat, pad)
 
 
 @gradient(slice)

@@ -25,6 +25,7 @@ from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.interfaces import fold, made_by, may_fail
 from fulgurite.ir.op import Op
 from fulgurite.ir.operator import Rule, gradient, parameters_of
+from fulgurite.ir.transforms import linear
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Operand, Value
 
@@ -163,6 +164,13 @@ eq, ne, lt, le, gt, ge = map(
 )
 
 
+linear(neg)
+linear(add, "a b")
+linear(sub, "a b")
+linear(mul, "a", "b")
+linear(div)
+
+
 @fold(neg, not_)
 def own_inverse(op: Op, x: Value) -> Value | None:
     inner = made_by(x, op.operator)
@@ -202,6 +210,9 @@ def _(grad: Value, out: Value, condition: Value, a: Operand, b: Operand) -> Any:
     return None, where(condition, grad, 0), where(condition, 0, grad)
 
 
+linear(where, "a b")
+
+
 @primitive("cast", Kind.POINTWISE, lambda x, dtype: x.to(dtype, copy=True), cost=0, exact=True)
 def cast(x: Value, dtype: torch.dtype) -> TensorType:
     """Convert each element. A cast to a narrower float rounds, even if it is widened again."""
@@ -215,6 +226,7 @@ def _(grad: Value, out: Value, x: Value, dtype: torch.dtype) -> Value:
     return grad.to(x.dtype)
 
 
+linear(cast)
 fold(cast)(same_type)
 
 

@@ -20,6 +20,7 @@ from fulgurite.dialects.prim.views import broadcast_to
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.operator import gradient
+from fulgurite.ir.transforms import TangentOf, batched_alike, linear, tangent
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 
@@ -56,6 +57,16 @@ def _(grad: Value, out: Value, x: Value, dims: Sequence[int]) -> Value:
 def _(grad: Value, out: Value, x: Value, dims: Sequence[int]) -> Value:
     tied = eq(x, out).to(x.dtype)
     return grad / sum(tied, dims) * tied
+
+
+@tangent(amax, amin)
+def _(tangent_of: TangentOf, out: Value, x: Value, dims: Sequence[int]) -> Value:
+    tied = eq(x, out).to(x.dtype)
+    return sum(tied * tangent_of(x), dims) / sum(tied, dims)
+
+
+linear(sum)
+batched_alike(sum, amax, amin)
 
 
 def identity(reduction: str, dtype: torch.dtype) -> int | float:

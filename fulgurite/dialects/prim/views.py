@@ -13,6 +13,7 @@ from fulgurite.ir.interfaces import Axis, IndexMap, fold, index_map, made_by
 from fulgurite.ir.op import Op
 from fulgurite.ir.operator import gradient
 from fulgurite.ir.sizes import Shape, Size, format_shape
+from fulgurite.ir.transforms import Batch, batched_alike, batching, linear
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
 
@@ -31,6 +32,12 @@ def broadcast(x: Value, shape: Shape) -> TensorType:
 @gradient(broadcast)
 def _(grad: Value, out: Value, x: Value, shape: Shape) -> Value:
     return grad
+
+
+@batching(broadcast)
+def _(batch: Batch, x: Value, shape: Shape) -> Value:
+    aligned = reshape_to(x, (batch.size, *[1] * (len(shape) + 1 - x.ndim), *x.shape[1:]))
+    return broadcast(aligned, (batch.size, *shape))
 
 
 @index_map.of(broadcast)
@@ -55,6 +62,11 @@ def _(grad: Value, out: Value, x: Value, shape: Shape) -> Value:
     return reshape(grad, x.shape)
 
 
+@batching(reshape)
+def _(batch: Batch, x: Value, shape: Shape) -> Value:
+    return reshape(x, (batch.size, *shape))
+
+
 @primitive("permute", Kind.VIEW, torch.permute)
 def permute(x: Value, dims: Sequence[int]) -> TensorType:
     """The dimensions of `x`, in the order `dims`."""
@@ -68,6 +80,11 @@ def permute(x: Value, dims: Sequence[int]) -> TensorType:
 @gradient(permute)
 def _(grad: Value, out: Value, x: Value, dims: Sequence[int]) -> Value:
     return permute(grad, [dims.index(dim) for dim in range(x.ndim)])
+
+
+@batching(permute)
+def _(batch: Batch, x: Value, dims: Sequence[int]) -> Value:
+    return permute(x, [0, *(dim + 1 for dim in dims)])
 
 
 @index_map.of(permute)
@@ -97,6 +114,11 @@ def slice(x: Value, dim: int, start: Size, stop: Size, step: int = 1) -> TensorT
 def _(op: Op) -> IndexMap:
     x, sliced, start, _, step = op.arguments
     return IndexMap(Axis(dim, step, start) if dim == sliced else Axis(dim) for dim in range(x.ndim))
+
+
+batched_alike(slice)
+for _view in (broadcast, reshape, permute, slice):
+    linear(_view)
 
 
 @fold(reshape, broadcast, slice)

@@ -18,6 +18,7 @@ from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Effect, Op, Parameter, producer
 from fulgurite.ir.op_verifier import format_types, verifier
 from fulgurite.ir.operator import Operator, gradient, operator
+from fulgurite.ir.transforms import TangentOf, batched_alike, tangent
 from fulgurite.ir.types import TapeType, TensorType, has_grad, is_static, without_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.runtime import links
@@ -51,6 +52,14 @@ def with_data(old: Value, new: Value) -> TensorType:
 @gradient(with_data)
 def _(grad: Value, out: Value, old: Value, new: Value) -> tuple[Value, None]:
     return grad, None
+
+
+@tangent(with_data)
+def _(tangent_of: TangentOf, out: Value, old: Value, new: Value) -> Value | None:
+    return tangent_of(old)
+
+
+batched_alike(with_data)
 
 
 @fold(with_data)

@@ -8,12 +8,14 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 
 from fulgurite.dialects.torch.aten import Aten, find
+from fulgurite.ir import sizes
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.functions import body, users
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import Effect, Op, Parameter, producer
 from fulgurite.ir.op_verifier import verifier
 from fulgurite.ir.operator import Operator, gradient, operator
+from fulgurite.ir.transforms import Batch, batched_alike, batching, linear
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.runtime import memory, ops
@@ -36,6 +38,15 @@ def result(
 @gradient(result)
 def _(grad: Value, out: Value, *_: Any) -> Value:
     return grad
+
+
+linear(result)
+
+
+@batching(result)
+def _(batch: Batch, x: Value, strides: Strides | None, *flags: bool) -> Value:
+    outermost = sizes.product(x.shape[1:]) or 1
+    return result(x, None if strides is None else (outermost, *strides), *flags)
 
 
 @operator("torch.write_back", ops.write_back, effect=Effect.OBSERVABLE)
@@ -101,6 +112,9 @@ def set_grad_enabled(enabled: bool) -> Sequence[Attribute]:
 def evaluate(x: Value) -> Sequence[Attribute]:
     """Keeps a value that nothing uses, since computing it may raise an error."""
     return ()
+
+
+batched_alike(evaluate)
 
 
 def is_epilogue(op: Operation) -> bool:

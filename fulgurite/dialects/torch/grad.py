@@ -10,6 +10,7 @@ from fulgurite.ir.errors import require
 from fulgurite.ir.op import Op, Parameter
 from fulgurite.ir.op_verifier import require_types, verifier
 from fulgurite.ir.operator import Operator, gradient, operator
+from fulgurite.ir.transforms import batched_alike, linear
 from fulgurite.ir.types import TensorType, can_have_grad, has_grad, without_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.runtime import links
@@ -25,6 +26,10 @@ def requires_grad(x: Value) -> TensorType:
 @gradient(requires_grad)
 def _(grad: Value, out: Value, x: Value) -> Value:
     return grad
+
+
+linear(requires_grad)
+batched_alike(requires_grad)
 
 
 @verifier(requires_grad)

@@ -63,12 +63,12 @@ def pull_back(
     """Emit the gradient by each input before `place`. None stands for zeros."""
     if create_graph:
         new: dict[Value, Value] = {}
-        for op in _between(inputs, outputs, place):
+        for op in ops_between(inputs, outputs, place):
             new |= _twice_differentiable(op)
         outputs, inputs, cotangents = (
             [new.get(x, x) for x in values] for values in (outputs, inputs, cotangents)
         )
-    ops = _between(inputs, outputs, place)
+    ops = ops_between(inputs, outputs, place)
     wanted = {x.ssa for x in inputs} | {y for op in ops for y in op.results if has_grad(y.type)}
 
     @functools.cache
@@ -92,7 +92,9 @@ def pull_back(
     return [totals.get(x.ssa) for x in inputs]
 
 
-def _between(inputs: Collection[Value], outputs: Collection[Value], place: Operation) -> list[Op]:
+def ops_between(
+    inputs: Collection[Value], outputs: Collection[Value], place: Operation
+) -> list[Op]:
     """The ops through which a gradient goes from an output to an input, in their order."""
     assert place.parent is not None
     varying, following = {x.ssa for x in inputs}, list[Op]()

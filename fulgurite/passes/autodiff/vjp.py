@@ -73,12 +73,12 @@ def vjp(
     for cotangent in cotangents:
         cotangent.ssa.name_hint = "cotangent"
     joint = functions.add_function(module, f"{func.sym_name.data}_vjp", block)
+    functions.set_argument_attributes(joint, stated + [{} for _ in cotangents])
     found = pull_back(module, end, outputs, primals, cotangents, create_graph)
     with Builder(module, end):
         gradients = [(y or zeros(x.type)).ssa for x, y in zip(primals, found, strict=True)]
     functions.set_returned(joint, [*end.operands, *gradients])
     functions.erase_dead_ops(block)
-    functions.set_argument_attributes(joint, stated + [{} for _ in cotangents])
     return joint
 
 

@@ -56,6 +56,7 @@ class UserRule:
             effect=original.effect,
             infers_slowly=original.infers_slowly,
             original=original,
+            keeps_values=self.keeps_values,
         )
         GRADIENTS[tied.name] = self.rule
         return tied
@@ -64,6 +65,7 @@ class UserRule:
 @attrs.frozen(eq=False, slots=False, repr=False)
 class Tied(Operator):
     original: Operator = attrs.field(kw_only=True)
+    keeps_values: bool = attrs.field(kw_only=True)
 
     def effect_of(self, op: Op) -> Any:
         return self.original.effect_of(op)
@@ -79,7 +81,7 @@ def tie(module: ModuleOp, rules: Iterable[UserRule]) -> None:
     by_operator = {rule.operator: rule for rule in rules}
     for op in functions.bodies(module):
         rule = by_operator.get(op.operator)
-        if rule and any(map(has_grad, op.result_types)) and not _declines(rule, op, module):
+        if rule and _applies(rule, op, module):
             _swap(op, rule.tied)
 
 
@@ -89,6 +91,20 @@ def untie(module: ModuleOp, rules: Iterable[UserRule] | None = None) -> None:
     for op in functions.bodies(module):
         if isinstance(op.operator, Tied) and (tied is None or op.operator in tied):
             _swap(op, op.operator.original)
+
+
+def tied_if_it_differs(op: Op, module: ModuleOp) -> Op:
+    """The op, or one in its place. It is tied just if a user's rule changes its gradient."""
+    rule = GRADIENTS.get(op.name)
+    if isinstance(op.operator, Tied):
+        return _swap(op, op.operator.original) if op.operator.keeps_values else op
+    if not isinstance(rule, UserRule) or rule.keeps_values or rule not in rules_of_the_process():
+        return op
+    return _swap(op, rule.tied) if _applies(rule, op, module) else op
+
+
+def _applies(rule: UserRule, op: Op, module: ModuleOp) -> bool:
+    return any(map(has_grad, op.result_types)) and not _declines(rule, op, module)
 
 
 def _declines(rule: UserRule, op: Op, module: ModuleOp) -> bool:
@@ -112,7 +128,7 @@ def _declines(rule: UserRule, op: Op, module: ModuleOp) -> bool:
         raise InvalidIR(f"{source_line(op)}: in the gradient of {op.name}, {error}") from None
 
 
-def _swap(op: Op, operator: Operator) -> None:
+def _swap(op: Op, operator: Operator) -> Op:
     swapped = operator.op_class.create(
         operands=op.operands,
         result_types=op.result_types,
@@ -123,3 +139,4 @@ def _swap(op: Op, operator: Operator) -> None:
     assert op.parent is not None
     op.parent.insert_op_before(swapped, op)
     functions.replace_op(op, swapped.results)
+    return swapped

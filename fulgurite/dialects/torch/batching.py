@@ -1,0 +1,71 @@
+"""Batching rules of the ATen ops for which recording PyTorch's rule is not good enough.
+
+It has none for these, or one that takes no symbolic sizes, or the op is common enough for the time
+to matter.
+"""
+
+from typing import Any
+
+from fulgurite.dialects.torch.aten import Aten, aten, view
+from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.sizes import Shape, Size
+from fulgurite.ir.transforms import Batch, batched_alike, batching
+from fulgurite.ir.value import Value, is_tensor
+
+
+def _expanded(x: Value, shape: Shape) -> Value:
+    return aten("expand").emit([x, shape, False], [x.type.replace(shape=shape)]).values[0]
+
+
+def repeated(x: Value, size: Size) -> Value:
+    return _expanded(x, (size, *x.shape))
+
+
+def _with_rank(x: Value, rank: int) -> Value:
+    """A batch of examples of this rank, to broadcast as each example did."""
+    return view(x, (x.shape[0], *[1] * (rank + 1 - x.ndim), *x.shape[1:]))
+
+
+def pointwise(batch: Batch, op: Op) -> Any:
+    """The rule of all pointwise ops, or `NotImplemented` for any other."""
+    operator = op.operator
+    if not isinstance(operator, Aten) or not operator.is_pointwise or operator.written:
+        return NotImplemented
+    # A tensor without dimensions promotes as a number does, but a batch of them does not.
+    tensors = list(filter(is_tensor, map(Value, op.operands)))
+    promotes_alike = len({(x.dtype, x.device) for x in tensors}) == 1 and len(tensors) < 3
+    if not promotes_alike and any(x in batch and x.ndim == 1 for x in tensors):
+        return NotImplemented
+    if op.effect is not Effect.NONE or operator is aten("masked_fill.Tensor"):
+        return NotImplemented
+    rank = op.values[0].ndim
+    named = zip(operator.positions, op.arguments, strict=True)
+    arguments = [
+        None if name == "memory_format" else _with_rank(x, rank) if x in batch else x
+        for name, x in named
+    ]
+    types = [y.type.replace(shape=(batch.size, *y.shape)) for y in op.values]
+    return operator.emit(arguments, types).values
+
+
+batched_alike(aten("detach"), aten("alias"))
+# PyTorch's rule for `select_scatter` gives a gradient that is too large.
+batched_alike(*map(aten, ("select_scatter", "slice_scatter", "diagonal_scatter")))
+
+
+@batching(aten("fill.Tensor"))
+def _(batch: Batch, x: Value, value: Value) -> Value:
+    x = batch.of(x)
+    return aten("copy_")(x, _with_rank(value, x.ndim - 1) if value in batch else value)
+
+
+@batching(aten("view"))
+def _(batch: Batch, x: Value, shape: Shape) -> Any:
+    if any(isinstance(size, Value) for size in shape):
+        return NotImplemented
+    return aten("view")(x, (batch.size, *shape))
+
+
+@batching(aten("linear"))
+def _(batch: Batch, x: Value, weight: Value, bias: Value | None) -> Any:
+    return NotImplemented if weight in batch or bias in batch else aten("linear")(x, weight, bias)

@@ -1,0 +1,94 @@
+"""A rule is worked out once for each distinct op, in a module of its own, and then copied."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Attribute, Block, SSAValue
+
+from fulgurite.dialects.torch.aten import signature_of
+from fulgurite.dialects.torch.fakes import expression_of
+from fulgurite.ir import functions, layouts, sizes
+from fulgurite.ir.bodies import Body
+from fulgurite.ir.builder import Builder, current_builder
+from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.op import Op, argument_for
+from fulgurite.ir.operator import as_operand
+from fulgurite.ir.sizes import Size
+from fulgurite.ir.types import TensorType, without_grad
+from fulgurite.ir.value import Value
+from fulgurite.runtime.functions import flatten
+
+# A scalar that no symbol stands for is given one with a number from here on.
+_FIRST_UNNAMED = 2 * 10**8
+
+
+def key_of(op: Op, *more: Hashable) -> Hashable:
+    """Equal for two ops that can share a sketch."""
+    operands = signature_of(list(map(argument_for, op.operands)))
+    return op.operator, op.properties["args"], operands, op.attributes.get(layouts.STRIDES), more
+
+
+def _is_passed(operand: SSAValue) -> bool:
+    """Static scalars and sizes are written again inside."""
+    if isinstance(operand.type, TensorType):
+        return True
+    expression = expression_of(argument_for(operand))
+    return expression is None or any(name[0] == "k" for name in sizes.symbols_in(expression))
+
+
+def passed_operands(op: Op) -> list[Value]:
+    return [Value(x) for x in op.operands if _is_passed(x)]
+
+
+def emit_copy(func: FuncOp, arguments: Iterable[Value]) -> list[Value]:
+    """Emit a function's ops here, with `grad` where it follows from these arguments."""
+    return flatten(Body(func.body, {})(*arguments))
+
+
+class Sketch:
+    """A function in the making. What it assumes reaches the real module only once it is done."""
+
+    def __init__(self) -> None:
+        self._outer = current_builder().facts
+        self.module, self.block = ModuleOp([], dict(self._outer.module.attributes)), Block()
+        self.builder = Builder(self.module, self.block)
+        # The symbol of each scalar parameter.
+        self.symbols: dict[SSAValue, Size] = {}
+        self._unnamed: set[str] = set()
+
+    def parameter(self, type: Attribute) -> Value:
+        return Value(self.block.insert_arg(type, len(self.block.args)))
+
+    def copy(self, op: Op, *, keeps_grad: bool) -> Op:
+        """A detached copy of an op, which reads a new parameter for each of `passed_operands`."""
+        copy = op.clone()
+        with self.builder:
+            copy.operands = [self._stand_in(x, keeps_grad) for x in op.operands]
+        return copy
+
+    def _stand_in(self, operand: SSAValue, keeps_grad: bool) -> SSAValue:
+        if isinstance(type := operand.type, TensorType):
+            return self.parameter(type if keeps_grad else without_grad(type)).ssa
+        expression: Any = expression_of(argument_for(operand))
+        if not _is_passed(operand):
+            return as_operand(expression).ssa
+        if expression is None or not expression.is_Symbol:
+            letter = "k" if Value(operand).dtype.is_floating_point else "n"
+            self._unnamed.add(name := f"{letter}{_FIRST_UNNAMED + len(self._unnamed)}")
+            expression = sizes.symbol(name)
+        self.symbols[parameter := self.parameter(type).ssa] = expression
+        return parameter
+
+    def function(self, returned: Iterable[Value]) -> FuncOp:
+        self.block.add_op(ReturnOp(*(y.ssa for y in returned)))
+        functions.erase_dead_ops(self.block)
+        return functions.add_function(self.module, "sketch", self.block)
+
+    def commit(self) -> None:
+        assumptions = self.builder.facts.assumptions
+        if self._unnamed & sizes.symbols_in(assumptions):
+            raise Unsupported("its rule needs the value of a scalar that changes from call to call")
+        for condition in assumptions:
+            self._outer.assume(condition)
