@@ -43,10 +43,10 @@ class Computed(Atom):
 class Quotient(Atom):
     def __init__(self, of: "Index", by: Size) -> None:
         self.of, self.by, self.key = of, by, f"({of.key})/({sizes.format_size(by)})"
-        whole = None if of.high is None else quotient(normalize(of.high + 1), by)
-        if isinstance(of.high, int) and isinstance(by, int):
-            self.high = max(of.high // by, 0)
+        if isinstance(high := of.high, int) and isinstance(by, int):
+            self.high = max(high // by, 0)
         else:
+            whole = None if high is None else quotient(normalize(high + 1), by)
             self.high = None if whole is None else normalize(whole - 1)
 
 
@@ -56,30 +56,41 @@ class Remainder(Atom):
         self.high = normalize(by - 1)
 
 
-@attrs.frozen(eq=False, slots=False)
 class Index:
-    terms: Mapping[Atom, Size]
-    constant: Size = 0
+    """It never changes."""
 
-    @cached_property
+    __slots__ = ("_key", "constant", "terms")
+
+    def __init__(self, terms: Mapping[Atom, Size], constant: Size = 0) -> None:
+        self.terms, self.constant, self._key = terms, constant, ""
+
+    def __repr__(self) -> str:
+        return self.key
+
+    @property
     def key(self) -> str:
-        terms = sorted(f"{atom.key}*({sizes.format_size(n)})" for atom, n in self.terms.items())
-        return "+".join((*terms, sizes.format_size(self.constant)))
+        if not self._key:
+            terms = [f"{atom.key}*({sizes.format_size(n)})" for atom, n in self.terms.items()]
+            self._key = "+".join((*sorted(terms), sizes.format_size(self.constant)))
+        return self._key
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.key == other.key
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash(self._key or self.key)
 
-    @cached_property
+    @property
     def high(self) -> Size | None:
-        if any(atom.high is None for atom in self.terms):
-            return None
-        return normalize(sum(n * atom.high for atom, n in self.terms.items()) + self.constant)
+        total = self.constant
+        for atom, factor in self.terms.items():
+            if atom.high is None:
+                return None
+            total += factor * atom.high
+        return normalize(total)
 
     def is_below(self, bound: Size) -> bool:
-        return self.high is not None and provably_le(self.high + 1, bound)
+        return (high := self.high) is not None and provably_le(high + 1, bound)
 
     def is_at_least(self, bound: Size) -> bool:
         return provably_le(bound, self.constant)
@@ -100,15 +111,19 @@ class Index:
 
     def __add__(self, other: "Index | Size") -> "Index":
         if not isinstance(other, Index):
-            return Index(self.terms, normalize(self.constant + other))
+            return Index(self.terms, normalize(self.constant + other)) if other != 0 else self
+        if self is ZERO or other is ZERO:
+            return other if self is ZERO else self
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
             terms[atom] = normalize(terms[atom] + factor) if atom in terms else factor
         return Index(terms, normalize(self.constant + other.constant))
 
     def __mul__(self, factor: Size) -> "Index":
-        if factor == 0:
+        if factor == 0 or self is ZERO:
             return ZERO
+        if factor == 1:
+            return self
         terms = {atom: normalize(n * factor) for atom, n in self.terms.items()}
         return Index(terms, normalize(self.constant * factor))
 

@@ -64,7 +64,7 @@ class ShapeEnv:
         self.module.attributes[_PART] = UnitAttr()
 
     def hint(self, size: Size) -> Any:
-        return sizes.evaluate(size, self)  # pyright: ignore[reportArgumentType]
+        return size if type(size) is int else sizes.evaluate(size, self)  # pyright: ignore[reportArgumentType]
 
     def bytes_of(self, type: object) -> int:
         return self.hint(type.numel) * type.dtype.itemsize if isinstance(type, TensorType) else 0

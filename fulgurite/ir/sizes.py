@@ -142,6 +142,8 @@ def format_float(value: float) -> str:
 
 def format_size(size: Size) -> str:
     """Text that is valid in the IR and, with `NAMESPACE`, in Python."""
+    if type(size) is int:
+        return str(size)
     if isinstance(size, float):
         return format_float(size)
     return _format_expression(size) if is_symbolic(size) else str(int(size))

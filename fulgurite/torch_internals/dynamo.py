@@ -38,6 +38,7 @@ from fulgurite.torch_internals.faithful import tracing_faithfully
 from fulgurite.torch_internals.faithful.patching import add_guard
 from fulgurite.torch_internals.guards import guard
 from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active
+from fulgurite.torch_internals.sparing import sparing_dynamo
 from fulgurite.torch_internals.varying import chooses_symbols
 
 __all__ = ["BackendCompilerFailed", "GraphBreak", "SkipFrame", "TorchRuntimeError"]
@@ -128,7 +129,7 @@ def _our_settings() -> Iterator[None]:
     config = torch._dynamo.config
     # A module's int that changes, such as a position, becomes a symbol. Not so all of them at once.
     ints_may_change = {"allow_unspec_int_on_nn_module": True} if chooses_symbols() else {}
-    with config.patch(_SETTINGS | ints_may_change), tracing_faithfully():
+    with config.patch(_SETTINGS | ints_may_change), tracing_faithfully(), sparing_dynamo():
         yield
 
 

@@ -73,8 +73,9 @@ class Fakes:
 
     def __init__(self, module: ModuleOp) -> None:
         self._module = weakref.ref(module)
+        # With the settings that Dynamo has, PyTorch reuses what it inferred while tracing.
         self._env = internals.ShapeEnv(
-            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
+            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
         self.mode = internals.FakeTensorMode(shape_env=self._env)
         self._numbers: dict[Size, Any] = {}

@@ -19,7 +19,7 @@ from fulgurite.ir.interfaces import index_map
 from fulgurite.ir.literals import literal_key
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.sizes import Size
-from fulgurite.ir.types import SCALAR_DTYPES
+from fulgurite.ir.types import SCALAR_DTYPES, TensorType
 from fulgurite.ir.value import Value
 from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, Scope
 
@@ -40,6 +40,7 @@ class Elements:
         self._stored = stored
         self._scalars: dict[Any, Scalar] = {}
         self._known: dict[tuple[SSAValue, Position, Mask], Scalar] = {}
+        self._addresses: dict[Any, Index] = {}
         # The tests `index < bound` that the ranges of the variables do not decide.
         self.open_tests: list[tuple[Index, Size]] = []
 
@@ -49,9 +50,9 @@ class Elements:
 
     def _make(self, op: str, dtype: torch.dtype, *operands: Scalar, detail: Any = None) -> Scalar:
         key = op, dtype, operands, literal_key(detail)
-        if key not in self._scalars:
-            self._scalars[key] = Scalar(op, dtype, operands, detail, len(self._scalars))
-        return self._scalars[key]
+        if (scalar := self._scalars.get(key)) is None:
+            scalar = self._scalars[key] = Scalar(op, dtype, operands, detail, len(self._scalars))
+        return scalar
 
     def _number(self, number: Any, dtype: torch.dtype | None = None) -> Scalar:
         if sizes.is_symbolic(number):
@@ -69,14 +70,21 @@ class Elements:
 
     def read(self, value: SSAValue, position: Position, mask: Mask = None) -> Scalar:
         key = value, position, mask
-        if key not in self._known:
-            buffer = self._stored.get(value)
-            if isinstance(buffer, Buffer):
-                detail = buffer, address(buffer, position)
-                self._known[key] = self._make("load", buffer.dtype, *_present(mask), detail=detail)
+        if (scalar := self._known.get(key)) is None:
+            if isinstance(buffer := self._stored.get(value), Buffer):
+                detail = buffer, self.address(buffer, position)
+                scalar = self._make("load", buffer.dtype, *_present(mask), detail=detail)
             else:
-                self._known[key] = self._compute(value, position, mask)
-        return self._known[key]
+                scalar = self._compute(value, position, mask)
+            self._known[key] = scalar
+        return scalar
+
+    def address(self, buffer: Buffer, position: Position) -> Index:
+        """Most buffers of a loop have one of a few layouts."""
+        key = position, buffer.strides, buffer.scope is Scope.ROW and buffer.length
+        if (found := self._addresses.get(key)) is None:
+            found = self._addresses[key] = address(buffer, position)
+        return found
 
     def fill(self, buffer: Buffer, value: SSAValue, position: Position) -> Scalar:
         """Like `read`, for the loop that fills `buffer` and so cannot load from it."""
@@ -100,10 +108,12 @@ class Elements:
         return getattr(self, f"_{name}")(op, position, mask)
 
     def _pointwise(self, name: str, op: Op, position: Position, mask: Mask) -> Scalar:
-        dtype = op.values[0].dtype
-        common = next(x.dtype for x in map(Value, reversed(op.operands)) if x.is_tensor)
+        dtype = Value(op.results[0]).dtype
+        tensors = [x for x in op.operands if isinstance(x.type, TensorType)]
         operands = [
-            self.read(x, position, mask) if Value(x).is_tensor else self._scalar(x, common)
+            self.read(x, position, mask)
+            if x in tensors
+            else self._scalar(x, Value(tensors[-1]).dtype)
             for x in op.operands
         ]
         if name in ("div", "rem") and not dtype.is_floating_point:

@@ -41,7 +41,7 @@ class ScalarOperand:
     dtype: torch.dtype
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Scalar:
     """One computed number. Equal ones in a loop are one object.
 

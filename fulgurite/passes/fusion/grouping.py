@@ -28,9 +28,12 @@ _NEVER_FUSED = (None, prim.Kind.CONTRACTION)
 
 
 def _is_plain_prim(op: Operation) -> bool:
-    tensors = (t for t in (*op.operand_types, *op.result_types) if isinstance(t, TensorType))
-    is_taken = prim.kind_of(op) not in _NEVER_FUSED and fusion.REFUSAL not in op.attributes
-    return is_taken and not any(t.grad or 0 in t.shape for t in tensors)
+    if prim.kind_of(op) in _NEVER_FUSED or fusion.REFUSAL in op.attributes:
+        return False
+    for x in (*op.operands, *op.results):
+        if isinstance(x.type, TensorType) and (x.type.data.grad or 0 in x.type.data.shape):
+            return False
+    return True
 
 
 def _only_widens(op: Op) -> bool:
