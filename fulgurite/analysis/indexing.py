@@ -6,10 +6,7 @@ that loops over contiguous memory have linear addresses. No variable has a negat
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
-
-import attrs
 
 from fulgurite.ir import layouts, sizes
 from fulgurite.ir.sizes import Shape, Size, normalize, provably_le, quotient
