@@ -1,13 +1,21 @@
 """The `ir-opt` command: read a module, run passes on it, and print the result."""
 
+import gc
+import sys
 from collections.abc import Sequence
 
 from fulgurite.ir_opt.options import parse_options
+from fulgurite.runtime.garbage import collecting_rarely, without_collection
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(argv)
     # Imported late, so that `--help` does not wait for torch.
-    from fulgurite.ir_opt.driver import run
+    is_first = "torch" not in sys.modules
+    with without_collection():
+        from fulgurite.ir_opt.driver import run
 
-    return run(options)
+        if is_first:  # Looking for garbage among all that was imported takes half a second.
+            gc.freeze()
+    with collecting_rarely():
+        return run(options)

@@ -10,8 +10,6 @@ from fulgurite.checking import run_or_explain
 from fulgurite.checking.running import Runner, with_same_samples
 from fulgurite.dialects import fusion
 from fulgurite.dialects.text import format_module
-from fulgurite.explain.dot import to_dot
-from fulgurite.exporting import to_stablehlo
 from fulgurite.ir.errors import Diagnostic
 from fulgurite.ir.types import tensor_type
 from fulgurite.ir_opt.session import Session
@@ -23,10 +21,15 @@ def emit(module: ModuleOp, session: Session) -> str:
         return _results(module, session.arguments(module))
     if options.emit == "source":
         return kernel_source(module)
+    # These two are imported late, since most runs have no use for them.
     if options.emit == "stablehlo":
+        from fulgurite.exporting import to_stablehlo
+
         asked = {"sizes": dict(options.size), "entry": options.entry}
         return to_stablehlo(module, **asked, locations=options.print_debuginfo).text
     if options.emit == "dot":
+        from fulgurite.explain.dot import to_dot
+
         return to_dot(module)
     return format_module(
         module, locations=options.print_debuginfo, generic=options.print_op_generic
