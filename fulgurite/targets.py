@@ -1,7 +1,9 @@
 """What a target is, and which ones are installed. Ours are found by entry point like any other."""
 
+import contextlib
 import functools
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib import metadata
 from typing import NamedTuple, Protocol
@@ -23,6 +25,8 @@ from fulgurite.runtime.launchers import KernelFunction, KernelRefused
 __all__ = ["Kernel", "KernelFunction", "KernelPass", "KernelRefused", "Target", "target"]
 
 ENTRY_POINTS = "fulgurite.targets"
+# So that a program on one device does not import the targets of another.
+_OUR_DEVICES = {"c": "cpu", "nvfuser": "cuda", "triton": "cuda"}
 
 
 class KernelPass(NamedTuple):
@@ -69,6 +73,12 @@ class Target(Protocol):
     def source(self, kernels: Sequence[Kernel], /) -> str:
         """One standalone file with the kernels. Needs nothing installed."""
         return "".join(format_module(kernel.op) for kernel in kernels)
+
+    def expect(self, ops: Sequence[Op], /) -> None:
+        """These captured ops will be lowered and run. It may start what they are likely to need."""
+
+    def start_building(self, kernel: Kernel, /) -> None:
+        """It has just been lowered, and `build` will get it unless a later pass changes it."""
 
     @abstractmethod
     def build(self, kernels: Sequence[Kernel], /) -> Sequence[KernelFunction | KernelRefused]:
@@ -121,7 +131,8 @@ def target(name: str) -> Target:
 @functools.cache
 def _serving(device_type: str) -> list[Target]:
     """The preferred one first."""
-    found = (known for known in map(target, _entry_points()) if known.device_type == device_type)
+    names = (name for name in _entry_points() if _OUR_DEVICES.get(name, device_type) == device_type)
+    found = (known for known in map(target, names) if known.device_type == device_type)
     return sorted(found, key=lambda known: -known.priority)
 
 
@@ -149,6 +160,26 @@ def choose(
         "; ".join(str(candidate.missing()) for candidate in candidates)
         or "no target serves that device"
     )
+
+
+def announce(wanted: str, ops: Iterable[Op]) -> None:
+    """Tell each device's likeliest target which ops are coming."""
+    by_device: defaultdict[str, list[Op]] = defaultdict(list)
+    for op in ops:
+        if first := next((y for y in op.values if y.is_tensor), None):
+            by_device[first.device.type].append(op)
+    for device_type, own in by_device.items():
+        for likeliest in _serving(device_type)[:1] if wanted == "auto" else [target(wanted)]:
+            if likeliest.device_type == device_type:
+                likeliest.expect(own)
+
+
+def start_building(kernel: Kernel) -> None:
+    chosen = target(kernel.target) if kernel.target else None
+    if chosen and chosen.device_type == kernel.device.type and not chosen.missing():
+        # A later pass may yet mend it. If none does, `build` raises.
+        with contextlib.suppress(InvalidIR):
+            chosen.start_building(kernel)
 
 
 def _is_optional(op: Operation) -> bool:

@@ -14,6 +14,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.capture import capture, expansions
 from fulgurite.capture.locations import location_of_graph
 from fulgurite.checking import Checker
+from fulgurite.dialects.fusion.ahead import building_ahead
 from fulgurite.dialects.text import format_module
 from fulgurite.dialects.torch.collectives import communicates
 from fulgurite.dialects.torch.library import is_custom
@@ -79,6 +80,7 @@ class Graph:
                 timed("graph") as self.timing,
                 internals.apart_from_the_caller(),
                 bound_to(self.binding),
+                building_ahead(),
             ):
                 compile()
         except Unsupported as reason:

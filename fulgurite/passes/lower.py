@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 from fulgurite import targets
 from fulgurite.analysis.tiles import is_tiled
 from fulgurite.dialects import fusion
+from fulgurite.dialects.fusion.ahead import is_building_ahead
 from fulgurite.dialects.fusion.outlining import outline_kernels
 from fulgurite.dialects.prim import elementwise
 from fulgurite.dialects.torch.library import is_library_call
@@ -23,6 +24,8 @@ def _lower(module: ModuleOp, wanted: str) -> None:
     _outline(module, wanted)
     for kernel in fusion.kernels(module):
         targets.run_passes(kernel, targets.remaining_passes(kernel))
+        if is_building_ahead():
+            targets.start_building(kernel)
 
 
 def _outline(module: ModuleOp, wanted: str) -> None:

@@ -7,12 +7,13 @@ from typing import TypeAlias
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from fulgurite import passes
+from fulgurite import passes, targets
 from fulgurite.capture.expansions import require_whole
 from fulgurite.dialects import mem
+from fulgurite.dialects.fusion.ahead import is_building_ahead
 from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch.custom import gradients
-from fulgurite.ir import foreign
+from fulgurite.ir import foreign, functions
 from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported, suggest
 from fulgurite.ir.remarks import remarks_by
 from fulgurite.ir.verifier import Verifier
@@ -90,7 +91,10 @@ def run_pipeline(
     """
     context, verifier = TorchContext(), Verifier(module)
     was_bufferized = False
-    for step in parse_pipeline(pipeline):
+    steps = parse_pipeline(pipeline)
+    if is_building_ahead() and (lower := next((x for x in steps if type(x) is passes.Lower), None)):
+        targets.announce(lower.target, functions.bodies(module))
+    for step in steps:
         is_ours, doing = type(step) in BUILT_IN.values(), "in"
         try:
             if mem.is_bufferized(module) and Bufferize.name not in getattr(step, "requires", ()):

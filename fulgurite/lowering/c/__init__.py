@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from fulgurite.analysis.tiles import is_tiled
 from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.fusion.ahead import once_while_unchanged
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir.builder import Builder
@@ -27,11 +27,18 @@ from fulgurite.lowering.loops.convert import convert
 from fulgurite.lowering.loops.description import CPU
 from fulgurite.lowering.loops.hoisting import hoist
 from fulgurite.lowering.loops.overwriting import overwritable
-from fulgurite.lowering.workers import Workers
 from fulgurite.runtime import pool
 from fulgurite.runtime.c import convolutions, matmul_kernel
-from fulgurite.runtime.c.compiler import PRELUDE, Compiler, CompilerFailed, find_compiler
-from fulgurite.runtime.c.kernels import load_kernel
+from fulgurite.runtime.c.building import Job
+from fulgurite.runtime.c.compiler import (
+    PRELUDE,
+    Compiler,
+    CompilerFailed,
+    find_compiler,
+    named_compiler,
+    start_trying,
+)
+from fulgurite.runtime.c.kernels import load_kernel, start_kernel
 from fulgurite.targets import KernelFunction, KernelPass, KernelRefused, Target
 
 
@@ -66,13 +73,21 @@ class CTarget(Target):
         printed = (print_kernel(kernel, f"_{number}") for number, kernel in enumerate(kernels))
         return "\n".join((PRELUDE, *(function.source for function in printed)))
 
+    def expect(self, ops: Sequence[Op]) -> None:
+        if not isinstance(compiler := named_compiler(), Compiler):
+            return
+        start_trying(compiler)
+        for op in ops:
+            if convolution_calls.may_be_supported(op):
+                convolutions.start_building(compiler)
+            elif matmuls.implementation(op) is not None:
+                matmul_kernel.start_building(compiler, matmuls.dtypes(op))
+
+    def start_building(self, kernel: Kernel) -> None:
+        _start(kernel)
+
     def build(self, kernels: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
-        compiler = _compiler()
-        with Workers() as workers:
-            # One kernel compiles while the next is being printed.
-            printed = map(print_kernel, kernels)
-            jobs = [(function, workers.submit(_load, compiler, function)) for function in printed]
-        return [_finished(*job) for job in jobs]
+        return [_finish(started) for started in list(map(_start, kernels))]
 
     def overwritable(self, kernel: Kernel) -> Sequence[Collection[int]]:
         return overwritable(kernel)
@@ -81,16 +96,10 @@ class CTarget(Target):
         return self.missing() is None and matmul_kernel.is_quicker(_compiler(), dtype)
 
     def improves(self, call: Op) -> bool:
-        if convolution_calls.is_supported(call):
-            if self.missing() is None:
-                convolutions.start_building(_compiler())
+        if convolution_calls.is_supported(call) or matmuls.implementation(call) is not None:
             return True
-        if matmuls.implementation(call) is None:
-            is_in_aten = isinstance(call.operator, Aten) and is_library_call(call)
-            return is_in_aten and _result_bytes(call) >= pool.SMALLEST_BYTES
-        if call.values[0].device.type == "cpu" and self.missing() is None:
-            matmul_kernel.start_building(_compiler(), matmuls.dtypes(call))
-        return True
+        is_in_aten = isinstance(call.operator, Aten) and is_library_call(call)
+        return is_in_aten and _result_bytes(call) >= pool.SMALLEST_BYTES
 
     def build_call(self, call: Op) -> Callable[..., Sequence[torch.Tensor]]:
         if (implementation := matmuls.implementation(call)) is None:
@@ -102,13 +111,23 @@ class CTarget(Target):
         return functools.partial(implementation, multiply)
 
 
-def _load(compiler: Compiler, printed: Printed) -> Any:
-    return load_kernel(compiler, with_entry(printed), tuple(printed.multiplied))
+class _Started(NamedTuple):
+    printed: Printed
+    source: str
+    entry: str
+    job: Job | None
 
 
-def _finished(printed: Printed, job: Future[Any]) -> KernelFunction | KernelRefused:
+@once_while_unchanged
+def _start(kernel: Kernel) -> _Started:
+    source, entry = with_entry(printed := print_kernel(kernel))
+    return _Started(printed, source, entry, start_kernel(_compiler(), source, printed.multiplied))
+
+
+def _finish(started: _Started) -> KernelFunction | KernelRefused:
+    printed, source, entry, _ = started
     try:
-        return launcher(printed, job.result())
+        return launcher(printed, load_kernel(_compiler(), source, entry, (*printed.multiplied,)))
     except CompilerFailed as failure:
         return KernelRefused(str(failure), f"{PRELUDE}\n{printed.source}", ".c")
 

@@ -15,7 +15,11 @@ _FORWARD, _BACKWARD = aten("convolution"), aten("convolution_backward")
 
 def is_supported(op: Op) -> bool:
     """Of those that `lower` has put in channels-last order."""
-    if op.operator not in (_FORWARD, _BACKWARD) or not any(layouts.result_strides(op)):
+    return may_be_supported(op) and any(layouts.result_strides(op))
+
+
+def may_be_supported(op: Op) -> bool:
+    if op.operator not in (_FORWARD, _BACKWARD):
         return False
     dtype = op.argument("weight").dtype
     return dtype == torch.float32 or (dtype in HALVES and not internals.onednn_multiplies(dtype))

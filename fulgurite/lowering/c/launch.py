@@ -8,7 +8,7 @@ import torch
 from fulgurite.ir import sizes
 from fulgurite.lowering.c.printer import Printed
 from fulgurite.lowering.loops.form import Buffer, Scope
-from fulgurite.runtime import pool
+from fulgurite.runtime import cache, pool
 from fulgurite.runtime.c.kernels import failure
 from fulgurite.runtime.host import define
 from fulgurite.targets import KernelFunction
@@ -22,13 +22,18 @@ def _formats(printed: Printed) -> str:
     return "".join(("q", *passed, *("qd"[is_float] for _, is_float in printed.sizes)))
 
 
-def with_entry(printed: Printed) -> str:
-    """The kernel, and a function that takes its arguments packed. ctypes is slow with many."""
+def with_entry(printed: Printed) -> tuple[str, str]:
+    """The kernel with a function that takes its arguments packed, and the name of that function.
+
+    ctypes is slow with many arguments. All names get a digest, so that kernels can share a file.
+    """
     words = ", ".join(f"words[{at}].{format}" for at, format in enumerate(_formats(printed)))
-    return (
-        f"{printed.source}\ntypedef union {{ void *P; int64_t q; double d; }} Word;\n"
-        f"int entry(const Word *words) {{ return {printed.name}({words}); }}\n"
+    name = printed.name
+    source = (
+        f"{printed.source}\nint {name}_entry(const Word *words) {{ return {name}({words}); }}\n"
     )
+    unique = f"{name}_{cache.digest(source)[:16]}"
+    return source.replace(name, unique), f"{unique}_entry"
 
 
 def _allocation(buffer: Buffer, position: int) -> str:

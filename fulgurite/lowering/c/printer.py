@@ -24,7 +24,7 @@ from fulgurite.lowering.loops.overwriting import overwritable
 from fulgurite.lowering.loops.signature import signature
 
 # The prelude declares what our own ops call. The spelling of a user's op may call anything.
-_HEADERS = "#undef INFINITY\n#undef NAN\n#include <math.h>\n#include <stdlib.h>\n"
+_HEADERS = "#include <math.h>\n#include <stdlib.h>\n"
 
 
 @attrs.frozen

@@ -8,12 +8,14 @@ from fulgurite.analysis import indexing
 from fulgurite.analysis.tiles import is_tiled
 from fulgurite.dialects import loop, low
 from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.fusion.ahead import once_while_unchanged
 from fulgurite.dialects.low import LowOp
 from fulgurite.ir import sizes
 from fulgurite.ir.value import Value
 from fulgurite.lowering.loops.accesses import accesses_to, offset_of, variable
 
 
+@once_while_unchanged
 def overwritable(kernel: Kernel) -> list[set[int]]:
     """For each result, the operands of its size that are done with each element it writes."""
     if is_tiled(kernel.body):  # Its threads read each other's rows.

@@ -9,16 +9,20 @@ import platform
 import shlex
 import subprocess
 import tempfile
-import threading
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
 from fulgurite import torch_internals as internals
 from fulgurite.runtime import cache
+from fulgurite.runtime.c.building import QUEUE, Job
+
+T = TypeVar("T")
+Flags = tuple[str, ...]
 
 PRELUDE = Path(__file__).with_name("prelude.h").read_text(encoding="utf-8")
 
@@ -32,6 +36,10 @@ _FLAGS = (
         else ("-mcpu=native",)
     ),
 )
+# As in a library's matmul.
+FUSED_MULTIPLY_ADD = ("-ffp-contract=fast",)
+
+_started = weakref.WeakValueDictionary[str, Job]()
 
 
 class CompilerFailed(Exception):
@@ -44,9 +52,25 @@ class Compiler:
     # Its predefined macros, which name its version and the features of this processor.
     identity: str
 
-    def load(self, source: str, flags: tuple[str, ...] = ()) -> ctypes.CDLL:
+    def start(self, source: str, flags: Flags = (), *, alone: bool = True) -> Job | None:
+        """Begin what `load` will wait for, if the caller holds on to the job until then.
+
+        Unless `alone`, it may share a library with other sources, so its names have to be unique.
+        """
+        key = self._key(source, flags)
+        if (job := _started.get(key)) is None and cache.load(key) is None:
+            compile = functools.partial(self._try_to_compile, flags)
+            job = _started[key] = Job(source, compile, key if alone else (self, flags))
+            QUEUE.add(job)
+        return job
+
+    def load(self, source: str, flags: Flags = ()) -> ctypes.CDLL:
         try:
-            library = self._build(f"{PRELUDE}\n{source}", flags)
+            built = self._built(source, flags)
+            # A private copy is loaded, which no other process can change or remove meanwhile.
+            with _scratch_file() as path:
+                path.write_bytes(built)
+                library = ctypes.CDLL(str(path))
         except OSError as error:
             raise CompilerFailed(f"cannot write or load a kernel: {error}") from None
         # A process can map only so many files.
@@ -54,33 +78,49 @@ class Compiler:
         (ctypes.c_void_p * 3).in_dll(library, "fulgurite_openmp")[:] = internals.openmp_functions()
         return library
 
-    def _build(self, source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
-        key = cache.digest(repr((self, flags, source)))
-        # A private copy is loaded, which no other process can change or remove meanwhile.
-        with tempfile.TemporaryDirectory(prefix="fulgurite-") as scratch:
-            path = Path(scratch) / "kernel.so"
-            if (built := cache.load(key)) is None:
-                _run((*self.command, *flags, "-x", "c", "-", "-o", str(path), "-lm"), source)
-                cache.store(key, path.read_bytes())
-            else:
-                path.write_bytes(built)
-            return ctypes.CDLL(str(path))
+    def _key(self, source: str, flags: Flags) -> str:
+        return cache.digest("\0".join((*self.command, *flags, self.identity, PRELUDE, source)))
+
+    def _built(self, source: str, flags: Flags) -> bytes:
+        key = self._key(source, flags)
+        job = _started.pop(key, None)
+        if job is None and (stored := cache.load(key)) is not None:
+            return stored
+        # Compiling it again, and by itself, tells whether and why this source has failed.
+        built = (job and QUEUE.result(job)) or self._compile(flags, source)
+        cache.store(key, built)
+        return built
+
+    def _compile(self, flags: Flags, source: str) -> bytes:
+        with _scratch_file() as path:
+            command = (*self.command, *flags, "-x", "c", "-", "-o", str(path), "-lm")
+            _run(command, f"{PRELUDE}\n{source}")
+            return path.read_bytes()
+
+    def _try_to_compile(self, flags: Flags, source: str) -> bytes | None:
+        with contextlib.suppress(CompilerFailed, OSError):
+            return self._compile(flags, source)
+
+
+@contextlib.contextmanager
+def _scratch_file() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="fulgurite-") as scratch:
+        yield Path(scratch) / "kernel.so"
 
 
 @functools.cache
-def load_ahead(load: Callable[..., Any], *arguments: Any) -> threading.Thread | None:
-    """Start a cached `load` while the passes go on. Whoever calls it later meets its failure."""
+def start_library(compiler: Compiler, source: str, flags: Flags = ()) -> Job | None:
+    """For a source that a process loads once."""
+    return compiler.start(source, flags)
 
-    def build() -> None:
-        with contextlib.suppress(CompilerFailed):
-            load(*arguments)
 
-    thread = threading.Thread(target=build)
+def loaded_or_warned(what: str, load: Callable[..., T], *arguments: Any) -> T | None:
+    """For a library without which `what` runs through ATen."""
     try:
-        thread.start()
-    except RuntimeError:  # Python starts none once the main thread has ended.
+        return load(*arguments)
+    except CompilerFailed as failure:
+        warnings.warn(f"{what} run through ATen: {failure}", stacklevel=3)
         return None
-    return thread
 
 
 def _run(command: tuple[str, ...], source: str) -> str:
@@ -94,16 +134,38 @@ def _run(command: tuple[str, ...], source: str) -> str:
 
 
 @functools.cache
-def _find(name: str) -> Compiler | str:
+def _identify(name: str) -> Compiler | str:
     command = (*shlex.split(name), *_FLAGS)
     try:
-        compiler = Compiler(command, _run((*command, "-dM", "-E", "-x", "c", "-"), ""))
+        return Compiler(command, _run((*command, "-dM", "-E", "-x", "c", "-"), ""))
+    except CompilerFailed as error:
+        return _lack(error)
+
+
+def start_trying(compiler: Compiler) -> None:
+    """Begin what `find_compiler` waits for."""
+    start_library(compiler, "")
+
+
+@functools.cache
+def _try_out(compiler: Compiler) -> Compiler | str:
+    try:
+        start_trying(compiler)
         compiler.load("")
     except CompilerFailed as error:
-        return f"no working C compiler was found ({str(error).splitlines()[0]})"
+        return _lack(error)
     return compiler
 
 
+def _lack(error: CompilerFailed) -> str:
+    return f"no working C compiler was found ({str(error).splitlines()[0]})"
+
+
+def named_compiler() -> Compiler | str:
+    """The compiler that `CC` names, or `cc`, which may yet fail to build. Or else the reason."""
+    return _identify(os.environ.get("CC") or "cc")
+
+
 def find_compiler() -> Compiler | str:
-    """The compiler that `CC` names, or `cc`. If it does not work, the reason."""
-    return _find(os.environ.get("CC") or "cc")
+    """The same once it has built a library."""
+    return _try_out(named) if isinstance(named := named_compiler(), Compiler) else named

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,12 @@ from torch import Tensor
 
 from fulgurite import torch_internals as internals
 from fulgurite.runtime import pool
-from fulgurite.runtime.c.compiler import Compiler, CompilerFailed, load_ahead
+from fulgurite.runtime.c.compiler import (
+    FUSED_MULTIPLY_ADD,
+    Compiler,
+    loaded_or_warned,
+    start_library,
+)
 from fulgurite.runtime.c.convolution_plans import LANES, Geometry, Layout, Window
 from fulgurite.runtime.later import remakeable
 from fulgurite.runtime.memory import conform
@@ -40,7 +44,7 @@ def load(compiler: Compiler) -> Library:
 @remakeable
 @functools.cache
 def _convolve(compiler: Compiler) -> Any:
-    function = compiler.load(SOURCE, ("-ffp-contract=fast",)).convolve
+    function = compiler.load(SOURCE, FUSED_MULTIPLY_ADD).convolve
     function.argtypes = [ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 4]
     return function
 
@@ -52,19 +56,12 @@ def _suits(compiler: Compiler) -> bool:
 
 def start_building(compiler: Compiler) -> None:
     if _suits(compiler):
-        load_ahead(load, compiler)
+        start_library(compiler, SOURCE, FUSED_MULTIPLY_ADD)
 
 
 @functools.cache
 def _library(compiler: Compiler) -> Library | None:
-    if not _suits(compiler):
-        return None
-    if thread := load_ahead(load, compiler):
-        thread.join()
-    try:
-        library = load(compiler)
-    except CompilerFailed as failure:
-        warnings.warn(f"convolutions run through ATen: {failure}", stacklevel=2)
+    if not _suits(compiler) or not (library := loaded_or_warned("convolutions", load, compiler)):
         return None
     is_wide = "#define __AVX512F__" in compiler.identity
     return library._replace(most_work=_MOST_WORK_BESIDE_AVX512) if is_wide else library

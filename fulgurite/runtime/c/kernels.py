@@ -2,12 +2,14 @@
 
 import ctypes
 import enum
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fulgurite.runtime.c.compiler import Compiler
+from fulgurite.runtime.c.building import Job
+from fulgurite.runtime.c.compiler import FUSED_MULTIPLY_ADD, Compiler, start_library
 from fulgurite.runtime.later import remakeable
 
 _TILE_SOURCE = Path(__file__).with_name("tile.c").read_text(encoding="utf-8")
@@ -26,19 +28,28 @@ def failure(status: int, name: str) -> Exception:
     return RuntimeError(f"an index is out of range or a divisor is zero, in {name}")
 
 
+def start_kernel(compiler: Compiler, source: str, multiplied: Iterable[str]) -> Job | None:
+    for real in multiplied:
+        start_library(compiler, _tile_source(real), FUSED_MULTIPLY_ADD)
+    return compiler.start(source, alone=False)
+
+
 @remakeable
-def load_kernel(compiler: Compiler, source: str, multiplied: tuple[str, ...]) -> Any:
-    """Its function `entry`. `multiplied` has the C types in which it multiplies tiles."""
+def load_kernel(compiler: Compiler, source: str, entry: str, multiplied: tuple[str, ...]) -> Any:
+    """Its function named `entry`. `multiplied` has the C types in which it multiplies tiles."""
     library = compiler.load(source)
     for real in multiplied:
         function = ctypes.cast(_tile_library(compiler, real).multiply, ctypes.c_void_p)
         ctypes.c_void_p.in_dll(library, f"multiply_{real}").value = function.value
-    return library.entry
+    return getattr(library, entry)
+
+
+def _tile_source(real: str) -> str:
+    return f"typedef {real} real;\n{_TILE_SOURCE}"
 
 
 def _tile_library(compiler: Compiler, real: str) -> ctypes.CDLL:
     """Kernels hold its address. So racing threads must get one copy, which no cache ensures."""
     if (key := (compiler, real)) not in _TILE_LIBRARIES:
-        source = f"typedef {real} real;\n{_TILE_SOURCE}"
-        _TILE_LIBRARIES.setdefault(key, compiler.load(source, ("-ffp-contract=fast",)))
+        _TILE_LIBRARIES.setdefault(key, compiler.load(_tile_source(real), FUSED_MULTIPLY_ADD))
     return _TILE_LIBRARIES[key]

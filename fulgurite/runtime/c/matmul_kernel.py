@@ -9,7 +9,6 @@ import ctypes
 import functools
 import math
 import struct
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -17,7 +16,12 @@ import torch
 from torch import Tensor
 
 from fulgurite import torch_internals as internals
-from fulgurite.runtime.c.compiler import Compiler, CompilerFailed, load_ahead
+from fulgurite.runtime.c.compiler import (
+    FUSED_MULTIPLY_ADD,
+    Compiler,
+    loaded_or_warned,
+    start_library,
+)
 from fulgurite.runtime.later import remakeable
 
 SOURCE = Path(__file__).with_name("matmul.c").read_text(encoding="utf-8")
@@ -65,29 +69,21 @@ def is_quicker(compiler: Compiler, dtype: torch.dtype) -> bool:
 @functools.cache
 def load(compiler: Compiler, dtype: torch.dtype, *flags: str) -> Function:
     """`matmul.c`, which is right on any processor."""
-    function = compiler.load(SOURCE, ("-ffp-contract=fast", *_FLAGS[dtype], *flags)).matmul
+    function = compiler.load(SOURCE, (*FUSED_MULTIPLY_ADD, *_FLAGS[dtype], *flags)).matmul
     function.argtypes = [ctypes.c_int64, ctypes.c_char_p]
     return function
 
 
 def start_building(compiler: Compiler, dtypes: Iterable[torch.dtype]) -> None:
-    """It takes as long as several kernels, so it is built while the passes go on."""
     for dtype in dtypes:
         if is_quicker(compiler, dtype):
-            load_ahead(load, compiler, dtype)
+            start_library(compiler, SOURCE, (*FUSED_MULTIPLY_ADD, *_FLAGS[dtype]))
 
 
 @functools.cache
 def _function(compiler: Compiler, dtype: torch.dtype) -> Function | None:
-    if not is_quicker(compiler, dtype):
-        return None
-    if thread := load_ahead(load, compiler, dtype):
-        thread.join()
-    try:
-        return load(compiler, dtype)
-    except CompilerFailed as failure:
-        warnings.warn(f"matmuls run through ATen: {failure}", stacklevel=2)
-        return None
+    is_wanted = is_quicker(compiler, dtype)
+    return loaded_or_warned("matmuls", load, compiler, dtype) if is_wanted else None
 
 
 @remakeable

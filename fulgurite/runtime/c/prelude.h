@@ -173,6 +173,9 @@ struct {
                           int64_t, int64_t, int64_t, int64_t);
 MULTIPLY(float) MULTIPLY(double)
 
+/* One of the packed arguments of a kernel. */
+typedef union { void *P; int64_t q; double d; } Word;
+
 typedef int Share(int64_t thread, int64_t team, const void *given);
 typedef struct { Share *share; const void *given; int64_t team; int status; } Job;
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import fulgurite
 from fulgurite.passes import decompose
 from fulgurite.runtime import cache
-from fulgurite.runtime.c import compiler
+from fulgurite.runtime.c import building, compiler
 
 # Dropout is fused only where it has a gradient.
 GAINS = torch.ones(256, 512, requires_grad=True)
@@ -149,3 +149,49 @@ def test_hot_loops_are_vectorized(folder, tmp_path, function, dtype):
             len(re.findall(rf"\tv?(?:mul|sub|fmadd\d+){kind}s", code)) for kind in "ps"
         )
         assert packed >= max(single, 1)  # A row's statistics take a few single ones.
+
+
+@pytest.fixture
+def together(folder, monkeypatch):
+    """No thread starts, so all sources wait until the first is loaded."""
+    monkeypatch.setattr(building, "_CORES", 1)
+    monkeypatch.setattr(building.QUEUE, "_threads", 1)
+    found = compiler.find_compiler()
+    return lambda *sources: [found.start(source, alone=False) for source in sources]
+
+
+def test_kernels_that_wait_together_are_built_at_once_and_stored_apart(together, builds):
+    def three(x):
+        return ((x.sin() @ x).cos() @ x).sin() * 2
+
+    assert check(three, (4, 4), torch.float64).fusions == 3
+    check(dtype=torch.float64, shape=(4, 4))
+    assert len(builds) == 1
+
+
+def test_a_faulty_source_fails_alone(together):
+    sources, load = ("int good(void) { return 7; }", "int bad("), compiler.find_compiler().load
+    jobs = together(*sources)
+    assert load(sources[0]).good() == 7 and all(job.done.is_set() for job in jobs)
+    with pytest.raises(compiler.CompilerFailed, match="expected"):
+        load(sources[1])
+
+
+def test_a_job_that_a_fork_has_left_behind_is_built_anew(together):
+    (job,) = together(source := "int seven(void) { return 7; }")
+    building.QUEUE._reset()
+    job.process = -1
+    assert compiler.find_compiler().load(source).seven() == 7
+
+
+def test_a_kernel_that_a_pass_changes_after_lower_is_built_as_it_ends_up():
+    @fulgurite.module_pass
+    def triple(module):
+        for op in module.walk():
+            if op.name == "loop.constant":
+                op.update(value=3.0)
+
+    interval = sys.getswitchinterval()
+    program = fulgurite.lower(lambda x: x * 2.0).run_passes(["default", triple])
+    assert program(torch.ones(2)).tolist() == [3, 3]
+    assert sys.getswitchinterval() == interval

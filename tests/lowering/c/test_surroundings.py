@@ -1,8 +1,8 @@
 """Building kernels in a process that is ending, or whose disk is full."""
 
-import concurrent.futures.thread
 import errno
 import tempfile
+import threading
 
 import pytest
 import torch
@@ -19,8 +19,10 @@ def program():
 
 
 def test_a_thread_compiles_after_the_main_thread_has_ended(program, monkeypatch):
-    # What Python sets before it waits for the other threads.
-    monkeypatch.setattr(concurrent.futures.thread, "_shutdown", True)
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
     torch.testing.assert_close(program(torch.zeros(4)), torch.ones(4))
     assert program.explain().compilations == 2 and not program.explain().fallbacks
 

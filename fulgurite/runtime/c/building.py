@@ -1,0 +1,89 @@
+"""The queue of sources that wait for the C compiler, which works while the passes go on.
+
+Starting the compiler and the linker is a third of a kernel's build, so sources that wait together
+are compiled together.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+
+import attrs
+
+_CORES = os.cpu_count() or 1
+# Each source of a batch is stored with the whole library.
+_LARGEST_BATCH = 8
+
+
+@attrs.define(eq=False)
+class Job:
+    source: str
+    # From a source to a library's bytes, or None if that fails.
+    compile: Callable[[str], bytes | None]
+    # Jobs for which this is equal can be one source, and `compile` does the same for each.
+    group: Hashable
+    built: bytes | None = None
+    done: threading.Event = attrs.Factory(threading.Event)
+    process: int = attrs.Factory(os.getpid)
+
+
+class Queue:
+    """Threads leave one core to the caller, until that too has only to wait."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock, self._threads = threading.Lock(), 0
+        self._waiting: list[Job] = []
+
+    def add(self, job: Job) -> None:
+        with self._lock:
+            self._waiting.append(job)
+            if self._threads < max(_CORES - 1, 1):
+                try:
+                    threading.Thread(target=self._work, name="fulgurite-cc").start()
+                except RuntimeError:  # Python starts none once the main thread has ended.
+                    return
+                self._threads += 1
+
+    def result(self, job: Job) -> bytes | None:
+        """None if it was not built: its batch failed, or stayed behind in the parent process."""
+        while not job.done.is_set() and job.process == os.getpid():
+            with self._lock:
+                batch = self._take()
+            if batch:
+                _run(batch)
+            else:
+                job.done.wait()
+        return job.built
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not (batch := self._take()):
+                    self._threads -= 1
+                    return
+            _run(batch)
+
+    def _take(self) -> Sequence[Job]:
+        """A core's share of what waits, so that batches shrink and the cores finish together."""
+        count = min(math.ceil(len(self._waiting) / _CORES), _LARGEST_BATCH)
+        batch = [job for job in self._waiting if job.group == self._waiting[0].group][:count]
+        self._waiting = [job for job in self._waiting if job not in batch]
+        return batch
+
+
+def _run(batch: Sequence[Job]) -> None:
+    built = None
+    try:
+        built = batch[0].compile("\n".join(job.source for job in batch))
+    finally:
+        for job in batch:
+            job.built = built
+            job.done.set()
+
+
+QUEUE = Queue()
