@@ -20,8 +20,8 @@ class FellBack(Diagnostic):
 class Kind(enum.Enum):
     CALL = "a call"
     GRAPH = "a graph"
-    # Autograd differentiates the graph's `@reference`, op by op.
-    BACKWARD = "the backward of the graph"
+    # It runs op by op, after the passes and with the rules that change values.
+    DERIVED = "a transform or a derivative of the graph"
 
 
 @attrs.frozen
@@ -32,7 +32,7 @@ class Fallback:
 
     def __str__(self) -> str:
         what = f"{self.kind.value} at {self.place}" if self.place else self.kind.value
-        return f"{what} in eager{',' if self.kind is Kind.BACKWARD else ':'} {self.reason}"
+        return f"{what} in eager: {self.reason}"
 
 
 class Fallbacks:
@@ -56,7 +56,7 @@ class Fallbacks:
     def _why_refused(self, kind: Kind) -> str | None:
         if not self._allowed:
             return "that is an error with fallback=False"
-        if kind is Kind.BACKWARD:  # Passes and rules hold there too.
+        if kind is Kind.DERIVED:
             return None
         passes = self._passes
         rules = rules_of_the_process() if any(isinstance(x, Autodiff) for x in passes) else []

@@ -36,8 +36,6 @@ from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo
 from fulgurite.torch_internals.guards import Revisit
 
-_REPLAYED = "as it is under create_graph=True, a dispatch mode or batched gradients"
-
 
 class Restart(Exception):
     """The call failed, as it does in eager, and has changed nothing. The message says how."""
@@ -162,7 +160,7 @@ class Graph:
                 "a pass has changed what @main takes or returns, so it no longer fits the model; "
                 "run such a pass on a parsed module, and call fulgurite.Executable"
             )
-        note = functools.partial(self._fallbacks.note, Kind.BACKWARD, _REPLAYED, self.place)
+        note = functools.partial(self._fallbacks.note, Kind.DERIVED, place=self.place)
         with timed("kernels"):
             self.executable = Executable(module, note)
         return self.executable

@@ -24,8 +24,8 @@ class Executable:
     Call it with the arguments of @main. It checks them, and returns a list of results.
     """
 
-    def __init__(self, module: ModuleOp, on_replay: Callable[[], None] | None = None) -> None:
-        """`on_replay` is called when a backward runs `@reference` in place of compiled code."""
+    def __init__(self, module: ModuleOp, on_replay: Callable[[str], None] | None = None) -> None:
+        """`on_replay` gets the reason whenever a derivative runs op by op, and not compiled."""
         self.artifact = build_artifact(module)
         self.artifact.on_replay.hear = on_replay
 
@@ -50,6 +50,11 @@ class Executable:
     def host_code(self) -> str:
         """The Python that calls the kernels and ATen, with a function for each of the module's."""
         return "\n\n".join(self._linker.sources.values())
+
+    @property
+    def derived(self) -> Sequence["Executable"]:
+        """What has been compiled since, for `create_graph=True`, batches and transforms."""
+        return tuple(self.artifact.on_replay.derived)
 
     @property
     def _linker(self) -> Linker:

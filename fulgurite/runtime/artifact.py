@@ -14,13 +14,16 @@ from fulgurite.runtime.pool import POOL
 
 
 class Listener:
-    """Calls `hear`, which belongs to this process and is not stored."""
+    """Learns of the functions that are derived from a module in this process. It is not stored."""
 
-    hear: Callable[[], None] | None = None
+    def __init__(self) -> None:
+        self.hear: Callable[[str], None] | None = None
+        # An `Executable` for each that has been compiled.
+        self.derived: list[Any] = []
 
-    def __call__(self) -> None:
+    def __call__(self, reason: str) -> None:
         if self.hear is not None:
-            self.hear()
+            self.hear(reason)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Listener, ()
@@ -54,7 +57,7 @@ class Artifact:
     convention: Convention
     # Conditions on the symbols, as Python expressions in `scalars.NAMESPACE`.
     assumptions: Sequence[str]
-    # Is called when a backward runs `@reference` in place of compiled code.
+    # Is called with the reason when a derived function runs op by op.
     on_replay: Listener
     # Gives the IR, and what runs each of its ops: a `lowering.host.linking.Linker`.
     linker: Later[Any]

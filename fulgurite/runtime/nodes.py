@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import attrs
 import torch
+from torch.autograd import forward_ad
 
 from fulgurite import torch_internals as internals
 from fulgurite.runtime.functions import Function
@@ -12,6 +13,7 @@ from fulgurite.runtime.replay import Replay
 from fulgurite.runtime.snapshots import Snapshots, Source
 from fulgurite.runtime.staged_backward import StagedBackward
 from fulgurite.runtime.tape import Tape
+from fulgurite.torch_internals import levels
 from fulgurite.torch_internals.modes import caller_hooks_saved_tensors
 
 # Without an input that requires grad, a node's outputs would not require it either.
@@ -118,19 +120,35 @@ class Attach:
             return "it has a custom autograd.Function; exclude it with torch.compiler.disable"
         if refusal := replay.refusal(tape, saved):
             return refusal
+        reason = "a pass changed its code after autodiff; explain().remarks says why"
         if not replay.is_outdated:
-            return replay.gradients(tape, ctx.histories, results, grads)
+            given = {index: grad for index, grad in enumerate(grads) if grad is not None}
+            found = replay.gradients(tape, ctx.histories, results, given, self._wanted(ctx))
+            if not isinstance(found, str):
+                return found
+            reason = found
         if not (torch.is_grad_enabled() and _are_plain(grads)):
-            return "a pass has changed its code after autodiff"
+            return reason
         cotangents, backward = self.with_zeros(ctx, grads), self.backward
         run = backward.at_once if isinstance(backward, StagedBackward) else backward
-        with torch.no_grad(), internals.without_autocast():
+        with torch.no_grad():
             values = run(ctx.symbols, [*saved, *cotangents])
-        return replay.with_history(tape, ctx.histories, cotangents, values)
+        return replay.with_history(tape, ctx.histories, cotangents, values, reason)
+
+    def _wanted(self, ctx: Any) -> list[bool]:
+        """For each input, whether the running backward needs its gradient."""
+        nodes = [node for node, _ in ctx.next_functions]
+        if isinstance(self.backward, StagedBackward):
+            nodes = self.backward.nodes_of_inputs(nodes)
+        return list(map(levels.is_waited_for, nodes))
 
 
 def _are_plain(grads: Sequence[Any]) -> bool:
-    return all(grad is None or internals.has_plain_storage(grad) for grad in grads)
+    for grad in grads:
+        if grad is not None and not internals.has_plain_storage(grad):
+            return False
+    tensors = (grad for grad in grads if grad is not None) if levels.has_dual_level() else ()
+    return all(forward_ad.unpack_dual(grad).tangent is None for grad in tensors)
 
 
 def _as_saved(
@@ -166,7 +184,8 @@ class Compiled(internals.FreeingFunction):
         # A dispatch mode, such as a counter of flops, sees nothing of a kernel.
         is_repeatable = node.replay is not None and not node.replay.has_custom_op
         if needs_replay or (is_repeatable and internals.dispatch_modes_active()):
-            gradients = node.replayed(ctx, tape, arguments, results, grads)
+            with internals.without_autocast():
+                gradients = node.replayed(ctx, tape, arguments, results, grads)
             if not isinstance(gradients, str):
                 if isinstance(node.backward, StagedBackward):
                     gradients = node.backward.deal_out(gradients)

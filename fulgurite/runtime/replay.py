@@ -1,15 +1,17 @@
-"""Gradients that need a history, as under `create_graph=True`: forward runs again in autograd."""
+"""Gradients that a node's own backward cannot give: with a history, in a batch, or op by op."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import attrs
 import torch
 from torch import Tensor
 
-from fulgurite.runtime import links
+from fulgurite.runtime import links, transforms
 from fulgurite.runtime.functions import Function
 from fulgurite.runtime.tape import Tape
+from fulgurite.runtime.transforms import Split, Symbols, Transformable
+from fulgurite.torch_internals import levels
 
 # Where two runs may differ, as by atomic sums or another algorithm of cuDNN: the fraction of a mask
 # or of indices that may flip, and a float's error beside its own and the mean magnitude.
@@ -18,15 +20,24 @@ _MAX_FLIPS, _MAX_ERROR, _MAX_HALF_ERROR = 1e-3, 4e-3, 3e-2
 _MAX_HOOKED_ERROR = 1 / 8
 
 
+class NodeFunction(Protocol):
+    # Takes the tape's arguments, and a history for each other input. Returns the node's results.
+    @property
+    def function(self) -> Transformable: ...
+
+    def residuals(self, symbols: Symbols, split: Split) -> Transformable | str:
+        """From the same arguments to the residuals of a split of that."""
+        ...
+
+
 @attrs.frozen
 class Replay:
-    """That of one autograd node. Its functions are written when they are first needed."""
+    """That of one autograd node. Its functions are derived when they are first needed."""
 
-    # Takes the tape's arguments and the inputs' histories. Returns the results and the inputs.
-    primal: Callable[[], Function]
-    # Takes the cotangents too, and returns the results and the gradients.
-    vjp: Callable[[], Function] | None
-    # Whether a pass has changed the compiled functions, so that `primal` no longer matches.
+    node: Callable[[], NodeFunction]
+    # From the tape's arguments, all histories and the cotangents to the results and the gradients.
+    vjp: Callable[[], Transformable] | None
+    # Whether a pass has changed the compiled functions, so that `node` no longer matches.
     is_outdated: bool
     # Compiled, from the tape's arguments. Returns the saved values, or None for one that may vary.
     saved_again: Callable[[], Function]
@@ -40,7 +51,6 @@ class Replay:
     arguments: Sequence[int | None]
     # The positions of the results that eager's backward would read.
     own_results: Sequence[int]
-    on_use: Callable[[], None]
 
     def histories(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """What a node has to keep of those inputs that the tape does not have."""
@@ -64,30 +74,47 @@ class Replay:
         tape: Tape,
         kept: Sequence[Tensor],
         own_results: Sequence[Tensor],
-        cotangents: Sequence[Any],
-    ) -> Sequence[Any]:
+        cotangents: Mapping[int, Tensor],
+        is_wanted: Sequence[bool],
+    ) -> Sequence[Any] | str:
         """`kept` is what `histories` gave, and `own_results` have the history of the real ones."""
-        create_graph, count = torch.is_grad_enabled(), len(cotangents)
-        diverted: dict[int, Tensor] = {}
-        self.on_use()
-        with tape.replaying():
-            inputs = self._inputs(tape, kept)
-            if own_results:
-                inputs = _Junction.apply(diverted, len(inputs), *inputs, *own_results)
-            values = self.primal()(tape.symbols, [*tape.arguments, *inputs])
+        node, symbols, arguments = self.node(), tape.symbols, [*tape.arguments, *kept]
         # The caller may have frozen an input since forward.
-        wanted = [x for x in values[count:] if x.requires_grad]
-        pairs = zip(values, cotangents, strict=False)
-        seeds = [(y, grad) for y, grad in pairs if grad is not None and y.requires_grad]
-        if not wanted or not seeds:
-            return [None] * len(inputs)
-        outputs, given = zip(*seeds, strict=True)
-        found = torch.autograd.grad(
-            outputs, wanted, given, create_graph=create_graph, allow_unused=True
-        )
-        for index, position in enumerate(self.own_results):
-            _divert(values[position], diverted, index)
-        return list(map(dict(zip(wanted, found, strict=True)).get, values[count:]))
+        wrt = transforms.requiring_grad(node.function, arguments)
+        others = iter(range(len(tape.arguments), len(arguments)))
+        inputs = [next(others) if index is None else index for index in self.arguments]
+        wanted = tuple(x for x, flag in zip(inputs, is_wanted, strict=True) if flag and x in wrt)
+        has_history = torch.is_grad_enabled()
+        create_graph = has_history or levels.has_dual_level()
+        if isinstance(split := node.function.split(symbols, wrt, create_graph=create_graph), str):
+            return split
+        if isinstance(recovery := node.residuals(symbols, split), str):
+            return recovery
+        with tape.replaying():
+            residuals = dict(zip(split.residuals, recovery.run(symbols, arguments), strict=True))
+            if has_history:
+                residuals = self._with_histories(split, symbols, arguments, residuals, own_results)
+        given = {index: grad for index, grad in cotangents.items() if index in split.varying}
+        found = transforms.gradients(split, symbols, residuals, given, wanted)
+        return found if isinstance(found, str) else list(map(found.get, inputs))
+
+    def _with_histories(
+        self,
+        split: Split,
+        symbols: Symbols,
+        arguments: Sequence[Any],
+        residuals: Mapping[int, Any],
+        own_results: Sequence[Tensor],
+    ) -> dict[int, Any]:
+        count = len(arguments)
+        last = max((*residuals, *(count + index for index in split.varying)), default=0)
+        results = [residuals.get(index) for index in range(count, last + 1)]
+        values = [*arguments, *transforms.attach(levels.PLAIN, split, symbols, arguments, results)]
+        # What later reaches one of the node's results has to pass the caller's hooks on it.
+        for index, history in zip(self.own_results, own_results, strict=True):
+            if count + index in residuals:
+                values[count + index] = links.with_data(history, residuals[count + index])
+        return {index: values[index] for index in residuals}
 
     def with_history(
         self,
@@ -95,21 +122,17 @@ class Replay:
         kept: Sequence[Tensor],
         cotangents: Sequence[Tensor],
         values: Sequence[Any],
+        reason: str | None,
     ) -> Sequence[Any]:
-        """`values` are the gradients that the compiled backward of an outdated tape gave."""
-        inputs = self._inputs(tape, kept)
-        if self.vjp is None:
-            return _WithoutDerivative.apply(len(values), *values, *inputs, *cotangents)
-        self.on_use()
-        with tape.replaying():
-            found = self.vjp()(tape.symbols, [*tape.arguments, *inputs, *cotangents])
-        return list(map(links.with_data, found[len(cotangents) :], values))
-
-    def _inputs(self, tape: Tape, kept: Sequence[Tensor]) -> Sequence[Tensor]:
+        """For gradients from the compiled backward. `reason` is why they have no derivative."""
         others = iter(kept)
-        return [
-            next(others) if index is None else tape.arguments[index] for index in self.arguments
-        ]
+        inputs = [next(others) if at is None else tape.arguments[at] for at in self.arguments]
+        if self.vjp is None:
+            return _WithoutDerivative.apply(reason, len(values), *values, *inputs, *cotangents)
+        with tape.replaying():
+            arguments = [*tape.arguments, *inputs, *cotangents]
+            found = transforms.call(self.vjp(), tape.symbols, arguments)
+        return list(map(links.with_data, found[len(cotangents) :], values))
 
     def _agree(self, old: Tensor, new: Tensor, was_hooked: bool) -> bool:
         if old.is_meta or old.is_set_to(new) or torch.equal(old, new):
@@ -124,40 +147,12 @@ class Replay:
         return torch.allclose(new, old, error, error * typical, equal_nan=True)
 
 
-def _divert(result: Tensor, diverted: dict[int, Tensor], index: int) -> None:
-    """Send what later reaches a replayed result to the real one, where the caller's hooks are."""
-    position = result.output_nr
-
-    def take(grads: tuple[Any, ...]) -> tuple[Any, ...]:
-        diverted[index] = grads[position]
-        return *grads[:position], None, *grads[position + 1 :]
-
-    assert result.grad_fn is not None
-    result.grad_fn.register_prehook(take)
-
-
-class _Junction(torch.autograd.Function):
-    """Runs after all the nodes of a replay, and hands on what `_divert` has taken from them."""
-
-    @staticmethod
-    def forward(ctx: Any, diverted: dict[int, Tensor], count: int, *tensors: Tensor) -> Any:
-        ctx.diverted, ctx.results = diverted, range(len(tensors) - count)
-        ctx.set_materialize_grads(False)
-        return tuple(x.detach() for x in tensors[:count])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return None, None, *grads, *(ctx.diverted.pop(index, None) for index in ctx.results)
-
-
 class _WithoutDerivative(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, count: int, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, reason: str, count: int, *tensors: Tensor) -> Any:
+        ctx.reason = reason
         return tuple(x.detach() for x in tensors[:count])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        raise RuntimeError(
-            "this gradient cannot be differentiated, since a pass changed its code after autodiff; "
-            "explain().remarks says why. Move the pass, or declare keeps_values=True"
-        )
+        raise RuntimeError(f"this gradient cannot be differentiated: {ctx.reason}")

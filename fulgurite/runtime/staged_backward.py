@@ -40,6 +40,15 @@ class StagedBackward:
             token = [_apply(self._device, *[inputs[index] for index in stage.gradients], *token)]
         return [inputs[index] for index in self._stages[0].gradients] + token
 
+    def nodes_of_inputs(self, first: Sequence[Any]) -> list[Any]:
+        """Autograd's node for each input, from those that follow the first stage's."""
+        found, nodes = dict[int, Any](), first
+        for stage in self._stages:
+            found.update(zip(stage.gradients, nodes, strict=False))
+            if stage is not self._stages[-1]:
+                nodes = [node for node, _ in nodes[-1].next_functions]
+        return [found[index] for index in sorted(found)]
+
     def __call__(self, symbols: Mapping[str, Any], arguments: list[Any]) -> list[Any]:
         read = ([arguments[index] for index in stage.saved] for stage in self._stages[1:])
         watched = [(list(map(weakref.ref, xs)), internals.versions_of(xs)) for xs in read]

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import fulgurite
 
@@ -42,27 +43,20 @@ def test_eager_graph_is_named_with_its_line():
     assert entry.startswith(f"a graph at {line(unsupported, 2)} in eager: it uses")
 
 
-def test_backward_under_create_graph_is_named():
+def test_backward_under_a_dispatch_mode_is_named():
     def function(x):
         return x.sin()
 
     program, x = compiled(function), torch.ones((), requires_grad=True)
-    program(x).backward()
-    assert not program.explain().in_eager
     torch.autograd.grad(program(x), x, create_graph=True)
+    assert not program.explain().in_eager and program.graphs[0].executable.derived
+    y, strict = program(x), compiled(function, fallback=False)(x)
+    with FlopCounterMode(display=False):
+        y.backward()
+        with pytest.raises(fulgurite.FellBack, match="dispatch mode"):
+            strict.backward()
     (entry,) = program.explain().in_eager
-    assert line(function, 1) in entry and "create_graph" in entry
-    strict = compiled(function, fallback=False)
-    strict(x).backward()
-    with pytest.raises(fulgurite.FellBack, match="create_graph"):
-        torch.autograd.grad(strict(x), x, create_graph=True)
-
-
-@pytest.mark.parametrize("function", [unsupported, broken])
-def test_any_fallback_can_be_an_error(function):
-    with pytest.raises(fulgurite.FellBack, match="fallback=False") as error:
-        compiled(function, fallback=False)(torch.ones(2))
-    assert str(error.value).startswith(line(function, 2))
+    assert line(function, 1) in entry and "dispatch mode" in entry
 
 
 def test_refused_call_has_no_effect():

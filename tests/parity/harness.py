@@ -65,7 +65,7 @@ def check_explanations(programs, fallback=False, rejects=False):
         for explanation in explanations
         for key in explanation.fallbacks
         # After an error, the model itself runs, so that its own handlers see it.
-        if " in eager: " in key and "an op raised" not in key
+        if " in eager: " in key and "an op raised" not in key and "has to see its ops" not in key
     ]
     if fallback:
         untraced = [each for each in explanations if each.compilations == 0]

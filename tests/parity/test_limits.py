@@ -68,8 +68,9 @@ def test_double_backward_through_a_custom_function_raises():
             return grad * 3 * ctx.saved_tensors[0] ** 2
 
     x = leaf()
-    with pytest.raises(RuntimeError, match=r"exclude it with torch\.compiler\.disable"):
-        torch.autograd.grad(compile(lambda x: Cube.apply(x))(x), x, create_graph=True)
+    (slope,) = torch.autograd.grad(compile(lambda x: Cube.apply(x))(x), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="cannot be differentiated"):
+        slope.backward()
     excluded = torch.compiler.disable(lambda x: Cube.apply(x))
     (slope,) = torch.autograd.grad(compile(lambda x: excluded(x) * 2)(x), x, create_graph=True)
     torch.testing.assert_close(torch.autograd.grad(slope, x)[0], 12 * x.detach())

@@ -21,7 +21,6 @@ from fulgurite.lowering.host.nodes import link_attach, link_replay, link_stages,
 from fulgurite.passes.cuda_graphs import RECORDINGS
 from fulgurite.passes.inlining import nested_op
 from fulgurite.passes.memory.bufferize import Bufferize, standalone
-from fulgurite.runtime import links
 from fulgurite.runtime.artifact import Artifact, Listener
 from fulgurite.runtime.cuda_graphs import Replayer
 from fulgurite.runtime.derived import Derived
@@ -100,13 +99,4 @@ class Linker:
         return link_tape(op, {main.args[index] for index in writes_of(main)}, self.loaded)
 
     def _write_for_replay(self, func: FuncOp) -> Function:
-        """Here `torch.with_data` need not copy: no result of it reaches the caller."""
-
-        def link(op: Op) -> Callable[..., Sequence[Any]] | None:
-            return _with_data if op.operator is autograd.with_data else self._link(op)
-
-        return write_function(func.body.block, func.sym_name.data, link)
-
-
-def _with_data(old: Any, new: Any) -> Sequence[Any]:
-    return [links.with_data(old, new)]
+        return write_function(func.body.block, func.sym_name.data, self._link)

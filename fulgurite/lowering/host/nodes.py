@@ -20,8 +20,8 @@ from fulgurite.ir import functions, sizes
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import can_have_grad
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.reference import node_function
-from fulgurite.passes.memory.bufferize import insert_frees
+from fulgurite.passes.autodiff.reference import position_on_tape
+from fulgurite.runtime.artifact import Listener
 from fulgurite.runtime.functions import Function, listed
 from fulgurite.runtime.later import Later
 from fulgurite.runtime.nodes import Attach, TensorSpec
@@ -31,6 +31,8 @@ from fulgurite.runtime.staged_backward import Stage, StagedBackward
 from fulgurite.runtime.tape import Tape
 
 Write = Callable[[FuncOp], Function]
+# It runs pipelines, so it stands above this module.
+_DERIVING = "fulgurite.pipelines.node_functions"
 
 
 def link_attach(op: Op, backward: Function | StagedBackward, replay: Replay | None) -> Attach:
@@ -92,56 +94,29 @@ def link_tape(op: Op, written: Collection[SSAValue], module: ModuleOp) -> Callab
     return functools.partial(listed, Tape, read, unread, copied, devices)
 
 
-def link_replay(
-    op: Op, module: ModuleOp, write: Write, on_use: Callable[[], None]
-) -> Replay | None:
+def link_replay(op: Op, module: ModuleOp, write: Write, listener: Listener) -> Replay | None:
     if (tape := producer(op.argument("tape"))) is None:
         return None
     ops = functions.body(autograd.callee(tape, module))
     communicates = any(map(collectives.communicates, ops))
     unsupported = "that would repeat its collectives; exclude those with torch.compiler.disable"
     vjp = (name := op.argument("vjp")) and functions.lookup(module, name.name)
-    positions = {x: index for index, x in enumerate(tape.operands)}
     return Replay(
-        primal=Later(_primal, op, module, write),
-        vjp=vjp and Later(_vjp, vjp, module, write),
+        node=Later(f"{_DERIVING}:NodeFunction", op, module, listener),
+        vjp=vjp and Later(f"{_DERIVING}:joint_function", vjp, module, listener),
         is_outdated=tape.argument("outdated"),
         saved_again=Later(_saved_again, op, tape, module, write),
         is_deterministic=all(map(_is_deterministic, ops)),
         has_custom_op=any(map(is_custom, ops)),
         unsupported=unsupported if communicates else None,
-        arguments=[positions.get(_before_writes(x.ssa)) for x in op.argument("inputs")],
+        arguments=[position_on_tape(x.ssa, tape) for x in op.argument("inputs")],
         own_results=op.argument("own_results"),
-        on_use=on_use,
     )
-
-
-def _primal(op: Op, module: ModuleOp, write: Write) -> Function:
-    return write(_with_frees(node_function(op, module)))
-
-
-def _vjp(vjp: FuncOp, module: ModuleOp, write: Write) -> Function:
-    return write(_with_frees(_copy_of(vjp, module)))
 
 
 def _is_deterministic(op: Op) -> bool:
     on_cpu = all(y.device.type == "cpu" for y in op.values if y.is_tensor)
     return on_cpu and not is_custom(op) and Fact.ATOMIC not in facts_of(op.operator)
-
-
-def _copy_of(func: FuncOp, module: ModuleOp) -> FuncOp:
-    ModuleOp([copy := func.clone()], dict(module.attributes))
-    return copy
-
-
-def _with_frees(func: FuncOp) -> FuncOp:
-    insert_frees(func.body.block)
-    return func
-
-
-def _before_writes(x: SSAValue) -> SSAValue:
-    op = producer(x)
-    return op.operands[0] if op is not None and op.operator is autograd.history else x
 
 
 def _saved_again(node: Op, tape: Op, module: ModuleOp, write: Write) -> Function:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
-from fulgurite.dialects.torch import autograd
+from fulgurite.dialects import mem
+from fulgurite.dialects.torch import autograd, outlining, scalars
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.ir import functions
+from fulgurite.ir import foreign, functions, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import require
 from fulgurite.ir.op import Op, producer
@@ -90,6 +91,60 @@ def node_function(node: Op, module: ModuleOp) -> FuncOp:
     functions.set_returned(func, returned)
     functions.erase_dead_ops(block)
     return func
+
+
+def node_module(node: Op, module: ModuleOp) -> ModuleOp:
+    """With that part as @main, which takes no history for an input that is an argument."""
+    func, count = node_function(node, module), len(node.results)
+    tape, returned = producer(node.argument("tape")), functions.returned(func)
+    assert tape is not None
+    functions.set_returned(func, returned[:count])
+    for alias, x in zip(returned[count:], node.argument("inputs"), strict=True):
+        if (position := position_on_tape(x.ssa, tape)) is not None:
+            op = producer(alias)
+            assert op is not None
+            history = op.operands[0]
+            functions.replace_op(op, [func.args[position]])
+            func.body.block.erase_arg(history)  # pyright: ignore[reportArgumentType]
+    func.update_function_type()
+    return alone(func, module)
+
+
+def position_on_tape(x: SSAValue, tape: Op) -> int | None:
+    """Of a node's input, if it is an argument as that was before any write."""
+    if (op := producer(x)) is not None and op.operator is autograd.history:
+        x = op.operands[0]
+    return next((use.index for use in x.uses if use.operation is tape), None)
+
+
+def alone(func: FuncOp, module: ModuleOp) -> ModuleOp:
+    """A new module with `func` as a flat @main. That takes the arguments of the module's first."""
+    if func.parent is not None:
+        func.detach()
+    func.sym_name = StringAttr("main")
+    func.attributes.pop(functions.REFERENCE, None)
+    others = {x.sym_name.data: x for x in functions.all_functions(module)}
+    symbols: list[Operation] = [x.clone() for x in module.ops if not isinstance(x, Op | FuncOp)]
+    waiting = [func, *symbols]
+    while waiting:
+        named = [
+            others.pop(name) for name in foreign.symbols_named(waiting.pop()) if name in others
+        ]
+        symbols += (x.clone() for x in named)
+        waiting += named
+    new = ModuleOp([func, *symbols], dict(module.attributes))
+    new.attributes.pop(mem.BUFFERIZED, None)
+    outlining.inline(new)
+    # What is derived from it has other arguments, and gets the symbols by themselves.
+    for name, source in functions.symbol_sources(functions.lookup(module, "main")).items():
+        if source.read == "value":
+            with Builder(new, func.body.block.first_op or func.body.block):
+                func.args[source.position].replace_all_uses_with(
+                    scalars.size(sizes.symbol(name)).ssa
+                )
+    func.arg_attrs = None
+    functions.erase_dead_ops(func.body.block)
+    return new
 
 
 def _drop_running_statistics(module: ModuleOp, op: Op) -> None:
