@@ -30,7 +30,7 @@ class Formulas:
 
     def __init__(self, *, create_graph: bool = False) -> None:
         """With `create_graph`, some formulas avoid kernels that have no derivative."""
-        self._create_graph = create_graph
+        self.create_graph = create_graph
         self._recorded: dict[Any, _Formula] = {}
 
     def emit(
@@ -45,7 +45,7 @@ class Formulas:
         strides = op.attributes.get(layouts.STRIDES)
         key = op.operator, signature_of(op.arguments), strides, given, wanted
         if key not in self._recorded:
-            self._recorded[key] = _record(op, given, wanted, self._create_graph)
+            self._recorded[key] = _record(op, given, wanted, self.create_graph)
         block, operands = self._recorded[key]
         actual = (*forward, *(cotangent.ssa for cotangent in cotangents if cotangent is not None))
         gradients = current_builder().inline(block, dict(zip(block.args, actual, strict=True)))

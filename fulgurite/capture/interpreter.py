@@ -14,7 +14,11 @@ from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Block
 
 from fulgurite import torch_internals as internals
-from fulgurite.capture.custom_function import record_custom_function
+from fulgurite.capture.custom_function import (
+    Application,
+    record_traced_function,
+    recording_applications,
+)
 from fulgurite.capture.flex_attention import (
     index_under_vmap,
     record_flex_attention,
@@ -30,7 +34,7 @@ from fulgurite.dialects.torch.outlining import OUTLINE
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.ir.origins import origin, stack_in
-from fulgurite.torch_internals import modes, transforms
+from fulgurite.torch_internals import custom_functions, modes, transforms
 from fulgurite.torch_internals.faithful.regions import region_of
 
 # On a module whose code has chosen the kernels for attention by `sdpa_kernel`.
@@ -45,9 +49,14 @@ class GraphRecorder:
     """The modes that a graph switches, which last across its subgraphs."""
 
     def __init__(
-        self, recorder: Recorder, module_of: Callable[[fx.Node], str] = lambda _: ""
+        self,
+        recorder: Recorder,
+        module_of: Callable[[fx.Node], str] = lambda _: "",
+        nesting: int = 0,
     ) -> None:
-        self.recorder, self.module_of = recorder, module_of
+        """`nesting` counts the backwards of custom Functions that are being recorded."""
+        self.recorder, self.module_of, self.nesting = recorder, module_of, nesting
+        self.applications: list[Application] = []
         # The fake for each tensor that the graph holds as an attribute, by its id.
         self.bound: dict[int, torch.Tensor] = {}
         self._in_modifier = False
@@ -133,13 +142,16 @@ class GraphRecorder:
             return getattr(args[0], target)(*args[1:], **kwargs)
         if target is torch.autograd.grad:
             return self.gradients.record(args, kwargs, node.meta["example_value"])
+        if custom_functions.may_apply(node):
+            with recording_applications(self):
+                return target(*args, **kwargs)
         if isinstance(target, internals.HigherOrderOperator):
             if internals.in_transform():
                 raise Unsupported(f"it uses {target.name()} inside a transform")
             if target.name() == "flex_attention":
                 return record_flex_attention(self._run_modifier, *args, **kwargs)
             if target.name() == "autograd_function_apply":
-                return record_custom_function(self, args[0], args[1], args[2:], kwargs)
+                return record_traced_function(self, node, args, kwargs)
             return self._checkpoint(args[0], args[1:])
         return self.call_function(target, args, kwargs)
 
@@ -172,7 +184,8 @@ class GraphRecorder:
             return self._switch_inference(*args[0])
         args = list(internals.with_positions_selected(target, args))
         result = transforms.as_in_eager(target)(*args, **kwargs)
-        if target is internals.GET_DATA and (view := self.recorder.slot(result).view):
+        is_data = target is internals.GET_DATA and not self.recorder.is_rehearsing
+        if is_data and (view := self.recorder.slot(transforms.unwrapped(result)).view):
             view.hides_writes = True
         if isinstance(result, torch.SymFloat) and target in _FLOAT_ARITHMETIC:
             return self._exactly(_FLOAT_ARITHMETIC[target], args)

@@ -70,6 +70,8 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any], names: Names) -> Cap
     for described, arg in zip(inputs, block.args, strict=True):
         arg.name_hint = described.name
     _add_main(module, block, inputs)
+    if graphs.applications:
+        outlining.erase_unused_functions(module)
     has_own_gradient = _has_gradients(block) and not recorder.samples_without_grad
     rng_choice = choose_rng(module, has_own_gradient=has_own_gradient)
     for func in functions.functions(module):

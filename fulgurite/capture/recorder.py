@@ -55,7 +55,7 @@ class Recorder(internals.TorchDispatchMode):
         self._pending: Call | None = None
         # What the current node has made so far that had no history then.
         self._without_grad: list[torch.Tensor] = []
-        self._muted = self._is_rehearsing = False
+        self._muted = self.is_rehearsing = False
         self._layouts = EagerLayouts(self.fakes)
 
     @contextmanager
@@ -103,6 +103,8 @@ class Recorder(internals.TorchDispatchMode):
 
     def record_whole(self, operator: Aten, *arguments: Any) -> Any:
         """Record one op for a call that PyTorch would expand into several."""
+        if self.is_rehearsing:
+            return operator.dispatch(*arguments)
         self.settle()
 
         def run() -> torch.Tensor:
@@ -121,22 +123,18 @@ class Recorder(internals.TorchDispatchMode):
     def rehearsing(self) -> Iterator[None]:
         """Meanwhile calls emit nothing. Their results have eager's types and strides."""
         self.settle()
-        self._muted = self._is_rehearsing = True
+        self._muted = self.is_rehearsing = True
         try:
             yield
         finally:
-            self._muted = self._is_rehearsing = False
+            self._muted = self.is_rehearsing = False
 
     def linear(self, input: Any, weight: Any, bias: Any = None) -> Any:
         """One op, not its transposes and reshapes. A checkpoint's policy has to see those.
 
         A transform has no rule for `linear` itself.
         """
-        if (
-            self._muted
-            or not self._sees_user_code
-            or (self._pending and self._is_target(self._pending))
-        ):
+        if self._muted or not self._sees_user_code or self._is_in_setup_context():
             return NotImplemented
         if weight.ndim != 2 or self.keeps is not None or internals.in_transform():
             note_expanded_linear(self.builder)
@@ -151,11 +149,10 @@ class Recorder(internals.TorchDispatchMode):
             product = self.__torch_dispatch__(aten("mul.Tensor").overload, types, args[:2])
             func, args = aten("add.Tensor").overload, (product, args[2])
         run = functools.partial(func, *args, **(kwargs or {}))
-        if self._is_rehearsing and not _only_asks(func):
+        if self.is_rehearsing and not _only_asks(func):
             operator = operator_of(func)
             return self._layouts.corrected(operator, operator.bind(args, kwargs or {}), run())
-        # What follows a custom op in the same call is its `setup_context`, which backward records.
-        if self._muted or _only_asks(func) or (self._pending and self._is_target(self._pending)):
+        if self._muted or _only_asks(func) or self._is_in_setup_context():
             return run()
         with self.builder:
             self.settle()
@@ -256,6 +253,11 @@ class Recorder(internals.TorchDispatchMode):
         """Whether a call is of the custom op that the graph's current node names."""
         overload = call.operator.overload
         return overload.namespace != "aten" and self.target in (overload, overload.overloadpacket)
+
+    def _is_in_setup_context(self) -> bool:
+        """That of a custom op, which backward records. `apply` switches forward mode off for it."""
+        follows_the_op = self._pending is not None and self._is_target(self._pending)
+        return follows_the_op and not transforms.is_forward_grad_enabled()
 
     def end_node(self) -> None:
         self.settle()

@@ -19,11 +19,12 @@ from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import LiteralAttr
-from fulgurite.ir.op import Effect
+from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import SCALAR_DTYPES, has_grad, scalar_type, without_grad
 from fulgurite.ir.value import Value
 from fulgurite.lowering.host.codegen import write_function
+from fulgurite.lowering.host.custom_functions import link_custom_function
 from fulgurite.lowering.host.foreign import link_foreign
 from fulgurite.passes import Default
 from fulgurite.passes.autodiff import pullbacks
@@ -188,8 +189,16 @@ class Derivable:
 
     @functools.cached_property
     def _op_by_op(self) -> Function:
-        block = functions.lookup(self._module.clone(), "main").body.block
-        return write_function(standalone(block), "derived", link_foreign)
+        module = self._module.clone()
+
+        def link(op: Op) -> Any:
+            is_attach = op.operator is autograd.attach
+            return link_custom_function(op, module, write) if is_attach else link_foreign(op)
+
+        def write(func: FuncOp) -> Function:
+            return write_function(standalone(func.body.block), "derived", link)
+
+        return write(functions.lookup(module, "main"))
 
     @functools.cached_property
     def _read(self) -> list[int]:

@@ -117,7 +117,7 @@ class Attach:
     ) -> Sequence[Any] | str:
         """The gradients, from ops that autograd and dispatch modes see. Or why there are none."""
         if tape is None or (replay := self.replay) is None:
-            return "it has a custom autograd.Function; exclude it with torch.compiler.disable"
+            return "it has no tape, or is a custom Function whose backward needs grad mode off"
         if refusal := replay.refusal(tape, saved):
             return refusal
         reason = "a pass changed its code after autodiff; explain().remarks says why"

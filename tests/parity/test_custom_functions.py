@@ -183,7 +183,7 @@ def test_none_from_backward_leaves_grad_none(compile, device):
     return x.grad, gate.grad
 
 
-@parity(rejects=True)
+@parity
 def test_setup_context_under_backward_and_func_grad(compile, device):
     """A Function with setup_context keeps its backward, also under torch.func.grad."""
 

@@ -56,26 +56,6 @@ def test_warning_of_a_kernel_goes_to_standard_error(capfd):
     assert "degrees of freedom" in capfd.readouterr().err
 
 
-def test_double_backward_through_a_custom_function_raises():
-    class Cube(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x**3
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * 3 * ctx.saved_tensors[0] ** 2
-
-    x = leaf()
-    (slope,) = torch.autograd.grad(compile(lambda x: Cube.apply(x))(x), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="cannot be differentiated"):
-        slope.backward()
-    excluded = torch.compiler.disable(lambda x: Cube.apply(x))
-    (slope,) = torch.autograd.grad(compile(lambda x: excluded(x) * 2)(x), x, create_graph=True)
-    torch.testing.assert_close(torch.autograd.grad(slope, x)[0], 12 * x.detach())
-
-
 def test_double_backward_raises_after_any_input_is_overwritten():
     x, noise = leaf(4), torch.randn(4)
     y = compile(lambda x, noise: (x + noise).sin().sum())(x, noise)

@@ -89,6 +89,9 @@ def tape(reference: FunctionRef, arguments: Sequence[Value], outdated: bool = Fa
 # A gradient that is itself to be differentiated comes from `tape` instead. Starting at `at`, its
 # function returns this node's results and then its inputs. `own_results` has the positions of the
 # results that eager's backward would read. If the tape is outdated, the function `vjp` is used.
+#
+# Without a tape it is a custom Function, and `vjp` is its backward as that runs with grad mode on.
+# It takes `saved`, the `own_results` and the gradients, each with its history.
 attach = Operator(
     "torch.attach",
     (
@@ -100,6 +103,10 @@ attach = Operator(
     ),
     None,
 )
+
+
+# On the backward of a custom Function.
+ONCE_DIFFERENTIABLE = "torch.once_differentiable"
 
 
 def copy_without_gradients(
@@ -204,6 +211,13 @@ def _(op: Op, module: ModuleOp) -> None:
     _match(backward, "takes", backward.function_type.inputs.data, saved + cotangents)
     gradients = list(map(without_grad, inputs))
     _match(backward, "returns", backward.function_type.outputs.data, gradients)
+    are_results = all(position in range(len(results)) for position in own_results)
+    require(are_results, f"own_results needs positions of results, got {own_results}")
+    if recording is None and vjp is not None:
+        func = functions.lookup(module, vjp.name)
+        taken = [*saved, *(cotangents[position] for position in own_results), *cotangents]
+        _match(func, "takes", list(map(without_grad, func.function_type.inputs)), taken)
+        _match(func, "returns", list(map(without_grad, func.function_type.outputs)), gradients)
     if recording is not None:
         source = recording.ssa.owner
         if not isinstance(source, Op) or source.operator is not tape:
@@ -211,8 +225,6 @@ def _(op: Op, module: ModuleOp) -> None:
         reference, wanted = callee(source, module), results + inputs
         returned = reference.function_type.outputs.data[index:]
         _match(reference, "returns", returned[: len(wanted)], wanted)
-        are_results = all(position in range(len(results)) for position in own_results)
-        require(are_results, f"own_results needs positions of results, got {own_results}")
         if vjp is not None:
             joint = functions.lookup(module, vjp.name)
             taken = [*reference.function_type.inputs.data, *inputs, *results]

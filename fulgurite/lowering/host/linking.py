@@ -15,6 +15,7 @@ from fulgurite.ir.op import Op
 from fulgurite.lowering.host.arguments import assumptions_of, convention_of, writes_of
 from fulgurite.lowering.host.codegen import Probe, write_function
 from fulgurite.lowering.host.cuda_graphs import link_replayer
+from fulgurite.lowering.host.custom_functions import is_custom_function, link_custom_function
 from fulgurite.lowering.host.foreign import link_foreign, require_meanings
 from fulgurite.lowering.host.kernels import launcher_like, load_call, load_kernels
 from fulgurite.lowering.host.nodes import link_attach, link_replay, link_stages, link_tape
@@ -92,6 +93,8 @@ class Linker:
         callee = autograd.callee(op, self.loaded)
         if op.operator is autograd.call:
             return functools.partial(call_without_grad, self._write_callee(op, callee))
+        if op.operator is autograd.attach and is_custom_function(op, callee):
+            return link_custom_function(op, self.loaded, self._write)
         if op.operator is autograd.attach:
             replay = link_replay(op, self.loaded, self._write_for_replay, self.on_replay)
             return link_attach(op, link_stages(op, callee, self._write_callee(op, callee)), replay)

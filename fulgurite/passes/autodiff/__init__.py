@@ -19,6 +19,7 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.backpropagation import Backpropagation
+from fulgurite.passes.autodiff.custom_functions import keep_as_references
 from fulgurite.passes.autodiff.escaping import Escaping
 from fulgurite.passes.autodiff.inner import expand_inner_gradients
 from fulgurite.passes.autodiff.joint import Joint
@@ -69,7 +70,7 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
     forward = functions.add_function(module, "forward", parts.forward)
     forward.arg_attrs = main.arg_attrs
     backwards = [functions.add_function(module, "backward", block) for block in parts.backwards]
-    reference = add_reference(module, main, ops, nodes)
+    keep_as_references(module, reference := add_reference(module, main, ops, nodes))
 
     with Builder(module, ops[0]):
         given = list(map(Value, main.args))

@@ -114,7 +114,7 @@ def ops_between(
 
 def _twice_differentiable(op: Op) -> dict[Value, Value]:
     """Make it so, and give what has replaced any of its results."""
-    if op.operator in (autograd.attach, linear_cross_entropy):
+    if op.operator is linear_cross_entropy:
         raise Unsupported(f"{source_line(op)}: the gradient of {op.name} has no derivative")
     old, new = op.values[0], write_out_attention(op)
     return {} if new is None else {old: new}
@@ -125,7 +125,8 @@ def _infer_grads(before: Operation | None, place: Operation) -> None:
     assert place.parent is not None
     op = place.parent.first_op if before is None else before.next_op
     while isinstance(op, Op) and op is not place:
-        infer_grad(op)
+        if op.operator not in (autograd.attach, requires_grad):
+            infer_grad(op)
         op = op.next_op
 
 

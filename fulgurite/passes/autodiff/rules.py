@@ -7,14 +7,14 @@ from xdsl.ir import SSAValue
 
 from fulgurite.capture.formulas import Formulas
 from fulgurite.dialects.torch import autograd
-from fulgurite.dialects.torch.aten import aten, zeros
+from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import foreign
-from fulgurite.ir.builder import current_builder
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, argument_for, source_line
 from fulgurite.ir.operator import GRADIENTS
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value, tensor_type_of
+from fulgurite.passes.autodiff.custom_functions import inline_backward
 
 Partials = Iterator[tuple[SSAValue, Any]]
 
@@ -39,7 +39,9 @@ class Rules:
 
     def _apply(self, op: Op, cotangents: Sequence[Value | None]) -> Partials:
         if op.operator is autograd.attach:
-            return self._inline_backward(op, cotangents)
+            create_graph = self._formulas.create_graph
+            grads = inline_backward(op, cotangents, self._read, create_graph=create_graph)
+            return zip((x.ssa for x in op.argument("inputs")), grads, strict=True)
         if isinstance(op, foreign.ForeignOp):
             foreign.require_gradient(op)
         read = self._read
@@ -61,14 +63,6 @@ class Rules:
         wanted = tuple(map(self._is_wanted, op.operands))
         recorded = self._formulas.emit(op, values, cotangents, wanted)
         return ((op.operands[index], grad) for index, grad in recorded.items())
-
-    def _inline_backward(self, op: Op, cotangents: Sequence[Value | None]) -> Partials:
-        builder = current_builder()
-        block = autograd.callee(op, builder.module).body.block
-        saved = [self._read(value.ssa) for value in op.argument("saved")]
-        given = [(c or zeros(y.type)).ssa for c, y in zip(cotangents, op.values, strict=True)]
-        grads = builder.inline(block, dict(zip(block.args, saved + given, strict=True)))
-        return zip((x.ssa for x in op.argument("inputs")), map(Value, grads), strict=True)
 
 
 def accumulated(total: Value | None, partial: Value) -> Value:

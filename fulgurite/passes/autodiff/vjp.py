@@ -18,6 +18,7 @@ from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import location_of
 from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.custom_functions import why_only_once
 from fulgurite.passes.autodiff.inner import expand_inner_gradients, pull_back
 from fulgurite.passes.expansion import expand_for_gradients
 
@@ -86,7 +87,9 @@ def _require_differentiable(func: FuncOp, create_graph: bool) -> None:
     for op in functions.body(func):
         if boundary.is_epilogue(op) or op.operator is autograd.call:
             reason = "it takes a function before autodiff, that neither writes nor returns a view"
-        elif create_graph and op.operator in (autograd.attach, linear_cross_entropy):
+        elif create_graph and op.operator is autograd.attach and op.argument("vjp") is None:
+            reason = f"{why_only_once(autograd.callee(op))}, so it needs create-graph=false"
+        elif create_graph and op.operator is linear_cross_entropy:
             reason = "its gradient has no derivative, so it needs create-graph=false"
         else:
             continue

@@ -11,12 +11,15 @@ import functools
 import inspect
 import numbers
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch._library.custom_ops import CustomOpDef
 from torch.autograd.function import FunctionCtx
+
+from fulgurite.torch_internals.custom_functions import ONCE_WRAPPER
 
 _LIBRARIES = {"torch", "numpy", "math", "cmath", "operator", "_operator", "functools", "_functools"}
 _LIBRARIES |= {"itertools", "contextlib", "typing", "builtins"}
@@ -38,11 +41,27 @@ _REGISTERED = ("_backward_fn", "_setup_context_fn")
 
 def outside_state(value: Any, name: str) -> Iterator[str]:
     """The names of the state that `value` is, or that calling it may read or write."""
-    return _Search().value(value, name, takes_ctx=True)
+    return Search().value(value, name, takes_ctx=True)
 
 
-class _Search:
-    def __init__(self) -> None:
+class Read(NamedTuple):
+    """A global, a closure's variable or an attribute, and what it was."""
+
+    look_up: Callable[[], Any]
+    value: Any
+
+    def holds(self) -> bool:
+        now = self.look_up()  # A method is bound anew each time.
+        return now is self.value or (inspect.isroutine(now) and now == self.value)
+
+
+class Search:
+    def __init__(self, *, may_read_constants: bool = False) -> None:
+        """With `may_read_constants`, somebody has to guard the `reads`."""
+        self.may_read_constants = may_read_constants
+        self.reads: defaultdict[str, list[Read]] = defaultdict(list)
+        # Those of the libraries' definitions and of the values' attributes that it has met.
+        self.names: set[str] = set()
         self._seen: set[Any] = set()
 
     def value(self, value: Any, name: str, *, takes_ctx: bool = False) -> Iterator[str]:
@@ -50,13 +69,26 @@ class _Search:
         if isinstance(value, types.FunctionType):
             yield from self._function(value, takes_ctx)
         elif isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-            is_apply = value.__name__ == "apply"
-            yield from self.value(owner.forward, name, takes_ctx=True) if is_apply else [name]
+            self.names.add(value.__name__)
+            yield from self.application(owner, name) if value.__name__ == "apply" else [name]
         elif isinstance(value, functools.partial):
             for part in (value.func, *value.args, *value.keywords.values()):
                 yield from self._constant(part, name)
-        elif not _is_definition(value):
+        elif _is_definition(value):
+            self.names.add(getattr(value, "__name__", ""))
+        else:
             yield name
+
+    def application(self, kind: Any, name: str) -> Iterator[str]:
+        """Without grad, a Function only runs its forward."""
+        return self.value(kind.forward, name, takes_ctx=True)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        return self._read(name, functools.partial(getattr, owner, name, None))
+
+    def _read(self, name: str, look_up: Callable[[], Any]) -> Any:
+        self.reads[name].append(read := Read(look_up, look_up()))
+        return read.value
 
     def _constant(self, value: Any, name: str) -> Iterator[str]:
         """A value in a place that cannot be rebound, such as a default."""
@@ -65,44 +97,56 @@ class _Search:
                 yield from self.value(item, name)
 
     def _function(self, function: types.FunctionType, takes_ctx: bool) -> Iterator[str]:
-        if function in self._seen:
+        if (function, self.may_read_constants) in self._seen:
             return
-        self._seen.add(function)
-        code, cells = function.__code__, _cells(function)
+        self._seen.add((function, self.may_read_constants))
+        code = function.__code__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if _is_library(function.__globals__.get("__name__", "")):
+            if code is ONCE_WRAPPER:
+                self.names.add("once_differentiable")
+            elif code.co_qualname == code.co_name:  # It is neither a method nor a wrapper.
+                self.names.add(code.co_name)
             # It may wrap a user's function, as `once_differentiable` and `register_autograd` do.
-            for cell in cells.values():
+            for cell in map(_contents, cells.values()):
                 for part in (cell, *(getattr(cell, field, None) for field in _REGISTERED)):
                     if isinstance(part, types.FunctionType | types.MethodType | functools.partial):
                         yield from self.value(part, code.co_name, takes_ctx=takes_ctx)
             return
+        self.attribute(function, "__code__")
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             yield from self._constant(default, f"a default of {code.co_name}")
         contexts = {"ctx", *code.co_varnames[: takes_ctx and min(code.co_argcount, 1)]}
-        yield from self._code(code, vars(builtins) | function.__globals__, cells, contexts)
+        yield from self._code(code, function.__globals__, cells, contexts)
 
     def _code(
-        self, code: types.CodeType, names: dict[str, Any], cells: dict[str, Any], contexts: set[str]
+        self, code: types.CodeType, scope: dict[str, Any], cells: dict[str, Any], contexts: set[str]
     ) -> Iterator[str]:
         cells = {name: cells[name] for name in code.co_freevars if name in cells}
+        is_ctx = False
         for step, attributes in _steps(code):
-            kind, name = step.opname, step.argval
-            if kind == "LOAD_GLOBAL" or (kind == "LOAD_DEREF" and name in cells):
-                scope = names if kind == "LOAD_GLOBAL" else cells
-                yield from self._path(scope.get(name), name, attributes)
+            kind, name, follows_ctx, is_ctx = step.opname, step.argval, is_ctx, False
+            if kind == "LOAD_GLOBAL":
+                look_up = functools.partial(scope.get, name, vars(builtins).get(name))
+                yield from self._path(self._read(name, look_up), name, attributes)
+            elif kind == "LOAD_DEREF" and name in cells:
+                value = self._read("cell_contents", functools.partial(_contents, cells[name]))
+                yield from self._path(value, name, attributes)
             elif kind.endswith("_GLOBAL") or (kind.endswith("_DEREF") and name in cells):
                 yield name
+            elif kind in ("STORE_ATTR", "DELETE_ATTR"):
+                yield from () if follows_ctx else [name]
             elif kind == "IMPORT_NAME":
                 yield from () if _is_library(name) else [name]
             elif isinstance(name, types.CodeType):
-                yield from self._code(name, names, cells, contexts)
+                yield from self._code(name, scope, cells, contexts)
             else:
                 # From Python 3.13, one instruction may name two variables.
                 variable = name[-1] if "FAST" in kind and isinstance(name, tuple) else name
-                is_ctx = ("FAST" in kind or "DEREF" in kind) and variable in contexts
-                yield from (
-                    attribute for attribute in attributes[is_ctx:] if attribute not in _ATTRIBUTES
-                )
+                of_ctx = ("FAST" in kind or "DEREF" in kind) and variable in contexts
+                self.names.update(read := attributes[of_ctx:])
+                yield from (attribute for attribute in read if attribute not in _ATTRIBUTES)
+                is_ctx = of_ctx and not attributes
 
     def _path(self, value: Any, name: str, attributes: list[str]) -> Iterator[str]:
         """A global or a closure's variable, and the attributes that are read from it."""
@@ -111,9 +155,11 @@ class _Search:
             if not isinstance(value, type | types.ModuleType | torch._ops.OpOverloadPacket):
                 break
             is_libraries = _is_definition(value)
-            value, name = getattr(value, attribute, None), f"{name}.{attribute}"
+            value, name = self.attribute(value, attribute), f"{name}.{attribute}"
         is_member = isinstance(value, enum.Enum) and "." in name
-        if not (is_member or (is_libraries and isinstance(value, IMMUTABLE))):
+        if self.may_read_constants:
+            yield from self._constant(value, name)
+        elif not (is_member or (is_libraries and isinstance(value, IMMUTABLE))):
             yield from self.value(value, name)
 
 
@@ -130,10 +176,8 @@ def _steps(code: types.CodeType) -> list[tuple[dis.Instruction, list[str]]]:
     return steps
 
 
-def _cells(function: types.FunctionType) -> dict[str, Any]:
-    empty = types.CellType()
-    pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: None if cell == empty else cell.cell_contents for name, cell in pairs}
+def _contents(cell: types.CellType) -> Any:
+    return None if cell == types.CellType() else cell.cell_contents
 
 
 def _is_library(module: str | None) -> bool:
