@@ -73,6 +73,12 @@ def is_memory_op(op: Operation) -> bool:
     return op.name.startswith("mem.")
 
 
+def given_up_by(call: Op) -> list[SSAValue]:
+    """The operands that are freed just after a `func.call`. Its callee then holds them alone."""
+    freed = call.next_op.operands if isinstance(call.next_op, free.op_class) else ()
+    return [x for x in freed if x in call.operands]
+
+
 def _verify_buffer(op: Op, module: ModuleOp) -> None:
     *reused, strides = op.arguments
     (buffer,) = op.values

@@ -5,8 +5,10 @@ from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 
+from fulgurite.dialects.torch import outlining
 from fulgurite.frontend.graph import Graph
 from fulgurite.frontend.programs import graphs_of, parts_of
+from fulgurite.ir import calls
 from fulgurite.ir.binding import bound_to
 from fulgurite.ir.errors import suggest
 from fulgurite.pipelines import name_of, run_pipeline
@@ -25,7 +27,10 @@ def analyze(
     name, parts = parts_of(program)
     if not (graphs := [graph for graph in graphs_of(parts) if graph.executable is not None]):
         raise ValueError(f"no graph of {name} is compiled: call it first, and see explain()")
-    return [analysis(graph.ir if after is None else _after(after, graph)) for graph in graphs]
+    modules = [graph.ir if after is None else _after(after, graph) for graph in graphs]
+    for module in filter(calls.has_repeated, modules):
+        outlining.inline(module)
+    return list(map(analysis, modules))
 
 
 def _after(name: str, graph: Graph) -> ModuleOp:

@@ -130,17 +130,18 @@ def look_at(graph: Graph, laps: Mapping[Op, Lap]) -> Compiled | None:
     remarks = remarks_of(executable.module)
     stated = {remark.unfused: remark.message for remark in remarks}
     reasons: dict[Op, str] = {}
-    for op in functions.bodies(executable.loaded):
+    flat = executable.flat
+    for op in functions.bodies(flat.loaded):
         if (role := role_of(op)) is Role.LIBRARY:
             reasons[op] = "it is a library call by design"
         elif role is Role.UNFUSED:
             reasons[op] = stated.get(subject_of(op)) or _why_no_pass_saw(op, graph)
-    for region, launcher in executable.launchers.items():
+    for region, launcher in flat.launchers.items():
         if launcher.refusal is not None:
             reasons[region] = launcher.refusal
-    targets = {region: launcher.target for region, launcher in executable.launchers.items()}
-    replays, calls = replays_of(executable), calls_of(executable.loaded, laps)
-    return Compiled(graph, executable.loaded, reasons, targets, replays, remarks, calls)
+    targets = {region: launcher.target for region, launcher in flat.launchers.items()}
+    replays, calls = replays_of(executable), calls_of(flat.loaded, laps)
+    return Compiled(graph, flat.loaded, reasons, targets, replays, remarks, calls)
 
 
 def _why_no_pass_saw(op: Op, graph: Graph) -> str:

@@ -1,19 +1,28 @@
 """`func.call`, in MLIR's syntax. It is an `Op`, so a pass can treat it like any other."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Self, cast
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from fulgurite.ir import functions
 from fulgurite.ir.errors import InvalidIR
-from fulgurite.ir.literals import FunctionRef
+from fulgurite.ir.literals import OPERAND, FunctionRef, LiteralAttr
 from fulgurite.ir.op import Effect, Op, Parameter, effect_of_region, module_of
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.value import Value
+
+# On a function that is compiled once, and that host code calls. Any other is inlined.
+# Its location lists the places of its ops, and that of a call lists what stands there instead.
+REPEATED = "torch.repeated"
+# On a call of such a function, and on the call of its backward: a number that the two share.
+PAIR = "torch.pair"
 
 
 class _CallSyntax(Op):
@@ -41,8 +50,10 @@ class _CallSyntax(Op):
 @attrs.frozen(eq=False, slots=False, repr=False)
 class _Call(Operator):
     def effect_of(self, op: Op) -> Effect:
-        is_placed = isinstance(op.get_toplevel_object(), ModuleOp)
-        return effect_of_region(callee(op).body) if is_placed else self.effect
+        if not isinstance(module := op.get_toplevel_object(), ModuleOp):
+            return self.effect
+        func = callee(op, module)
+        return self.effect if REPEATED in func.attributes else effect_of_region(func.body)
 
 
 # Runs a function of the module. Gradients flow through it as through the function's own ops.
@@ -65,6 +76,45 @@ def callee(op: Op, module: ModuleOp | None = None) -> FuncOp:
 
 def reference_to(func: FuncOp) -> FunctionRef:
     return FunctionRef(func.sym_name.data)
+
+
+def redirect(op: Op, func: FuncOp, operands: Sequence[SSAValue], kept: int) -> None:
+    """Let a call run another function. Its first `kept` results stay the values that they are."""
+    op.operands = list(operands)
+    op.properties["args"] = LiteralAttr.of((reference_to(func), (OPERAND,) * len(operands)))
+    op.set_results(kept, func.function_type.outputs.data)
+
+
+def has_repeated(module: ModuleOp) -> bool:
+    return any(REPEATED in func.attributes for func in functions.all_functions(module))
+
+
+def is_repeated(op: Operation) -> bool:
+    """Whether it is a call of a repeated function."""
+    return isinstance(op, call.op_class) and REPEATED in callee(op).attributes
+
+
+def calls_in(*blocks: Block) -> list[Op]:
+    return [op for block in blocks for op in functions.ops_of(block) if op.operator is call]
+
+
+def by_callee(ops: Iterable[Op], module: ModuleOp | None = None) -> dict[FuncOp, list[Op]]:
+    found: defaultdict[FuncOp, list[Op]] = defaultdict(list)
+    for op in ops:
+        found[callee(op, module)].append(op)
+    return found
+
+
+def repeated_calls(module: ModuleOp) -> dict[FuncOp, list[Op]]:
+    """The calls of each repeated function that a pass should rewrite."""
+    blocks = (func.body.block for func in functions.functions(module) if has_repeated(module))
+    return by_callee(filter(is_repeated, calls_in(*blocks)), module)
+
+
+def ops_run_by(func: FuncOp) -> list[Op]:
+    """The ops of a function, and those of each function that it calls."""
+    callees = by_callee(calls_in(func.body.block))
+    return [*functions.body(func), *(op for inner in callees for op in ops_run_by(inner))]
 
 
 def from_xdsl(op: CallOp) -> Op:

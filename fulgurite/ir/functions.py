@@ -126,6 +126,12 @@ def move_to_front(func: FuncOp) -> None:
         block.insert_op_before(func, block.first_op)
 
 
+def set_block(func: FuncOp, block: Block) -> None:
+    func.body.erase_block(0, safe_erase=False)
+    func.body.add_block(block)
+    func.update_function_type()
+
+
 def set_returned(func: FuncOp, values: Iterable[SSAValue]) -> None:
     block = func.body.block
     block.erase_op(terminator(block))

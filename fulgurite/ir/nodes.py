@@ -101,6 +101,11 @@ class Node(Operation, metaclass=Concrete):
             op.add_region(region)
         return op
 
+    def set_results(self, kept: int, types: Sequence[Attribute]) -> None:
+        """Its first `kept` results stay, and the others are new."""
+        new = (_Result(type, self, at) for at, type in enumerate(types[kept:], kept))
+        self.results = _Values([*self.results[:kept], *new])
+
     @property
     def result_types(self) -> Sequence[Attribute]:
         return tuple(map(_TYPE, self.results))

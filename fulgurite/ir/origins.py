@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import (
+    ArrayAttr,
     CallSiteLoc,
     FileLineColLoc,
     FusedLoc,
@@ -42,6 +43,16 @@ def _calls(stack: tuple[Location, ...]) -> LocationAttr:
         return UnknownLoc()
     file, line, column = stack[0]
     return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
+
+
+def listing(places: Sequence[LocationAttr]) -> LocationAttr:
+    """The first of `places`, with all of them attached."""
+    return FusedLoc((places[0],), ArrayAttr(places))
+
+
+def listed_in(place: Any) -> Sequence[LocationAttr]:
+    is_listing = isinstance(place, FusedLoc) and isinstance(place.metadata, ArrayAttr)
+    return place.metadata.data if is_listing else ()  # pyright: ignore
 
 
 def _first(place: Any) -> Any:

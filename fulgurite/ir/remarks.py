@@ -79,7 +79,7 @@ def count_matches(runs: Iterable[Matches]) -> dict[str, int]:
 def subject_of(op: Operation) -> Hashable:
     """What an op shares with the copies that later passes make of it."""
     types = map(without_grad, (*op.operand_types, *op.result_types))
-    return op.name, op.location, *op.properties.values(), *types
+    return op.name, location_of(op), *op.properties.values(), *types
 
 
 @contextmanager

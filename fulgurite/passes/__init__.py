@@ -31,6 +31,7 @@ from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
+from fulgurite.passes.repeats import OutlineRepeats
 from fulgurite.passes.tiling import TileScores
 from fulgurite.passes.transforms.jvp import JVP
 from fulgurite.passes.transforms.vmap import Vmap
@@ -63,6 +64,7 @@ __all__ = [
     "LowerToTriton",
     "Outline",
     "OutlineKernels",
+    "OutlineRepeats",
     "PadProducts",
     "Prefetch",
     "RecoverAttention",

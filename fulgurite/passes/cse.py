@@ -26,10 +26,10 @@ class CSE(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in functions.functions(op):
             for block in functions.blocks(func):
-                _merge_equal_ops(block)
+                merge_equal_ops(block)
 
 
-def _merge_equal_ops(block: Block) -> None:
+def merge_equal_ops(block: Block) -> None:
     ops = functions.ops_of(block)
     kept_apart = {op for op in ops if any(map(has_grad, op.result_types))}
     if kept_apart:

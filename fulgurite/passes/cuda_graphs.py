@@ -7,7 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from fulgurite.dialects import fusion, mem, prim
-from fulgurite.dialects.torch import autograd, boundary, constants
+from fulgurite.dialects.torch import autograd, boundary, constants, outlining
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.dialects.torch.library import Fact, facts_of, is_custom
@@ -44,6 +44,7 @@ class CudaGraphs(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         main = functions.lookup(op, "main")
+        outlining.inline(op)
         if not _callees(op, main) and (reason := _outline(op, main)):
             main.attributes[NOT_RECORDED] = StringAttr(reason)
             return

@@ -21,6 +21,7 @@ from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
+from fulgurite.passes.repeats import OutlineRepeats
 from fulgurite.passes.tiling import TileScores
 
 
@@ -44,6 +45,7 @@ class Default(ModulePass):
             Canonicalize(),
             RecoverAttention(),
             ChunkLoss(),
+            OutlineRepeats(),
             Autodiff(),
             Decompose(self.target),
             Canonicalize(),

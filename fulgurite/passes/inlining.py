@@ -11,8 +11,9 @@ from fulgurite.ir.op import Op
 
 
 def nested_op(module: ModuleOp) -> Op | None:
-    ops = functions.bodies(module)
-    return next((op for op in ops if op.operator in (calls.call, control.checkpoint)), None)
+    """One that cannot run as it is."""
+    ops = (op for op in functions.bodies(module) if op.operator in (calls.call, control.checkpoint))
+    return next((op for op in ops if not calls.is_repeated(op)), None)
 
 
 @dataclass(frozen=True)

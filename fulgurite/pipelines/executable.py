@@ -60,6 +60,11 @@ class Executable:
     def _linker(self) -> Linker:
         return self.artifact.linker()
 
+    @functools.cached_property
+    def flat(self) -> Linker:
+        """What runs, with the ops of a repeated function in the place of each call."""
+        return self._linker.flattened()
+
     @property
     def module(self) -> ModuleOp:
         return self._linker.module
@@ -87,7 +92,7 @@ class Executable:
     @contextlib.contextmanager
     def measured(self, probe: Probe) -> Iterator[None]:
         # Meanwhile it runs a second copy of its host code.
-        plain, self.artifact.main = self.artifact.main, self._linker.write_main(probe)
+        plain, self.artifact.main = self.artifact.main, self.flat.write_main(probe)
         try:
             yield
         finally:

@@ -236,10 +236,16 @@ def own_body(op: Op) -> Block:
     if op.operator is region:
         return body_of(op)
     block = kernel_of(op).op.regions[0].clone().block
-    if isinstance(op.location, FusedLoc):
-        for inner, location in zip(block.ops, list(op.location.locations)[1:], strict=False):  # pyright: ignore
-            inner.location = location
+    for inner, location in zip(block.ops, places_of(op)[1:], strict=False):
+        inner.location = location
     return block
+
+
+def places_of(op: Op) -> list[Any]:
+    """The location of a launch, and then that of each op of its kernel."""
+    if isinstance(op.location, FusedLoc):
+        return list(op.location.locations)  # pyright: ignore
+    return [op.location, *(inner.location for inner in kernel_of(op).body.ops)]
 
 
 def target_of(op: Operation) -> str | None:

@@ -1,21 +1,31 @@
 """Moves ops into a function or a region of their own, and back."""
 
+import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from xdsl.dialects.builtin import FusedLoc, IntegerAttr, ModuleOp, NoneAttr, StringAttr, i64
+from xdsl.dialects.builtin import (
+    FusedLoc,
+    IntegerAttr,
+    LocationAttr,
+    ModuleOp,
+    NoneAttr,
+    StringAttr,
+    i64,
+)
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 
+from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.fusion.outlining import erase_unused_kernels
 from fulgurite.dialects.torch import control, scalars
 from fulgurite.ir import calls, foreign, functions
-from fulgurite.ir.builder import CHECKPOINT
+from fulgurite.ir.builder import CHECKPOINT, Builder
 from fulgurite.ir.errors import InvalidIR
-from fulgurite.ir.op import Op, location_of, producer
-from fulgurite.ir.origins import module_in
+from fulgurite.ir.op import Op, location_of, module_of, producer
+from fulgurite.ir.origins import listed_in, module_in
 from fulgurite.ir.tags import own_attributes
 from fulgurite.ir.value import Value
 
@@ -160,24 +170,65 @@ def _equal_function(module: ModuleOp, body: Block) -> FuncOp | None:
     return next((f for f in candidates if f.body.block.is_structurally_equivalent(body)), None)
 
 
-def inline(module: ModuleOp, *, keep_calls: bool = False) -> None:
+def inline(module: ModuleOp, keep: Callable[[Op], bool] = lambda call: False) -> None:
     """Replace each call by its callee's ops, and each checkpoint by its own, marked as such."""
-    ops = functions.bodies(module)
-    marks = (op.attributes.get(CHECKPOINT) for op in ops)
+    wanted = control.checkpoint, calls.call
+    ops = [op for func in functions.all_functions(module) for op in functions.body(func)]
+    waiting = [x for x in ops if x.operator in wanted and (x.regions or not keep(x))][::-1]
+    if not waiting:
+        return
+    marks = (op.attributes.get(CHECKPOINT) for op in module.walk())
     taken = [mark.value.data for mark in marks if isinstance(mark, IntegerAttr)]
-    numbers = itertools.count(max(taken, default=-1) + 1)
-    wanted = (control.checkpoint,) if keep_calls else (control.checkpoint, calls.call)
-    waiting = [op for func in functions.functions(module) for op in functions.body(func)][::-1]
+    numbers = (IntegerAttr(n, i64) for n in itertools.count(max(taken, default=-1) + 1))
+    relocators = functools.cache(relocator)
     while waiting:
-        if (op := waiting.pop()).operator not in wanted:
-            continue
-        mark = op.attributes.get(CHECKPOINT)
-        if op.operator is control.checkpoint and mark is None:
-            mark = IntegerAttr(next(numbers), i64)
-        body = op.regions[0].block if op.regions else calls.callee(op, module).body.block
-        waiting += reversed(splice(op, body, mark))
-    if any(op.operator in wanted for op in ops):
-        erase_unused_functions(module)
+        mark = (op := waiting.pop()).attributes.get(CHECKPOINT)
+        if op.operator is control.checkpoint:
+            copies = splice(op, op.regions[0].block, mark or next(numbers))
+        elif calls.REPEATED in (func := calls.callee(op, module)).attributes:
+            relocators(func)(copies := splice(op, func.body.block, mark), op)
+            renumbered = defaultdict[Attribute, Attribute](numbers.__next__)
+            for copy in (copy for copy in copies if CHECKPOINT in copy.attributes):
+                copy.attributes[CHECKPOINT] = renumbered[copy.attributes[CHECKPOINT]]
+        else:
+            copies = splice(op, func.body.block, mark)
+        waiting += (x for x in copies[::-1] if x.operator in wanted and (x.regions or not keep(x)))
+    erase_unused_functions(module)
+
+
+def flat_copy(func: FuncOp) -> FuncOp:
+    """A copy without calls, in a module of its own."""
+    callees = calls.by_callee(calls.calls_in(func.body.block))
+    copy, *others = copies = [x.clone() for x in (func, *callees)]
+    module = ModuleOp(copies, dict(module_of(func).attributes))
+    inline(module)
+    for other in others:
+        module.body.block.erase_op(other)
+    return copy
+
+
+def relocator(func: FuncOp) -> Callable[[Iterable[Op], Op], None]:
+    """What gives copies of a repeated function's ops the places that they have for one call."""
+    positions = {place: position for position, place in enumerate(listed_in(func.location))}
+    known: dict[int, tuple[LocationAttr, int | None]] = {}  # Hashing a location is slow.
+
+    def moved(place: LocationAttr, own: Sequence[LocationAttr]) -> LocationAttr:
+        if id(place) not in known:
+            known[id(place)] = place, positions.get(place)
+        position = known[id(place)][1]
+        return place if position is None or position >= len(own) else own[position]
+
+    def relocate(copies: Iterable[Op], call: Op) -> None:
+        own = listed_in(call.location)
+        for copy in copies:
+            for op in copy.walk():
+                if isinstance(op, fusion.launch.op_class):
+                    places = (moved(place, own) for place in fusion.places_of(op))
+                    op.location = FusedLoc(tuple(places), NoneAttr())
+                else:
+                    op.location = moved(op.location, own)
+
+    return relocate
 
 
 def splice(op: Op, body: Block, checkpoint: Attribute | None) -> list[Op]:
@@ -196,9 +247,34 @@ def splice(op: Op, body: Block, checkpoint: Attribute | None) -> list[Op]:
         for copy in copies:
             copy.attributes[CHECKPOINT] = checkpoint
     op.parent.insert_ops_before(copies, op)
+    _settle_memory(op, body, copies)
     functions.replace_op(op, end.operands)
     end.erase()
-    return [copy for copy in copies if isinstance(copy, Op)]
+    return [copy for copy in copies if isinstance(copy, Op) and copy.parent is not None]
+
+
+def _settle_memory(call: Op, body: Block, copies: Sequence[Operation]) -> None:
+    """A bufferized function frees, and may overwrite, what its caller may still hold."""
+    counts = Counter(call.operands)
+    given = {x for x in mem.given_up_by(call) if counts[x] == 1}
+    held = {arg for arg, x in zip(body.args, call.operands, strict=True) if x not in given}
+    for original, copy in zip(body.ops, copies, strict=False):
+        if isinstance(copy, mem.free.op_class):
+            pairs = zip(original.operands, copy.operands, strict=True)
+            _free_only(copy, [x for inner, x in pairs if inner not in held])
+        elif isinstance(copy, mem.reuse_if_unique.op_class) and original.operands[0] in held:
+            with Builder.before(copy):
+                buffer = mem.alloc.emit(copy.arguments[1:], copy.result_types)
+            functions.replace_op(copy, buffer.results)
+    if given and isinstance(after := call.next_op, Op):
+        _free_only(after, [x for x in after.operands if x not in given])
+
+
+def _free_only(free: Op, values: Sequence[SSAValue]) -> None:
+    if len(values) < len(free.operands):
+        with Builder.before(free):
+            mem.free(*map(Value, values)) if values else None
+        functions.replace_op(free, ())
 
 
 def erase_unused_functions(module: ModuleOp) -> None:

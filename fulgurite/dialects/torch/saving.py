@@ -31,6 +31,10 @@ def snapshot(x: Value, movable: bool = False) -> TensorType:
     return _same_type(x)
 
 
+# Backward takes their results as they are, and never makes those again.
+AS_SAVED = (pin, snapshot)
+
+
 def is_snapshot(value: SSAValue) -> bool:
     return (op := producer(value)) is not None and op.operator is snapshot
 

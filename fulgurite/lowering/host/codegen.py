@@ -20,7 +20,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.torch import boundary, constants, scalars
 from fulgurite.dialects.torch.aten import Aten
-from fulgurite.ir import functions, layouts, sizes
+from fulgurite.ir import calls, functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op
@@ -185,6 +185,8 @@ class _Writer:
             return self._commit()
         if operator is mem.hand_over:
             return self._hand_over(op.operands)
+        if operator is calls.call:
+            return self._emit_call(op)
         operands = list(map(self._in_layout, op.operands, layouts.operand_strides(op)))
         remaining = iter(operands)
         arguments = op.substitute(lambda _: next(remaining))
@@ -211,6 +213,13 @@ class _Writer:
         if isinstance(operator, Aten):
             for y, strides in zip(op.results, layouts.result_strides(op), strict=True):
                 self._lines += [f"{self._names[y]} = {self._in_layout(y, strides)}"] * bool(strides)
+
+    def _emit_call(self, op: Op) -> None:
+        self._lines.append(f"arguments = {self._list(op.operands)}")
+        self._free(given := mem.given_up_by(op))
+        self._locals.difference_update(given)
+        callee = self._constant(self._link(op), op.literals[0].name)
+        self._lines.append(f"{self._targets(op.results)} = {callee}(symbols, arguments)")
 
     def _emit_writes(self, ops: Sequence[Op]) -> None:
         """One call for all the arguments of a dtype, such as a network's running statistics."""

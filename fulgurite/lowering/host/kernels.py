@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import torch
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, BlockArgument, OpResult
 
 from fulgurite import targets
 from fulgurite.dialects import fusion, mem, prim
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.library import Fact, facts_of
-from fulgurite.ir import functions, sizes
+from fulgurite.ir import calls, functions, sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, module_of, source_line
 from fulgurite.ir.types import has_grad
@@ -85,7 +85,14 @@ def _is_vouched_for(x: Value, depth: int = 2) -> bool:
         func = owner.parent_op()
         if not isinstance(func, FuncOp):
             return False
-        return func.sym_name.data in ("main", "forward") or x.ssa in _saved_arguments(func)
+        assert isinstance(x.ssa, BlockArgument)
+        if calls.REPEATED in func.attributes:
+            own = calls.repeated_calls(module_of(func)).get(func, ()) if depth else ()
+            given = (Value(op.operands[x.ssa.index]) for op in own)
+            return depth > 0 and all(_is_vouched_for(y, depth - 1) for y in given)
+        return func.sym_name.data in ("main", "forward") or x.ssa.index < _saved_count(func)
+    if isinstance(x.ssa, OpResult) and calls.is_repeated(x.ssa.op):
+        return _is_vouched_for(Value(functions.returned(calls.callee(owner))[x.ssa.index]), depth)
     if isinstance(owner, Op) and owner.operator in (mem.copy, prim.reshape):
         return _is_vouched_for(Value(owner.operands[0]), depth)
     if isinstance(owner, Op) and Fact.CHANNELS_LAST in facts_of(owner.operator):
@@ -99,15 +106,15 @@ def _is_vouched_for(x: Value, depth: int = 2) -> bool:
     return fusion.is_fused(owner)
 
 
-def _saved_arguments(backward: FuncOp) -> Sequence[SSAValue]:
+def _saved_count(backward: FuncOp) -> int:
     module = module_of(backward)
     for op in functions.lookup(module, "main").body.block.ops:
         if (
             isinstance(op, autograd.attach.op_class)
             and op.literals[0].name == backward.sym_name.data
         ):
-            return backward.args[: len(op.argument("saved"))]
-    return ()
+            return len(op.literals[autograd.attach.positions["saved"]])
+    return 0
 
 
 def _why_unsupported(op: Op) -> str | None:

@@ -7,10 +7,11 @@ from typing import Any
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 
+from fulgurite.analysis.roles import flattened
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch import autograd, collectives, constants
-from fulgurite.ir import foreign, functions, sizes
+from fulgurite.ir import calls, foreign, functions, sizes
 from fulgurite.ir.op import Op
 from fulgurite.lowering.host.arguments import assumptions_of, convention_of, writes_of
 from fulgurite.lowering.host.codegen import Probe, write_function
@@ -59,6 +60,15 @@ class Linker:
         # The host code of each function, by its name.
         self.sources = sources
         self._probe: Probe | None = None
+        self._repeated: dict[FuncOp, Function] = {}
+
+    def flattened(self) -> "Linker":
+        """With an op for each that runs, so that each layer's can be timed and told apart."""
+        if not calls.has_repeated(self.loaded):
+            return self
+        flat, known = flattened(self.loaded), set(self.launchers.values())
+        launchers = {op: launcher_like(op, known) for op in fusion.fused_ops(flat)}
+        return Linker(self.module, flat, launchers, self.replayers, {}, self.on_replay)
 
     def write_main(self, probe: Probe | None = None) -> Function:
         """With a probe, the code has stopwatches and no CUDA graph."""
@@ -88,6 +98,10 @@ class Linker:
             return Derived(write_function(block, "derive", link_foreign), functions.symbols_of(op))
         if collectives.has_to_block(op):
             return functools.partial(collectives.run_blocking, op.operator.impl)
+        if op.operator is calls.call:
+            if (callee := calls.callee(op, self.loaded)) not in self._repeated:
+                self._repeated[callee] = self._write(callee)
+            return self._repeated[callee]
         if op.operator not in (autograd.call, autograd.attach, autograd.tape):
             return link_foreign(op) or load_call(op)
         callee = autograd.callee(op, self.loaded)

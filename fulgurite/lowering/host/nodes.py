@@ -16,7 +16,7 @@ from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import Fact, facts_of, is_custom
 from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.dialects.torch.saving import is_snapshot
-from fulgurite.ir import functions, sizes
+from fulgurite.ir import calls, functions, sizes
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import can_have_grad
 from fulgurite.ir.value import Value
@@ -90,14 +90,14 @@ def link_tape(op: Op, written: Collection[SSAValue], module: ModuleOp) -> Callab
     # Forward runs again whole, and could fail on indices that the caller has refilled.
     kept = (index for index in unread if op.operands[index] not in written)
     copied |= {index for index in kept if not can_have_grad(Value(op.operands[index]).dtype)}
-    devices = generator_devices([*functions.body(reference), *functions.bodies(module)])
+    devices = generator_devices([*calls.ops_run_by(reference), *functions.bodies(module)])
     return functools.partial(listed, Tape, read, unread, copied, devices)
 
 
 def link_replay(op: Op, module: ModuleOp, write: Write, listener: Listener) -> Replay | None:
     if (tape := producer(op.argument("tape"))) is None:
         return None
-    ops = functions.body(autograd.callee(tape, module))
+    ops = calls.ops_run_by(autograd.callee(tape, module))
     communicates = any(map(collectives.communicates, ops))
     unsupported = "that would repeat its collectives; exclude those with torch.compiler.disable"
     vjp = (name := op.argument("vjp")) and functions.lookup(module, name.name)

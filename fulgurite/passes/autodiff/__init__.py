@@ -8,8 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fulgurite.capture.formulas import Formulas
-from fulgurite.dialects.torch import autograd, boundary, outlining
+from fulgurite.dialects.torch import autograd, boundary
 from fulgurite.dialects.torch.outlining import erase_unused_functions
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
@@ -18,7 +17,6 @@ from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.backpropagation import Backpropagation
 from fulgurite.passes.autodiff.custom_functions import keep_as_references
 from fulgurite.passes.autodiff.escaping import Escaping
 from fulgurite.passes.autodiff.inner import expand_inner_gradients
@@ -26,6 +24,11 @@ from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.partition import Partitioned, copy_forward
 from fulgurite.passes.autodiff.reference import add_reference
 from fulgurite.passes.autodiff.saved_by_eager import mark_what_eager_saves
+from fulgurite.passes.autodiff.through_calls import (
+    ThroughCalls,
+    flatten_for_nodes,
+    inline_single_calls,
+)
 from fulgurite.passes.expansion import expand_for_gradients
 
 
@@ -50,7 +53,7 @@ class Autodiff(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         main = functions.lookup(op, "main")
-        outlining.inline(op)
+        flatten_for_nodes(op, main)
         expand_inner_gradients(op)
         expand_for_gradients(op)
         ops = boundary.computation(main)
@@ -64,7 +67,7 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
     outputs = _outputs(module, main)
     ops = boundary.computation(main)
     block, in_forward = copy_forward(main, ops, outputs)
-    backprop = Backpropagation(module, in_forward, Formulas())
+    backprop = ThroughCalls(module, block, in_forward)
     nodes = backprop.run(ops, outputs, main.args, escaping.viewed_outputs())
     parts = Joint.of(module, block, [node.block for node in nodes]).partition()
     forward = functions.add_function(module, "forward", parts.forward)
@@ -101,6 +104,7 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
         if not any(is_static(r.type) and r.first_use is not None for r in op.results):
             main.body.block.erase_op(op)
     mark_what_eager_saves(Partitioned(module, call, attached), main)
+    inline_single_calls(module)
     erase_unused_functions(module)
 
 

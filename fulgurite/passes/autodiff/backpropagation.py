@@ -99,9 +99,14 @@ class Backpropagation:
         with Builder(self._module, node.block) as builder:
             builder.provenance = Provenance.in_backward(op)
             cotangents = [self._cotangent(result, node, reach) for result in op.results]
-            for operand, partial in self._rules.partials(op, cotangents):
+            for operand, partial in self._partials_of(op, cotangents, reach):
                 partials = self._partials[operand]
                 partials[reach] = accumulated(partials.get(reach), partial)
+
+    def _partials_of(
+        self, op: Op, cotangents: Sequence[Value | None], reach: OutputSet
+    ) -> Sequence[tuple[SSAValue, Value]]:
+        return self._rules.partials(op, cotangents)
 
     def _cotangent(self, result: SSAValue, node: Node, reach: OutputSet) -> Value | None:
         own = self._partials[result].pop(reach, None)

@@ -43,6 +43,10 @@ class Joint:
         return self.func.body.block
 
     @property
+    def blocks(self) -> list[Block]:
+        return [self.forward, *self.pullbacks]
+
+    @property
     def end_of_forward(self) -> Operation:
         first = self.pullbacks[0].parent_op() if self.pullbacks else None
         return first or functions.terminator(self.forward)

@@ -81,9 +81,9 @@ class Partitioned:
 
     def replace(self, parts: Parts) -> None:
         """Use the parts of what `join` gave, in place of the present functions."""
-        _set_block(self.forward, parts.forward)
+        functions.set_block(self.forward, parts.forward)
         for backward, block in zip(self.nodes, parts.backwards, strict=True):
-            _set_block(backward, block)
+            functions.set_block(backward, block)
             backward.arg_attrs = None
         self._connect(parts.saved)
 
@@ -113,12 +113,6 @@ class Partitioned:
             functions.replace_op(node, self.nodes[backward].results)
         old.detach()
         old.erase()
-
-
-def _set_block(func: FuncOp, block: Block) -> None:
-    func.body.erase_block(0, safe_erase=False)
-    func.body.add_block(block)
-    func.update_function_type()
 
 
 def copy_forward(

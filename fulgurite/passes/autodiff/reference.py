@@ -74,7 +74,7 @@ def node_function(node: Op, module: ModuleOp) -> FuncOp:
     """
     tape = producer(node.argument("tape"))
     assert tape is not None
-    ModuleOp([func := autograd.callee(tape, module).clone()], dict(module.attributes))
+    func = outlining.flat_copy(autograd.callee(tape, module))
     block, start, count = func.body.block, node.argument("at"), len(node.results)
     returned = list(functions.returned(func)[start:][: count + len(node.argument("inputs"))])
     for index, alias in enumerate(returned[count:], count):

@@ -11,7 +11,7 @@ from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects.torch import boundary
 from fulgurite.dialects.torch.saving import is_snapshot, snapshot
-from fulgurite.ir import functions
+from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import CHECKPOINT, Builder
 from fulgurite.ir.functions import storage_root
 from fulgurite.ir.op import Op, producer
@@ -30,8 +30,8 @@ def mark_what_eager_saves(partitioned: Partitioned, main: FuncOp) -> None:
         for backward in partitioned.nodes
         for value in partitioned.saved_for(backward)
     }
+    saved |= _entering_checkpoints(forward)
     for op in ops:
-        saved |= {root for root in map(storage_root, op.operands) if enters_checkpoint(root, op)}
         if CHECKPOINT not in op.attributes and _is_cross_entropy(op) and op.results[0] in saved:
             saved.add(_uncopied(op.operands[0]))
 
@@ -55,6 +55,15 @@ def mark_what_eager_saves(partitioned: Partitioned, main: FuncOp) -> None:
             with Builder(partitioned.module, op):
                 functions.replace_op(op, [boundary.result(x, strides, True, inference).ssa])
     mark_shared(partitioned)
+
+
+def _entering_checkpoints(func: FuncOp) -> set[SSAValue]:
+    ops = [op for op in functions.body(func) if CHECKPOINT in op.attributes]
+    found = {x for op in ops for x in map(storage_root, op.operands) if enters_checkpoint(x, op)}
+    for callee, own in calls.by_callee(calls.calls_in(func.body.block)).items():
+        entering = _entering_checkpoints(callee).intersection(callee.args)
+        found |= {storage_root(op.operands[arg.index]) for op in own for arg in entering}  # pyright: ignore
+    return found
 
 
 def callers_tensors(forward: FuncOp) -> dict[SSAValue, bool]:

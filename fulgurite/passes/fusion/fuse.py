@@ -21,6 +21,7 @@ from fulgurite.passes.expansion import expand_reductions
 from fulgurite.passes.fusion.edge_sums import split_edge_sums
 from fulgurite.passes.fusion.grouping import Group, Grouping, is_free, needs_a_kernel, sources
 from fulgurite.passes.fusion.sparse_adds import merge_sparse_adds
+from fulgurite.passes.rematerialize.crossing import inline_if_compared_across_calls
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
 
 
@@ -42,7 +43,8 @@ class Fuse(ModulePass):
     target: str | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        outlining.inline(op, keep_calls=True)
+        outlining.inline(op, keep=lambda call: True)
+        inline_if_compared_across_calls(op)
         for func in functions.functions(op):
             if any(map(prim.kind_of, func.body.block.ops)):
                 functions.erase_dead_ops(func.body.block)

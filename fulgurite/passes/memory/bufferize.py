@@ -13,7 +13,7 @@ from fulgurite.analysis.aliasing import memory_of
 from fulgurite.analysis.liveness import last_uses
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.torch import autograd, boundary, constants, outlining
-from fulgurite.ir import functions, layouts
+from fulgurite.ir import calls, functions, layouts
 from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import ScalarType
@@ -22,6 +22,7 @@ from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.autodiff.saved_by_eager import snapshot_unshared
 from fulgurite.passes.cuda_graphs import RECORDINGS
 from fulgurite.passes.memory import copies, in_place
+from fulgurite.passes.memory.calls import hoist_views
 from fulgurite.passes.memory.stages import stages_of
 
 
@@ -29,9 +30,9 @@ from fulgurite.passes.memory.stages import stages_of
 class Bufferize(ModulePass):
     """State each allocation, copy, free and result written in place, as an op of `mem`.
 
-    It inlines all calls, and cuts a large backward function into stages. A module on which it has
-    not run is bufferized when it is loaded. Any later pass first undoes it, unless that pass
-    requires `bufferize`, and it runs again at the end of the pipeline.
+    It inlines all calls but those of repeated functions, and cuts a large backward function into
+    stages. A module on which it has not run is bufferized when it is loaded. Any later pass first
+    undoes it, unless that pass requires `bufferize`, and it runs again at the end of the pipeline.
     """
 
     name = "bufferize"
@@ -45,7 +46,8 @@ class Bufferize(ModulePass):
 
 
 def bufferize(module: ModuleOp) -> None:
-    outlining.inline(module)
+    outlining.inline(module, keep=calls.is_repeated)
+    hoist_views(module)
     if partitioned := Partitioned.of(module):
         snapshot_unshared(partitioned)
     callers: defaultdict[FuncOp, list[Op]] = defaultdict(list)
@@ -62,6 +64,8 @@ def bufferize(module: ModuleOp) -> None:
             copies.copy_unsaved_arguments(func)
         elif callers[func]:
             _hand_over_gradients(func, callers[func], module)
+        elif calls.REPEATED in func.attributes:
+            copies.copy_returned(block, copies.shared_returns(block), functions.terminator(block))
         _give_buffers(func, updates)
         insert_frees(block)
     module.attributes[mem.BUFFERIZED] = UnitAttr()

@@ -4,6 +4,7 @@ The layout that a library call returns can only be predicted. The runtime checks
 so a wrong prediction costs a copy and never a wrong value.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import autograd, boundary, saving, scalars
 from fulgurite.dialects.torch.aten import Aten, map_arguments, signature_of
 from fulgurite.dialects.torch.fakes import expression_of
-from fulgurite.ir import functions, layouts
+from fulgurite.ir import calls, functions, layouts
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op, argument_for, producer
@@ -31,14 +32,14 @@ from fulgurite.passes.memory import channels_last
 
 
 def assign_layouts(module: ModuleOp) -> None:
-    calls = channels_last.calls_to_reorder(module)
-    if not calls and not fusion.regions(module):
+    reordered = channels_last.calls_to_reorder(module)
+    if not reordered and not fusion.regions(module):
         return
     planner = _Planner(module)
     eager = planner.run({})
-    if not calls:
+    if not reordered:
         return
-    for op in calls:
+    for op in reordered:
         channels_last.reorder(op, eager)
     visible = {x: planner.dense_like(x, eager[x]) for x in _returned(module) if x in eager}
     chosen = planner.run(visible)
@@ -82,13 +83,30 @@ class _Planner:
     def run(self, returned: dict[SSAValue, Strides]) -> dict[SSAValue, Strides]:
         """The strides of every tensor. Kernels give the values in `returned` the stated ones."""
         self._returned = returned
-        self._known: dict[SSAValue, Strides] = {}
-        self._planned: set[FuncOp] = set()
-        # @main comes first, and tells its callees what they will be given.
-        funcs = functions.functions(self._module)
-        for func in sorted(funcs, key=lambda f: f.sym_name.data != "main"):
-            self._plan(func)
-        return self._known
+        # For an argument of a repeated function whose calls disagree, the strides that all bring.
+        self._agreed: dict[SSAValue, Strides] = {}
+        while True:
+            self._known: dict[SSAValue, Strides] = {}
+            self._planned: set[FuncOp] = set()
+            self._wanted: dict[FuncOp, dict[SSAValue, Strides]] = {}
+            # @main comes first, and tells its callees what they will be given.
+            funcs = functions.functions(self._module)
+            for func in sorted(funcs, key=lambda f: f.sym_name.data != "main"):
+                self._plan(func)
+            if not (disputed := self._disputed()):
+                return self._known
+            self._agreed |= disputed
+
+    def _disputed(self) -> dict[SSAValue, Strides]:
+        """Only dense strides can hold any operand. A call in the middle says in which order."""
+        found: dict[SSAValue, Strides] = {}
+        for func, own in calls.repeated_calls(self._module).items():
+            for arg in (x for x in func.args if x in self._known and x not in self._agreed):
+                given = [self._known[op.operands[arg.index]] for op in own]
+                dense = self.dense_like(arg, given[len(given) // 2])
+                if len(set(given)) > 1 and dense != self._known[arg]:
+                    found[arg] = dense
+        return found
 
     def _plan(self, func: FuncOp) -> None:
         if func in self._planned:
@@ -97,7 +115,7 @@ class _Planner:
         for arg, strides in zip(func.args, functions.argument_strides(func), strict=True):
             if strides is not None:
                 self._known.setdefault(arg, strides)
-        wanted = self._preferences(func)
+        wanted = self._wanted.get(func) or self._preferences(func, self._returned)
         for op in functions.body(func):
             for result, strides in zip(op.results, self._result_strides(op, wanted), strict=True):
                 if isinstance(result.type, TensorType):
@@ -108,10 +126,21 @@ class _Planner:
         shape = Value(value).shape
         return layouts.dense_strides(shape, layouts.order_of(shape, strides, self._shape_env))
 
-    def _preferences(self, func: FuncOp) -> dict[SSAValue, Strides]:
+    def _preferences(
+        self, func: FuncOp, returned: dict[SSAValue, Strides]
+    ) -> dict[SSAValue, Strides]:
         """The layout in which the first reader of each value needs no copy."""
-        wanted = self._returned.copy()
+        wanted, asked = returned.copy(), Counter[FuncOp]()
         for op in reversed(functions.body(func)):
+            if calls.is_repeated(op):
+                asked[callee := calls.callee(op)] += 1
+                if asked[callee] <= 2:  # The last call but one is like those before it.
+                    ends = zip(functions.returned(callee), op.results, strict=True)
+                    inside = {x: wanted[y] for x, y in ends if y in wanted}
+                    self._wanted[callee] = self._preferences(callee, inside)
+                inside, starts = self._wanted[callee], zip(op.operands, callee.args, strict=True)
+                wanted.update((x, inside[arg]) for x, arg in starts if arg in inside)
+                continue
             if op.operator is fusion.region or not op.operands:
                 continue
             x, preference = op.operands[0], wanted.get(op.results[0]) if op.results else None
@@ -147,8 +176,8 @@ class _Planner:
             return [op.argument("strides") or known[op.operands[0]]]
         if op.operator in (saving.pin, saving.snapshot):
             return [known[op.operands[0]]]
-        if op.operator is autograd.call:
-            callee = self._pass_to(op, [known.get(x.ssa) for x in op.argument("arguments")])
+        if op.operator is autograd.call or calls.is_repeated(op):
+            callee = self._pass_to(op, list(map(known.get, op.operands)))
             return [known.get(value) for value in functions.returned(callee)]
         if op.operator is autograd.attach:
             outputs = [y and self.dense_like(y.ssa, known[y.ssa]) for y in op.argument("outputs")]
@@ -158,9 +187,10 @@ class _Planner:
 
     def _pass_to(self, op: Op, strides: list[Strides | None]) -> FuncOp:
         callee = autograd.callee(op, self._module)
-        pairs = zip(callee.args, strides, strict=True)
-        self._known.update((arg, given) for arg, given in pairs if given is not None)
-        self._plan(callee)
+        if callee not in self._planned:
+            pairs = zip(callee.args, strides, strict=True)
+            self._known.update((x, self._agreed.get(x, s)) for x, s in pairs if s is not None)
+            self._plan(callee)
         return callee
 
     def _operand_strides(self, x: SSAValue, inside: SSAValue) -> Strides | None:

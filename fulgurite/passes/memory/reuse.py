@@ -18,6 +18,7 @@ from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Partitioned
+from fulgurite.passes.memory.calls import given_up
 
 # A smaller buffer is quicker to allocate than to reuse.
 MIN_BYTES = 1 << 16
@@ -34,14 +35,17 @@ class Reuse(ModulePass):
     name = "reuse"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        saved: set[SSAValue] = set()
+        # The memory of each argument that its function may be the last to hold.
+        saved: dict[SSAValue, SSAValue] = {}
         if partitioned := Partitioned.of(op):
             for backward in partitioned.nodes:
                 pairs = zip(backward.args, partitioned.saved_for(backward), strict=False)
-                saved |= {arg for arg, value in pairs if producer(memory_of(value))}
+                saved |= {arg: memory_of(x) for arg, x in pairs if producer(memory_of(x))}
+        for func in functions.functions(op):
+            saved |= {arg: x for _, dying in given_up(func, saved) for arg, x in dying.items()}
         overwritable = functools.cache(targets.overwritable)
         for func in functions.functions(op):
-            _offer_dying_operands(func, saved, ShapeEnv(op), overwritable)
+            _offer_dying_operands(func, saved.keys(), ShapeEnv(op), overwritable)
 
 
 def _offer_dying_operands(

@@ -12,10 +12,11 @@ from xdsl.passes import ModulePass
 from fulgurite.analysis.aliasing import memory_of
 from fulgurite.analysis.liveness import liveness_along
 from fulgurite.dialects.torch import boundary, scalars
-from fulgurite.ir import functions
+from fulgurite.ir import calls, functions
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Partitioned
+from fulgurite.passes.memory.calls import given_up
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Schedule(ModulePass):
         partitioned, shape_env = Partitioned.of(op), ShapeEnv(op)
         if partitioned is None:
             for func in functions.functions(op):
-                _reorder(func, {}, shape_env)
+                if calls.REPEATED not in func.attributes:
+                    _reorder(func, {}, shape_env)
             return
         _reorder(partitioned.forward, {}, shape_env)
         for backward in partitioned.nodes:
@@ -44,6 +46,8 @@ def _reorder(func: FuncOp, given: dict[SSAValue, SSAValue], shape_env: ShapeEnv)
     ops = boundary.computation(func)
     if not ops:
         return
+    for callee, dying in given_up(func, given):
+        _reorder(callee, dying, shape_env)
 
     def peak() -> int:
         return liveness_along(list(func.body.block.ops), given, (), shape_env).peak_bytes

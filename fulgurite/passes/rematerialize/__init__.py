@@ -1,20 +1,31 @@
 """Chooses what forward saves, and recomputes the rest in backward."""
 
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
-from fulgurite.dialects.torch.outlining import free_values
-from fulgurite.ir import functions
+from fulgurite.dialects.torch.outlining import free_values, inline
+from fulgurite.ir import calls, functions
+from fulgurite.ir.op import module_of
 from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.partition import Partitioned
-from fulgurite.passes.autodiff.saved_by_eager import mark_shared, snapshot_unshared, watched_tensors
+from fulgurite.passes.autodiff.repeated import Repeated
+from fulgurite.passes.autodiff.saved_by_eager import (
+    callers_tensors,
+    mark_shared,
+    snapshot_unshared,
+    watched_tensors,
+)
 from fulgurite.passes.rematerialize.budget import meet_budget, parse_budget
 from fulgurite.passes.rematerialize.cheap import without_cheap_recomputations
 from fulgurite.passes.rematerialize.costs import Costs
+from fulgurite.passes.rematerialize.crossing import inline_if_compared_across_calls
 from fulgurite.passes.rematerialize.cut import Network
 from fulgurite.passes.rematerialize.moving import Recomputer, offer_compressed_residuals
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
@@ -41,6 +52,9 @@ class Rematerialize(ModulePass):
             parse_budget(self.budget)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if self.budget is not None and calls.has_repeated(op):
+            inline(op)  # Under a budget, the layers give way one at a time.
+        inline_if_compared_across_calls(op)
         if (partitioned := Partitioned.of(op)) is None:
             for func in functions.functions(op):
                 pin_compared_values([func.body.block])
@@ -49,6 +63,21 @@ class Rematerialize(ModulePass):
             make_snapshots_movable(partitioned.forward.body.block)
         snapshot_unshared(partitioned)
         joint, given = partitioned.join()
+        callers = callers_tensors(joint.func)
+        for repeated in Repeated.all_in(joint.blocks, callers):
+            inner = repeated.join(op)
+            self._choose(inner, repeated.saved_by_eager(), repeated.exposed)
+            repeated.replace(inner)
+        costs = self._choose(joint, callers, set(filter(callers.get, callers)))
+        # Backward has to notice a write to a tensor that eager saves, as eager's does.
+        is_watched = costs.is_saved_by_eager if self.budget is None else costs.is_saved_argument
+        partitioned.replace(joint.partition(watched_tensors(given, is_watched)))
+        mark_shared(partitioned)
+
+    def _choose(
+        self, joint: Joint, callers: Mapping[SSAValue, bool], exposed: Set[SSAValue]
+    ) -> Costs:
+        """Move what is not to be saved into the pullbacks. The caller may write to `exposed`."""
         forward, blocks = joint.forward, joint.pullbacks
         for block in (*blocks, forward):
             functions.erase_dead_ops(block)
@@ -57,7 +86,7 @@ class Rematerialize(ModulePass):
         for block in blocks:
             offer_compressed_residuals(block, forward)
             functions.erase_dead_ops(block)
-        costs = Costs(joint, ShapeEnv(op))
+        costs = Costs(joint, callers, ShapeEnv(module_of(joint.func)))
         needed = list(dict.fromkeys(x for block in blocks for x in free_values(block)))
         network = Network(needed, costs.fuses_or_must)
         saved = without_cheap_recomputations(*network.walk(network.cut(costs.of_saving)), costs)
@@ -70,10 +99,5 @@ class Rematerialize(ModulePass):
             repeated += (x for x in functions.ops_of(block) if x.operator is linear_cross_entropy)
             reads = [(again, x) for again in repeated for x in again.operands]
             movable = self.budget is not None
-            take_snapshots(
-                joint, block, reads, set(saved), costs.is_saved_by_eager, movable=movable
-            )
-        # Backward has to notice a write to a tensor that eager saves, as eager's does.
-        is_watched = costs.is_saved_by_eager if self.budget is None else costs.is_saved_argument
-        partitioned.replace(joint.partition(watched_tensors(given, is_watched)))
-        mark_shared(partitioned)
+            take_snapshots(joint, block, reads, set(saved), exposed.__contains__, movable=movable)
+        return costs

@@ -1,6 +1,6 @@
 """What may be recomputed, and what saving or recomputing costs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
@@ -16,20 +16,19 @@ from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.joint import Joint
-from fulgurite.passes.autodiff.saved_by_eager import callers_tensors
 from fulgurite.passes.fusion.grouping import Grouping
 
 # The cost of saving a value, as a multiple of its bytes.
 _SAVED_ANYWAY, _IN_MEMORY, _EXTRA_WRITE, _EXTRA_COPY, _CHECKPOINTED = 0, 1, 2, 3, 1 << 20
 # About how many arithmetic operations take as long as moving one byte.
 _OPERATIONS_A_BYTE = 16
-_AS_SAVED = (saving.pin, saving.snapshot)
 
 
 class Costs:
-    def __init__(self, joint: Joint, shape_env: ShapeEnv) -> None:
+    def __init__(self, joint: Joint, callers: Mapping[SSAValue, bool], shape_env: ShapeEnv) -> None:
+        """`callers` says of each tensor that the caller sees whether eager saves it."""
         self.shape_env, self.block = shape_env, joint.forward
-        self._in_memory, self._callers = Grouping(self.block).escaping, callers_tensors(joint.func)
+        self._in_memory, self._callers = Grouping(self.block).escaping, callers
         readers = [op for block in joint.pullbacks for op in block.ops if not _is_view(op)]
         self._read_unfused = _roots_read_by(op for op in readers if not prim.kind_of(op))
         self.read_by_kernels = _roots_read_by(filter(prim.kind_of, readers))
@@ -56,7 +55,7 @@ class Costs:
         if op.effect is Effect.RANDOM:
             # Repeating it takes the generator's state, which is larger than one number, a seed.
             return any(value.is_tensor and value.shape for value in op.values)
-        return op.effect is Effect.NONE and op.operator not in (boundary.result, *_AS_SAVED)
+        return op.effect is Effect.NONE and op.operator not in (boundary.result, *saving.AS_SAVED)
 
     def fuses(self, op: Op) -> bool:
         costly = None, prim.Kind.REDUCTION, prim.Kind.SCATTER, prim.Kind.CONTRACTION
@@ -144,7 +143,9 @@ def _is_sum_of_two(op: Op | None) -> bool:
 
 
 def _costs_nothing(op: Op) -> bool:
-    is_view = op.operator.is_view and op.effect is Effect.NONE and op.operator not in _AS_SAVED
+    is_view = (
+        op.operator.is_view and op.effect is Effect.NONE and op.operator not in saving.AS_SAVED
+    )
     return is_view or any(map(is_known_everywhere, op.results))
 
 

@@ -15,20 +15,20 @@ from fulgurite.dialects.prim.lookups import reduction_of
 from fulgurite.dialects.torch import saving
 from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.dialects.torch.library import is_costly, is_custom
-from fulgurite.ir import functions
+from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.op import Effect, Op, module_of, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
 
-_COMPARISONS = (
+COMPARISONS = (
     *(prim.eq, prim.ne, prim.lt, prim.le, prim.gt, prim.ge),
     *(aten(f"{name}.Tensor") for name in ("eq", "ne", "lt", "le", "gt", "ge")),
     # These look for their forward's result among its operands.
     *map(aten, ("_cdist_backward", "_pdist_backward", "_segment_reduce_backward")),
 )
 # Softmax takes `x - max(x)` to be 0 at the maximum. For a large `x`, its last bit overflows `exp`.
-_DIFFERENCES = (prim.sub, prim.div)
+DIFFERENCES = (prim.sub, prim.div)
 
 
 class _Sources(NamedTuple):
@@ -60,7 +60,16 @@ def _sums(op: Op) -> bool:
     return op.operator in (prim.sum, prim.dot_general) or reduction_of(op) == "sum"
 
 
-def _may_choose(op: Op) -> bool:
+def is_inexact_function(op: Op) -> bool:
+    is_pointwise = prim.kind_of(op) is prim.Kind.POINTWISE
+    return is_pointwise and op.values[0].dtype.is_floating_point and not prim.is_exact(op)
+
+
+def rounds_sums(op: Op) -> bool:
+    return _sums(op) or (isinstance(op.operator, Aten) and is_costly(op.operator))
+
+
+def may_choose(op: Op) -> bool:
     """Whether its results may be some of its operand's elements, picked by their values."""
     if prim.kind_of(op) is not None:
         return op.operator in (
@@ -110,27 +119,27 @@ class _Analysis:
             self._add(result, self._sources_of(op, Value(result)))
 
     def _sources_of(self, op: Op, result: Value) -> _Sources:
-        if op.operator is saving.pin or op.regions or not result.is_tensor or result.grad:
+        is_opaque = op.operator in (saving.pin, calls.call) or op.regions
+        if is_opaque or not result.is_tensor or result.grad:
             return _Sources()
-        kind, own = prim.kind_of(op), 1 << len(self.equals)
-        if result.dtype.is_floating_point:
-            if kind is prim.Kind.POINTWISE and not prim.is_exact(op):
-                return _Sources(own, own)
-            if _sums(op) or (isinstance(op.operator, Aten) and is_costly(op.operator)):
-                return _Sources(own)
+        own = 1 << len(self.equals)
+        if is_inexact_function(op):
+            return _Sources(own, own)
+        if result.dtype.is_floating_point and rounds_sums(op):
+            return _Sources(own)
         every = pointwise = chosen = 0
         for sources in map(self._sources.__getitem__, self._operands(op)):
             every, pointwise = every | sources.every, pointwise | sources.functions
             chosen |= sources.chosen
         if not result.dtype.is_floating_point:  # An index or a mask is no element of the source.
             return _Sources(every, pointwise)
-        return _Sources(every, pointwise, pointwise if _may_choose(op) else chosen)
+        return _Sources(every, pointwise, pointwise if may_choose(op) else chosen)
 
     def forks(self) -> Iterator[int]:
         """The last values that the two sides of a comparison have in common."""
         for op in self._ops:
-            compares = op.operator in _COMPARISONS or is_custom(op)
-            if not compares and op.operator not in _DIFFERENCES:
+            compares = op.operator in COMPARISONS or is_custom(op)
+            if not compares and op.operator not in DIFFERENCES:
                 continue
             for a, b in itertools.combinations(self._operands(op), 2):
                 first, second = self._sources[a], self._sources[b]

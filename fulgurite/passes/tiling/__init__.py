@@ -1,7 +1,8 @@
 """Tiles a matmul into the loop of the reductions that consume it, which derives flash attention."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -13,12 +14,14 @@ from fulgurite import targets
 from fulgurite.analysis.tiles import Kept, Sink, sink_of
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch.outlining import free_values
-from fulgurite.ir import functions
+from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.remarks import remark
 from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.partition import Partitioned
+from fulgurite.passes.autodiff.repeated import Repeated
 from fulgurite.passes.autodiff.saved_by_eager import (
     callers_tensors,
     mark_shared,
@@ -32,7 +35,7 @@ from fulgurite.passes.tiling.finding import Cluster, Origins
 from fulgurite.passes.tiling.gradients import near_sinks
 from fulgurite.passes.tiling.grouping import groups, restore_order
 from fulgurite.passes.tiling.online import make_online
-from fulgurite.passes.tiling.outlining import Outliner
+from fulgurite.passes.tiling.outlining import Outliner, may_join_a_tile
 from fulgurite.passes.tiling.reassociation import reassociate
 from fulgurite.passes.tiling.scatters import lift_scatters
 from fulgurite.passes.tiling.sums import merge_sums
@@ -53,15 +56,41 @@ class TileScores(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         shape_env, partitioned = ShapeEnv(op), Partitioned.of(op)
-        in_joint = [partitioned.forward, *partitioned.nodes] if partitioned else []
+        backwards = list(partitioned.nodes) if partitioned else []
+        called = calls.repeated_calls(op)
         for func in functions.functions(op):
-            if not (sources := [x for x in functions.body(func) if self._is_source(x, shape_env)]):
+            if func in backwards or func in called:
                 continue
-            if func not in in_joint:
-                self._tile([func.body.block], shape_env)
-            elif partitioned and func is partitioned.forward:
-                fix_strides(op, [x for f in partitioned.nodes for x in near_sinks(f, sources)])
+            if not (sources := self._sources(calls.ops_run_by(func), shape_env)):
+                continue
+            if partitioned and func is partitioned.forward:
+                inner = calls.by_callee(calls.calls_in(*(f.body.block for f in backwards)))
+                fix_strides(op, [x for f in (*backwards, *inner) for x in near_sinks(f, sources)])
                 self._tile_joint(partitioned, shape_env)
+            else:
+                self._tile_callees([func.body.block], {}, op)
+                self._tile([func.body.block], shape_env)
+
+    def _sources(self, ops: Sequence[Op], shape_env: ShapeEnv) -> list[Op]:
+        return [op for op in ops if self._is_source(op, shape_env)]
+
+    def _tile_callees(
+        self, blocks: Sequence[Block], callers: Mapping[SSAValue, bool], module: ModuleOp
+    ) -> None:
+        shape_env = ShapeEnv(module)
+        for repeated in Repeated.all_in(blocks, callers):
+            if sources := self._sources(functions.body(repeated.forward), shape_env):
+                joint = repeated.join(module)
+                repeated.take_in(joint, functools.partial(may_join_a_tile, sources=sources))
+                self._snapshot(joint, self._tile(joint.blocks, shape_env), repeated.exposed)
+                repeated.replace(joint)
+
+    @staticmethod
+    def _snapshot(joint: Joint, repeated: Sequence[tuple[Op, int]], exposed: Set[SSAValue]) -> None:
+        for block in joint.pullbacks:
+            own = [(op, op.operands[n]) for op, n in repeated if op.parent is block]
+            saved = set(free_values(block))
+            take_snapshots(joint, block, own, saved, exposed.__contains__, movable=False)
 
     def _is_source(self, op: Op, shape_env: ShapeEnv) -> bool:
         if not (is_kernel := attention.is_kernel(op)) and not finding.makes_scores(op, shape_env):
@@ -88,14 +117,12 @@ class TileScores(ModulePass):
         watched = watched_tensors(given, lambda x: callers.get(x, False))
         count = len(end.operands)
         end.operands = [*end.operands, *itertools.chain(*watched.values())]
-        repeated = self._tile([joint.forward, *joint.pullbacks], shape_env)
+        self._tile_callees(joint.blocks, callers, partitioned.module)
+        repeated = self._tile(joint.blocks, shape_env)
         current, end.operands = iter(list(end.operands[count:])), end.operands[:count]
         held = {block: [next(current) for _ in values] for block, values in watched.items()}
         at_risk = {x for x, is_saved in callers_tensors(joint.func).items() if is_saved}
-        for block in joint.pullbacks:
-            own = [(op, op.operands[n]) for op, n in repeated if op.parent is block]
-            saved = set(free_values(block))
-            take_snapshots(joint, block, own, saved, at_risk.__contains__, movable=False)
+        self._snapshot(joint, repeated, at_risk)
         partitioned.replace(joint.partition(held))
         mark_shared(partitioned)
 

@@ -12,6 +12,7 @@ from fulgurite.ir.builder import CHECKPOINT, KEPT, shape_env
 from fulgurite.ir.interfaces import cost, may_fail
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value, is_tensor
+from fulgurite.passes.tiling import attention
 from fulgurite.passes.tiling.numbering import Numbering
 
 # In simple instructions for each element. A costlier matrix that the heads share stays in memory.
@@ -112,6 +113,22 @@ class Outliner:
             self._operands.append(Value(value))
             self._inside[key] = self._body.insert_arg(value.type, len(self._body.args))
         return self._inside[key]
+
+
+def may_join_a_tile(op: Op, sources: Sequence[Op]) -> bool:
+    """Whether a region for the scores of `sources` might compute it, as it does a mask."""
+    if prim.kind_of(op) not in (prim.Kind.POINTWISE, prim.Kind.VIEW, prim.Kind.CREATION):
+        return False
+    if (y := op.values[0]).grad or may_fail(op):
+        return False
+    is_matrix = any(y.shape[-2:] == _sides(source) for source in sources)
+    return is_matrix or op.operator.is_view or not y.dtype.is_floating_point
+
+
+def _sides(source: Op) -> sizes.Shape:
+    if attention.is_kernel(source):
+        return source.argument("query").shape[-2], source.argument("key").shape[-2]
+    return source.values[0].shape[-2:]
 
 
 def _only_scales(op: Op) -> bool:
