@@ -21,7 +21,9 @@ from fulgurite.ir.value import Value
 # On a function that is compiled once, and that host code calls. Any other is inlined.
 # Its location lists the places of its ops, and that of a call lists what stands there instead.
 REPEATED = "torch.repeated"
-# On a call of such a function, and on the call of its backward: a number that the two share.
+# On a repeated function whose calls must stay apart, since together they would take more memory.
+NO_INLINE = "torch.no_inline"
+# On a call of a repeated function, and on the call of its backward: a number that the two share.
 PAIR = "torch.pair"
 
 

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import (
-    ArrayAttr,
     CallSiteLoc,
     FileLineColLoc,
     FusedLoc,
     IntAttr,
     LocationAttr,
     NameLoc,
+    NoneAttr,
     StringAttr,
     UnknownLoc,
 )
@@ -47,12 +47,12 @@ def _calls(stack: tuple[Location, ...]) -> LocationAttr:
 
 def listing(places: Sequence[LocationAttr]) -> LocationAttr:
     """The first of `places`, with all of them attached."""
-    return FusedLoc((places[0],), ArrayAttr(places))
+    return FusedLoc((FusedLoc(tuple(places), NoneAttr()),), NoneAttr())
 
 
 def listed_in(place: Any) -> Sequence[LocationAttr]:
-    is_listing = isinstance(place, FusedLoc) and isinstance(place.metadata, ArrayAttr)
-    return place.metadata.data if is_listing else ()  # pyright: ignore
+    inner: Any = next(iter(place.locations), None) if isinstance(place, FusedLoc) else None  # pyright: ignore
+    return list(inner.locations) if isinstance(inner, FusedLoc) else ()  # pyright: ignore
 
 
 def _first(place: Any) -> Any:

@@ -14,7 +14,7 @@ from fulgurite.dialects.fusion.ahead import is_building_ahead
 from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch import outlining
 from fulgurite.dialects.torch.custom import gradients
-from fulgurite.ir import calls, foreign, functions
+from fulgurite.ir import foreign, functions
 from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported, suggest
 from fulgurite.ir.remarks import remarks_by
 from fulgurite.ir.verifier import Verifier
@@ -101,8 +101,8 @@ def run_pipeline(
             if mem.is_bufferized(module) and Bufferize.name not in getattr(step, "requires", ()):
                 unbufferize(module)
                 was_bufferized = True
-            if not is_ours and calls.has_repeated(module):
-                outlining.inline(module)  # It may choose ops by their modules, or weights by name.
+            if not is_ours:  # It may choose ops by their modules, or weights by their names.
+                outlining.inline_layers(module)
             check_required(step, module)
             with (
                 timed(name_of(step)),

@@ -196,6 +196,12 @@ def inline(module: ModuleOp, keep: Callable[[Op], bool] = lambda call: False) ->
     erase_unused_functions(module)
 
 
+def inline_layers(module: ModuleOp) -> None:
+    """Undo `outline-repeats`, for a pass that has to see each layer by itself."""
+    if calls.has_repeated(module):
+        inline(module, keep=lambda call: calls.NO_INLINE in calls.callee(call).attributes)
+
+
 def flat_copy(func: FuncOp) -> FuncOp:
     """A copy without calls, in a module of its own."""
     callees = calls.by_callee(calls.calls_in(func.body.block))

@@ -71,8 +71,12 @@ class ThroughCalls(Backpropagation):
         super().__init__(module, in_forward, self._formulas)
         self._derivatives: dict[object, _Derivative] = {}
         self._pairs = itertools.count()
+        # The results that have several users, by their functions and positions.
+        self._forks: set[tuple[FuncOp, int]] = set()
         for func, own in calls.by_callee(calls.calls_in(forward), module).items():
             plain = self._add("forward", _without_gradients(func)[0], func)
+            forks = (y for y in own[len(own) // 2].results if not y.has_one_use())
+            self._forks.update((func, y.index) for y in forks)
             for op in own:
                 calls.redirect(op, plain, op.operands, len(op.results))
             func.attributes[functions.REFERENCE] = UnitAttr()
@@ -89,8 +93,10 @@ class ThroughCalls(Backpropagation):
             return super()._partials_of(op, cotangents, reach)
         # A weight that the calls share has one running sum, which each adds to in its kernels.
         sums = (None if _is_carried(x) else self._partials[x].pop(reach, None) for x in op.operands)
-        given = [*map(_terms, cotangents), *([x] if x else [] for x in sums)]
-        key = calls.callee(op, self._module), tuple(map(len, given))
+        func = calls.callee(op, self._module)
+        given = [_terms(x, (func, at) in self._forks) for at, x in enumerate(cotangents)]
+        given += (_terms(x, False) for x in sums)
+        key = func, tuple(map(len, given))
         if key not in self._derivatives:
             self._derivatives[key] = self._derive(*key)
         forward, backward, saved, gradients = self._derivatives[key]
@@ -132,13 +138,13 @@ def _is_carried(x: SSAValue) -> bool:
     return isinstance(x.owner, calls.call.op_class)
 
 
-def _terms(cotangent: Value | None) -> list[Value]:
+def _terms(cotangent: Value | None, splits: bool) -> list[Value]:
     """The sum of two is left to the function that reads it, where it takes no kernel of its own."""
     if cotangent is None:
         return []
     a, b, alpha = made_by(cotangent, aten("add.Tensor")) or (None, None, None)
     is_sum = alpha == 1 and all(is_tensor(x) and x.type == cotangent.type for x in (a, b))
-    return [a, b] if is_sum and cotangent.ssa.first_use is None else [cotangent]
+    return [a, b] if splits and is_sum and cotangent.ssa.first_use is None else [cotangent]
 
 
 def _without_gradients(func: FuncOp) -> tuple[Block, dict[SSAValue, SSAValue]]:

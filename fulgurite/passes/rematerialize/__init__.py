@@ -9,8 +9,8 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
-from fulgurite.dialects.torch.outlining import free_values, inline
-from fulgurite.ir import calls, functions
+from fulgurite.dialects.torch.outlining import free_values, inline_layers
+from fulgurite.ir import functions
 from fulgurite.ir.op import module_of
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.joint import Joint
@@ -52,8 +52,8 @@ class Rematerialize(ModulePass):
             parse_budget(self.budget)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if self.budget is not None and calls.has_repeated(op):
-            inline(op)  # Under a budget, the layers give way one at a time.
+        if self.budget is not None:
+            inline_layers(op)  # Under a budget, the layers give way one at a time.
         inline_if_compared_across_calls(op)
         if (partitioned := Partitioned.of(op)) is None:
             for func in functions.functions(op):

@@ -29,7 +29,7 @@ class _History(enum.IntFlag):
 
 def inline_if_compared_across_calls(module: ModuleOp) -> None:
     if calls.has_repeated(module) and _Histories(module).meet():
-        outlining.inline(module)
+        outlining.inline_layers(module)
 
 
 class _Histories:
