@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import fulgurite
+from benchmarks.derivatives import traced_inductor
 from fulgurite.passes import Default
 
 
@@ -50,6 +51,7 @@ COMPILERS: dict[str, Callable[..., Any]] = {
     "checkpointed": _checkpointed,
     "inductor": _inductor,
     "inductor-graphs": lambda model: torch.compile(model, mode="reduce-overhead"),
+    "traced-inductor": traced_inductor,
     "thunder": _thunder,
     "fulgurite": _fulgurite("default"),
     "fulgurite-triton": _fulgurite("default{target=triton}"),

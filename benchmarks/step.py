@@ -109,7 +109,7 @@ class Step:
 
     def memory(self) -> dict[str, float]:
         """`saved` counts each storage that autograd saves once, but for parameters and leaves."""
-        if self.workload.task != "train":
+        if self.workload.task != "train" or self.workload.has_transform:
             return {}
         sizes: dict[int, int] = {}
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks import layers
+from benchmarks import derivatives, layers
 
 
 @attrs.frozen
@@ -22,6 +22,8 @@ class Workload:
     symbolic: bool = False
     # It draws other numbers than eager, so gradients cannot be compared.
     is_random: bool = False
+    # `torch.func` refuses the hooks by which saved tensors are counted.
+    has_transform: bool = False
     # For a memory-bound step: how many tensors of its first input's size have to be moved.
     tensors_moved: int = 0
 
@@ -158,6 +160,40 @@ def graph_attention(large: bool) -> Workload:
     source, target = torch.randint(nodes, (2, nodes * 16))
     inputs = activations((nodes, 64), "x") | {"source": source, "target": target}
     return Workload(layers.GraphAttention(), inputs)
+
+
+@workload
+def pinn(large: bool) -> Workload:
+    return Workload(derivatives.Burgers(), activations((262144 if large else 16384, 2), "points"))
+
+
+@workload
+def force_field(large: bool) -> Workload:
+    """Each atom has 24 neighbours."""
+    atoms = 20000 if large else 500
+    source = torch.randint(atoms, (atoms * 24,))
+    target = (source + torch.randint(1, atoms, source.shape)) % atoms
+    inputs = {"kinds": torch.randint(8, (atoms,)), "source": source, "target": target}
+    return Workload(derivatives.ForceField(), activations((atoms, 3), "positions") | inputs)
+
+
+@workload
+def gradient_penalty(large: bool) -> Workload:
+    images = activations((1024 if large else 32, 3, 32, 32), "images")
+    return Workload(derivatives.GradientPenalty(), images)
+
+
+@workload
+def laplacian(large: bool) -> Workload:
+    points = torch.randn(131072 if large else 8192, 3)
+    return Workload(derivatives.Poisson(), {"points": points}, has_transform=True)
+
+
+@workload
+def per_sample(large: bool) -> Workload:
+    batch = 4096 if large else 128
+    inputs = {"x": torch.randn(batch, 256), "labels": torch.randint(10, (batch,))}
+    return Workload(derivatives.ClippedGradients(), inputs, "infer")
 
 
 @workload

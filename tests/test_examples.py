@@ -17,6 +17,19 @@ def test_fine_tuning_follows_eagers_loss(monkeypatch, capsys):
     assert "fallbacks: 0" in printed and "graph breaks: 0" in printed
 
 
+def train_pinn(monkeypatch, capsys, *options):
+    monkeypatch.setattr(sys, "argv", ["pinn.py", *options])
+    runpy.run_path(str(ROOT / "examples" / "pinn.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "compilations: 1 " in printed and "graph breaks: 0" in printed
+    return list(map(float, re.findall(r"worst error (?:is )?(\S+)", printed)))
+
+
+def test_physics_informed_net_finds_the_solution(monkeypatch, capsys):
+    before, eager, compiled = train_pinn(monkeypatch, capsys, "--steps=300", "--points=256")
+    assert before > 0.3 and compiled < 0.01 and compiled == pytest.approx(eager, abs=1e-3)
+
+
 def test_benchmark_measures_both_compilers():
     from benchmarks.compare import measure
 

@@ -6,6 +6,7 @@ from fulgurite.passes.autodiff.vjp import VJP
 from fulgurite.passes.block_softmax import BlockSoftmax
 from fulgurite.passes.canonicalize import Canonicalize
 from fulgurite.passes.chunk_loss import ChunkLoss
+from fulgurite.passes.contractions import SimplifyMatmuls
 from fulgurite.passes.cse import CSE
 from fulgurite.passes.cuda_graphs import CudaGraphs
 from fulgurite.passes.dce import DCE
@@ -71,6 +72,7 @@ __all__ = [
     "Rematerialize",
     "Reuse",
     "Schedule",
+    "SimplifyMatmuls",
     "SplitReductions",
     "Tile",
     "TileScores",

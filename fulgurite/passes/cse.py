@@ -1,4 +1,4 @@
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -29,10 +29,12 @@ class CSE(ModulePass):
                 merge_equal_ops(block)
 
 
-def merge_equal_ops(block: Block) -> None:
-    ops = functions.ops_of(block)
-    kept_apart = {op for op in ops if any(map(has_grad, op.result_types))}
-    if kept_apart:
+def merge_equal_ops(block: Block, histories: Mapping[Op, Hashable] | None = None) -> None:
+    """Ops with `grad` are merged only if `histories` has the same for both."""
+    ops, histories = functions.ops_of(block), histories or {}
+    with_grad = [op for op in ops if any(map(has_grad, op.result_types))]
+    kept_apart = {op for op in with_grad if op not in histories}
+    if with_grad:
         # Merged with a value that backward needs, a result could no longer be overwritten.
         results = (op for op in ops if op.operator.has_identity)
         kept_apart |= {functions.storage_root(op.operands[0]).owner for op in results}
@@ -43,6 +45,6 @@ def merge_equal_ops(block: Block) -> None:
             continue
         region = op.attributes.get(CHECKPOINT) if op.operands else None
         key = op.operator, tuple(op.operands), op.properties["args"], op.result_types, region
-        key += own_attributes(op) if op.operands else ()
+        key += (*own_attributes(op), histories.get(op)) if op.operands else ()
         if (earlier := first.setdefault(key, op)) is not op:
             functions.replace_op(op, earlier.results)

@@ -11,6 +11,7 @@ from fulgurite.passes.autodiff import Autodiff
 from fulgurite.passes.block_softmax import BlockSoftmax
 from fulgurite.passes.canonicalize import Canonicalize
 from fulgurite.passes.chunk_loss import ChunkLoss
+from fulgurite.passes.contractions import SimplifyMatmuls
 from fulgurite.passes.cse import CSE
 from fulgurite.passes.decompose import Decompose
 from fulgurite.passes.fusion.fuse import Fuse
@@ -50,6 +51,7 @@ class Default(ModulePass):
             Decompose(self.target),
             Canonicalize(),
             CSE(),
+            SimplifyMatmuls(self.target),
             TileScores(self.target),
             Rematerialize(self.budget),
             Canonicalize(),

@@ -5,13 +5,14 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import DEVICES, graph_breaks, layout, leaf, parity, raised
+from parity.harness import DEVICES, assert_same, graph_breaks, layout, leaf, parity, raised
 from torch import nn
 from torch.autograd import grad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fulgurite
+from fulgurite.ir import functions
 
 # These do not depend on the device.
 on_cpu = parity(devices=["cpu"])
@@ -233,6 +234,81 @@ def test_attention_has_the_derivatives_that_its_kernel_lacks(device):
     program = fulgurite.lower(curvature, fullgraph=True, fallback=False).run_passes("default")
     for actual, wanted in zip(observed(program), expected, strict=True):
         torch.testing.assert_close(actual, wanted, rtol=1e-3, atol=1e-2)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(4, 6, 3, stride=2, padding=1, groups=2),
+        lambda: nn.ConvTranspose1d(4, 3, 3, stride=2, output_padding=1, dilation=2),
+    ],
+)
+def test_convolutions_have_derivatives_by_every_operand(compile, device, layer):
+    layer = layer().double()
+    x = leaf(2, 4, *[5] * (layer.weight.ndim - 2), device=device, dtype=torch.float64)
+
+    def penalty(x):
+        by_all = grad(layer(x).sin().sum(), (x, *layer.parameters()), create_graph=True)
+        return sum(g.square().sum() for g in by_all)
+
+    compile(penalty)(x).backward()
+    return gradients(x, *layer.parameters())
+
+
+@on_cpu
+def test_diagonals(compile, device):
+    def traces(x):
+        y = torch.diagonal_scatter(x.sin(), x[0].cos(), 0, 2, 0)
+        return y.diagonal(dim1=0, dim2=2).exp()
+
+    (y := compile(traces)(x := leaf(3, 2, 3, device=device))).sum().backward()
+    return y, x.grad
+
+
+def matmuls_in_backward(function, *inputs):
+    module = fulgurite.lower(function, inputs).run_passes("autodiff,dce").ir
+    return sum("aten.mm." in op.name for op in functions.body(functions.lookup(module, "backward")))
+
+
+def test_zeros_do_not_go_back_through_a_piecewise_linear_net():
+    net, x = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1)), leaf(5, 3, device="cpu")
+
+    def penalty(x):
+        return slope(net(x), x).square().sum()
+
+    assert matmuls_in_backward(penalty, x) == 3
+    program = fulgurite.lower(penalty).run_passes("default")
+    found, expected = (
+        grad(f(x), (x, *net.parameters()), allow_unused=True) for f in (program, penalty)
+    )
+    assert_same(found, expected)
+
+
+def test_two_gradients_of_one_output_share_their_backward():
+    net, x, t = mlp("cpu", 2, 4, 1), leaf(5, 1, device="cpu"), leaf(5, 1, device="cpu")
+
+    def apart(x, t):
+        u = net(torch.cat([x, t], 1))
+        return (slope(u, x) * slope(u, t)).sum()
+
+    def together(x, t):
+        u_x, u_t = grad(net(torch.cat([x, t], 1)).sum(), (x, t), create_graph=True)
+        return (u_x * u_t).sum()
+
+    assert matmuls_in_backward(apart, x, t) == matmuls_in_backward(together, x, t)
+
+
+@on_cpu
+def test_equal_gradients_that_are_returned_keep_their_own_histories(compile, device):
+    def twice(x, w):
+        y = x * w
+        return slope(y, x) * 2, slope(y, x) * 3
+
+    first, second = compile(twice)(leaf(3, device=device), w := leaf(3, device=device))
+    first.sum().backward()
+    second.sum().backward()
+    return w.grad
 
 
 def test_a_pass_before_autodiff_changes_the_derivative_too():

@@ -43,10 +43,10 @@ def _grad(
     cotangents: Sequence[Tensor],
     create_graph: bool,
 ) -> Tensor | Sequence[Tensor]:
-    found = torch.autograd.grad(
+    found: Sequence[Tensor] = torch.autograd.grad(
         outputs, inputs, cotangents, True, create_graph, materialize_grads=True
     )
-    return found if len(found) > 1 else found[0]
+    return found[0] if len(found) == 1 else found
 
 
 # The gradient of `outputs` by each of `inputs`, given a cotangent for each output. With

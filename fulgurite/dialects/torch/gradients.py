@@ -4,6 +4,7 @@ These formulas branch on a scalar or on strides, cannot take symbolic sizes or s
 the op is common enough for the time to matter.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -109,6 +110,27 @@ def _(grad: Value, out: Value, x: Value, dim: int, index: Value, value: Value) -
 @gradient(aten("max_pool2d_with_indices"))
 def _(grad: Any, out: Any, x: Value, *window: Any) -> Any:
     return aten("max_pool2d_with_indices_backward")(grad[0], x, *window, out[1])
+
+
+@gradient(aten("convolution_backward"))
+def _(grad: Any, out: Any, by_y: Value, x: Value, weight: Value, _: Any, *rest: Any) -> Any:
+    """It is linear in each operand. PyTorch's formula convolves transposed images instead."""
+    if x.dtype.is_complex:
+        return NotImplemented
+    by_dx, by_dweight, by_dbias = grad
+    *window, _ = rest
+    convolve, backward = aten("convolution"), aten("convolution_backward")
+    terms, by_x, by_weight = [], None, None
+    if by_dx is not None:
+        terms.append(convolve(by_dx, weight, None, *window))
+        by_weight = backward(by_y, by_dx, weight, None, *window, (False, True, False))[1]
+    if by_dweight is not None:
+        terms.append(convolve(x, by_dweight, None, *window))
+        by_x = backward(by_y, x, by_dweight, None, *window, (True, False, False))[0]
+    if by_dbias is not None:
+        channels = view(by_dbias, (*by_dbias.shape, *[1] * (x.ndim - 2)))
+        terms.append(aten("expand")(channels, by_y.shape))
+    return functools.reduce(aten("add.Tensor"), terms), by_x, by_weight
 
 
 def _resampling(name: str) -> None:

@@ -9,7 +9,10 @@ from xdsl.ir import Block, SSAValue
 
 from fulgurite.capture.formulas import Formulas
 from fulgurite.dialects.torch import control
+from fulgurite.dialects.torch.aten import Aten, aten, zeros
+from fulgurite.dialects.torch.library import is_custom
 from fulgurite.ir.builder import Builder, Provenance
+from fulgurite.ir.interfaces import made_by
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value
@@ -40,6 +43,8 @@ class Backpropagation:
         self._nodes: defaultdict[OutputSet, Node] = defaultdict(Node)
         # The partial cotangent that each node has summed for a value. A missing one is zero.
         self._partials: defaultdict[SSAValue, dict[OutputSet, Value]] = defaultdict(dict)
+        # Symbolic zeros. Unlike a missing cotangent, each gives a parameter zeros, and not None.
+        self._zeros: set[Value] = set()
         # For a value that the caller sees, its `torch.result`.
         self.seeds: dict[SSAValue, SSAValue] = {}
 
@@ -99,9 +104,15 @@ class Backpropagation:
         with Builder(self._module, node.block) as builder:
             builder.provenance = Provenance.in_backward(op)
             cotangents = [self._cotangent(result, node, reach) for result in op.results]
+            are_zeros = self._zeros.issuperset(filter(None, cotangents)) and _is_atens(op)
             for operand, partial in self._partials_of(op, cotangents, reach):
+                if are_zeros or _is_flat(op, partial):
+                    self._zeros.add(partial := zeros(partial.type))
                 partials = self._partials[operand]
-                partials[reach] = accumulated(partials.get(reach), partial)
+                if (total := partials.get(reach)) is None or total in self._zeros:
+                    partials[reach] = partial
+                elif partial not in self._zeros:
+                    partials[reach] = accumulated(total, partial)
 
     def _partials_of(
         self, op: Op, cotangents: Sequence[Value | None], reach: OutputSet
@@ -116,3 +127,14 @@ class Backpropagation:
         incoming = node.block.insert_arg(without_grad(result.type), len(node.block.args))
         incoming.name_hint = "grad"
         return accumulated(own, Value(incoming))
+
+
+def _is_atens(op: Op) -> bool:
+    """A user's backward may give something for a cotangent of zeros."""
+    return isinstance(op.operator, Aten) and not is_custom(op)
+
+
+def _is_flat(op: Op, partial: Value) -> bool:
+    """Whether it is the second derivative of a piecewise linear op, such as a ReLU."""
+    is_derivative = _is_atens(op) and ("_backward." in op.name or op.operator is aten("sgn"))
+    return is_derivative and made_by(partial, aten("zeros_like"), aten("zeros")) is not None

@@ -1,14 +1,17 @@
 """Replaces each `torch.grad` by the ops that compute it, which can be differentiated in turn."""
 
 import functools
+import itertools
+import operator
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from fulgurite.capture.formulas import Formulas
-from fulgurite.dialects.torch import autograd, outlining
-from fulgurite.dialects.torch.aten import zeros
+from fulgurite.dialects.torch import autograd, boundary, outlining
+from fulgurite.dialects.torch.aten import Aten, zeros
 from fulgurite.dialects.torch.grad import grad, requires_grad
 from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir import functions
@@ -20,6 +23,7 @@ from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.attention.plain import write_out_attention
 from fulgurite.passes.autodiff.rules import Rules, accumulated
+from fulgurite.passes.cse import merge_equal_ops
 from fulgurite.passes.expansion import expand_for_gradients
 
 
@@ -42,6 +46,29 @@ def expand_inner_gradients(module: ModuleOp) -> None:
             functions.replace_op(op, op.operands)
     for func in functions.functions(module):
         functions.erase_dead_ops(func.body.block)
+        merge_equal_ops(func.body.block, _reached_outputs(func.body.block))
+
+
+def _reached_outputs(block: Block) -> dict[Op, int]:
+    """Two gradients of one output repeat ops, whose backward would then run twice.
+
+    This gives, as bits, the outputs that each of ATen's ops with `grad` leads to. Between equal ops
+    that lead to the same ones no caller can tell, unless it sees their own results.
+    """
+    reach, found = defaultdict[SSAValue, int](int), dict[Op, int]()
+    bits, seen = (1 << position for position in itertools.count()), set[SSAValue]()
+    for op in reversed(list(block.ops)):
+        is_end = op is block.last_op or boundary.is_epilogue(op)
+        own = functools.reduce(operator.or_, (reach[y] for y in op.results), 0)
+        for x in op.operands:
+            reach[x] |= next(bits) if is_end else own
+        if is_end:
+            seen.update(map(functions.storage_root, op.operands))
+        elif isinstance(op, Op) and isinstance(op.operator, Aten) and op.values[:1]:
+            is_seen = functions.storage_root(op.results[0]) in seen
+            if any(map(has_grad, op.result_types)) and not is_seen:
+                found[op] = own
+    return found
 
 
 def _as_stated(found: Value | None, stated: Value) -> Value:

@@ -222,19 +222,23 @@ class Grouping:
 def _repeatable(block: Block, cost: Callable[[Op], int]) -> set[Operation | Block]:
     """The ops that are quicker to repeat in each kernel than to pass through memory.
 
-    Each is a few simple steps away from the block's arguments, only one of which is large.
+    Each is a few simple steps away from what is in memory anyway, only one tensor of it large.
     """
+    ops = functions.ops_of(block)
+    calls = (op for op in ops if is_library_call(op))
+    stored = {*block.args, *(source for op in calls for x in op.operands for source in sources(x))}
     fan_ins: dict[Operation | Block, set[SSAValue]] = {}
-    for op in functions.ops_of(block):
+    for op in ops:
         is_simple = prim.kind_of(op) is prim.Kind.POINTWISE and cost(op) <= 1
         if not is_simple or is_free(op) or not _is_plain_prim(op):
             continue
         read = [source for operand in op.operands for source in sources(operand)]
-        if all(x.owner is block or x.owner in fan_ins for x in read):
+        if all(x in stored or x.owner in fan_ins for x in read):
             fan_in = {*op.results, *read}.union(*(fan_ins.get(x.owner, ()) for x in read))
-            given, size = [Value(x) for x in fan_in if x.owner is block], Value(op.results[0]).numel
-            large = [x for x in given if x.is_tensor and x.numel == size]
-            if len(large) <= 1 and len(fan_in) - len(given) <= _MAX_REPEATED:
+            given = [Value(x) for x in fan_in - {*op.results} if x.owner not in fan_ins]
+            large = [x for x in given if x.is_tensor and x.numel == op.values[0].numel]
+            is_short = len(large) <= 1 and len(fan_in) - len(given) <= _MAX_REPEATED
+            if is_short and (op.results[0] not in stored or not any(map(producer, given))):
                 fan_ins[op] = fan_in
     return set(fan_ins)
 

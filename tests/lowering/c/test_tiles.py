@@ -121,7 +121,7 @@ def test_a_second_mask_hides_the_nans_of_empty_rows(by_rows):
 
 
 def test_a_long_sum_keeps_its_digits():
-    program = compiled(lambda q, k: (q @ k.mT).sum(-2))
+    program = compiled(lambda q, k: (q @ k.mT).abs().sum(-2))
     actual = program(torch.full((1, 40_000, 1), 0.1), torch.ones(1, 64, 1))
     torch.testing.assert_close(actual, torch.full((1, 64), 4000.0))
     assert tiled_kernels(program)

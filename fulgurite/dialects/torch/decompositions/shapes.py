@@ -179,6 +179,26 @@ def _(out: TensorType, x: Value, part: Value, dim: int, index: Size) -> Value:
     return _overwrite(x, row, dim, _from_start(index, x.shape[dim]))
 
 
+def _on_diagonal(part: Value, out: TensorType, others: Any, offset: Size, *dims: int) -> Value:
+    first, second = sorted(axis(out, dim) for dim in dims)
+    decline_if(offset != 0 or out.shape[first] != out.shape[second])
+    order = [*range(part.ndim - 1)]
+    order.insert(first, part.ndim - 1)
+    spread = reshape_to(prim.permute(part, order), with_size(out.shape, second, 1))
+    row, column = (positions(out.shape, dim, out.device) for dim in (first, second))
+    return prim.where(prim.eq(row, column), widen(spread.to(out.dtype)), others)
+
+
+@decomposition("diagonal_backward")
+def _(out: TensorType, grad: Value, shape: Any, *place: Any) -> Value:
+    return _on_diagonal(grad, out, False, *place)
+
+
+@decomposition("diagonal_scatter")
+def _(out: TensorType, x: Value, part: Value, *place: Any) -> Value:
+    return _on_diagonal(part, out, widen(x), *place)
+
+
 def _triangle(name: str, keeps: prim.Pointwise) -> None:
     @decomposition(name, exact_gradient=True)
     def _(out: TensorType, x: Value, diagonal: Size) -> Value:
