@@ -19,6 +19,7 @@ from fulgurite.ir.functions import ssa_name
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType, scalar_type, tensor_type
+from fulgurite.torch_internals import transforms
 
 
 @attrs.frozen
@@ -83,7 +84,7 @@ def describe_inputs(
     fakes = [node.meta["example_value"] for node in nodes]
     for fake, example in zip(fakes, examples, strict=True):
         if isinstance(example, torch.Tensor):
-            if not internals.has_plain_storage(example):
+            if not internals.has_plain_storage(transforms.unwrapped(example)):
                 raise Unsupported(f"an input is a {type(example).__name__} without plain storage")
             for number in (*fake.shape, *fake.stride()):
                 symbols.declare(number, "s")
@@ -93,6 +94,12 @@ def describe_inputs(
     inputs += map(_describe_bound, bound := bound_tensors(graph))
     weights = map(names.of_weight, (*examples, *bound))
     return list(map(_as_weight, inputs, weights)), symbols
+
+
+def with_grad(described: Input, grad: bool) -> Input:
+    if not isinstance(described.type, TensorType):
+        return described
+    return attrs.evolve(described, type=described.type.replace(grad=grad), is_leaf=not grad)
 
 
 def _as_weight(described: Input, weight: tuple[str, str] | None) -> Input:

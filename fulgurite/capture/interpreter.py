@@ -69,6 +69,7 @@ class GraphRecorder:
         """Record, and leave PyTorch's modes as they were, whatever the graph does."""
         self.recorder.slots.in_inference_mode = torch.is_inference_mode_enabled()
         grad_mode = torch.is_grad_enabled()
+        was_dual = internals.in_transform()  # The caller's dual level cannot be set aside.
         try:
             # Inference mode would skip autograd, which expands composite ops for the recorder.
             with (
@@ -82,7 +83,7 @@ class GraphRecorder:
                 modes.choice_of_attention_restored(),
             ):
                 yield
-                if internals.in_transform():
+                if internals.in_transform() and not was_dual:
                     raise UnsoundTrace("it has a graph break inside a transform or a dual level")
             if self._autocasts:
                 raise Unsupported("it leaves an autocast region open")

@@ -10,20 +10,18 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block
 
-from fulgurite import torch_internals as internals
 from fulgurite.capture.data_assignments import drop_idle_assignments
 from fulgurite.capture.failures import keep_what_may_fail
-from fulgurite.capture.inputs import Input, bound_tensors, describe_inputs
+from fulgurite.capture.inputs import Input, bound_tensors, describe_inputs, with_grad
 from fulgurite.capture.interpreter import GraphRecorder
 from fulgurite.capture.legality import check_legality
 from fulgurite.capture.names import Names
 from fulgurite.capture.outputs import emit_outputs
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.rng import RandomOpWatcher, RngChoice, choose_rng
-from fulgurite.dialects.torch import autograd, boundary, outlining
+from fulgurite.dialects.torch import autograd, boundary, outlining, random
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
-from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.types import TensorType, has_grad, without_grad
 from fulgurite.ir.value import Value
@@ -41,13 +39,20 @@ class Captured:
     rng_choice: RngChoice | None
 
 
-def capture(graph: fx.GraphModule, examples: Sequence[Any], names: Names) -> Captured:
-    """Raises `Unsupported` if the module could not behave as the graph does."""
-    if internals.in_transform():
-        raise Unsupported("it runs under a torch.func transform or forward-mode differentiation")
+def capture(
+    graph: fx.GraphModule,
+    examples: Sequence[Any],
+    names: Names,
+    differentiated: Sequence[bool] | None = None,
+) -> Captured:
+    """Raises `Unsupported` if the module could not behave as the graph does.
+
+    Under the caller's transforms, `differentiated` says which of the examples get `grad`.
+    """
     drop_idle_assignments(graph)
     check_legality(graph)
     inputs, symbols = describe_inputs(graph, examples, names)
+    inputs[: len(differentiated or ())] = map(with_grad, inputs, differentiated or ())
     bound = bound_tensors(graph)
     module, block = ModuleOp([]), Block(arg_types=[described.type for described in inputs])
     builder = Builder(module, block)
@@ -73,7 +78,11 @@ def capture(graph: fx.GraphModule, examples: Sequence[Any], names: Names) -> Cap
     if graphs.applications:
         outlining.erase_unused_functions(module)
     has_own_gradient = _has_gradients(block) and not recorder.samples_without_grad
-    rng_choice = choose_rng(module, has_own_gradient=has_own_gradient)
+    rng_choice = None
+    if differentiated is None:
+        rng_choice = choose_rng(module, has_own_gradient=has_own_gradient)
+    else:
+        random.keep_eager_rng(module)
     for func in functions.functions(module):
         outlining.outline(module, func.body.block)
         outlining.form_checkpoints(func.body.block)

@@ -49,6 +49,8 @@ class Explanation:
     # The fallbacks that are whole graphs, calls or backward passes.
     in_eager: Mapping[str, int]
     library_calls: Mapping[str, int]
+    # How many functions have been compiled for `create_graph=True`, batches and transforms.
+    derived: int
     graph_breaks: list[str]
     recompiles: tuple[Recompile, ...]
     # By phase: "Dynamo", "capture", "passes", "check", "kernels" and "first launches".
@@ -173,6 +175,7 @@ def explain(
         dict(fallbacks),
         dict(in_eager),
         dict(library_calls),
+        sum(len(graph.executable.derived) for graph in graphs if graph.executable),
         [f"{where}: {dynamo.gist(why)}" for why, where in breaks.items()],
         tuple(x for model, hook in parts for x in describe_recompiles(model, hook.recompiles)),
         times,

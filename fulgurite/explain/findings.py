@@ -127,6 +127,8 @@ class Compiled:
 def look_at(graph: Graph, laps: Mapping[Op, Lap]) -> Compiled | None:
     if (executable := graph.executable) is None:
         return None
+    if graph.around and executable.derived:  # Only what is derived from it runs.
+        executable = executable.derived[0]
     remarks = remarks_of(executable.module)
     stated = {remark.unfused: remark.message for remark in remarks}
     reasons: dict[Op, str] = {}

@@ -42,6 +42,7 @@ def headline(report: "Explanation") -> list[list[tuple[str, str]]]:
         ("fallbacks", str(sum(report.fallbacks.values()))),
         ("graph breaks", str(len(report.graph_breaks))),
     ]
+    counts += [("derived functions", str(report.derived))] * bool(report.derived)
     memory = [(saved, format_bytes(report.saved_bytes)), (peak, format_bytes(report.peak_bytes))]
     seconds = [("compile time", sum(report.compile_seconds.values()))]
     if report.step_seconds is not None:

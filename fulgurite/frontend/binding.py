@@ -142,6 +142,8 @@ class ModelBinding:
     def _watch(self, position: int, x: Any) -> Watch:
         if not isinstance(x, Tensor):
             raise PassFailed(f"argument {position} is a number that changes, and no tensor")
+        if not internals.has_plain_storage(x):
+            raise PassFailed(f"argument {position} belongs to a transform, so no pass can read it")
         with internals.on_real_tensors():
             watch = Watch(x, keep_copy=True)
 

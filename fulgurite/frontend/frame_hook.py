@@ -69,7 +69,7 @@ class FrameHook:
         self.entries: set[CodeType] = set()
         self.thread = _Thread()
         self._attempts = Counter[CodeType]()
-        self._given_up: dict[CodeType, tuple[str, Location | None]] = {}
+        self._given_up: dict[tuple[CodeType, bool], tuple[str, Location | None]] = {}
 
     def __call__(self, code: CodeType, convert: Callable[[], Any]) -> Any:
         name, place = self.name, self.place
@@ -77,10 +77,10 @@ class FrameHook:
             name, place = code.co_qualname, Location(code.co_filename, code.co_firstlineno)
         if internals.has_global_module_hooks():
             return self._in_eager(GLOBAL_HOOKS, place)
-        if code not in self._given_up and self._attempts[code] >= RECOMPILE_LIMIT:
+        if _use_of(code) not in self._given_up and self._attempts[code] >= RECOMPILE_LIMIT:
             self._reach_limit(code, name, place)
-        if code in self._given_up:
-            return self._in_eager(*self._given_up[code])
+        if _use_of(code) in self._given_up:
+            return self._in_eager(*self._given_up[_use_of(code)])
         known = len(self.graphs)
         self.failed_guards.take()
         self.fallbacks.review()
@@ -99,8 +99,8 @@ class FrameHook:
             graph.may_restart = code in self.entries
         if any(graph.is_unsound for graph in self.graphs[known:]):
             graph = self.graphs.pop()
-            self._given_up[code] = str(graph.eager_reason), graph.place
-            return self._in_eager(*self._given_up[code])
+            self._given_up[_use_of(code)] = str(graph.eager_reason), graph.place
+            return self._in_eager(*self._given_up[_use_of(code)])
         return converted
 
     @contextlib.contextmanager
@@ -168,7 +168,7 @@ class FrameHook:
         reason = f"{name} has been compiled {RECOMPILE_LIMIT} times, which is the limit"
         if self._fullgraph:
             raise RuntimeError(f"{reason}; with fullgraph=True it cannot run in eager")
-        self._given_up[code] = reason, place
+        self._given_up[_use_of(code)] = reason, place
         if not self.fallbacks.are_refused:
             warnings.warn(
                 f"{reason}: calls that need another compilation run in eager", stacklevel=2
@@ -190,7 +190,7 @@ class FrameHook:
             raise error  # It was asked to be an error.
         if self.thread.only_capturing or self._fullgraph:
             raise error
-        self._given_up[code] = reason, place
+        self._given_up[_use_of(code)] = reason, place
         return self._in_eager(reason, place)
 
     def _in_eager(self, reason: str, place: Location | None) -> Any:
@@ -199,6 +199,11 @@ class FrameHook:
             raise Captured
         self.fallbacks.note(Kind.CALL, reason, place)
         return dynamo.in_eager()
+
+
+def _use_of(code: CodeType) -> tuple[CodeType, bool]:
+    """What cannot be compiled under a transform may well be without."""
+    return code, internals.in_transform()
 
 
 def _is_our_bug(error: Exception) -> bool:

@@ -22,6 +22,7 @@ from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.frontend import eager
 from fulgurite.frontend.binding import ModelBinding
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
+from fulgurite.frontend.transformed import Around
 from fulgurite.ir import functions, remarks, sizes
 from fulgurite.ir.binding import bound_to
 from fulgurite.ir.errors import PassFailed, UnsoundTrace, Unsupported
@@ -35,6 +36,7 @@ from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo
 from fulgurite.torch_internals.guards import Revisit
+from fulgurite.torch_internals.modes import outside_of_transforms
 
 
 class Restart(Exception):
@@ -69,13 +71,16 @@ class Graph:
         dynamo.guard_signs_of_zeros()
         dynamo.guard_choice_of_attention(graph)
         self.binding = ModelBinding(graph, examples, is_lowered=is_lowered)
-        self._attempt(graph, lambda: self._compile(graph, examples, check))
+        # The caller's transforms, under which it is compiled for each use.
+        self.around = Around(graph, examples) if internals.in_transform() else None
+        self._attempt(graph, lambda: self._compile(graph, examples, check and not self.around))
         self._traced = eager.faithful_to_eager(graph)
 
     def _attempt(self, graph: fx.GraphModule, compile: Callable[[], None]) -> None:
         try:
             with (
                 timed("graph") as self.timing,
+                outside_of_transforms(),
                 internals.apart_from_the_caller(),
                 bound_to(self.binding),
                 building_ahead(),
@@ -120,7 +125,9 @@ class Graph:
 
     def _compile(self, graph: fx.GraphModule, examples: Sequence[Any], check: bool) -> None:
         with timed("capture"):
-            captured = capture(graph, examples, self.binding.names)
+            captured = (self.around.capture if self.around else capture)(
+                graph, examples, self.binding.names
+            )
             if self.graph_break or dynamo.follows_a_break():
                 ShapeEnv(captured.module).mark_as_part_of_a_call()
             verify(captured.module)
@@ -136,7 +143,10 @@ class Graph:
         self._can_replay = not any(map(is_custom, ops))
         self._captured = captured.module.clone()
         arguments = self._example_arguments(examples) if check else ()
-        executable = self._optimize(captured.module, self.passes, arguments, check)
+        passes = self.around.passes_before(self.passes) if self.around else self.passes
+        executable = self._optimize(captured.module, passes, arguments, check)
+        if self.around:
+            self.around.load(captured.module, executable)
         for condition in executable.signature.assumptions:
             # On Dynamo's own symbolic numbers, asking is what installs the guard.
             holds = bool(sizes.evaluate(condition, captured.symbols))
@@ -204,7 +214,7 @@ class Graph:
         arguments = [*inputs, *self._bound]
         if self._has_added:
             arguments += self.binding.added()
-        if reason := _unsound(self.executable, arguments):
+        if not self.around and (reason := _unsound(self.executable, arguments)):
             self._fallbacks.note(Kind.CALL, reason, self.place)
             return self._eager(*inputs)
         for index in self._boxed:
@@ -213,7 +223,7 @@ class Graph:
             self._rng_choice.note()
         states = GeneratorStates(self._devices) if self._devices else None
         try:
-            return self.executable.run(arguments)
+            return (self.around or self.executable).run(arguments)
         except FailedWithoutEffect as failure:
             error = failure.__cause__
         assert error is not None

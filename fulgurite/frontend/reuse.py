@@ -50,7 +50,12 @@ class Reuse:
             if len(hook.graphs) != 1 or self.reach is None:
                 return converted
             trace, graph = traces.Trace.of(frame.f_code, converted, self.reach), hook.graphs[0]
-        if trace and graph.executable is not None and graph.graph_break is None:
+        if (
+            trace
+            and graph.executable is not None
+            and graph.graph_break is None
+            and not graph.around
+        ):
             self._first = trace, graph
         return converted
 

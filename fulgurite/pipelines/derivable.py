@@ -226,10 +226,7 @@ class Derivable:
             try:
                 given += compiled.executable.run([*given, *symbols.values()])
             except FailedWithoutEffect as failure:
-                error = failure.__cause__ or failure
-                if not isinstance(error, torch.OutOfMemoryError):
-                    self._op_by_op(symbols, list(arguments))  # It raises eager's exception.
-                raise error from None
+                raise failure.__cause__ or failure from None
         return [given[index] for index in compiled.results]
 
     def _compile(self, module: ModuleOp, symbols: Symbols, layout: Sequence[Any]) -> _Compiled:

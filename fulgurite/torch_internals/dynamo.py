@@ -37,7 +37,7 @@ from fulgurite.torch_internals.compiled import Compiled
 from fulgurite.torch_internals.faithful import tracing_faithfully
 from fulgurite.torch_internals.faithful.patching import add_guard
 from fulgurite.torch_internals.guards import guard
-from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active
+from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active, in_transform
 from fulgurite.torch_internals.sparing import sparing_dynamo
 from fulgurite.torch_internals.varying import chooses_symbols
 
@@ -69,12 +69,12 @@ class HookedCallback(CatchErrorsWrapper):
 
     frame_hook: Any
     # Dynamo would note on the code itself that it skips it, and so for every backend.
-    skipped: dict[CodeType, Any]
+    skipped: dict[tuple[CodeType, bool], Any]
     is_starting_over = False
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if frame.f_code in self.skipped:
-            return self.skipped[frame.f_code]
+        if (use := (frame.f_code, in_transform())) in self.skipped:
+            return self.skipped[use]
         # DDP would cut graphs into buckets, for the sake of backends whose backward is one step.
         under_ddp = DistributedDataParallel._get_active_ddp_module() is not None
         with torch._dynamo.config.patch({"optimize_ddp": False} if under_ddp else {}):
@@ -90,7 +90,7 @@ def _install_hook(
     convert = callback._torchdynamo_orig_backend
     # Dynamo counts a function's compilations in these, for all backends together.
     states: dict[CodeType, dict[str, Any]] = {}
-    skipped: dict[CodeType, Any] = {}
+    skipped: dict[tuple[CodeType, bool], Any] = {}
     shapes: Any = shapes_config
 
     # Runs under Dynamo's lock, so no other compilation sees the settings.
@@ -105,7 +105,7 @@ def _install_hook(
         if converted.guarded_code is not None:
             converted.guarded_code.guard_manager.id_matched_objs[_OURS] = _hidden_from_others
         elif converted.apply_to_code:
-            converted.apply_to_code, skipped[frame.f_code] = False, converted
+            converted.apply_to_code, skipped[frame.f_code, in_transform()] = False, converted
         return converted
 
     hooked._torchdynamo_orig_backend = convert._torchdynamo_orig_backend  # pyright: ignore

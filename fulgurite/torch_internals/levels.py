@@ -164,6 +164,27 @@ def has_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_differentiated(x: object) -> bool:
+    """Whether it requires grad or has a tangent, at any level."""
+    if not isinstance(x, Tensor) or not (x.is_floating_point() or x.is_complex()):
+        return False
+    level = innermost([x := without_ended_levels(x)])
+    if level is None:
+        return True
+    if isinstance(level, Batch):
+        with level.left():
+            return is_differentiated(level.unwrap(x)[0])
+    x = level.lifted(x)
+    if x.requires_grad and torch.is_grad_enabled():
+        return True
+    if has_dual_level() and torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
+        return True
+    if not isinstance(level, Differentiation):
+        return False
+    with level.left():
+        return is_differentiated(level.unwrap(x))
+
+
 def is_waited_for(node: Any) -> bool:
     """Whether the backward that is running needs a gradient for this node, if it is one."""
     try:

@@ -234,8 +234,10 @@ def test_rule_of_the_process_holds_or_raises():
     program = fulgurite.lower(lambda x: x.round() * x).run_passes("default")
     straight_through()
     assert slopes(program) == (3.75, 3.75, 2)
+    x = torch.tensor([1.75])
+    assert torch.vmap(torch.func.grad(program))(x) == 3.75
     with pytest.raises(FellBack, match=r"the gradient rule for torch\.aten\.round"):
-        torch.vmap(program)(two())
+        torch.vmap(fulgurite.lower(lambda x: x.round_()).run_passes("default"))(x)
 
 
 def test_rule_is_not_lost_to_a_pass_that_merges_its_op():

@@ -49,7 +49,7 @@ def test_backward_under_a_dispatch_mode_is_named():
 
     program, x = compiled(function), torch.ones((), requires_grad=True)
     torch.autograd.grad(program(x), x, create_graph=True)
-    assert not program.explain().in_eager and program.graphs[0].executable.derived
+    assert not program.explain().in_eager and program.explain().derived
     y, strict = program(x), compiled(function, fallback=False)(x)
     with FlopCounterMode(display=False):
         y.backward()

@@ -145,7 +145,7 @@ def test_transform_around_a_program_that_has_run(compile, device, name):
     return f(x), f(x[0]), TRANSFORMS[name](f)(x), f(x)
 
 
-@parity(fallback=True)
+@parity
 def test_dual_input_after_a_plain_one(compile, device):
     f, (x, direction) = compile(lambda x: x.sin() * x), torch.randn(2, 4, device=device)
     plain = f(x)
@@ -247,11 +247,6 @@ def test_sparse_input(compile, device):
     f, x = compile(lambda a, x: (a @ x).sin()), leaf(3, 2, device=device)
     y = f(torch.eye(3, device=device).to_sparse(), x)
     return y, torch.autograd.grad(y.sum(), x)
-
-
-@parity(fallback=True)
-def test_first_call_under_a_transform_is_explained(compile, device):
-    return torch.vmap(compile(lambda x: x.sin()))(torch.randn(2, 3, device=device))
 
 
 @parity(fallback=True)

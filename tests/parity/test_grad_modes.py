@@ -95,7 +95,7 @@ def test_inference_mode_inside_function(compile, device):
     return y, y.is_inference()
 
 
-@parity(fallback=True)
+@parity
 def test_forward_mode_tangent_survives(compile, device):
     """A dual input gives a dual output."""
     f = compile(lambda x: (x.sin() * x).sum())

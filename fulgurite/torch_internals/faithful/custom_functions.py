@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables.base import current_scope_id
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable, AutogradFunctionVariable
@@ -46,7 +44,6 @@ def _store_attribute(store: Any, effects: Any, item: Any, name: str, *args: Any,
 def _apply(apply: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     kind, on_ctx = function.fn_cls, dict[str, Any]()
     # Under the caller's transform, a module would be transformed without the Function's own rules.
-    install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
     if tx.output.functorch_layers or tx.output.dual_level >= 0:
         leave_to_eager("A custom Function", "The program is called under a transform.")
 
