@@ -166,6 +166,8 @@ class FunctionPrinter(Source):
                 return self.index(op.args[0])
             case "loop.below":
                 return f"{self.index(op.args[0])} < {self.size(op.literals[1])}"
+            case "loop.team" if is_one_thread(op):
+                return "1"
             case "loop.team":
                 return f"team_size(threads, {', '.join(map(self.size, op.literals))})"
             case "loop.load":
@@ -184,6 +186,14 @@ class FunctionPrinter(Source):
         if not template(name, dtype):
             raise low.unsupported(op, "this op")
         return expressions.apply(name, dtype, *operands)
+
+
+def is_one_thread(team: object) -> bool:
+    """Whether it is a `loop.team` that gives 1 on any machine."""
+    if not isinstance(team, loop.team.op_class) or sizes.symbols_in(team.literals):
+        return False
+    parts, work, least_work = team.literals
+    return parts <= 1 or work < least_work
 
 
 def _has_control_flow(op: LowOp) -> bool:

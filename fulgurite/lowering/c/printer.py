@@ -12,12 +12,13 @@ from xdsl.ir import SSAValue
 
 from fulgurite.dialects import fusion, loop, low
 from fulgurite.dialects.fusion import Kernel
+from fulgurite.dialects.loop import indices
 from fulgurite.dialects.loop.types import BufferType
 from fulgurite.dialects.low import LowOp
 from fulgurite.dialects.prim import elementwise
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.c.expressions import STORAGE_TYPES
-from fulgurite.lowering.c.function import FunctionPrinter, number_type, type_of
+from fulgurite.lowering.c.function import FunctionPrinter, is_one_thread, number_type, type_of
 from fulgurite.lowering.loops.accesses import find
 from fulgurite.lowering.loops.form import Buffer, ScalarOperand
 from fulgurite.lowering.loops.overwriting import overwritable
@@ -79,11 +80,20 @@ class _Printer:
         body.ops(op.body)
         parameters = [*map(self._parameter, used), *body.size_parameters]
         fields = [*(entry.names[x] for x in used), *body.sizes.values()]
+        function = _function(f"NEST int {name}", [f"int64_t {thread}", *parameters], body)
+        if (
+            op.operands
+            and op.args[0] == indices.of(op.operands[0])
+            and is_one_thread(op.operands[0].owner)
+        ):
+            self._functions.append(function)
+            entry.line(f"status |= {name}({', '.join(('0', *fields))});")
+            return
         unpacked = "".join(f", given->{field}" for field in fields)
         members = "".join(f"{parameter}; " for parameter in parameters)
         self._functions.append(
             f"typedef struct {{ {members}}} {name}_given;\n"
-            + _function(f"NEST int {name}", [f"int64_t {thread}", *parameters], body)
+            + function
             + f"static int {name}_share(int64_t thread, int64_t team, const void *all) {{\n"
             f"  const {name}_given *given = all;\n  return {name}(thread{unpacked});\n}}\n"
         )
