@@ -75,6 +75,7 @@ class OperandSlot:
 
 
 OPERAND = OperandSlot()
+_OWN_KEYS = {int, str, type(None), OperandSlot}
 _KINDS = (int, float, complex, str, torch.dtype, torch.device, torch.memory_format, FunctionRef)
 
 
@@ -88,7 +89,9 @@ def literal_key(value: Any) -> Any:
     """A key that tells apart what `==` merges: 0.0 and -0.0; 1, 1.0 and True."""
     kind = type(value)
     if kind is tuple or kind is list:
-        return tuple(map(literal_key, value))
+        return (
+            tuple(value) if _OWN_KEYS.issuperset(map(type, value)) else (*map(literal_key, value),)
+        )
     return (kind, repr(value)) if kind is float or kind is bool or kind is complex else value
 
 

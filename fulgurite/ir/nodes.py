@@ -127,8 +127,29 @@ class Node(Operation, metaclass=Concrete):
     def is_ancestor(self, op: Operation | Block | Region) -> bool:
         return super().is_ancestor(op) if self.regions else op is self
 
-    def clone(self, *mappers: Any, **options: Any) -> Self:
-        return (super().clone if self.regions else self.clone_without_regions)(*mappers, **options)
+    def clone(
+        self,
+        value_mapper: dict[SSAValue, SSAValue] | None = None,
+        block_mapper: dict[Block, Block] | None = None,
+        *,
+        clone_name_hints: bool = True,
+        clone_operands: bool = True,
+    ) -> Self:
+        if self.regions or self._successors or value_mapper is None:
+            options = {"clone_name_hints": clone_name_hints, "clone_operands": clone_operands}
+            return super().clone(value_mapper, block_mapper, **options)
+        copy = self.create(
+            operands=[value_mapper.get(x, x) for x in self._operands] if clone_operands else (),
+            result_types=self.result_types,
+            properties=self.properties,
+            attributes=self.attributes,
+            location=self.location,
+        )
+        for old, new in zip(self.results, copy.results, strict=True):
+            value_mapper[old] = new
+            if clone_name_hints and old._name is not None:
+                new.name_hint = old._name
+        return copy
 
 
 def listed(block: Block) -> list[Operation]:

@@ -108,6 +108,7 @@ class OpVerifier:
         self._scalar_steps: dict[SSAValue, int] = {}
         # Each op that has passed, with all that its type rule and its strides were checked on.
         self._passed: dict[Operation, tuple[object, ...]] = {}
+        self._self_contained: set[Operation] = set()
         # The same for symbols, with all that is inside of them.
         self._passed_whole: dict[Operation, object] = {}
         # What the types of ops have been found right for. A model repeats a few hundred.
@@ -150,6 +151,11 @@ class OpVerifier:
                 known.clear()
         self._hints, self._assumptions = hints, assumptions
 
+    def _is_settled(self, op: Operation) -> bool:
+        """Whether it has passed as it is, and no rule for it looks at anything else."""
+        is_same = self._passed.get(op) == (op.operands, op.results, op.properties, op.attributes)
+        return is_same and op in self._self_contained and not op.regions
+
     def _verify_op(self, op: Op) -> None:
         if op.operator.is_terminator and op.next_op is not None:
             raise InvalidIR(f"{op.name} must be the last op of its block")
@@ -168,6 +174,8 @@ class OpVerifier:
                 self._verify_types(op, grad_is_checked=check is not None)
                 self._typed[key] = op.operand_types, op.result_types  # Their ids stay taken.
             self._passed[op] = op.operands, op.results, op.properties.copy(), op.attributes.copy()
+            if not check and not op.operator.is_terminator:
+                self._self_contained.add(op)
         if self._shape_env.unproved:
             self._shape_env.unproved.clear()
 

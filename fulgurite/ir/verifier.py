@@ -140,7 +140,8 @@ class Verifier(OpVerifier):
         """`defined` holds the values around the block that it may use."""
         defined.update(block.args)
         for op in listed(block):
-            self._verify_nested(owner, op, defined)
+            if not (self._is_settled(op) and defined.issuperset(op.operands)):
+                self._verify_nested(owner, op, defined)
             defined.update(op.results)
         if block.parent_op() is not owner or is_foreign(owner):
             defined.difference_update(block.args, *(op.results for op in block.ops))

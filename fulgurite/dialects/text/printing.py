@@ -1,5 +1,6 @@
 """Writing a module as text, with a short alias for each type and lines of a bounded length."""
 
+import functools
 import io
 import itertools
 import re
@@ -9,9 +10,10 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredAttr
 from xdsl.ir import Attribute, Operation
 from xdsl.printer import Printer
 
+from fulgurite.dialects.loop.types import ValueType
 from fulgurite.dialects.text import versions
 from fulgurite.ir import calls, foreign, sizes
-from fulgurite.ir.literals import ENUM_NAMES
+from fulgurite.ir.literals import ENUM_NAMES, LiteralAttr
 from fulgurite.ir.types import ScalarType, TensorType
 
 _WIDTH = 100
@@ -58,16 +60,33 @@ class _AliasingPrinter(Printer):
     def __init__(self, text: io.StringIO, locations: bool, generic: bool) -> None:
         super().__init__(text, print_debuginfo=locations, print_generic_format=generic)
         self.aliases: dict[Attribute, str] = {}
+        self._text = text
+
+    def print_string(self, text: str, *, indent: int | None = None) -> None:
+        """Only xDSL's diagnostics need the column counted."""
+        if "\n" in text:
+            super().print_string(text, indent=indent)
+        else:
+            self._text.write(text)
 
     def print_attribute(self, attribute: Attribute) -> None:
-        if isinstance(attribute, UnregisteredAttr):  # It is its text, so that must not be wrapped.
-            return self.print_string(str(attribute).replace(" ", _UNBREAKABLE), indent=0)
-        if not isinstance(attribute, TensorType | ScalarType):
-            return super().print_attribute(attribute)
-        if attribute not in self.aliases:
-            taken = set(self.aliases.values())
-            self.aliases[attribute] = next(x for x in _names_for(attribute) if x not in taken)
-        self.print_string(f"!{self.aliases[attribute]}")
+        if isinstance(attribute, (TensorType, ScalarType)):
+            if (name := self.aliases.get(attribute)) is None:
+                taken = set(self.aliases.values())
+                name = next(x for x in _names_for(attribute) if x not in taken)
+                self.aliases[attribute] = name
+            self.print_string(f"!{name}")
+        elif isinstance(attribute, (ValueType, LiteralAttr)):
+            self.print_string(_text_of(attribute))
+        elif isinstance(
+            attribute, UnregisteredAttr
+        ):  # It is its text, so that must not be wrapped.
+            self.print_string(str(attribute).replace(" ", _UNBREAKABLE), indent=0)
+        else:
+            super().print_attribute(attribute)
+
+
+_text_of = functools.lru_cache(maxsize=1 << 10)(str)
 
 
 def _names_for(type: TensorType | ScalarType) -> Iterator[str]:

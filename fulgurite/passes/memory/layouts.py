@@ -30,6 +30,8 @@ from fulgurite.ir.value import Value
 from fulgurite.passes.fusion.fuse import merges_dimensions
 from fulgurite.passes.memory import channels_last
 
+_ALWAYS_CONTIGUOUS = ("mm", "addmm", "bmm")
+
 
 def assign_layouts(module: ModuleOp) -> None:
     reordered = channels_last.calls_to_reorder(module)
@@ -214,6 +216,8 @@ class _Planner:
         given = {x: self._known.get(x) if needed is None else needed for x, needed in stated}
         if all(not isinstance(r.type, TensorType) or len(r.type.shape) < 2 for r in op.results):
             return [None] * len(op.results)
+        if operator.short_name in _ALWAYS_CONTIGUOUS:
+            return [None]
         key = operator, signature_of(op.arguments), tuple(given.values())
         if key not in self._predictions:
             with torch.no_grad(), internals.without_autocast(), self._mode:
