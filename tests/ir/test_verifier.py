@@ -1,6 +1,7 @@
 """The verifier proves and never guards, and misses no change when it runs again."""
 
 import pytest
+import torch
 
 import fulgurite
 from fulgurite import InvalidIR, format_module, parse_module
@@ -100,3 +101,22 @@ def test_a_change_in_place_is_noticed(change):
 
     with pytest.raises(InvalidIR, match="after pass 'breaks'"):
         fulgurite.run_pipeline(module, map(fulgurite.module_pass, (idle, breaks)))
+
+
+@pytest.mark.parametrize("fault", ["operand", "order", "type"])
+def test_a_change_inside_of_a_kernel_that_has_passed_is_verified(fault):
+    @fulgurite.module_pass
+    def spoil(module):
+        named = {op.name: op for op in module.walk()}
+        load, sine, store = (named[f"loop.{name}"] for name in ("load", "sin", "store"))
+        if fault == "operand":
+            store.operands[0] = load.operands[0]
+        elif fault == "order":
+            load.detach()
+            sine.parent.insert_op_after(load, sine)
+        else:
+            sine.operands[0] = load.operands[1]
+
+    module = fulgurite.lower(torch.sin, (torch.ones(300),)).ir
+    with pytest.raises(fulgurite.InvalidIR, match=r"loop\.(store|sin)[\s\S]*after pass 'spoil'"):
+        fulgurite.run_pipeline(module, ["decompose,fuse,lower", spoil])
