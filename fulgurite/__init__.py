@@ -1,6 +1,7 @@
 """An MLIR-style compiler for PyTorch: `lower(model).run_passes("default")`."""
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -88,6 +89,9 @@ __all__ = [
     "to_stablehlo",
     "users",
 ]  # fmt: skip
+
+# Source that has changed since then may not be the code that runs.
+_IMPORTED_AT = time.time_ns()
 
 # Loaded on first use, so that `ir-opt --help` does not wait for torch.
 _HOMES = {

@@ -1,20 +1,25 @@
 """`lower`, and the `Program` that it gives."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import attrs
 from torch import nn
 from torch.export import ExportedProgram
-from xdsl.dialects.builtin import ModuleOp
 
-from fulgurite.explain import Explanation, explain
 from fulgurite.frontend.dynamo import CompileOptions, Frontend
 from fulgurite.frontend.fallbacks import FellBack
 from fulgurite.frontend.from_export import module_of
 from fulgurite.frontend.graph import Graph
 from fulgurite.frontend.module_proxy import ModuleProxy
-from fulgurite.pipelines import Pipeline, keeps_values, name_of, parse_pipeline
+from fulgurite.frontend.pipeline import extended
+
+# A warm start imports nothing of the compiler.
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from fulgurite.explain import Explanation
+    from fulgurite.pipelines import Pipeline
 
 
 class Program:
@@ -31,13 +36,13 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._model_frontend.call(args, kwargs)
 
-    def run_passes(self, pipeline: Pipeline, *, check: bool = False) -> Self:
+    def run_passes(self, pipeline: "Pipeline", *, check: bool = False) -> Self:
         """A new Program that also runs `pipeline`: a string, a pass, or a list of those.
 
         With `check`, each graph runs after every pass, and a pass that changes its results raises.
         """
         model, options = self._model_frontend.function, self._model_frontend.options
-        passes = (*options.passes, *parse_pipeline(pipeline))
+        passes = extended(options.passes, pipeline)
         options = attrs.evolve(options, passes=passes, check=check or options.check)
         return _program(model, options, self._model_frontend)
 
@@ -47,7 +52,7 @@ class Program:
         return tuple(self._model_frontend.frame_hook.graphs)
 
     @property
-    def ir(self) -> ModuleOp:
+    def ir(self) -> "ModuleOp":
         """A snapshot of the only graph's module."""
         if len(self.graphs) > 1:
             raise ValueError(f"there are {len(self.graphs)} graphs; use program.graphs[i].ir")
@@ -57,8 +62,10 @@ class Program:
 
     def explain(
         self, *, measure: Callable[[], object] | None = None, repeats: int = 3
-    ) -> Explanation:
+    ) -> "Explanation":
         """What was fused and saved, what ran in eager, and what took time. See `explain`."""
+        from fulgurite.explain import explain
+
         return explain(self, measure=measure, repeats=repeats)
 
     def _nothing_yet(self) -> str:
@@ -142,6 +149,8 @@ def lower(
     if args is not None and not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, such as (x,), got {type(args).__name__}")
     if isinstance(model, Program):
+        from fulgurite.pipelines import keeps_values, name_of
+
         frontend = model._model_frontend
         if lost := [name_of(step) for step in frontend.options.passes if not keeps_values(step)]:
             raise FellBack(

@@ -114,6 +114,10 @@ def _entry_points() -> dict[str, metadata.EntryPoint]:
     return dict(sorted(found.items()))
 
 
+def third_party() -> list[str]:
+    return [x.name for x in _entry_points().values() if not x.module.startswith("fulgurite.")]
+
+
 @functools.cache
 def target(name: str) -> Target:
     if (entry := _entry_points().get(name)) is None:

@@ -4,7 +4,6 @@ from unittest import mock
 import pytest
 import torch
 
-from fulgurite.capture import rng
 from fulgurite.dialects.prim import elementwise
 from fulgurite.dialects.text import context
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
@@ -13,6 +12,7 @@ from fulgurite.ir.foreign import Foreign
 from fulgurite.ir.operator import GRADIENTS
 from fulgurite.ir.value import OPERATORS
 from fulgurite.pipelines import registry
+from fulgurite.runtime import rng
 
 
 def pytest_runtest_setup(item):
@@ -26,6 +26,8 @@ def pytest_runtest_setup(item):
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FULGURITE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # Otherwise a test might run nothing of the compiler.
+        patch.setenv("FULGURITE_WARM_START", "0")
         yield
 
 
@@ -61,7 +63,7 @@ def _something_is_compiled(request, monkeypatch):
         result = enter(frontend, *arguments)
         hook = frontend.frame_hook
         has_reason = bool(frontend.fallbacks.counts or hook.graph_breaks or hook.deferred)
-        is_compiled = any(graph.executable for graph in hook.graphs)
+        is_compiled = any(graph.artifact for graph in hook.graphs)
         is_compiled = is_compiled or torch.compiler.is_exporting()  # That keeps no graph.
         outcomes.append(is_compiled or (has_reason and not is_about_compiled_code))
         return result

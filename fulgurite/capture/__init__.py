@@ -1,5 +1,1 @@
 """From a Dynamo graph to functional `torch` ops."""
-
-from fulgurite.capture.module import capture
-
-__all__ = ["capture"]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fulgurite.ir import functions
+from fulgurite.ir.binding import BUFFER, PARAMETER
 from fulgurite.torch_internals import sources
 from fulgurite.torch_internals.modules import own_buffers, own_parameters, submodules
 
@@ -45,8 +45,8 @@ def find(root: nn.Module | None, name: str) -> Any:
 
 def _weights(root: nn.Module, prefix: str) -> Iterator[tuple[str, str, torch.Tensor]]:
     for path, module in submodules(root, prefix):
-        yield from ((functions.PARAMETER, *found) for found in own_parameters(module, path))
-        yield from ((functions.BUFFER, *found) for found in own_buffers(module, path))
+        yield from ((PARAMETER, *found) for found in own_parameters(module, path))
+        yield from ((BUFFER, *found) for found in own_buffers(module, path))
 
 
 class Names:
@@ -113,7 +113,7 @@ class Names:
     def of_weight(self, tensor: object) -> tuple[str, str] | None:
         """The attribute that says its kind, and its name. Ask only during the compilation."""
         if (found := self._weights.get(id(tensor))) is None and isinstance(tensor, nn.Parameter):
-            return functions.PARAMETER, ""
+            return PARAMETER, ""
         return found
 
     def find(self, name: str) -> nn.Module | torch.Tensor | None:

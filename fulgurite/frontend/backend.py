@@ -8,6 +8,7 @@ from torch import fx
 
 from fulgurite import torch_internals as internals
 from fulgurite.frontend import programs
+from fulgurite.frontend.compiling import TracedGraph
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.frame_hook import GLOBAL_HOOKS, FrameHook
 from fulgurite.frontend.graph import Graph
@@ -52,7 +53,7 @@ def compile_graph(
     fallbacks = Fallbacks(passes)
     callback = dynamo.running_callback()
     if callback is None:
-        return Graph(graph, examples, passes, fallbacks, check=check).__call__
+        return TracedGraph(graph, examples, passes, fallbacks, check=check).__call__
     if fallbacks.are_refused and (caller := dynamo.eager_caller()):
         fallbacks.note(Kind.CALL, "a graph break before the first graph", Location(*caller))
     if not isinstance(callback, dynamo.HookedCallback):
@@ -62,7 +63,7 @@ def compile_graph(
     if internals.has_global_module_hooks():
         fallbacks.note(Kind.CALL, GLOBAL_HOOKS, None)
         raise dynamo.SkipFrame(GLOBAL_HOOKS)
-    compiled = Graph(graph, examples, passes, fallbacks, check=check)
+    compiled = TracedGraph(graph, examples, passes, fallbacks, check=check)
     if compiled.is_unsound and callback.is_starting_over:
         raise dynamo.SkipFrame(compiled.eager_reason)
     frame_hook.graphs.append(compiled)

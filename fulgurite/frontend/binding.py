@@ -2,17 +2,15 @@
 
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from fulgurite import torch_internals as internals
-from fulgurite.capture.inputs import bound_tensors
 from fulgurite.capture.names import Names, find, identity
-from fulgurite.ir import functions
+from fulgurite.ir.binding import BUFFER
 from fulgurite.ir.errors import PassFailed
 from fulgurite.runtime.watching import Watch
 from fulgurite.torch_internals import dynamo, sources
@@ -33,10 +31,13 @@ CALL = _Call()
 class ModelBinding:
     """A `Binding`. Once it is closed, it only repeats its answers, for passes that run again."""
 
-    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], *, is_lowered: bool) -> None:
+    def __init__(
+        self, graph: fx.GraphModule | None, values: Sequence[Any], *, is_lowered: bool
+    ) -> None:
+        """`values` are the arguments of @main. A frame that is revisited needs no `graph`."""
         self._root = _root_of_program if is_lowered else _outermost_running
         self._is_ahead, self._grad_mode = is_lowered and CALL.is_ahead, torch.is_grad_enabled()
-        self._values: list[Any] | None = [*examples, *bound_tensors(graph)]
+        self._values: list[Any] | None = list(values)
         is_traced = dynamo.is_tracing() or revisited() is not None
         self._sources = sources.of_inputs(graph) if is_traced else []
         self._used = sources.used_modules() if is_traced else []
@@ -51,8 +52,13 @@ class ModelBinding:
         self._loose: dict[int, tuple[str, weakref.ref[Tensor]]] = {}
         self._registered: list[tuple[nn.Module, str]] = []
 
-    def has_names_of(self, other: "ModelBinding") -> bool:
-        return (self._weights, self._paths) == (other._weights, other._paths)
+    @property
+    def all_names(self) -> object:
+        return self._weights, self._paths
+
+    @property
+    def loose_names(self) -> dict[int, str]:
+        return {position: name for position, (name, _) in self._loose.items()}
 
     def go_on_from(self, other: "ModelBinding") -> None:
         """Take over what earlier passes have read and added, whose guards still hold."""
@@ -65,13 +71,11 @@ class ModelBinding:
         self._registered = []
         self._values, self._sources, self._used, self._names_are_guarded = None, [], [], True
 
-    def name_loose_parameters(self, module: ModuleOp) -> None:
-        """Capture has named each after the way to it."""
-        stated = functions.argument_attributes(functions.lookup(module, "main"))
+    def name_loose_parameters(self, names: Mapping[int, str]) -> None:
+        """Capture has named each after the way to it. `names` are by position."""
         for position, x in enumerate(self._values or ()):
-            name = stated[position].get(functions.PARAMETER)
-            if self._weights[position] == "" and isinstance(name, StringAttr):
-                self._loose[position] = name.data, weakref.ref(x)
+            if self._weights[position] == "" and position in names:
+                self._loose[position] = names[position], weakref.ref(x)
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -82,7 +86,7 @@ class ModelBinding:
     def changed_since_read(self) -> list[str]:
         """The weights that no longer have the value that a pass read."""
         names, weights = dict(enumerate([*self._weights, *self._added])), self.weights
-        names |= {position: name for position, (name, _) in self._loose.items()}
+        names |= self.loose_names
         read = ((names[position], watch) for position, watch in self._read.items())
         return [name for name, x in read if name in weights and not x.is_unchanged(weights[name])]
 
@@ -179,7 +183,7 @@ class ModelBinding:
         return x, self._grad_mode
 
     def _is_buffer(self, x: Tensor) -> bool:
-        return self._values is not None and functions.BUFFER in (self.names.of_weight(x) or ())
+        return self._values is not None and BUFFER in (self.names.of_weight(x) or ())
 
     def _register(self, name: str, initial: Tensor | None) -> nn.Parameter:
         path, _, leaf = name.rpartition(".")

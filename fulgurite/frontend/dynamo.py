@@ -12,15 +12,15 @@ import attrs
 import torch
 from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
-from xdsl.passes import ModulePass
 
 from fulgurite import torch_internals as internals
-from fulgurite.frontend import to_export
+from fulgurite.frontend import pipeline
 from fulgurite.frontend.binding import CALL
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.frame_hook import Captured, FrameHook, first_line, is_at_work
-from fulgurite.frontend.graph import Graph, Restart
+from fulgurite.frontend.graph import Restart
 from fulgurite.frontend.reuse import Reuse
+from fulgurite.frontend.warm.frames import WarmFrames
 from fulgurite.ir.errors import Location
 from fulgurite.torch_internals import dynamo, traces
 from fulgurite.torch_internals.exporting import is_exporting, is_recording
@@ -30,7 +30,7 @@ _serial = itertools.count()
 
 @attrs.frozen
 class CompileOptions:
-    passes: tuple[ModulePass, ...]
+    passes: Sequence[Any]
     dynamic: bool | None
     fullgraph: bool
     example: tuple[Sequence[Any], Mapping[str, Any]] | None
@@ -47,13 +47,15 @@ class Frontend:
         """`earlier` is for the same function, and has the first of the passes."""
         self.function, self.options = function, options
         self.fallbacks = Fallbacks(options.passes, allowed=options.fallback)
-        self._changes_export = to_export.changes_export(options.passes)
+        self._changes_export = pipeline.changes_export(options.passes)
         name = getattr(function, "__qualname__", type(function).__name__)
         self.frame_hook = FrameHook(
             name, _definition(function), self.fallbacks, fullgraph=options.fullgraph
         )
         before = earlier and earlier._reuse
         self._reuse = Reuse(self.frame_hook, options.passes, before, check=options.check)
+        others = attrs.evolve(options, passes=(), example=None)
+        self._warm = WarmFrames(self.frame_hook, options.passes, others)
         # Dynamo keeps a backend and what it returns for good, so neither may keep a Program.
         backend = weakref.WeakMethod(self._backend)
         self._weak_backend = lambda graph, examples: backend()(graph, examples)  # pyright: ignore[reportOptionalCall]
@@ -87,7 +89,7 @@ class Frontend:
             dynamic=self.options.dynamic,
             fullgraph=self.options.fullgraph,
             duck_sizing=self.options.duck_sizing,
-            reuse=self._reuse,
+            reuse=functools.partial(_convert, self._reuse, self._warm),
         )
 
     def for_replica(self, replica: Callable[..., Any]) -> Self:
@@ -138,6 +140,8 @@ class Frontend:
         if is_recording():
             if not self.steers_export():
                 return plain(*args, **kwargs)
+            from fulgurite.frontend import to_export
+
             return to_export.record_call(self.function, plain, self.options.passes, args, kwargs)
         if dynamo.is_backend_overridden():
             if self.frame_hook.thread.only_capturing:
@@ -178,13 +182,20 @@ class Frontend:
             self.frame_hook.thread.only_capturing = False
 
     def _backend(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        from fulgurite.frontend.compiling import TracedGraph  # A warm start needs none of it.
+
         options = self.options
-        compiled = Graph(
+        compiled = TracedGraph(
             graph, examples, options.passes, self.fallbacks, check=options.check, is_lowered=True
         )
         self.frame_hook.graphs.append(compiled)
-        self._reuse.reach = traces.Reach.of(graph)
+        self._reuse.reach = self._warm.reach = traces.Reach.of(graph)
         return self.frame_hook.runner_for(compiled)
+
+
+def _convert(reuse: Reuse, warm: WarmFrames, frame: Any, hooks: Any, trace: Any) -> Any:
+    """Dynamo traces only what neither an earlier Program nor an earlier process has."""
+    return reuse(frame, hooks, functools.partial(warm, frame, hooks, trace))
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:

@@ -3,14 +3,12 @@
 import enum
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
-from xdsl.passes import ModulePass
 
-from fulgurite.dialects.torch.custom.gradients import rules_of_the_process
+from fulgurite.frontend import pipeline
 from fulgurite.ir.errors import Diagnostic, Location
-from fulgurite.passes import Autodiff
-from fulgurite.pipelines import keeps_values, name_of
 
 
 class FellBack(Diagnostic):
@@ -38,7 +36,7 @@ class Fallback:
 class Fallbacks:
     """Eager runs no pass, so it can stand in only for a pipeline that keeps values."""
 
-    def __init__(self, passes: Sequence[ModulePass], *, allowed: bool = True) -> None:
+    def __init__(self, passes: Sequence[Any], *, allowed: bool = True) -> None:
         self._passes, self._allowed = passes, allowed
         self.counts = Counter[Fallback]()
         self.review()
@@ -58,10 +56,7 @@ class Fallbacks:
             return "that is an error with fallback=False"
         if kind is Kind.DERIVED:
             return None
-        passes = self._passes
-        rules = rules_of_the_process() if any(isinstance(x, Autodiff) for x in passes) else []
-        dropped = [f"the pass '{name_of(step)}'" for step in passes if not keeps_values(step)]
-        dropped += [f"the gradient rule for {r.operator}" for r in rules if not r.keeps_values]
+        dropped = pipeline.dropped_by_eager(self._passes)
         if not dropped:
             return None
         return (

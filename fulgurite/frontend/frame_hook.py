@@ -1,7 +1,6 @@
 """Decides, for each frame that Dynamo meets, whether it is compiled, and keeps what came of it."""
 
 import contextlib
-import functools
 import threading
 import traceback
 import warnings
@@ -18,12 +17,13 @@ from fulgurite.capture.locations import innermost
 from fulgurite.frontend import decoding, progress
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.graph import Graph, Restart
-from fulgurite.ir import rules
+from fulgurite.ir.defined import NoNewRule
 from fulgurite.ir.errors import Location
 from fulgurite.runtime.garbage import collecting_rarely
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo, varying
 from fulgurite.torch_internals.guards import guarding
+from fulgurite.torch_internals.modes import has_no_global_module_hooks
 
 # How often one Program compiles one function, before further kinds of call run in eager.
 RECOMPILE_LIMIT = 32
@@ -146,12 +146,11 @@ class FrameHook:
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
         # At a graph break an op, a layer or a whole loop may run in eager, and nothing says so.
-        refuses, known = self.fallbacks.are_refused, functools.cache(rules.count_defined)
+        refuses = self.fallbacks.are_refused
         with (
             dynamo.refusing_graph_breaks() if refuses else contextlib.nullcontext(),
-            guarding(lambda: not internals.has_global_module_hooks(), "no global module hook"),
-            # Dynamo first asks after the passes have run, which may define rules too.
-            guarding(lambda: rules.count_defined() == known(), "no new rule has been defined"),
+            guarding(has_no_global_module_hooks, "no global module hook"),
+            guarding(NoNewRule(), "no new rule has been defined"),
             varying.expecting(decoding.what_varies),
         ):
             yield

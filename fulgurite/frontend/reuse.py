@@ -3,14 +3,15 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
-from xdsl.passes import ModulePass
 
 from fulgurite.frontend.frame_hook import FrameHook
-from fulgurite.frontend.graph import Graph
 from fulgurite.torch_internals import guards, traces
+
+if TYPE_CHECKING:
+    from fulgurite.frontend.compiling import TracedGraph
 
 
 class Reuse:
@@ -22,7 +23,7 @@ class Reuse:
     def __init__(
         self,
         frame_hook: FrameHook,
-        passes: Sequence[ModulePass],
+        passes: Sequence[Any],
         earlier: "Reuse | None",
         *,
         check: bool,
@@ -30,7 +31,7 @@ class Reuse:
         self._frame_hook, self._passes, self._check = frame_hook, passes, check
         # The latest comes first. A Program does not keep the kernels of another alive.
         self._earlier = [weakref.ref(earlier), *earlier._earlier] if earlier else []
-        self._first: tuple[traces.Trace, Graph] | None = None
+        self._first: tuple[traces.Trace, TracedGraph] | None = None
         self._is_first = True
         # The backend sets it.
         self.reach: traces.Reach | None = None
@@ -41,6 +42,7 @@ class Reuse:
             return convert()
         offers = (reuse._first for held in self._earlier if (reuse := held()) and reuse._first)
         offer = next((offer for offer in offers if offer[0].fits(frame)), None)
+        graph: Any
         if offer and (continued := self._continued(*offer, frame)):
             trace, graph = continued
             hook.graphs.append(graph)
@@ -50,18 +52,13 @@ class Reuse:
             if len(hook.graphs) != 1 or self.reach is None:
                 return converted
             trace, graph = traces.Trace.of(frame.f_code, converted, self.reach), hook.graphs[0]
-        if (
-            trace
-            and graph.executable is not None
-            and graph.graph_break is None
-            and not graph.around
-        ):
+        if trace and graph.artifact and graph.graph_break is None and not graph.around:
             self._first = trace, graph
         return converted
 
     def _continued(
-        self, trace: traces.Trace, graph: Graph, frame: Any
-    ) -> tuple[traces.Trace, Graph] | None:
+        self, trace: traces.Trace, graph: "TracedGraph", frame: Any
+    ) -> "tuple[traces.Trace, TracedGraph] | None":
         if (visit := trace.revisit(frame)) is None:
             return None
         fallbacks = self._frame_hook.fallbacks

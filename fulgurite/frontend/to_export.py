@@ -20,8 +20,8 @@ from xdsl.passes import ModulePass
 
 from fulgurite import passes
 from fulgurite import torch_internals as internals
-from fulgurite.capture import capture
 from fulgurite.capture.locations import location_of_graph
+from fulgurite.capture.module import capture
 from fulgurite.capture.names import Names, identity, outermost
 from fulgurite.dialects.torch import autograd, random
 from fulgurite.dialects.torch.custom import gradients

@@ -23,9 +23,9 @@ from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.op import Op
 from fulgurite.pipelines import keeps_values, name_of
 from fulgurite.pipelines.derivable import Origin
-from fulgurite.pipelines.executable import Executable
 from fulgurite.pipelines.pieces import in_pieces
 from fulgurite.pipelines.registry import BUILT_IN
+from fulgurite.runtime.artifact import Artifact
 from fulgurite.runtime.functions import FailedWithoutEffect
 from fulgurite.torch_internals import dynamo, levels, sources, transforms
 
@@ -74,9 +74,9 @@ class Around:
         tidying = (passes.Inline, passes.Canonicalize)
         return [x for x in pipeline[:end] if type(x) not in BUILT_IN.values() or type(x) in tidying]
 
-    def load(self, module: ModuleOp, executable: Executable) -> None:
-        self._symbols = executable.artifact.convention.symbols
-        self._main = in_pieces(module, Origin(self._target, executable.artifact.on_replay))
+    def load(self, module: ModuleOp, artifact: Artifact) -> None:
+        self._symbols = artifact.convention.symbols
+        self._main = in_pieces(module, Origin(self._target, artifact.on_replay))
 
     def run(self, arguments: list[Any]) -> Sequence[Any]:
         try:

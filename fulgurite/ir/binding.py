@@ -9,6 +9,9 @@ import torch
 
 from fulgurite.ir.errors import PassFailed
 
+# The attributes that give an argument of @main its name in the model.
+PARAMETER, BUFFER = "torch.parameter", "torch.buffer"
+
 
 class Binding(Protocol):
     """Asking installs a guard, so the graph is compiled again where the answer would differ."""

@@ -10,6 +10,8 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from fulgurite.ir import layouts, sizes
+from fulgurite.ir.binding import BUFFER as BUFFER
+from fulgurite.ir.binding import PARAMETER as PARAMETER
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.nodes import listed
@@ -19,7 +21,6 @@ from fulgurite.ir.types import TensorType
 # On a scalar argument of @main: the symbol that it gives its value to.
 SYMBOL = "torch.symbol"
 # On an argument of @main: the name that it has in the model's `state_dict`. Any other is an input.
-PARAMETER, BUFFER = "torch.parameter", "torch.buffer"
 # On a tensor argument of a forward function: backward may hold it, as eager does.
 SAVED = "torch.saved"
 # On an argument of a backward function: it is the caller's own tensor, as it is in eager.

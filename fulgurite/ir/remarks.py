@@ -48,8 +48,13 @@ def remark(op: Operation, message: str, *, unfused: bool = False) -> None:
     With `unfused`, the message is the reason why the op stays outside of kernels.
     """
     subject = subject_of(op) if unfused else None
-    made = Remark(_running.get(), op.name, location_of(op), str(message), subject)
-    _REMARKS.setdefault(module_of(op), []).append(made)
+    add_remark(
+        module_of(op), Remark(_running.get(), op.name, location_of(op), str(message), subject)
+    )
+
+
+def add_remark(module: ModuleOp, made: Remark) -> None:
+    _REMARKS.setdefault(module, []).append(made)
 
 
 def remarks_of(module: ModuleOp) -> Sequence[Remark]:

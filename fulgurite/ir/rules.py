@@ -1,6 +1,6 @@
 """What gradient rules and decompositions share, whether they are ours or a user's."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,20 +13,6 @@ from fulgurite.ir.types import TensorType, can_have_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.runtime.functions import flatten
 from fulgurite.torch_internals import FakeTensor
-
-_defined = 0
-
-
-def count_defined() -> int:
-    """Changes with each new rule for the process, which compiled code has yet to follow."""
-    return _defined
-
-
-def note_defined(names: Iterable[str]) -> None:
-    """`names` are those of the ops that a new rule is for."""
-    global _defined
-    # Compiled code holds no op of a kernel that has only now been defined.
-    _defined += any(name.startswith(("torch.", "prim.")) for name in names)
 
 
 def call_rule(rule: Callable[..., Any], what: str, *arguments: Any) -> Any:

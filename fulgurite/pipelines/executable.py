@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -28,12 +28,6 @@ class Executable:
         """`on_replay` gets the reason whenever a derivative runs op by op, and not compiled."""
         self.artifact = build_artifact(module)
         self.artifact.on_replay.hear = on_replay
-
-    @classmethod
-    def _of(cls, artifact: Artifact) -> Self:
-        executable = object.__new__(cls)
-        executable.artifact = artifact
-        return executable
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         """Check the arguments against the types and assumptions of the module, and run it."""
@@ -97,3 +91,9 @@ class Executable:
             yield
         finally:
             self.artifact.main = plain
+
+
+def executable_of(artifact: Artifact) -> Executable:
+    executable = object.__new__(Executable)
+    executable.artifact = artifact
+    return executable

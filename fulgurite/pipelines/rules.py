@@ -11,10 +11,10 @@ from fulgurite.capture.expansions import captured_operators, require_whole
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.custom.gradients import UserRule, tie
 from fulgurite.ir import functions
+from fulgurite.ir.defined import note_defined
 from fulgurite.ir.errors import PassFailed
 from fulgurite.ir.foreign import Foreign
 from fulgurite.ir.operator import GRADIENTS, Operator, Rule, checked_gradient
-from fulgurite.ir.rules import note_defined
 from fulgurite.pipelines.decorators import define_pass
 
 

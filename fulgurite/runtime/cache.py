@@ -1,4 +1,4 @@
-"""The disk cache of built kernels. Anything in it can be deleted, and a failure costs only time.
+"""The disk cache of kernels and artifacts. Anything can be deleted, and a failure costs only time.
 
 An entry is a checksum and then its bytes. It appears by a rename, so no process sees part of one.
 """
@@ -20,11 +20,18 @@ _stores = itertools.count()
 
 
 def cache_folder() -> Path:
+    """Where others may write to the one that is named, a private folder inside of that."""
     named = os.environ.get("FULGURITE_CACHE_DIR") or platformdirs.user_cache_dir("fulgurite")
     # No shell expands a `~` that comes from a Dockerfile or a `.env` file.
     folder = Path(os.path.expanduser(named))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_private(folder.stat()):
+        (folder := folder / f"user-{os.geteuid()}").mkdir(mode=0o700, exist_ok=True)
     return folder
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def digest(text: str) -> str:
@@ -35,20 +42,39 @@ def _checksum(key: str, data: bytes) -> bytes:
     return hashlib.sha256(key.encode() + data).digest()
 
 
-def load(key: str) -> bytes | None:
-    """None if the entry is missing or damaged, or if another user could have written it."""
+def load(key: str, *, counts_as_use: bool = True) -> bytes | None:
+    """None if the entry is missing or damaged, or if another user could have put it there."""
     try:
-        path = cache_folder() / (key + _SUFFIX)
-        with path.open("rb") as file:
-            status, checksum, data = os.fstat(file.fileno()), file.read(32), file.read()
+        # By its handle, since another user may be able to swap the folder.
+        folder = os.open(cache_folder(), os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            if not _is_private(os.fstat(folder)):
+                return None
+            handle = os.open(key + _SUFFIX, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder)
+        finally:
+            os.close(folder)
+        with open(handle, "rb") as file:
+            status, checksum, data = os.fstat(handle), file.read(32), file.read()
     except OSError:
         return None
-    others_may_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    if status.st_uid != os.geteuid() or others_may_write or checksum != _checksum(key, data):
+    if not _is_private(status) or checksum != _checksum(key, data):
         return None
-    with contextlib.suppress(OSError):
-        path.touch()
+    if counts_as_use:
+        note_use(key)
     return data
+
+
+def note_use(key: str) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(cache_folder() / (key + _SUFFIX))
+
+
+def last_used(key: str) -> int:
+    """0 for an entry that is missing."""
+    try:
+        return (cache_folder() / (key + _SUFFIX)).stat().st_mtime_ns
+    except OSError:
+        return 0
 
 
 def store(key: str, data: bytes) -> None:

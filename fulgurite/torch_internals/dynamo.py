@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import inspect
 import math
 import re
@@ -124,12 +125,15 @@ def _hidden_from_others() -> object:
     return None if is_ours else _OURS
 
 
-@contextlib.contextmanager
-def _our_settings() -> Iterator[None]:
-    config = torch._dynamo.config
+def our_config() -> Any:
     # A module's int that changes, such as a position, becomes a symbol. Not so all of them at once.
     ints_may_change = {"allow_unspec_int_on_nn_module": True} if chooses_symbols() else {}
-    with config.patch(_SETTINGS | ints_may_change), tracing_faithfully(), sparing_dynamo():
+    return torch._dynamo.config.patch(_SETTINGS | ints_may_change)
+
+
+@contextlib.contextmanager
+def _our_settings() -> Iterator[None]:
+    with our_config(), tracing_faithfully(), sparing_dynamo():
         yield
 
 
@@ -351,10 +355,10 @@ def guard_signs_of_zeros() -> None:
     guards = TracingContext.get().guards_context.dynamo_guards
     comparisons = (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH)
     for match in [match for match in guards if match.create_fn in comparisons]:
-        guards.add(match.originating_source.make_guard(_same_sign_of_zero))
+        guards.add(match.originating_source.make_guard(same_sign_of_zero))
 
 
-def _same_sign_of_zero(builder: Any, guard: Any) -> None:
+def same_sign_of_zero(builder: Any, guard: Any) -> None:
     zero = builder.get(guard)
     if type(zero) is float and zero == 0:
         sign = math.copysign(1, zero)
@@ -375,5 +379,9 @@ def guard_choice_of_attention(graph: torch.fx.GraphModule) -> None:
     )
     if not any("attention" in name or "transformer" in name for name in names):
         return
-    chosen = choice_of_attention()
-    guard(lambda: choice_of_attention() == chosen, "sdpa_kernel allows the same kernels")
+    holds = functools.partial(_chooses_attention, choice_of_attention())
+    guard(holds, "sdpa_kernel allows the same kernels")
+
+
+def _chooses_attention(chosen: object) -> bool:
+    return choice_of_attention() == chosen

@@ -1,6 +1,7 @@
 """Guards on the state of the process, which Dynamo does not know that a graph depends on."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -54,23 +55,27 @@ def revisiting(visit: Revisit) -> Iterator[None]:
 
 
 def guard(holds: Callable[[], bool], text: str) -> None:
-    """Dynamo, if it is tracing, compiles the frame again for a call at which this is false."""
+    """Dynamo, if it is tracing, compiles the frame again for a call at which this is false.
 
-    def install(builder: Any, _: Any) -> None:
-        add_guard(builder.guard_manager.root, lambda _: holds(), text)
-
+    A frame is stored for a warm start only if `holds` can be pickled, with what it expects.
+    """
     if context := TracingContext.try_get():
+        install = functools.partial(ambient, holds=holds, text=text)
         context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
     elif visit := revisited():
         visit.guard((), holds, text)
 
 
+def ambient(builder: Any, _: Any, holds: Callable[[], bool], text: str) -> None:
+    add_guard(builder.guard_manager.root, lambda _: holds(), text)
+
+
 def guarding(holds: Callable[[], bool], text: str) -> contextlib.AbstractContextManager[Any]:
     """Meanwhile each frame gets the guard, also one that yields no graph for a backend."""
 
-    def ambient(add_dynamos: Any, output: Any) -> None:
+    def extended(add_dynamos: Any, output: Any) -> None:
         add_dynamos(output)
         with tracing(output.tracing_context):
             guard(holds, text)
 
-    return around(OutputGraph, "init_ambient_guards", ambient)
+    return around(OutputGraph, "init_ambient_guards", extended)

@@ -34,6 +34,10 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled  # pyrig
 profiled_as: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast  # pyright: ignore
 
 
+def has_no_global_module_hooks() -> bool:
+    return not has_global_module_hooks()
+
+
 @functools.cache
 def openmp_functions() -> list[int | None]:
     """The addresses by which to start a team in PyTorch's OpenMP runtime, if it has one."""

@@ -1,5 +1,6 @@
 """How the frame that Dynamo is compiling reaches its modules and tensors. Call in a backend."""
 
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from torch import fx, nn
 from torch._dynamo import eval_frame
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import Source as Source
 from torch._guards import TracingContext
 
 from fulgurite.torch_internals.faithful.patching import add_guard
@@ -41,10 +43,16 @@ def _value_of(expression: str) -> Any:
     return eval(expression, {"L": frame.f_locals, "G": frame.f_globals, **_get_closure_vars()})
 
 
-def of_inputs(graph: fx.GraphModule) -> list[Any]:
+def of_inputs(graph: fx.GraphModule | None) -> list[Any]:
     if visit := revisited():
         return list(visit.sources)
+    assert graph is not None
     return [node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def arguments_of(source: Any) -> tuple[Any, ...]:
+    """Those that make an equal source. In torch 2.10, a source's own pickle has too many."""
+    return tuple(getattr(source, field.name) for field in dataclasses.fields(source) if field.init)
 
 
 def bases_of(source: Any) -> Iterator[Any]:

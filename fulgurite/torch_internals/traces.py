@@ -43,6 +43,11 @@ class Reach:
         return Reach(sources.of_inputs(graph), boxed, [x for _, x in sources.used_modules()])
 
 
+def is_one_graph(converted: Any) -> bool:
+    guarded = converted.guarded_code
+    return bool(guarded) and not any(x.startswith("__resume_at") for x in guarded.code.co_names)
+
+
 @attrs.frozen(eq=False)
 class Trace:
     """What Dynamo has made of a frame that is one graph, with the guards that were added since."""
@@ -56,11 +61,10 @@ class Trace:
 
     @staticmethod
     def of(code: CodeType, converted: Any, reach: Reach) -> "Trace | None":
-        guarded = converted.guarded_code
-        if guarded is None or any(x.startswith("__resume_at") for x in guarded.code.co_names):
+        if not is_one_graph(converted):
             return None
         history = {key: x for key, x in pgo.get_code_state().items() if key.name == code.co_name}
-        return Trace(code, guarded, reach, copy.deepcopy(history))
+        return Trace(code, converted.guarded_code, reach, copy.deepcopy(history))
 
     def fits(self, frame: Any) -> bool:
         variables = frame.f_locals

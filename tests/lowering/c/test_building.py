@@ -97,6 +97,28 @@ def test_processes_that_write_one_entry_never_see_part_of_it(folder):
     assert [writer.wait() for writer in writers] == [0, 0, 0]
 
 
+def test_process_that_is_killed_as_it_writes_leaves_the_old_entry(folder):
+    cache.store("key", b"old")
+    script = (
+        "import os, runpy, sys; cache = runpy.run_path(sys.argv[1])\n"
+        "os.replace = lambda *_: os.kill(os.getpid(), 9); cache['store']('key', b'new')"
+    )
+    assert subprocess.run([sys.executable, "-c", script, cache.__file__]).returncode == -9
+    assert cache.load("key") == b"old"
+    cache.trim(folder, 0)
+    assert not list(folder.iterdir())
+
+
+def test_entries_are_read_only_from_a_folder_that_nobody_else_can_write_to(folder):
+    cache.store("key", b"data")
+    folder.chmod(0o777)
+    assert cache.load("key") is None
+    cache.store("key", b"private")
+    assert cache.load("key") == b"private" and cache.cache_folder().parent == folder
+    cache.cache_folder().chmod(0o777)
+    assert cache.load("key") is None
+
+
 def test_without_a_compiler_aten_runs_and_one_warning_says_so(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(decompose, "_warned", set())

@@ -12,6 +12,7 @@ from fulgurite.dialects.torch.decompositions import (
     shapes,
 )
 from fulgurite.dialects.torch.decompositions.base import DECOMPOSITIONS, Declined, decomposition
+from fulgurite.ir.defined import discount_built_in
 
 __all__ = [
     "DECOMPOSITIONS",
@@ -27,3 +28,5 @@ __all__ = [
     "reductions",
     "shapes",
 ]
+
+discount_built_in()

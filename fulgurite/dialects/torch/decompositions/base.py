@@ -12,9 +12,9 @@ from fulgurite.dialects.torch import scalars
 from fulgurite.dialects.torch.aten import operators_for
 from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.ir.builder import shape_env
+from fulgurite.ir.defined import note_defined
 from fulgurite.ir.op import producer
 from fulgurite.ir.operator import Operator, Rule
-from fulgurite.ir.rules import note_defined
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Operand, Value, is_tensor

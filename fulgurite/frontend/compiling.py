@@ -1,0 +1,247 @@
+"""Compiles a graph that Dynamo has traced."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import attrs
+import torch
+from torch import fx
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.passes import ModulePass
+
+from fulgurite import torch_internals as internals
+from fulgurite.capture import expansions
+from fulgurite.capture.inputs import bound_tensors
+from fulgurite.capture.locations import location_of_graph
+from fulgurite.capture.module import capture
+from fulgurite.checking import Checker
+from fulgurite.dialects.fusion.ahead import building_ahead
+from fulgurite.dialects.torch.collectives import communicates
+from fulgurite.dialects.torch.library import is_custom
+from fulgurite.dialects.torch.random import generator_devices
+from fulgurite.frontend import eager
+from fulgurite.frontend.binding import ModelBinding
+from fulgurite.frontend.fallbacks import Fallbacks, Kind
+from fulgurite.frontend.graph import Calling, Graph, Restart
+from fulgurite.frontend.transformed import Around
+from fulgurite.frontend.warm.environment import is_enabled
+from fulgurite.frontend.warm.modules import Entry, count_unknown
+from fulgurite.ir import functions, remarks, sizes
+from fulgurite.ir.binding import bound_to
+from fulgurite.ir.errors import PassFailed, UnsoundTrace, Unsupported
+from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.ir.verifier import verify
+from fulgurite.lowering.host.linking import build_artifact
+from fulgurite.pipelines import name_of, run_pipeline
+from fulgurite.pipelines.registry import BUILT_IN
+from fulgurite.runtime import scalars
+from fulgurite.runtime.artifact import Artifact
+from fulgurite.runtime.generators import GeneratorStates
+from fulgurite.runtime.later import Later, same
+from fulgurite.runtime.timing import timed
+from fulgurite.torch_internals import dynamo
+from fulgurite.torch_internals.guards import Revisit
+from fulgurite.torch_internals.modes import outside_of_transforms
+
+
+class TracedGraph(Graph):
+    """Has to be made inside Dynamo's call of the backend, where guards can still be added."""
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        examples: Sequence[Any],
+        passes: Sequence[ModulePass],
+        fallbacks: Fallbacks,
+        *,
+        check: bool = False,
+        is_lowered: bool = False,
+    ) -> None:
+        binding = ModelBinding(graph, [*examples, *bound_tensors(graph)], is_lowered=is_lowered)
+        super().__init__(passes, fallbacks, location_of_graph(graph), binding)
+        # Where the cache has its artifact, if that follows from the captured module alone.
+        self.artifact_key: str | None = None
+        self.graph_break = dynamo.graph_break(graph)
+        dynamo.guard_signs_of_zeros()
+        dynamo.guard_choice_of_attention(graph)
+        self.around = Around(graph, examples) if internals.in_transform() else None
+        self._attempt(graph, lambda: self._compile(graph, examples, check and not self.around))
+        self.traced = eager.faithful_to_eager(graph)
+
+    def _attempt(self, graph: fx.GraphModule, compile: Callable[[], None]) -> None:
+        try:
+            with (
+                timed("graph") as self.timing,
+                outside_of_transforms(),
+                internals.apart_from_the_caller(),
+                bound_to(self.binding),
+                building_ahead(),
+            ):
+                compile()
+        except Unsupported as reason:
+            self.eager_reason, self.place = str(reason), location_of_graph(graph, reason)
+            self.is_unsound = isinstance(reason, UnsoundTrace) or not eager.can_stand_in(graph)
+            if not self.is_unsound or self._fallbacks.are_refused:
+                self._fallbacks.note(Kind.GRAPH, self.eager_reason, self.place)
+        finally:
+            self.binding.close(has_failed=self.artifact is None)
+
+    def continued(
+        self, visit: Revisit, passes: Sequence[ModulePass], fallbacks: Fallbacks, check: bool
+    ) -> Self | None:
+        """The graph after `passes`, which start with its own. None if it is not for this call."""
+        assert self.artifact is not None
+        done, new = self._require_module(), copy.copy(self)
+        new.binding = ModelBinding(None, [*visit.examples, *self.calling.bound], is_lowered=True)
+        new.passes, new._fallbacks, new.executable = passes, fallbacks, None
+        arguments = self._example_arguments(visit.examples)
+        # Passes decide by the sizes of the example.
+        reads = functions.symbol_sources(functions.lookup(done, "main"))
+        hints = {name: ShapeEnv(done)[name] for name in reads if not name.startswith("k")}
+        is_alike = all(_read(arguments[reads[x][0]], *reads[x][1:]) == hints[x] for x in hints)
+        if not is_alike or new.binding.all_names != self.binding.all_names:
+            return None
+        # A check compares each stage with the captured one, so all passes run again.
+        module, count = (self.captured, 0) if check else (done.clone(), len(self.passes))
+        expansions.copy_note(done, module)
+        new.binding.name_loose_parameters(_parameter_names(self.before_passes()))
+        if not check:
+            new.binding.go_on_from(self.binding)
+            remarks.copy_remarks(done, module)
+        new._attempt(self.traced, lambda: new._optimize(module, passes[count:], arguments, check))
+        if new.artifact is not None:
+            _guard_assumptions(visit, new.artifact, self.artifact)
+        return new
+
+    @functools.cached_property
+    def _eager(self) -> Callable[..., Any]:
+        return internals.written_forward(self.traced)
+
+    def _compile(self, graph: fx.GraphModule, examples: Sequence[Any], check: bool) -> None:
+        with timed("capture"):
+            captured = (self.around.capture if self.around else capture)(
+                graph, examples, self.binding.names
+            )
+            if self.graph_break or dynamo.follows_a_break():
+                ShapeEnv(captured.module).mark_as_part_of_a_call()
+            verify(captured.module)
+        self.binding.name_loose_parameters(_parameter_names(captured.module))
+        ops = functions.bodies(captured.module)
+        self.calling = Calling(
+            *(captured.bound, captured.boxed, captured.rng_choice, generator_devices(ops)),
+            can_replay=not any(map(is_custom, ops)),
+        )
+        self.before_passes = Later(same, captured.module.clone())
+        arguments = self._example_arguments(examples) if check else ()
+        passes = self.around.passes_before(self.passes) if self.around else self.passes
+        artifact = self._optimize(captured.module, passes, arguments, check)
+        if self.around:
+            self.around.load(captured.module, artifact)
+        for condition in artifact.assumptions:
+            # On Dynamo's own symbolic numbers, asking is what installs the guard.
+            holds = bool(scalars.evaluate(condition, captured.symbols))
+            assert holds, f"the example breaks the assumption {condition}"
+
+    def _optimize(
+        self, module: ModuleOp, passes: Sequence[ModulePass], arguments: Sequence[Any], check: bool
+    ) -> Artifact:
+        if check and any(map(communicates, functions.bodies(module))):
+            raise ValueError("check=True runs a graph many times, so it cannot have collectives")
+        checker = Checker(module, arguments) if check else None
+        # A user's pass may depend on anything, so the cache is asked only about what follows it.
+        count, entry, artifact = count_unknown(passes), None, None
+        if is_enabled() and not (check or self.around) and (count < len(passes) or not passes):
+            if count:
+                with timed("passes"):
+                    run_pipeline(module, passes[:count])
+            with timed("loading"):
+                passes, entry = passes[count:], Entry.of(module, passes[count:])
+                artifact = entry and entry.load()
+        self.skipped = ("passes",) if artifact else ()
+        if artifact is None:
+            with timed("passes"):
+                run_pipeline(module, passes, checker)
+        self._inspect(module)
+        if artifact is None:
+            with timed("kernels"):
+                artifact = build_artifact(module)
+            if entry is not None:
+                with timed("storing"):
+                    entry = entry if entry.store(artifact) else None
+        self.artifact_key = entry.key if entry and not count else None
+        self.take(artifact)
+        return artifact
+
+    def _inspect(self, module: ModuleOp) -> None:
+        """See what the passes have made of the way in which it is called."""
+        arity, added = _arity(self.before_passes()), len(self.binding.added())
+        if _arity(module) != (arity[0] + added, arity[1]):
+            raise PassFailed(
+                "a pass has changed what @main takes or returns, so it no longer fits the model; "
+                "run such a pass on a parsed module, and call fulgurite.Executable"
+            )
+        # A check that a pass has added may be what raises, and eager would go on past it.
+        has_check = any(is_custom(op) and not op.results for op in functions.bodies(module))
+        can_replay = self.calling.can_replay and not has_check
+        self.calling = attrs.evolve(self.calling, can_replay=can_replay, has_added=bool(added))
+
+    def _example_arguments(self, examples: Sequence[Any]) -> list[Any]:
+        arguments = [internals.hint_of(x) if isinstance(x, torch.SymInt) else x for x in examples]
+        return [
+            x.item() if index in self.calling.boxed else x
+            for index, x in enumerate([*arguments, *self.calling.bound])
+        ]
+
+    def _in_eager(self, inputs: Sequence[Any], reason: str | None) -> Sequence[Any]:
+        if reason is not None:
+            self._fallbacks.note(Kind.CALL, reason, self.place)
+        return self._eager(*inputs)
+
+    def _suspect(self) -> str:
+        added = (name_of(step) for step in self.passes if type(step) not in BUILT_IN.values())
+        names = " or ".join(map(repr, dict.fromkeys(added)))
+        return f"the cause may be the pass {names}" if names else "a bug in Fulgurite"
+
+    def _replay(self, inputs: Sequence[Any], states: GeneratorStates, error: BaseException) -> None:
+        states.restore()
+        try:
+            with internals.modes_restored():
+                self._eager(*inputs)
+        except Exception as eagers:
+            if not self.may_restart or self.artifact is None or self.artifact.convention.writes:
+                raise
+            states.restore()
+            raise Restart(f"an op raised {type(eagers).__name__}") from None
+        error.add_note(f"Eager PyTorch ran the same graph without an error: {self._suspect()}.")
+
+
+def _parameter_names(module: ModuleOp) -> dict[int, str]:
+    stated = functions.argument_attributes(functions.lookup(module, "main"))
+    names = (attributes.get(functions.PARAMETER) for attributes in stated)
+    return {index: x.data for index, x in enumerate(names) if isinstance(x, StringAttr)}
+
+
+def _guard_assumptions(visit: Revisit, artifact: Artifact, earlier: Artifact) -> None:
+    """Dynamo's guards cover only those of the earlier artifact."""
+    if not (added := [x for x in artifact.assumptions if x not in earlier.assumptions]):
+        return
+    text = " and ".join(added)
+    sources, evaluate = earlier.convention.symbol_sources, scalars.evaluator(text)
+    reads = {name: sources[name] for name in sizes.SYMBOL_NAME.findall(text) if name in sources}
+
+    def hold(*arguments: Any) -> bool:
+        found = zip(reads.items(), arguments, strict=True)
+        return bool(evaluate({name: _read(x, what, dim) for (name, (_, what, dim)), x in found}))
+
+    visit.guard([visit.sources[index] for index, _, _ in reads.values()], hold, text)
+
+
+def _read(argument: Any, what: str, dim: Any) -> Any:
+    return argument if what == "value" else getattr(argument, what)(dim)
+
+
+def _arity(module: ModuleOp) -> tuple[int, int]:
+    main = functions.lookup(module, "main")
+    return len(main.args), len(functions.returned(main))
