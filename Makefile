@@ -63,6 +63,7 @@ test-newest: .venv-newest/ready
 sweep: .venv/ready
 	$(PYTEST) -m "sweep and not cuda"
 	$(<D)/bin/python tests/operator_database.py
+	$(<D)/bin/python tests/operator_database.py --gradcheck
 	$(<D)/bin/python tests/generated_programs.py
 
 # The operator database and generated programs, through nvFuser and Triton: about an hour.

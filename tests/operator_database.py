@@ -1,22 +1,33 @@
 """Runs PyTorch's own operator database through `default`, against eager.
 
     python tests/operator_database.py [--samples N] [--device cuda] [NAME ...]
+    python tests/operator_database.py --gradcheck [--log FILE] [NAME ...]
 
 Every operator runs in float32. One that reaches a generated kernel also runs in bfloat16, int64
 and bool, on non-contiguous inputs, and with symbolic sizes.
+
+With `--gradcheck`, one small sample of each runs in float64 under `gradcheck` and `gradgradcheck`,
+with forward mode and batches wherever the database says that eager has them. `--log` gets a line
+for each operator, and those that it has already are not run again.
 """
 
 import argparse
 import collections
+import contextlib
+import functools
+import itertools
 import multiprocessing
 import random
+import re
 import sys
 import threading
 import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.testing._internal import common_methods_invocations
@@ -168,42 +179,123 @@ def check_variant(name, variant, count, device):
         try:
             yield check_sample(name, sample, variant)
         except Exception as error:  # noqa: BLE001
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            message = " ".join(f"{type(error).__name__} in {place.name}: {error}".split())
-            yield f"WRONG {name}, {variant}, sample {at}: {message[:300]}"
+            yield f"WRONG {name}, {variant}, sample {at}: {summary(error)}"
+
+
+def summary(error):
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return " ".join(f"{type(error).__name__} in {place.name}: {error}".split())[:300]
+
+
+@contextlib.contextmanager
+def without_reseeding():
+    """The database's own wrapper reseeds inside the call, which would break the graph."""
+    with (
+        mock.patch.object(common_methods_invocations, "wrapper_set_seed", unseeded),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield
 
 
 def check_operator(name, count=2, device="cpu"):
     """The outcome of each sample."""
-    # The database's own wrapper reseeds inside the call, which would break the graph.
-    original, common_methods_invocations.wrapper_set_seed = (
-        common_methods_invocations.wrapper_set_seed,
-        unseeded,
-    )
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            outcomes = list(check_variant(name, Variant(), count, device))
-            for variant in KERNEL_VARIANTS if "fused" in outcomes else ():
-                outcomes += check_variant(name, variant, max(1, count // 2), device)
-    finally:
-        common_methods_invocations.wrapper_set_seed = original
+    with without_reseeding():
+        outcomes = list(check_variant(name, Variant(), count, device))
+        for variant in KERNEL_VARIANTS if "fused" in outcomes else ():
+            outcomes += check_variant(name, variant, max(1, count // 2), device)
     return outcomes
 
 
-def job(arguments):
+def gradchecks(op, function, sample):
+    """Raises if a derivative of `function(first, args, kwargs)` is not the numerical one."""
+    leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
+    varying = [at for at, x in enumerate(leaves) if getattr(x, "requires_grad", False)]
+
+    def of_tensors(*tensors):
+        given = dict(enumerate(leaves)) | dict(zip(varying, tensors, strict=True))
+        first, args, kwargs = pytree.tree_unflatten(list(given.values()), spec)
+        torch.default_generator.manual_seed(0)
+        results = op.gradcheck_wrapper(lambda x, *a, **k: function(x, a, k), first, *args, **kwargs)
+        results = pytree.tree_leaves(sample.output_process_fn_grad(results))
+        return tuple(y for y in results if isinstance(y, torch.Tensor))
+
+    inputs = [copy(leaves[at]) for at in varying]
+    options = {"fast_mode": True, "check_undefined_grad": False}
+    options["nondet_tol"] = max(op.gradcheck_nondet_tol, 1e-12)
+    torch.autograd.gradcheck(
+        of_tensors,
+        inputs,
+        check_batched_grad=op.check_batched_grad,
+        check_forward_ad=op.supports_forward_ad,
+        check_batched_forward_grad=op.supports_forward_ad and op.check_batched_forward_grad,
+        **options,
+    )
+    if op.supports_gradgrad:
+        torch.autograd.gradgradcheck(
+            of_tensors,
+            inputs,
+            check_batched_grad=op.check_batched_gradgrad,
+            check_fwd_over_rev=op.supports_fwgrad_bwgrad,
+            **options,
+        )
+
+
+def small_samples(op, device):
+    """Those with few elements first, but not so few that the operator has nothing to do."""
+
+    def size(sample):
+        leaves = pytree.tree_leaves((sample.input, sample.args, sample.kwargs))
+        counts = [x.numel() for x in leaves if getattr(x, "requires_grad", False)]
+        return not counts or min(counts) == 0, max(counts, default=0) < 4, sum(counts)
+
+    torch.manual_seed(0)
+    samples = op.sample_inputs(device, torch.float64, requires_grad=True)
+    return sorted(itertools.islice(samples, 40), key=size)[:3]
+
+
+def check_derivatives(name, device="cpu"):
+    """`compiled`, `eager: why`, `no gradient`, or `invalid` if eager fails the checks too."""
+    op = OPERATORS[name]
+    if not op.supports_autograd or torch.float64 not in op.supported_backward_dtypes(device):
+        return ["no gradient"]
+
+    def function(first, args, kwargs):
+        return op.op(first, *args, **kwargs)
+
+    def is_valid(sample):
+        with contextlib.suppress(Exception):
+            return gradchecks(op, function, sample) is None
+
+    with without_reseeding():
+        if (sample := next(filter(is_valid, small_samples(op, device)), None)) is None:
+            return ["invalid"]
+        torch._dynamo.reset()
+        program = fulgurite.lower(function, dynamic=False).run_passes("default")
+        try:
+            gradchecks(op, program, sample)
+        except Exception as error:  # noqa: BLE001
+            return [f"WRONG {name}: {summary(error)}"]
+    report = program.explain()
+    reasons = [what.partition(" in eager: ")[2] for what in report.in_eager]
+    reasons += ["Dynamo does not capture it"] * bool(report.graph_breaks or not report.compilations)
+    # Without the place, which would tell equal reasons apart.
+    return [f"eager: {re.sub(r'^[^ ]+:[0-9]+: ', '', reasons[0])}" if reasons else "compiled"]
+
+
+def job(check, name):
     torch.set_num_threads(1)
-    return arguments[0], check_operator(*arguments)
+    return name, check(name)
 
 
-def in_a_worker(arguments):
+def in_a_worker(check, name):
     """Each thread keeps one process, so that a crash is charged to its operator."""
     if not hasattr(THREAD, "worker"):
         THREAD.worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     try:
-        return THREAD.worker.submit(job, arguments).result()
+        return THREAD.worker.submit(job, check, name).result()
     except BrokenProcessPool:
         del THREAD.worker
-        return arguments[0], [f"WRONG {arguments[0]}: its process died"]
+        return name, [f"WRONG {name}: its process died"]
 
 
 def main():
@@ -212,22 +304,33 @@ def main():
     parser.add_argument("--samples", type=int, default=4, help="for each operator in float32")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--gradcheck", action="store_true")
+    parser.add_argument("--log", type=Path)
     options = parser.parse_args()
-    totals, reasons = collections.Counter(), collections.defaultdict(set)
-    jobs = [(name, options.samples, options.device) for name in options.names]
+    check = functools.partial(check_operator, count=options.samples, device=options.device)
+    if options.gradcheck:
+        check = functools.partial(check_derivatives, device=options.device)
+    lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
+    found = {name: outcomes for name, *outcomes in (line.split("\t") for line in lines)}
+    left = [name for name in options.names if name not in found]
     with ThreadPoolExecutor(options.jobs) as pool:
-        for name, outcomes in pool.map(in_a_worker, jobs):
-            for outcome in outcomes:
-                kind, _, reason = outcome.partition(": ")
-                if outcome.startswith("WRONG"):
-                    print(outcome, flush=True)
-                    kind = "WRONG"
-                elif kind == "eager":
-                    reasons[reason].add(name)
-                totals[kind] += 1
+        for name, outcomes in pool.map(functools.partial(in_a_worker, check), left):
+            found[name] = outcomes = [" ".join(outcome.split()) for outcome in outcomes]
+            if options.log:
+                with options.log.open("a") as log:
+                    print(name, *outcomes, sep="\t", file=log)
+    totals, reasons = collections.Counter(), collections.defaultdict(set)
+    for name, outcome in ((op, each) for op in options.names for each in found[op]):
+        kind, _, reason = outcome.partition(": ")
+        if outcome.startswith("WRONG"):
+            print(outcome)
+            kind = "WRONG"
+        elif kind == "eager":
+            reasons[reason].add(name)
+        totals[kind] += 1
     for reason, names in sorted(reasons.items()):
         print(f"in eager, as {reason}: {', '.join(sorted(names))}")
-    print(f"{len(jobs)} operators; samples: {dict(totals.most_common())}")
+    print(f"{len(options.names)} operators; samples: {dict(totals.most_common())}")
     return 1 if totals["WRONG"] else 0
 
 

@@ -19,7 +19,7 @@ from fulgurite.capture.names import Names
 from fulgurite.capture.outputs import emit_outputs
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.rng import RandomOpWatcher, RngChoice, choose_rng
-from fulgurite.dialects.torch import autograd, boundary, outlining, random
+from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.literals import LiteralAttr
@@ -78,11 +78,7 @@ def capture(
     if graphs.applications:
         outlining.erase_unused_functions(module)
     has_own_gradient = _has_gradients(block) and not recorder.samples_without_grad
-    rng_choice = None
-    if differentiated is None:
-        rng_choice = choose_rng(module, has_own_gradient=has_own_gradient)
-    else:
-        random.keep_eager_rng(module)
+    rng_choice = choose_rng(module, has_own_gradient=has_own_gradient and differentiated is None)
     for func in functions.functions(module):
         outlining.outline(module, func.body.block)
         outlining.form_checkpoints(func.body.block)

@@ -8,6 +8,7 @@ import torch
 
 from fulgurite import torch_internals as internals
 from fulgurite.runtime.generators import state_of
+from fulgurite.torch_internals.modes import outside_of_transforms
 from fulgurite.torch_internals.replays import in_backward, may_be_recomputed
 
 # More than the pieces into which a batch is ever cut.
@@ -51,5 +52,8 @@ def needs_eagers(device: torch.device, line: str, has_own_gradient: bool) -> boo
 
 def _present_state(device: torch.device) -> tuple[torch.device, int]:
     is_watched = internals.dispatch_modes_active()  # Setting modes aside is slow.
-    with internals.without_dispatch_modes() if is_watched else contextlib.nullcontext():
+    with (
+        internals.without_dispatch_modes() if is_watched else contextlib.nullcontext(),
+        outside_of_transforms() if internals.in_transform() else contextlib.nullcontext(),
+    ):
         return device, hash(state_of(device).numpy().tobytes())

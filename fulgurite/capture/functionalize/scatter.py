@@ -18,13 +18,26 @@ def _unpermute(base: Value, new: Value, dims: Sequence[int]) -> Value:
     return aten("permute")(new, [dims.index(dim) for dim in range(base.ndim)])
 
 
+def _along(name: str) -> Callable[..., Value]:
+    """PyTorch differentiates these two only for real numbers."""
+
+    def put(base: Value, new: Value, dim: int, *place: Any) -> Value:
+        if not base.dtype.is_complex:
+            return aten(name)(base, new, dim, *place)
+        parts = map(aten("view_as_real"), (base, new))
+        return aten("view_as_complex")(aten(name)(*parts, dim % base.ndim, *place))
+
+    return put
+
+
+_slice_scatter, _select_scatter = _along("slice_scatter"), _along("select_scatter")
 _INVERSES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(_RESHAPES, lambda base, new, *_: new),
     "t": lambda base, new: aten("t")(new),
     "transpose.int": lambda base, new, a, b: aten("transpose.int")(new, a, b),
     "permute": _unpermute,
-    "slice.Tensor": aten("slice_scatter"),
-    "select.int": aten("select_scatter"),
+    "slice.Tensor": _slice_scatter,
+    "select.int": _select_scatter,
     "diagonal": aten("diagonal_scatter"),
     "view.dtype": lambda base, new, dtype: aten("view.dtype")(new, base.dtype),
     "view_as_real": lambda base, new: aten("view_as_complex")(new),
@@ -41,11 +54,11 @@ def scatter(base: Value, operator: Aten, arguments: Sequence[Any], item: int, ne
     if name in _INVERSES:
         return view(_INVERSES[name](base, new, *arguments), base.shape)
     if name == "unbind.int":
-        return aten("select_scatter")(base, new, arguments[0], item)
+        return _select_scatter(base, new, arguments[0], item)
     if name in _SPLITS:
         lengths, dim = arguments
         start = sum(lengths[:item]) if isinstance(lengths, list | tuple) else lengths * item
-        return aten("slice_scatter")(base, new, dim, start, start + new.shape[dim])
+        return _slice_scatter(base, new, dim, start, start + new.shape[dim])
     if name in _OVERLAPPING and not (name == "expand" and new.numel == base.numel):
         raise Unsupported(f"it writes to the result of {name}, whose elements may overlap")
     # Any other view tells where its elements are when it is applied to their numbers.
