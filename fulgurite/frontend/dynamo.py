@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import inspect
 import itertools
 import weakref
@@ -56,6 +57,8 @@ class Frontend:
         self._reuse = Reuse(self.frame_hook, options.passes, before, check=options.check)
         others = attrs.evolve(options, passes=(), example=None)
         self._warm = WarmFrames(self.frame_hook, options.passes, others)
+        if options.passes != () and not self._warm.may_restore():
+            importlib.import_module("fulgurite.frontend.compiling")  # Not in the first step.
         # Dynamo keeps a backend and what it returns for good, so neither may keep a Program.
         backend = weakref.WeakMethod(self._backend)
         self._weak_backend = lambda graph, examples: backend()(graph, examples)  # pyright: ignore[reportOptionalCall]

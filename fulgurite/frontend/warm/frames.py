@@ -61,6 +61,13 @@ class WarmFrames:
         # The backend sets it.
         self.reach: traces.Reach | None = None
 
+    def may_restore(self) -> bool:
+        """A guess, before any call: whether a trace of this model has ever been stored."""
+        return is_enabled() and cache.last_used(self._mark()) > 0
+
+    def _mark(self) -> str:
+        return cache.digest(repr((self._hook.name, self._hook.place, key_of(self._passes))))
+
     def __call__(self, frame: Any, hooks: Any, convert: Callable[[], Any]) -> Any:
         if frame.f_code not in self._hook.entries or not is_enabled():
             return convert()
@@ -99,6 +106,7 @@ class WarmFrames:
                 if (data := cache.load(slot, counts_as_use=False)) is not None:
                     converted = self._restore_from(pickle.loads(data), frame, hooks)
                     cache.note_use(slot)
+                    cache.note_use(self._mark())
                     return converted
             except (Changed, ImportError) as reason:
                 LOG.debug("a stored trace of %s does not fit: %s", self._hook.name, reason)
@@ -143,6 +151,7 @@ class WarmFrames:
         if self._key(frame)[:-1] != key[:-1]:
             raise NotStorable("a setting has changed during the compilation")
         cache.store(min(_slots(key), key=cache.last_used), data)
+        cache.store(self._mark(), b"")
 
 
 def _slots(key: tuple[str, ...]) -> list[str]:
