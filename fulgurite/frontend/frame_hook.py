@@ -19,6 +19,7 @@ from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.graph import Graph, Restart
 from fulgurite.ir.defined import NoNewRule
 from fulgurite.ir.errors import Location
+from fulgurite.runtime.c.pending import loading_late
 from fulgurite.runtime.garbage import collecting_rarely
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo, varying
@@ -114,11 +115,16 @@ class FrameHook:
             progress.shown(name.rpartition(">.")[2], phase),
             self._tracing(),
             dynamo.collecting_graph_breaks() as breaks,
+            loading_late() as kernels,
         ):
             yield
+            with timed("kernels") as waiting:
+                for kernel in kernels:
+                    kernel.load()
         self.dynamo_seconds += (seconds := seconds_so_far + phase.own_seconds)
         for graph in self.graphs[known:][-1:]:
             graph.dynamo_seconds = seconds
+            graph.timing.parts += [waiting] if kernels else []
         # Under `torch.compile`, the first compilation may have been for an equal model.
         if (failed := self.failed_guards.take()) and (self._attempts[code] > 1 or not self.entries):
             self.recompiles.append((code, failed))

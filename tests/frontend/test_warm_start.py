@@ -343,7 +343,8 @@ def test_new_source_and_new_packages_are_seen(monkeypatch, tmp_path):
 @pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(b"\0" * 99)])
 def test_any_entry_may_be_lost_or_damaged(spoil, empty):
     start(plain)
-    trace, artifact = sorted(empty.iterdir(), key=lambda path: "-" not in path.name)
+    entries = (path for path in empty.iterdir() if not path.name.startswith("seen"))
+    trace, artifact = sorted(entries, key=lambda path: "-" not in path.name)
     spoil(trace)
     assert [start(plain), start(plain)] == [PASSES, ALL]
     spoil(artifact)
@@ -364,8 +365,10 @@ class Model(nn.Module):
 device, pipeline = sys.argv[1:]
 model, x = Model().to(device), torch.randn(2, 8, 18, 18, device=device)
 program = fulgurite.lower(model).run_passes(pipeline)
+early = "xdsl" in sys.modules
 steps = (call(x).square().mean() for call in (program, model))
 torch.testing.assert_close(*(torch.autograd.grad(y, model.head.weight) for y in steps))
+assert early == ("xdsl" in sys.modules), "a cold start imports the compiler before its first step"
 print(*program.graphs[0].skipped, "xdsl" in sys.modules, program.explain().fusions > 0)
 """
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -12,24 +11,17 @@ from fulgurite.ir.nodes import state_of
 
 T = TypeVar("T")
 
-# A thread that drives a compiler waits this long for Python's lock, after each system call.
-_SWITCH_SECONDS = 2e-4
 _results: ContextVar[dict[Any, Any] | None] = ContextVar("results", default=None)
 
 
 @contextlib.contextmanager
 def building_ahead() -> Iterator[None]:
     """Around running a pipeline and loading what it leaves."""
-    token, interval = _results.set({}), sys.getswitchinterval()
-    # Otherwise an outer call or another thread has shortened it, and will restore it.
-    if is_long := interval > 2 * _SWITCH_SECONDS:
-        sys.setswitchinterval(_SWITCH_SECONDS)
+    token = _results.set({})
     try:
         yield
     finally:
         _results.reset(token)
-        if is_long:
-            sys.setswitchinterval(interval)
 
 
 def is_building_ahead() -> bool:

@@ -66,7 +66,9 @@ class WarmFrames:
         return is_enabled() and cache.last_used(self._mark()) > 0
 
     def _mark(self) -> str:
-        return cache.digest(repr((self._hook.name, self._hook.place, key_of(self._passes))))
+        return "seen" + cache.digest(
+            repr((self._hook.name, self._hook.place, key_of(self._passes)))
+        )
 
     def __call__(self, frame: Any, hooks: Any, convert: Callable[[], Any]) -> Any:
         if frame.f_code not in self._hook.entries or not is_enabled():

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -29,16 +28,14 @@ from fulgurite.lowering.loops.hoisting import hoist
 from fulgurite.lowering.loops.overwriting import overwritable
 from fulgurite.runtime import pool
 from fulgurite.runtime.c import convolutions, matmul_kernel
-from fulgurite.runtime.c.building import Job
 from fulgurite.runtime.c.compiler import (
     PRELUDE,
     Compiler,
-    CompilerFailed,
     find_compiler,
     named_compiler,
     start_trying,
 )
-from fulgurite.runtime.c.kernels import load_kernel, start_kernel
+from fulgurite.runtime.c.pending import PendingKernel
 from fulgurite.targets import KernelFunction, KernelPass, KernelRefused, Target
 
 
@@ -87,7 +84,7 @@ class CTarget(Target):
         _start(kernel)
 
     def build(self, kernels: Sequence[Kernel]) -> Sequence[KernelFunction | KernelRefused]:
-        return [_finish(started) for started in list(map(_start, kernels))]
+        return [launcher(*started) for started in list(map(_start, kernels))]
 
     def overwritable(self, kernel: Kernel) -> Sequence[Collection[int]]:
         return overwritable(kernel)
@@ -111,25 +108,10 @@ class CTarget(Target):
         return functools.partial(implementation, multiply)
 
 
-class _Started(NamedTuple):
-    printed: Printed
-    source: str
-    entry: str
-    job: Job | None
-
-
 @once_while_unchanged
-def _start(kernel: Kernel) -> _Started:
-    source, entry = with_entry(printed := print_kernel(kernel))
-    return _Started(printed, source, entry, start_kernel(_compiler(), source, printed.multiplied))
-
-
-def _finish(started: _Started) -> KernelFunction | KernelRefused:
-    printed, source, entry, _ = started
-    try:
-        return launcher(printed, load_kernel(_compiler(), source, entry, (*printed.multiplied,)))
-    except CompilerFailed as failure:
-        return KernelRefused(str(failure), f"{PRELUDE}\n{printed.source}", ".c")
+def _start(kernel: Kernel) -> tuple[Printed, PendingKernel]:
+    printed = print_kernel(kernel)
+    return printed, PendingKernel(_compiler(), *with_entry(printed), tuple(printed.multiplied))
 
 
 def _result_bytes(call: Op) -> int:

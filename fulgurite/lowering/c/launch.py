@@ -1,7 +1,6 @@
 """Writes the Python function that calls a built kernel on tensors."""
 
 import struct
-from typing import Any
 
 import torch
 
@@ -10,8 +9,9 @@ from fulgurite.lowering.c.printer import Printed
 from fulgurite.lowering.loops.form import Buffer, Scope
 from fulgurite.runtime import cache, pool
 from fulgurite.runtime.c.kernels import failure
+from fulgurite.runtime.c.pending import PendingKernel
 from fulgurite.runtime.host import define
-from fulgurite.targets import KernelFunction
+from fulgurite.targets import KernelFunction, KernelRefused
 
 
 def _formats(printed: Printed) -> str:
@@ -45,7 +45,7 @@ def _allocation(buffer: Buffer, position: int) -> str:
     return f"outs[{position}] if outs else {made}" if is_result else made
 
 
-def launcher(printed: Printed, function: Any) -> KernelFunction:
+def launcher(printed: Printed, function: PendingKernel) -> KernelFunction | KernelRefused:
     """`function` is built from `with_entry`."""
     passed = printed.passed
     allocated = [x for x in passed if isinstance(x, Buffer) and x.scope is not Scope.OPERAND]
@@ -70,4 +70,5 @@ def launcher(printed: Printed, function: Any) -> KernelFunction:
         "failure": failure,
     }
     parameters = [*(x.name for x in operands), "outs=None"]
-    return define("run", parameters, symbols, lines, scope)
+    run = define("run", parameters, symbols, lines, scope)
+    return function.stand_in(run.__globals__, "function") or run

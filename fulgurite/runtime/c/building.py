@@ -6,6 +6,7 @@ are compiled together.
 
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 
@@ -14,6 +15,8 @@ import attrs
 _CORES = os.cpu_count() or 1
 # Each source of a batch is stored with the whole library.
 _LARGEST_BATCH = 8
+# After each system call, a thread waits this long for Python's lock. The default is 5 ms.
+_SWITCH_SECONDS = 2e-4
 
 
 @attrs.define(eq=False)
@@ -32,12 +35,24 @@ class Queue:
     """Threads leave one core to the caller, until that too has only to wait."""
 
     def __init__(self) -> None:
+        # The interpreter's own, while threads are at work.
+        self._switch_seconds: float | None = None
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._lock, self._threads = threading.Lock(), 0
         self._waiting: list[Job] = []
+        self._adjust_switching()
+
+    def _adjust_switching(self) -> None:
+        if self._threads and self._switch_seconds is None:
+            self._switch_seconds = sys.getswitchinterval()
+            sys.setswitchinterval(min(self._switch_seconds, _SWITCH_SECONDS))
+        elif not self._threads and self._switch_seconds is not None:
+            if sys.getswitchinterval() <= _SWITCH_SECONDS:  # Else someone has set it meanwhile.
+                sys.setswitchinterval(self._switch_seconds)
+            self._switch_seconds = None
 
     def add(self, job: Job) -> None:
         with self._lock:
@@ -48,6 +63,7 @@ class Queue:
                 except RuntimeError:  # Python starts none once the main thread has ended.
                     return
                 self._threads += 1
+                self._adjust_switching()
 
     def result(self, job: Job) -> bytes | None:
         """None if it was not built: its batch failed, or stayed behind in the parent process."""
@@ -65,6 +81,7 @@ class Queue:
             with self._lock:
                 if not (batch := self._take()):
                     self._threads -= 1
+                    self._adjust_switching()
                     return
             _run(batch)
 

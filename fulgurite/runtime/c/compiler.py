@@ -98,7 +98,7 @@ class Compiler:
             return path.read_bytes()
 
     def _try_to_compile(self, flags: Flags, source: str) -> bytes | None:
-        with contextlib.suppress(CompilerFailed, OSError):
+        with contextlib.suppress(Exception):  # `load` tries again, and raises it.
             return self._compile(flags, source)
 
 

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import warnings
 
 import pytest
@@ -173,9 +174,16 @@ def test_hot_loops_are_vectorized(folder, tmp_path, function, dtype):
         assert packed >= max(single, 1)  # A row's statistics take a few single ones.
 
 
+def finish_threads():
+    for thread in threading.enumerate():
+        if thread.name == "fulgurite-cc":
+            thread.join()
+
+
 @pytest.fixture
 def together(folder, monkeypatch):
     """No thread starts, so all sources wait until the first is loaded."""
+    finish_threads()
     monkeypatch.setattr(building, "_CORES", 1)
     monkeypatch.setattr(building.QUEUE, "_threads", 1)
     found = compiler.find_compiler()
@@ -213,7 +221,19 @@ def test_a_kernel_that_a_pass_changes_after_lower_is_built_as_it_ends_up():
             if op.name == "loop.constant":
                 op.update(value=3.0)
 
-    interval = sys.getswitchinterval()
     program = fulgurite.lower(lambda x: x * 2.0).run_passes(["default", triple])
     assert program(torch.ones(2)).tolist() == [3, 3]
-    assert sys.getswitchinterval() == interval
+    finish_threads()
+    assert sys.getswitchinterval() == 0.005
+
+
+def test_a_kernel_that_fails_is_reported_at_each_start(folder, monkeypatch):
+    def run(command, source):
+        return original(command, source + "refused(" * ("fused_sin" in source))
+
+    original = compiler._run
+    monkeypatch.setattr(compiler, "_run", run)
+    monkeypatch.setenv("FULGURITE_WARM_START", "1")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="c refused a fusion, which runs through ATen"):
+            assert check().fusions == 0
