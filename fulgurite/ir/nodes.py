@@ -5,6 +5,7 @@ of those is a call of a Python function, and here it is not. Only this file know
 """
 
 # pyright: reportIncompatibleMethodOverride=false, reportAttributeAccessIssue=false
+# pyright: reportAssignmentType=false
 
 from abc import ABCMeta
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -25,10 +25,11 @@ def sparing_dynamo() -> Iterator[None]:
         stack.enter_context(_wrapping_local_maps())
         if hasattr(convert_frame, "_is_registered_backend"):
             stack.enter_context(around(convert_frame, "_is_registered_backend", _is_registered))
+        at_hand: Any = vars(config)
         for name in _SWITCHES:
-            if name not in vars(config) and hasattr(config, name):
-                vars(config)[name] = getattr(config, name)
-                stack.callback(vars(config).pop, name, None)
+            if name not in at_hand and hasattr(config, name):
+                at_hand[name] = getattr(config, name)
+                stack.callback(at_hand.pop, name, None)
         yield
 
 
