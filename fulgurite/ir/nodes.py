@@ -148,8 +148,8 @@ class Node(Operation, metaclass=Concrete):
         )
         for old, new in zip(self.results, copy.results, strict=True):
             value_mapper[old] = new
-            if clone_name_hints and old._name is not None:
-                new.name_hint = old._name
+            if clone_name_hints and (name := old.name_hint) is not None:
+                new.name_hint = name
         return copy
 
 
