@@ -5,7 +5,7 @@ PYTHON_FOR_NVFUSER ?= python3.12
 # Two test workers would otherwise spin on each other's cores.
 PYTEST = OMP_WAIT_POLICY=passive $(DEVICE) $(<D)/bin/python -m pytest -q -n auto
 CORE_TESTS = tests/parity tests/torch_internals tests/runtime tests/passes tests/filecheck \
-	tests/frontend tests/test_program.py
+	tests/frontend tests/saving tests/test_program.py
 # Empty where the environment's torch finds a GPU.
 SIMULATOR = $(shell $(<D)/bin/python -c \
 	"import torch; torch.cuda.is_available() or print('tools/virtual-gpu')")

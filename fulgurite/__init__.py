@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from fulgurite.pipelines.executable import Executable
     from fulgurite.pipelines.rules import gradient
     from fulgurite.program import Program, lower
+    from fulgurite.saving import load
 
 __all__ = [
     "Argument",
@@ -69,6 +70,7 @@ __all__ = [
     "gradient",
     "insert_pass",
     "kernel_op",
+    "load",
     "lower",
     "module_pass",
     "ops",
@@ -123,6 +125,7 @@ _HOMES = {
     "passes.saved_tensors": ("SavedTensor", "saved_tensors"),
     "pipelines": ("insert_pass", "run_pipeline"),
     "program": ("Program", "lower"),
+    "saving": ("load",),
     "pipelines.executable": ("Executable",),
 }
 

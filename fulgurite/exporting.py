@@ -35,7 +35,7 @@ class Exported:
         """Write `model.mlir`, `signature.json`, and any weights as `model.safetensors`."""
         (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
         if self.weights:
-            import safetensors.torch  # It is optional.
+            import safetensors.torch  # Only saving needs it.
 
             # The format takes only contiguous tensors that share no memory.
             copies = {

@@ -1,5 +1,6 @@
 """`lower`, and the `Program` that it gives."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -68,6 +69,16 @@ class Program:
 
         return explain(self, measure=measure, repeats=repeats)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the only graph, after its passes, and the weights to a file for `fulgurite.load`.
+
+        What a file cannot hold raises a `Diagnostic`. If the model has a `save` of its own,
+        `program.save` is that one, and this is `fulgurite.Program.save(program, path)`.
+        """
+        from fulgurite import saving  # Only saving needs safetensors.
+
+        saving.save(self._model_frontend, path)
+
     def _nothing_yet(self) -> str:
         if reason := self._model_frontend.frame_hook.deferred:
             return f"nothing is captured until the first call, because of this: {reason}"
@@ -92,6 +103,11 @@ class ModuleProgram(Program, ModuleProxy):
 
     def _adopt(self, frontend: Frontend) -> None:
         self._proxy_for(frontend)
+
+    @property
+    def save(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        is_the_models = hasattr(self._model_frontend.function, "save")
+        return self.__getattr__("save") if is_the_models else super().save
 
 
 def _program(

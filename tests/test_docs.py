@@ -45,6 +45,7 @@ def assert_shows(shown, output):
         "checking.md",
         "analyses.md",
         "export.md",
+        "saving.md",
         "saved-tensors.md",
         "instrumenting.md",
         "attention.md",

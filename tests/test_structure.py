@@ -16,8 +16,8 @@ from fulgurite.torch_internals.dispatcher import operator_names
 PACKAGE = Path(fulgurite.__file__).parent
 LAYERS = (
     *("torch_internals", "runtime", "ir", "dialects", "analysis", "capture", "targets", "passes"),
-    *("lowering", "pipelines", "checking", "frontend", "integrations", "explain", "program"),
-    *("exporting", "ir_opt", "conformance", "universe"),
+    *("lowering", "pipelines", "checking", "frontend", "integrations", "explain", "saving"),
+    *("program", "exporting", "ir_opt", "conformance", "universe"),
 )
 PRIVATE = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]")
 # Private, although no underscore says so.

@@ -91,6 +91,11 @@ class Names:
             self._weights.setdefault(id(tensor), (kind, name))
 
     @property
+    def roots(self) -> dict[str, nn.Module]:
+        """The outermost modules, by their paths."""
+        return {path: x for path, held in self._roots.items() if (x := held()) is not None}
+
+    @property
     def paths(self) -> list[str]:
         return list(self._paths.values())
 

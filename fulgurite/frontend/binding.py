@@ -83,6 +83,11 @@ class ModelBinding:
         found |= {name: held() for name, held in self._loose.values()}
         return {name: x for name, x in found.items() if isinstance(x, Tensor)}
 
+    @property
+    def watches(self) -> Mapping[int, Watch]:
+        """On each argument of @main that a pass has read, by its position."""
+        return self._read
+
     def changed_since_read(self) -> list[str]:
         """The weights that no longer have the value that a pass read."""
         names, weights = dict(enumerate([*self._weights, *self._added])), self.weights

@@ -70,7 +70,7 @@ class TracedGraph(Graph):
         self._attempt(graph, lambda: self._compile(graph, examples, check and not self.around))
         self.traced = eager.faithful_to_eager(graph)
 
-    def _attempt(self, graph: fx.GraphModule, compile: Callable[[], None]) -> None:
+    def _attempt(self, graph: fx.GraphModule, compile: Callable[[], object]) -> None:
         try:
             with (
                 timed("graph") as self.timing,

@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from fulgurite import torch_internals as internals
 from fulgurite.frontend import pipeline
 from fulgurite.frontend.binding import CALL
+from fulgurite.frontend.calls import Call
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.frame_hook import Captured, FrameHook, first_line, is_at_work
 from fulgurite.frontend.graph import Restart
@@ -77,6 +78,8 @@ class Frontend:
         self._entry, self._open_entry = self._hooked(entry), self._hooked(open_entry)
         # A replica's frontend is a copy, which has to keep the backend alive.
         self._original: Frontend | None = None
+        # The call that gave the first graph, for saving.
+        self.first_call: Call | None = None
         if options.example is not None:
             self._capture(*options.example)
 
@@ -150,6 +153,8 @@ class Frontend:
             if self.frame_hook.thread.only_capturing:
                 return None
             self.note_eager_call("torch.compiler.set_stance forces eager or another backend")
+        if not self.frame_hook.graphs:
+            self.first_call = Call.of(args, kwargs)
         outer = CALL.model, CALL.is_ahead
         CALL.model, CALL.is_ahead = self.function, self.frame_hook.thread.only_capturing
         try:

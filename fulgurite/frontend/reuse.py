@@ -43,7 +43,7 @@ class Reuse:
         offers = (reuse._first for held in self._earlier if (reuse := held()) and reuse._first)
         offer = next((offer for offer in offers if offer[0].fits(frame)), None)
         graph: Any
-        if offer and (continued := self._continued(*offer, frame)):
+        if offer and (continued := self._continued(offer[0], offer[1], frame)):
             trace, graph = continued
             hook.graphs.append(graph)
             converted = trace.calling(hook.runner_for(graph), frame, hooks)

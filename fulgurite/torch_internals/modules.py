@@ -97,6 +97,24 @@ def own_buffers(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tenso
     return _members(module, "_buffers", path)
 
 
+def own_children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    return _members(module, "_modules", path)
+
+
+def persists(module: nn.Module, buffer: str) -> bool:
+    """Whether the `state_dict` has it."""
+    return buffer not in module._non_persistent_buffers_set
+
+
+def table_of_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def table_of_buffers(module: nn.Module) -> dict[str, Any]:
+    """What assigning a buffer changes."""
+    return module._buffers
+
+
 def _members(module: nn.Module, kind: str, path: str) -> Iterator[tuple[str, Any]]:
     for name, member in vars(module).get(kind, {}).items():
         if member is not None:

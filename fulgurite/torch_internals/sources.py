@@ -32,11 +32,11 @@ def used_modules() -> list[Used]:
 def variable_of(source: Any) -> str:
     """The name of the variable, attribute or key that a source ends in."""
     if cell := re.fullmatch(r"(.*)\.__closure__\[(\d+)\]\.cell_contents", source.name):
-        return _value_of(cell[1]).__code__.co_freevars[int(cell[2])]
+        return value_of(cell[1]).__code__.co_freevars[int(cell[2])]
     return re.findall(r"\w+", source.name)[-1]
 
 
-def _value_of(expression: str) -> Any:
+def value_of(expression: str) -> Any:
     if visit := revisited():
         return visit.value_of(expression)
     frame: Any = InstructionTranslator.current_tx().output.root_tx

@@ -5,6 +5,7 @@ Text is not trusted: reading it is bounded, and it cannot name an op that reache
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from xdsl.dialects import func, get_all_dialects
@@ -57,6 +58,9 @@ _REFUSED = {
 }
 
 
+_Refuse = Callable[[str], str | None]
+
+
 def _suggest_op(name: str, context: TorchContext) -> str:
     if (prefix := name.partition(".")[0]) in get_all_dialects() and not context.knows_dialect_of(
         name
@@ -76,8 +80,9 @@ class _Parser(Parser):
 
     ctx: TorchContext  # pyright: ignore[reportIncompatibleVariableOverride]
 
-    def __init__(self, text: str, name: str, first_line: int) -> None:
+    def __init__(self, text: str, name: str, first_line: int, refuse: _Refuse | None) -> None:
         super().__init__(TorchContext(), text, name)
+        self._refuse = refuse
         self._text, self._name = text, StringAttr(name)
         self._line, self._counted, self._dense_elements = first_line, 0, 0
         # The locations that the text states. Until it verifies, ops point into the text instead.
@@ -95,6 +100,7 @@ class _Parser(Parser):
         if any(len(region.blocks) > MAX_BLOCKS for region in op.regions):
             self.raise_error(f"a region has at most {MAX_BLOCKS} blocks", start)
         if isinstance(op, Op) and op.operator is boundary.alias:
+            self._refuse_if_unwanted(f"torch.{op.literals[1]}", start)
             self._refuse_if_closed(f"torch.{op.literals[1]}", start)
         if not isinstance(op.location, UnknownLoc):
             self.stated[op] = op.location
@@ -110,6 +116,7 @@ class _Parser(Parser):
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         start = self._text.rfind(name, 0, self.pos)
+        self._refuse_if_unwanted(name, start)
         is_generic = self._text[start - 1 : start] == '"'
         inside = [name for name in self._parser_state.dialect_stack[-1:] if name not in OURS]
         is_unknown = is_generic and "." in name and not self.ctx.knows_dialect_of(name)
@@ -120,6 +127,10 @@ class _Parser(Parser):
             self.raise_error(f"there is no op {name}; {hint}", max(start, 0))
         self._refuse_if_closed(name, start)
         return op
+
+    def _refuse_if_unwanted(self, name: str, start: int) -> None:
+        if self._refuse and (why := self._refuse(name)):
+            self.raise_error(why, max(start, 0))
 
     def _refuse_if_closed(self, name: str, start: int) -> None:
         if is_closed(name):
@@ -195,17 +206,20 @@ def _enforce_limits(text: str, start: Location) -> None:
             raise InvalidIR(message, _place(text, start, match.start()))
 
 
-def parse_module(text: str, name: str = "<text>", *, first_line: int = 1) -> ModuleOp:
+def parse_module(
+    text: str, name: str = "<text>", *, first_line: int = 1, refuse: _Refuse | None = None
+) -> ModuleOp:
     """Parse and verify, or raise `InvalidIR`. `name` is the file that errors point to.
 
-    `first_line` is the line of that file at which the text starts.
+    `first_line` is the line of that file at which the text starts. `refuse` gets the name of each
+    op before that is looked up, and may give a reason to raise.
     What PyTorch's shape functions need of the sizes becomes an assumption of the module.
     """
     text, start = text.removeprefix("\ufeff"), Location(name, first_line, 1)
     _enforce_limits(text, start)
     version, parser = versions.version_of(text, start), None
     try:
-        parser = _Parser(text, name, first_line)
+        parser = _Parser(text, name, first_line, refuse)
         module = parser.parse_module()
     except ParseError as error:
         message = _CLEARER.get(error.msg, error.msg)

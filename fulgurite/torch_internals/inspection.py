@@ -1,0 +1,98 @@
+"""What Dynamo knows of a call besides its graph, and would keep to its guards and bytecode."""
+
+import copy
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import attrs
+import sympy
+import torch
+from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+from fulgurite.torch_internals.sources import value_of
+
+unseen_by_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+
+
+def marks_of(x: torch.Tensor) -> dict[str, Any]:
+    """The attributes that `mark_dynamic` and the like have set."""
+    marks = ("_dynamo_", "_has_dynamo_", "_specialize_on")
+    return {name: copy.copy(mark) for name, mark in vars(x).items() if name.startswith(marks)}
+
+
+def default_device() -> str:
+    modes = _get_current_function_mode_stack()[::-1]
+    return next((str(mode.device) for mode in modes if isinstance(mode, DeviceContext)), "cpu")
+
+
+def function_modes_active() -> bool:
+    """Other than the one that stands for the default device."""
+    return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+
+
+@attrs.frozen
+class Inspection:
+    """Each source is an expression of `L`, the frame's variables, and `G`, its globals."""
+
+    # The source of each Python object that the call changes, and the object if it holds buffers.
+    changed: list[tuple[str, Any]]
+    # The source of each tensor and each number that changes, and what stood for it.
+    fakes: list[tuple[str, Any]]
+    # Whether it has asked a module if that is training.
+    reads_training: bool
+    # Each symbol's value in this call.
+    hints: dict[sympy.Basic, Any]
+
+    @staticmethod
+    def of_present_trace() -> "Inspection":
+        """Call in a backend."""
+        output = InstructionTranslator.current_tx().output
+        effects = output.side_effects
+        sources = [
+            _name_of_change(variable, effects)
+            for variable in effects._get_modified_vars()
+            if not isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
+            and not _is_put_back(variable, effects)
+        ]
+        changed = [(x, value_of(x) if x.endswith("._buffers") else None) for x in sources]
+        fakes = [(tracked.source.name, tracked.fake) for tracked in output.tracked_fakes]
+        # No op reads the base of a view, so it may have any sizes.
+        fakes = [(source, fake) for source, fake in fakes if not source.endswith("._base")]
+        names = (guard.name for guard in output.guards)
+        env: Any = output.shape_env
+        hints = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+        return Inspection(changed, fakes, any("training" in name for name in names), dict(hints))
+
+
+def _name_of_change(variable: Any, side_effects: Any) -> str:
+    attributes = list(side_effects.store_attr_mutations.get(variable, ()))
+    return ".".join([getattr(variable.source, "name", "object"), *attributes[:1]])
+
+
+def _is_put_back(variable: Any, side_effects: Any) -> bool:
+    """Whether an object's attributes end as the constants that they were, as after a `with`."""
+    owner = vars(variable).get("value")
+    if not isinstance(variable, UserDefinedObjectVariable) or isinstance(owner, Collection):
+        return False
+    return all(
+        isinstance(new, ConstantVariable) and getattr(owner, name, variable) is new.value
+        for name, new in side_effects.store_attr_mutations.get(variable, {}).items()
+    )
+
+
+def argument_at(source: str, arguments: Mapping[str, Any]) -> Any:
+    """The value of a source that starts from one of these variables, and otherwise None."""
+    is_theirs = any(f"L[{name!r}]" in source for name in arguments)
+    return eval(source, _get_closure_vars() | {"L": arguments}) if is_theirs else None
+
+
+def without_guards(function: Any, converted: Any) -> Callable[..., Any]:
+    """The bytecode that Dynamo has made of a function, to be called with anything at all."""
+    code = converted.guarded_code.code
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)
