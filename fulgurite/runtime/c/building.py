@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 import attrs
 
 _CORES = os.cpu_count() or 1
+_STEADY_THREADS = max(_CORES - 1, 1)
 # Each source of a batch is stored with the whole library.
 _LARGEST_BATCH = 8
 # After each system call, a thread waits this long for Python's lock. The default is 5 ms.
@@ -24,8 +25,8 @@ class Job:
     source: str
     # From a source to a library's bytes, or None if that fails.
     compile: Callable[[str], bytes | None]
-    # Jobs for which this is equal can be one source, and `compile` does the same for each.
-    group: Hashable
+    # Jobs of one group can be one source, and have the same `compile`.
+    group: Hashable | None
     built: bytes | None = None
     done: threading.Event = attrs.Factory(threading.Event)
     process: int = attrs.Factory(os.getpid)
@@ -57,7 +58,9 @@ class Queue:
     def add(self, job: Job) -> None:
         with self._lock:
             self._waiting.append(job)
-            if self._threads < max(_CORES - 1, 1):
+            # Of a few kernels, the last would otherwise be left to run beside an idle core.
+            is_next = job.group is not None and len(self._waiting) == 1
+            if self._threads < (_CORES if is_next else _STEADY_THREADS):
                 try:
                     threading.Thread(target=self._work, name="fulgurite-cc").start()
                 except RuntimeError:  # Python starts none once the main thread has ended.
@@ -77,9 +80,11 @@ class Queue:
         return job.built
 
     def _work(self) -> None:
+        batch: Sequence[Job] = ()
         while True:
             with self._lock:
-                if not (batch := self._take()):
+                is_extra = batch and self._threads > _STEADY_THREADS
+                if is_extra or not (batch := self._take()):
                     self._threads -= 1
                     self._adjust_switching()
                     return
@@ -88,7 +93,9 @@ class Queue:
     def _take(self) -> Sequence[Job]:
         """A core's share of what waits, so that batches shrink and the cores finish together."""
         count = min(math.ceil(len(self._waiting) / _CORES), _LARGEST_BATCH)
-        batch = [job for job in self._waiting if job.group == self._waiting[0].group][:count]
+        batch, rest = self._waiting[:1], self._waiting[1:]
+        if batch and batch[0].group is not None:
+            batch += [job for job in rest if job.group == batch[0].group][: count - 1]
         self._waiting = [job for job in self._waiting if job not in batch]
         return batch
 

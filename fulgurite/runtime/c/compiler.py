@@ -60,7 +60,7 @@ class Compiler:
         key = self._key(source, flags)
         if (job := _started.get(key)) is None and cache.load(key) is None:
             compile = functools.partial(self._try_to_compile, flags)
-            job = _started[key] = Job(source, compile, key if alone else (self, flags))
+            job = _started[key] = Job(source, compile, None if alone else (self, flags))
             QUEUE.add(job)
         return job
 

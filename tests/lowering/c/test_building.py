@@ -185,7 +185,7 @@ def together(folder, monkeypatch):
     """No thread starts, so all sources wait until the first is loaded."""
     finish_threads()
     monkeypatch.setattr(building, "_CORES", 1)
-    monkeypatch.setattr(building.QUEUE, "_threads", 1)
+    monkeypatch.setattr(building.QUEUE, "_threads", 1 << 10)
     found = compiler.find_compiler()
     return lambda *sources: [found.start(source, alone=False) for source in sources]
 
