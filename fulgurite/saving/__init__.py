@@ -8,7 +8,7 @@ from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.saving import container, stable_ir
 from fulgurite.saving.convention import describe
 from fulgurite.saving.loaded import LoadedProgram
-from fulgurite.saving.retracing import ONE_GRAPH, retrace
+from fulgurite.saving.retracing import GRAPH_BREAK, retrace
 
 # What a description that no release has written leads to. Its checksum is right.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
@@ -25,10 +25,12 @@ def save(frontend: Frontend, path: str | os.PathLike[str]) -> None:
 
 def _contents(frontend: Frontend) -> container.Contents:
     hook, call = frontend.frame_hook, frontend.first_call
-    if hook.deferred or any(x.executable and ShapeEnv(x.ir).is_part_of_a_call for x in hook.graphs):
-        raise Diagnostic(f"{ONE_GRAPH} {hook.deferred or 'a graph break'}")
     if call is None or not hook.graphs:
-        raise Diagnostic("no graph is captured: call it, or give example inputs to lower()")
+        advice = hook.deferred or "call it, or give example inputs to lower()"
+        raise Diagnostic(f"no graph is captured: {advice}")
+    modules = (x.executable.module for x in hook.graphs if x.executable)
+    if any(ShapeEnv(module).is_part_of_a_call for module in modules):
+        raise Diagnostic(f"{GRAPH_BREAK}; explain() says where")
     if len(hook.graphs) > 1:
         raise Diagnostic(
             f"it has {len(hook.graphs)} graphs, and a file holds one; explain() says why. Lower "

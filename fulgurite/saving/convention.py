@@ -240,6 +240,8 @@ def _named_parameters(function: Any) -> set[str]:
 
 
 class _Wiring:
+    """Where each argument of @main comes from, and where each of its results goes."""
+
     def __init__(self, retraced: Retraced, inputs: _Inputs, weights: Weights) -> None:
         self._retraced, self._inputs, self._weights = retraced, inputs, weights
         self._main = functions.lookup(retraced.module, "main")
@@ -254,10 +256,8 @@ class _Wiring:
                 )
 
     def leaf(self, x: Any, where: str) -> Node:
-        if (
-            isinstance(x := self._inputs.probes_by_id.get(id(x), x), _Probe | _Int | _Float)
-            and x.node
-        ):
+        x = self._inputs.probes_by_id.get(id(x), x)  # The graph may hold an input itself.
+        if isinstance(x, _Probe | _Int | _Float) and x.node:
             return x.node
         if not isinstance(x, Tensor):
             raise Diagnostic(
@@ -277,11 +277,8 @@ class _Wiring:
                 nodes.append(self._inputs.node_for(self._retraced.numbers[index]))
                 continue
             name = stated[index].get(functions.PARAMETER)
-            if (
-                isinstance(x, nn.Parameter)
-                and x not in self._weights
-                and isinstance(name, StringAttr)
-            ):
+            is_loose = isinstance(x, nn.Parameter) and x not in self._weights
+            if is_loose and isinstance(name, StringAttr) and id(x) not in self._inputs.probes_by_id:
                 self._weights.add_parameter(name.data, x)
             nodes.append(self.leaf(x, self._main.args[index].name_hint or "constant"))
         return nodes

@@ -23,7 +23,7 @@ from fulgurite.ir.errors import Diagnostic, Unsupported
 from fulgurite.saving import structure
 from fulgurite.torch_internals import dynamo, inspection, sources
 
-ONE_GRAPH = "a file holds one graph, and no Python, but the call has"
+GRAPH_BREAK = "a file holds one graph and no Python, but the call has a graph break"
 CHANGED = (
     "the model no longer gives the graph that was compiled, as after train() or eval(); "
     "lower it again, and save that Program"
@@ -119,7 +119,7 @@ def retrace(function: Callable[..., Any], options: CompileOptions, call: Call) -
     except Captured:
         return retraced
     except dynamo.GraphBreak as error:
-        raise Diagnostic(f"{ONE_GRAPH} a graph break: {dynamo.gist(str(error))}") from None
+        raise Diagnostic(f"{GRAPH_BREAK}: {dynamo.gist(str(error))}") from None
     except dynamo.TorchRuntimeError as error:
         raise Diagnostic(CHANGED) from error
     except dynamo.BackendCompilerFailed as failure:

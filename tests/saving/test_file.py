@@ -70,6 +70,7 @@ def test_stored_file_opens_and_trains(version):
     assert_close(loaded.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.one_torch
 def test_process_without_the_code_of_the_model_or_the_pass_trains_it(tmp_path):
     class Private(nn.Linear):
         def forward(self, x):

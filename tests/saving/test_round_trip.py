@@ -247,6 +247,7 @@ def test_passes_and_rules_stay_applied(reload):
         loaded(x)
 
 
+@pytest.mark.one_torch
 def test_strides_and_second_derivatives_of_a_convolution(reload):
     net, x = (
         nn.Sequential(nn.Conv2d(8, 8, 3), nn.Tanh()),
