@@ -31,7 +31,8 @@ def failure(status: int, name: str) -> Exception:
 def start_kernel(compiler: Compiler, source: str, multiplied: Iterable[str]) -> Job | None:
     for real in multiplied:
         start_library(compiler, _tile_source(real), FUSED_MULTIPLY_ADD)
-    return compiler.start(source, alone=False)
+    # Such a one has a user's C, whose unknown function would keep the whole library from loading.
+    return compiler.start(source, alone=source.startswith("#include"))
 
 
 @remakeable

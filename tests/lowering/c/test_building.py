@@ -237,3 +237,14 @@ def test_a_kernel_that_fails_is_reported_at_each_start(folder, monkeypatch):
     for _ in range(2):
         with pytest.warns(UserWarning, match="c refused a fusion, which runs through ATen"):
             assert check().fusions == 0
+
+
+def test_an_unknown_function_in_a_users_spelling_costs_only_that_kernel(together):
+    spellings = {"c": "no_such_function({0})"}
+    unknown = fulgurite.prim.pointwise_op("unknown", "A cosine.", torch.cos, spellings=spellings)
+    swap = fulgurite.rewrite(fulgurite.prim.cos)(lambda op, x: unknown(x))
+    function, x = lambda x: (x.sin() @ x).cos(), torch.randn(4, 4, dtype=torch.float64)
+    program = fulgurite.lower(function).run_passes(["decompose", swap, "default"])
+    with pytest.warns(UserWarning, match="no_such_function"):
+        torch.testing.assert_close(program(x), function(x))
+    assert program.explain().fusions == 1
