@@ -47,7 +47,7 @@ def in_callee(value: SSAValue) -> SSAValue:
     if op is None or op.operator is not autograd.call:
         return value
     assert isinstance(value, OpResult)
-    return functions.returned(calls.callee(op))[value.index]
+    return functions.terminator(calls.callee(op).body.block).operands[value.index]
 
 
 def _aliased(value: SSAValue) -> SSAValue | None:

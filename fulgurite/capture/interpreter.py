@@ -10,10 +10,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
-from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr, i64
+from xdsl.dialects.builtin import IntegerAttr, LocationAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Block
 
 from fulgurite import torch_internals as internals
+from fulgurite.capture.copies import Copies
 from fulgurite.capture.custom_function import (
     Application,
     record_traced_function,
@@ -95,18 +96,14 @@ class GraphRecorder:
 
     def run(self, graph: fx.GraphModule, *inputs: Any) -> Any:
         arguments, env = iter(inputs), dict.fromkeys(unread_block_lists(graph.graph))
-        builder = self.recorder.builder
-        for node in graph.graph.nodes:
+        for node in Copies(self.recorder, self.saved, self._locate).to_record(graph.graph, env):
             if node in env:
                 continue
             args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
             if node.op == "output":
                 return args[0]
             if node.op.startswith("call_"):
-                # Where all frames are `torch.nn`'s own, Dynamo keeps none.
-                stack = stack_of_node(node) or tuple(stack_in(builder.provenance.location))
-                location = origin(self.module_of(node), stack)
-                builder.provenance = builder.provenance._replace(location=location)
+                self._locate(node)
             if node.op == "placeholder":
                 env[node] = next(arguments)
             elif node.op == "get_attr":
@@ -124,6 +121,16 @@ class GraphRecorder:
                     raise
             if self.recorder.slots.in_inference_mode and torch.is_grad_enabled():
                 raise Unsupported("it enables grad inside inference mode")
+
+    def _locate(self, node: fx.Node) -> LocationAttr:
+        """The ops from here on come from this node."""
+        builder = self.recorder.builder
+        # Where all frames are `torch.nn`'s own, Dynamo keeps none.
+        stack = stack_of_node(node) or tuple(stack_in(builder.provenance.location))
+        builder.provenance = builder.provenance._replace(
+            location=origin(self.module_of(node), stack)
+        )
+        return builder.provenance.location
 
     def _run_modifier(self, graph: fx.GraphModule, *inputs: Any) -> Any:
         """A `score_mod` or `mask_mod`."""

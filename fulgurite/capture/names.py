@@ -67,6 +67,7 @@ class Names:
             model = (weighted or roots)[0]
         self._roots: dict[str, weakref.ref[nn.Module]] = {}
         self._paths: dict[int, str] = {}
+        self._by_dynamos_key: dict[str, str] = {}
         self._weights: dict[int, tuple[str, str]] = {}
         if model is not None:
             self._add("", model)
@@ -75,7 +76,7 @@ class Names:
             name = type(root).__name__ if source is None else sources.variable_of(source)
             self._add(self._unused(name), root)
         by_id = {id(module): self.path(module) or "" for module, _ in used}
-        self._by_dynamos_key = {str(key): path for key, path in by_id.items()}
+        self._by_dynamos_key |= {str(key): path for key, path in by_id.items()}
         self.of_frame = (self.path(running[-1]) or "") if running else ""
 
     def _unused(self, name: str) -> str:
@@ -86,7 +87,7 @@ class Names:
     def _add(self, prefix: str, root: nn.Module) -> None:
         self._roots[prefix] = weakref.ref(root)
         for path, module in submodules(root, prefix):
-            self._paths.setdefault(identity(module), path)
+            self._by_dynamos_key[str(id(module))] = self._paths.setdefault(identity(module), path)
         for kind, name, tensor in _weights(root, prefix):
             self._weights.setdefault(id(tensor), (kind, name))
 

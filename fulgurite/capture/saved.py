@@ -30,6 +30,9 @@ class SavedTensors:
         self._saved.append((tensor, self._version(tensor)))
         return len(self._saved) - 1
 
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for tensor, _ in self._saved]
+
     def _unpack(self, index: int) -> torch.Tensor:
         if not internals.backward_keeps_graph():
             self._freed.add(index)

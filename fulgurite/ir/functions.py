@@ -41,8 +41,8 @@ def functions(module: ModuleOp) -> list[FuncOp]:
 
 
 def lookup(module: ModuleOp, name: str) -> FuncOp:
-    for func in all_functions(module):
-        if func.sym_name.data == name:
+    for func in listed(module.body.block):
+        if type(func) is FuncOp and func.sym_name.data == name:
             return func
     message = f"the module has no function @{name}"
     if name == "main":

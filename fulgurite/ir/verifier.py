@@ -102,6 +102,8 @@ class Verifier(OpVerifier):
         stated = func.function_type
         require_types(f"@{name} takes", block.arg_types, stated.inputs.data)
         require_types(f"@{name} returns", block.last_op.operand_types, stated.outputs.data)
+        if self._passed_whole.get(func) == (state := (name, block.args, func.arg_attrs)):
+            return
         self._verify_arguments(block)
         for type in block.arg_types if name == "main" else ():
             if isinstance(type, builtin.TensorType):
@@ -112,6 +114,7 @@ class Verifier(OpVerifier):
             self._verify_strides(arg, layouts.stated(attributes.get(layouts.STRIDES)))
             if (symbol := attributes.get(functions.SYMBOL)) is not None:
                 self._verify_binding(arg, symbol)
+        self._passed_whole[func] = state
 
     def _verify_binding(self, arg: SSAValue, symbol: Attribute) -> None:
         name = symbol.data if isinstance(symbol, StringAttr) else str(symbol)
@@ -204,7 +207,7 @@ class Verifier(OpVerifier):
 
     def _verify_symbols(self, main: FuncOp) -> None:
         self._op = main
-        bound = functions.symbol_sources(main).keys()
+        bound = functions.symbol_sources(main).keys() if self._symbols else set[str]()
         if self._symbols - bound and (
             unbound := sorted(functions.symbols_of(self._module) - bound)
         ):

@@ -39,6 +39,7 @@ from fulgurite.torch_internals.faithful import tracing_faithfully
 from fulgurite.torch_internals.faithful.patching import add_guard
 from fulgurite.torch_internals.guards import guard
 from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active, in_transform
+from fulgurite.torch_internals.siblings import copying_siblings
 from fulgurite.torch_internals.sparing import sparing_dynamo
 from fulgurite.torch_internals.varying import chooses_symbols
 
@@ -133,7 +134,7 @@ def our_config() -> Any:
 
 @contextlib.contextmanager
 def _our_settings() -> Iterator[None]:
-    with our_config(), tracing_faithfully(), sparing_dynamo():
+    with our_config(), tracing_faithfully(), sparing_dynamo(), copying_siblings():
         yield
 
 

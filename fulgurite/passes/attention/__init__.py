@@ -1,6 +1,7 @@
 """Gives attention back what tracing hid from it: that it is causal, and that heads share keys."""
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +16,11 @@ from xdsl.passes import ModulePass
 from fulgurite import torch_internals as internals
 from fulgurite.capture.interpreter import CHOSEN_ATTENTION
 from fulgurite.capture.recorder import Recorder
-from fulgurite.dialects.text import format_module
 from fulgurite.dialects.torch.aten import aten, view
 from fulgurite.dialects.torch.random import keeps_eager_rng
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.builder import Builder, current_builder
+from fulgurite.ir.literals import literal_key
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.remarks import remark
 from fulgurite.ir.rewrite import apply_patterns, replace
@@ -40,6 +41,8 @@ _KERNELS = tuple(
 )
 # A mask that takes more ops than this is not worth a proof.
 _MAX_OPS = 120
+# What each mask is, and the ops of each simpler call, since the layers of a model repeat them.
+Known = dict[Hashable, Any]
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class RecoverAttention(ModulePass):
 
 class _Recoverer:
     def __init__(self, ctx: Context) -> None:
-        self._ctx, self._known = ctx, dict[str, Mask]()
+        self._ctx, self._known = ctx, Known()
         # A proof is slow, and PyTorch's own choice is final. So no op is looked at twice.
         self._seen: set[Op] = set()
 
@@ -94,7 +97,7 @@ class _Recoverer:
             self._seen.update([kernel] if kernel else [])
 
 
-def _recover(ctx: Context, op: Op, known: dict[str, Mask]) -> Value | None:
+def _recover(ctx: Context, op: Op, known: Known) -> Value | None:
     named = dict(zip(op.operator.positions, op.arguments, strict=True))
     q, k, v = op.arguments[:3]
     mask = named.get("attn_mask", named.get("attn_bias"))
@@ -124,14 +127,14 @@ def _recover(ctx: Context, op: Op, known: dict[str, Mask]) -> Value | None:
         if mask is not None and kind is Mask.UNKNOWN:
             operands.append(mask)
             fewer.append(stated[3] or layouts.dense_strides(mask.shape))
-        if value := _dispatch_again(result, operands, fewer, options | {"enable_gqa": True}):
+        if value := _dispatch_again(result, operands, fewer, options | {"enable_gqa": True}, known):
             return value
     if mask is None or kind is Mask.UNKNOWN:
         return None
-    return _dispatch_again(result, [q, k, v], strides, options)
+    return _dispatch_again(result, [q, k, v], strides, options, known)
 
 
-def _recover_kernel(ctx: Context, found: Attention, known: dict[str, Mask]) -> Value | None:
+def _recover_kernel(ctx: Context, found: Attention, known: Known) -> Value | None:
     """While they are traced, Hugging Face models pass a mask where they would pass none."""
     q, k, v, mask, dropout_p, scale, ops = found
     if not torch.get_device_module(q.device).is_available():
@@ -140,7 +143,7 @@ def _recover_kernel(ctx: Context, found: Attention, known: dict[str, Mask]) -> V
         return None
     strides = [layouts.dense_strides(x.shape, _likely_order(x)) for x in (q, k, v)]
     options = {"dropout_p": dropout_p, "scale": scale}
-    return _dispatch_again(ops[-1].values[0], [q, k, v], strides, options)
+    return _dispatch_again(ops[-1].values[0], [q, k, v], strides, options, known)
 
 
 def _likely_order(x: Value) -> layouts.Order:
@@ -156,32 +159,42 @@ def _spread(mask: Value, q: Value, k: Value) -> Value:
     return aten("expand").emit([mask, shape, False], [mask.type.replace(shape=shape)]).values[0]
 
 
-def _classify(ctx: Context, mask: Value, known: dict[str, Mask]) -> Mask:
+def _classify(ctx: Context, mask: Value, known: Known) -> Mask:
     """Decomposes a copy of the ops that make the mask, so that the proof needs only `prim`."""
-    shape_env, block, mapping = current_builder().facts, Block(), dict[SSAValue, SSAValue]()
-    allowed = itertools.repeat(True, _MAX_OPS)
+    shape_env, allowed = current_builder().facts, itertools.repeat(True, _MAX_OPS)
+    # The ops that make it, each after its operands, and the values that are taken as unknown.
+    parts, numbers, key = list[Op | SSAValue](), dict[SSAValue, int](), list[Hashable]()
 
-    def copy(value: SSAValue) -> SSAValue:
-        if value not in mapping:
+    def visit(value: SSAValue) -> int:
+        if value not in numbers:
             op = producer(value)
             if op and op.effect is Effect.NONE and not Value(value).grad and next(allowed, False):
-                for operand in op.operands:
-                    copy(operand)
-                block.add_op(op.clone(mapping))
+                operands = tuple(map(visit, op.operands))
+                key.append((op.operator, op.properties["args"], operands, op.result_types))
+                parts.append(op)
+                numbers.update((y, len(numbers)) for y in op.results)
             else:
-                mapping[value] = block.insert_arg(value.type, len(block.args))
-        return mapping[value]
+                key.append(value.type)
+                parts.append(value)
+                numbers[value] = len(numbers)
+        return numbers[value]
 
-    block.add_op(ReturnOp(copy(mask.ssa)))
-    scratch = ModuleOp([], shape_env.module.attributes)
-    func = functions.add_function(scratch, "mask", block)
-    if (text := format_module(func)) not in known:  # Every layer has the same mask.
+    if (whole := (visit(mask.ssa), *key)) not in known:  # Every layer has the same mask.
+        block, mapping = Block(), dict[SSAValue, SSAValue]()
+        for part in parts:
+            if isinstance(part, Op):
+                block.add_op(part.clone(mapping))
+            else:
+                mapping[part] = block.insert_arg(part.type, len(block.args))
+        block.add_op(ReturnOp(mapping[mask.ssa]))
+        scratch = ModuleOp([], shape_env.module.attributes)
+        func = functions.add_function(scratch, "mask", block)
         Decompose().apply(ctx, scratch)
-        known[text] = classify(Value(functions.returned(func)[0]))
-        if known[text] is not Mask.UNKNOWN:
+        known[whole] = classify(Value(functions.returned(func)[0]))
+        if known[whole] is not Mask.UNKNOWN:
             for condition in ShapeEnv(scratch).assumptions:
                 shape_env.assume(condition)
-    return known[text]
+    return known[whole]
 
 
 def _unrepeated(x: Value) -> Value | None:
@@ -198,24 +211,27 @@ def _unrepeated(x: Value) -> Value | None:
 
 
 def _dispatch_again(
-    old: Value, operands: list[Any], strides: list[layouts.Strides], options: dict[str, Any]
+    old: Value,
+    operands: list[Any],
+    strides: list[layouts.Strides],
+    options: dict[str, Any],
+    known: Known,
 ) -> Value | None:
     """For `old`, what PyTorch makes of the simpler call, if that is one kernel again."""
-    outer, block = current_builder(), Block()
+    outer, types = current_builder(), [x.type for x in operands]
     if options["dropout_p"] and keeps_eager_rng(outer.module):
         return None  # Another kernel would drop other elements.
-    builder = Builder(outer.module, block)
-    builder.provenance = outer.provenance
-    recorder = Recorder(builder, tracks_grad=True, sees_user_code=False)
-    with internals.autograd_available(), recorder.recording():
-        fakes: list[Any] = list(map(recorder.bind, operands, strides))
-        result = recorder.read(F.scaled_dot_product_attention(*fakes, **options))
-    emitted = functions.ops_of(block)
-    is_kernel = any(new.operator in _KERNELS for new in emitted)
-    if not is_kernel or result.type != old.type:
-        block.erase(safe_erase=False)
+    if (key := (*types, *strides, literal_key(list(options.items())))) not in known:
+        known[key] = block = Block(arg_types=types)
+        recorder = Recorder(Builder(outer.module, block), tracks_grad=True, sees_user_code=False)
+        with internals.autograd_available(), recorder.recording():
+            fakes: list[Any] = list(map(recorder.bind, map(Value, block.args), strides))
+            result = recorder.read(F.scaled_dot_product_attention(*fakes, **options))
+        block.add_op(ReturnOp(result.ssa))
+    block = known[key]
+    is_kernel = any(new.operator in _KERNELS for new in functions.ops_of(block))
+    if not is_kernel or functions.terminator(block).operands[0].type != old.type:
         return None
-    for new in emitted:
-        new.detach()
-        outer.insert(new)
-    return result
+    return Value(
+        *outer.inline(block, {a: x.ssa for a, x in zip(block.args, operands, strict=True)})
+    )

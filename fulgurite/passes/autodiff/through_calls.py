@@ -29,7 +29,7 @@ def _calls_between_nodes(main: FuncOp) -> set[Op]:
     """The calls whose ops do not all reach the same outputs, and so belong to several nodes."""
     ops = list(main.body.block.ops)
     ends = (x for x in ops if x.name == boundary.result.name or boundary.is_epilogue(x))
-    visible = [x for op in (*ends, ops[-1]) for x in op.operands if has_grad(x.type)]
+    visible = {x for op in (*ends, ops[-1]) for x in op.operands if has_grad(x.type)}
     reach = defaultdict(int, {x: 1 << index for index, x in enumerate(visible)})
     found: set[Op] = set()
     for op in reversed(functions.body(main)):

@@ -25,6 +25,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
+from fulgurite.torch_internals import siblings
 from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
 from fulgurite.torch_internals.gradients import lend_attention_a_derivative
 from fulgurite.torch_internals.modes import in_transform
@@ -62,6 +63,7 @@ def _grad(tx: Any, args: Any, kwargs: Any) -> Any:
     options = {name: x.as_python_constant() for name, x in named.items()}
     if options.get("is_grads_batched") or not options.get("only_inputs", True):
         leave_to_eager(_GRAD, "It is given is_grads_batched or only_inputs.")
+    siblings.require_real_histories(tx)
     _guard_arguments(tx.output, outputs, inputs)
     if options.get("create_graph"):
         lend_attention_a_derivative(map(_fake, outputs))

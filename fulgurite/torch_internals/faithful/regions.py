@@ -13,8 +13,8 @@ from torch._dynamo.utils import build_invoke_subgraph_variable
 
 from fulgurite.torch_internals.faithful.patching import Correction, around
 
-_REGION = "fulgurite_region"
-_numbers = itertools.count()
+REGION = "fulgurite_region"
+new_number = itertools.count().__next__
 
 
 def corrections() -> Iterator[Correction]:
@@ -23,14 +23,14 @@ def corrections() -> Iterator[Correction]:
 
 def region_of(node: fx.Node) -> int | None:
     """The number of the outermost call of a region that made the node."""
-    return node.meta.get(_REGION)
+    return node.meta.get(REGION)
 
 
 def _trace_in_line(_: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     graph = tx.output.current_tracer.graph
-    earlier, number = set(graph.nodes), next(_numbers)
+    earlier, number = set(graph.nodes), new_number()
     result = args[0].call_function(tx, args[1:], kwargs)
     for node in graph.nodes:
         if node not in earlier and node.op.startswith("call_"):
-            node.meta[_REGION] = number
+            node.meta[REGION] = number
     return result
