@@ -1,7 +1,7 @@
 """Records the nodes of a layer once, and copies the ops for the layers that Dynamo has copied."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from fulgurite.capture.saved import SavedTensors
 from fulgurite.dialects.torch.outlining import OUTLINE
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.value import Value
+from fulgurite.torch_internals.gradients import storage_of
 from fulgurite.torch_internals.siblings.template import copy_of
 
 
@@ -82,8 +83,8 @@ class Copies:
         env: dict[fx.Node, Any],
         given: Sequence[torch.Tensor],
         values: Sequence[SSAValue],
-    ) -> Any:
-        """Gives a recording, unless the layer does more than compute new tensors from its inputs."""
+    ) -> Generator[fx.Node, None, _Recording | None]:
+        """Gives None if the layer does more than compute new tensors from its inputs."""
         block, memories = self._recorder.builder.place, self._memories(given)
         assert isinstance(block, Block)
         last, known, writes = (
@@ -108,8 +109,8 @@ class Copies:
             return None
         if len(set(values)) < len(values):
             return None
-        held = set(map(self._recorder.memory, self._saved.tensors()[known:]))
-        saved = [at for at, memory in enumerate((*memories, *owners)) if memory in held]
+        held = set(map(storage_of, self._saved.tensors()[known:]))
+        saved = [at for at, x in enumerate((*given, *results)) if storage_of(x) in held]
         return _Recording(ops, locations, values, ends, saved)
 
     def _memories(self, tensors: Sequence[torch.Tensor]) -> list[Memory]:

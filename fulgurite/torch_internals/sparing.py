@@ -1,6 +1,7 @@
 """Spares Dynamo the work that changes nothing in what it traces or guards."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
@@ -8,6 +9,7 @@ from unittest.mock import patch
 from torch._dynamo import config, convert_frame, guards, symbolic_convert
 from torch._dynamo.backends import registry
 from torch._dynamo.variables.higher_order_ops import LocalMapWrappedHigherOrderVariable
+from torch.utils import _traceback
 
 from fulgurite.torch_internals.faithful.patching import around
 
@@ -22,6 +24,9 @@ def sparing_dynamo() -> Iterator[None]:
         stack.enter_context(patch.object(symbolic_convert, "get_funcname", lambda *_: None))
         # For a statistic, it flushes the processor's caches and times the guards.
         stack.enter_context(patch.object(guards, "profile_guard_manager", lambda *_: 0.0))
+        # For the text of each guard, it works out anew how to shorten the name of a file.
+        shorten = functools.cache(_traceback.shorten_filename)
+        stack.enter_context(patch.object(_traceback, "shorten_filename", shorten))
         stack.enter_context(_wrapping_local_maps())
         if hasattr(convert_frame, "_is_registered_backend"):
             stack.enter_context(around(convert_frame, "_is_registered_backend", _is_registered))
