@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from parity.harness import torch_before
 from torch import nn
 
 import fulgurite
@@ -126,6 +127,11 @@ def test_a_copy_is_guarded(copied, name):
     assert len(program.graphs) == 2
 
 
+def assert_copied(copied, expected):
+    """Later versions put off arithmetic on constants, and then more layers are traced."""
+    assert copied == expected or (not torch_before("2.14") and not copied)
+
+
 class ReadsIndex(Layer):
     def extra(self, x):
         return self.index
@@ -169,14 +175,15 @@ class Restores(Layer):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        *((kind, []) for kind in (ReadsIndex, AssumesConstant, Collects, Counts)),
+        *((kind, []) for kind in (ReadsIndex, Collects, Counts)),
+        pytest.param(AssumesConstant, [], marks=pytest.mark.one_torch),
         (KnowsTheLast, [2]),
         (Restores, [2, 3]),
     ],
 )
 def test_what_a_layer_reads_and_changes(copied, kind, expected):
     agrees(Stack(kind))
-    assert copied == expected
+    assert_copied(copied, expected)
 
 
 class ReadsShared(Layer):
@@ -225,7 +232,7 @@ class StopsGrad(Stack):
 )
 def test_what_the_loop_changes_between_layers(copied, kind, expected):
     agrees(kind(ReadsShared))
-    assert copied == expected
+    assert_copied(copied, expected)
 
 
 def test_tied_weights(copied):
