@@ -48,7 +48,7 @@ def pointwise(batch: Batch, op: Op) -> Any:
     return operator.emit(arguments, types).values
 
 
-batched_alike(aten("detach"), aten("alias"))
+batched_alike(*map(aten, ("detach", "alias", "zero", "fill.Scalar")))
 # PyTorch's rule for `select_scatter` gives a gradient that is too large.
 batched_alike(*map(aten, ("select_scatter", "slice_scatter", "diagonal_scatter")))
 

@@ -103,3 +103,8 @@ def _(tangent_of: TangentOf, out: Value, bias: Value, a: Value, b: Value, *facto
 @tangent(aten("linear"))
 def _(tangent_of: TangentOf, out: Value, x: Value, weight: Value, bias: Value | None) -> Any:
     return NotImplemented if tangent_of(x) or tangent_of(weight) else tangent_of(bias)
+
+
+@tangent(aten("zero"), aten("fill.Scalar"))
+def _(tangent_of: TangentOf, out: Value, *_: Any) -> None:
+    return None

@@ -40,7 +40,7 @@ def expand_inner_gradients(module: ModuleOp) -> None:
         expand_for_gradients(module)  # An earlier gradient may have brought new ops.
         found = pull_back(module, op, *op.arguments, formulas=formulas(op.argument("create_graph")))
         with Builder(module, op):
-            functions.replace_op(op, [x.ssa for x in map(_as_stated, found, op.values)])
+            functions.replace_op(op, [x.ssa for x in map(as_stated, found, op.values)])
     for op in functions.bodies(module):
         if op.operator is requires_grad and has_grad(op.operands[0].type):
             functions.replace_op(op, op.operands)
@@ -71,7 +71,7 @@ def _reached_outputs(block: Block) -> dict[Op, int]:
     return found
 
 
-def _as_stated(found: Value | None, stated: Value) -> Value:
+def as_stated(found: Value | None, stated: Value) -> Value:
     """Our rules may find a constant where PyTorch's formula has a history, or the reverse."""
     x = found or zeros(stated.type)
     return autograd.detach(x) if not stated.grad else x if x.grad else requires_grad(x)

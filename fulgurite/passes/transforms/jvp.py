@@ -1,7 +1,7 @@
 """The Jacobian-vector product, from function to function."""
 
 import functools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +30,7 @@ from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.attention.plain import write_out_attention
 from fulgurite.passes.autodiff.inner import ops_between
 from fulgurite.passes.transforms import rewriting
-from fulgurite.passes.transforms.recording import Linearization, forward_formula
-from fulgurite.passes.transforms.sketches import key_of
+from fulgurite.passes.transforms.recording import Recordings
 from fulgurite.passes.transforms.transposing import transposed_gradient
 from fulgurite.runtime.functions import flatten
 
@@ -134,9 +133,7 @@ class _ForwardMode:
     def __init__(self) -> None:
         # A value that is missing has a tangent of zero.
         self.tangents: dict[Value, Value] = {}
-        # None where PyTorch has no formula, or one that takes no symbolic sizes.
-        self._recorded: dict[Hashable, Linearization | None] = {}
-        self._gradients = Formulas(create_graph=True)
+        self._recordings, self._gradients = Recordings(), Formulas(create_graph=True)
 
     def differentiate(self, op: Op) -> None:
         if not any(Value(x) in self.tangents for x in op.operands):
@@ -198,16 +195,8 @@ class _ForwardMode:
         return [tangents.total([rule(t, op.values[0], *arguments)[i] for i, t in given if t])]
 
     def _by_formula(self, op: Op) -> Any:
-        if not _is_atens(op):
-            return NotImplemented
         given = [self._tangent_of(Value(x)) for x in op.operands]
-        active = tuple(tangent is not None for tangent in given)
-        if (key := key_of(op, active)) not in self._recorded:
-            try:
-                self._recorded[key] = forward_formula(op, active)
-            except Unsupported:
-                self._recorded[key] = None
-        return NotImplemented if (formula := self._recorded[key]) is None else formula(op, given)
+        return self._recordings.tangents(op, given) if _is_atens(op) else NotImplemented
 
     def _by_transposing(self, op: Op) -> Any:
         if op.operator is autograd.attach:

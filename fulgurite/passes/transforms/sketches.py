@@ -7,11 +7,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, SSAValue
 
-from fulgurite.dialects.torch.aten import signature_of
+from fulgurite.dialects.torch.aten import map_arguments, signature_of, view
 from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.bodies import Body
-from fulgurite.ir.builder import Builder, current_builder
+from fulgurite.ir.builder import Builder, current_builder, shape_env
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.op import Op, argument_for
 from fulgurite.ir.operator import as_operand
@@ -47,11 +47,21 @@ def emit_copy(func: FuncOp, arguments: Iterable[Value]) -> list[Value]:
     return flatten(Body(func.body, {})(*arguments))
 
 
+def specialized(size: Any) -> Any:
+    """What a size is in the example. The module then assumes that it stays so."""
+    if not sizes.is_symbolic(size):
+        return size
+    for name in sorted(sizes.symbols_in(size)):
+        shape_env().equal(sizes.symbol(name), shape_env()[name])
+    return shape_env().hint(size)
+
+
 class Sketch:
     """A function in the making. What it assumes reaches the real module only once it is done."""
 
-    def __init__(self) -> None:
-        self._outer = current_builder().facts
+    def __init__(self, *, is_static: bool) -> None:
+        """One that `is_static` has the sizes of the example, which the module then assumes."""
+        self._outer, self._is_static = current_builder().facts, is_static
         self.module, self.block = ModuleOp([], dict(self._outer.module.attributes)), Block()
         self.builder = Builder(self.module, self.block)
         # The symbol of each scalar parameter.
@@ -59,21 +69,26 @@ class Sketch:
         self._unnamed: set[str] = set()
 
     def parameter(self, type: Attribute) -> Value:
-        return Value(self.block.insert_arg(type, len(self.block.args)))
-
-    def copy(self, op: Op, *, keeps_grad: bool) -> Op:
-        """A detached copy of an op, which reads a new parameter for each of `passed_operands`."""
-        copy = op.clone()
+        x = Value(self.block.insert_arg(type, len(self.block.args)))
         with self.builder:
-            copy.operands = [self._stand_in(x, keeps_grad) for x in op.operands]
-        return copy
+            return view(x, self.sizes(x.shape)) if x.is_tensor else x
+
+    def sizes(self, nested: Any) -> Any:
+        """What stands here for the sizes in nested lists."""
+        with self.builder:
+            return map_arguments(specialized, nested) if self._is_static else nested
+
+    def operands(self, op: Op, *, keeps_grad: bool) -> list[SSAValue]:
+        """What stands here for an op's operands. Each of `passed_operands` is a new parameter."""
+        with self.builder:
+            return [self._stand_in(x, keeps_grad) for x in op.operands]
 
     def _stand_in(self, operand: SSAValue, keeps_grad: bool) -> SSAValue:
         if isinstance(type := operand.type, TensorType):
             return self.parameter(type if keeps_grad else without_grad(type)).ssa
         expression: Any = expression_of(argument_for(operand))
         if not _is_passed(operand):
-            return as_operand(expression).ssa
+            return as_operand(self.sizes(expression)).ssa
         if expression is None or not expression.is_Symbol:
             letter = "k" if Value(operand).dtype.is_floating_point else "n"
             self._unnamed.add(name := f"{letter}{_FIRST_UNNAMED + len(self._unnamed)}")
@@ -83,7 +98,6 @@ class Sketch:
 
     def function(self, returned: Iterable[Value]) -> FuncOp:
         self.block.add_op(ReturnOp(*(y.ssa for y in returned)))
-        functions.erase_dead_ops(self.block)
         return functions.add_function(self.module, "sketch", self.block)
 
     def commit(self) -> None:

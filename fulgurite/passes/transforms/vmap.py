@@ -1,7 +1,7 @@
 """Vectorization over a batch, from function to function."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,9 +14,8 @@ from xdsl.rewriter import Rewriter
 
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch import autograd, batching, boundary
-from fulgurite.dialects.torch.aten import Aten, aten, map_arguments, view
+from fulgurite.dialects.torch.aten import Aten, aten, view
 from fulgurite.dialects.torch.custom.definitions import Defined
-from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.ir import calls, functions, layouts, sizes
 from fulgurite.ir.builder import Builder, current_builder, shape_env
 from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported
@@ -28,9 +27,10 @@ from fulgurite.ir.sizes import Size
 from fulgurite.ir.transforms import BATCHING, Batch
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
+from fulgurite.passes.autodiff.inner import as_stated
 from fulgurite.passes.transforms import rewriting
-from fulgurite.passes.transforms.recording import batching_rule
-from fulgurite.passes.transforms.sketches import emit_copy, key_of, passed_operands
+from fulgurite.passes.transforms.recording import Recordings
+from fulgurite.passes.transforms.sketches import specialized
 from fulgurite.runtime.functions import flatten
 from fulgurite.torch_internals.transforms import has_batching_rule
 
@@ -181,8 +181,7 @@ class _Batcher:
 
     def __init__(self, batch: Batch, randomness: Randomness) -> None:
         self._batch, self._randomness = batch, randomness
-        # None where PyTorch's rule fails.
-        self._recorded: dict[Hashable, FuncOp | None] = {}
+        self._recordings = Recordings()
 
     def rewrite(self, op: Op) -> None:
         is_random = op.effect is Effect.RANDOM
@@ -198,20 +197,19 @@ class _Batcher:
         found = next(found for found in attempts if found is not NotImplemented)
         for y, new in zip(op.values, found, strict=True):
             if _is_wanted(y):
-                new = self._fit(new, y.type)
+                new = self._fit(new, y)
                 self._batch.members.add(new)
                 y.ssa.replace_all_uses_with(new.ssa)
         assert op.parent is not None
         op.parent.erase_op(op)
 
-    def _fit(self, value: Any, one: TensorType) -> Value:
-        type = one.replace(shape=(self._batch.size, *one.shape))
-        fits = is_tensor(value) and value.type.data[1:3] == one.data[1:3]
+    def _fit(self, value: Any, y: Value) -> Value:
+        type = y.type.replace(shape=(self._batch.size, *y.shape))
+        fits = is_tensor(value) and value.type.data[1:3] == type.data[1:3]
         fits = fits and value.ndim == len(type.shape)
         if not fits or not all(map(shape_env().equal, value.shape, type.shape)):
             raise InvalidIR(f"its batching rule gives {value!r}, not {type}")
-        # A rule that expands the op may compute a result that is no derivative's business.
-        return view(value if one.grad else autograd.detach(value), type.shape)
+        return view(as_stated(value, y), type.shape)
 
     def _by_rule(self, op: Op) -> Any:
         if op.operator is autograd.attach:
@@ -254,44 +252,16 @@ class _Batcher:
             if x in written:
                 self._batch.members.add(x := self._batch.of(x))
                 op.operands[index] = x.ssa
-        batched = tuple(Value(x) in self._batch for x in op.operands)
-        wanted = tuple(map(_is_wanted, op.values))
-        if not any(wanted):
+        if not any(wanted := tuple(map(_is_wanted, op.values))):
             return NotImplemented
-        func = self._record(op, batched, wanted, self._batch.size)
-        if func is None and any(name[0] != "k" for name in self._symbols_of(op)):
-            # Many of PyTorch's rules take no symbolic sizes.
-            op = operator.emit(map_arguments(_specialized, op.arguments), op.result_types)
-            func = self._record(op, batched, wanted, _specialized(self._batch.size))
-            operands = passed_operands(op)
-            assert op.parent is not None
-            op.parent.erase_op(op)
-        else:
-            operands = passed_operands(op)
-        if func is None:
-            return NotImplemented
-        found = iter(emit_copy(func, operands))
-        return [next(found) if is_wanted else None for is_wanted in wanted]
-
-    def _symbols_of(self, op: Op) -> set[str]:
-        return functions.symbols_of(op) | sizes.symbols_in(self._batch.size)
-
-    def _record(
-        self, op: Op, batched: Sequence[bool], wanted: Sequence[bool], size: Size
-    ) -> FuncOp | None:
-        if (key := key_of(op, batched, wanted, size)) not in self._recorded:
-            # Attention counts as random to PyTorch, even where it drops nothing.
-            randomness = self._randomness if op.effect is not Effect.NONE else "different"
-            try:
-                self._recorded[key] = batching_rule(op, batched, wanted, size, randomness)
-            except Unsupported:
-                self._recorded[key] = None
-        return self._recorded[key]
+        # Attention counts as random to PyTorch, even where it drops nothing.
+        randomness = "different" if op.effect is Effect.NONE else self._randomness
+        return self._recordings.batched(op, self._batch, wanted, randomness)
 
     def _by_loop(self, op: Op) -> list[Value | None]:
         if op.effect is Effect.RANDOM and self._randomness == "same":
             raise Unsupported("it has no batching rule, and a loop would draw different numbers")
-        if not (count := _specialized(self._batch.size)):
+        if not (count := specialized(self._batch.size)):
             raise Unsupported("it has no batching rule, and the batch is empty")
 
         def examples(x: Value) -> Sequence[Value]:
@@ -317,14 +287,3 @@ class _Batcher:
 
 def _is_wanted(y: Value) -> bool:
     return y.is_tensor and y.ssa.first_use is not None
-
-
-def _specialized(leaf: Any) -> Any:
-    """With the sizes of the example, which the module then assumes."""
-    if is_tensor(leaf):
-        return view(leaf, list(map(_specialized, leaf.shape)))
-    size = expression_of(leaf)
-    if not sizes.is_symbolic(size) or any(name[0] == "k" for name in sizes.symbols_in(size)):
-        return leaf
-    shape_env().equal(size, example := shape_env().hint(size))
-    return example
