@@ -65,6 +65,7 @@ sweep: .venv/ready
 	$(<D)/bin/python tests/operator_database.py
 	$(<D)/bin/python tests/operator_database.py --gradcheck
 	$(<D)/bin/python tests/generated_programs.py
+	$(<D)/bin/python tests/generated_transforms.py
 
 # The operator database and generated programs, through nvFuser and Triton: about an hour.
 sweep-gpu: DEVICE = $(SIMULATOR:%=%/run)

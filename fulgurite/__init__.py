@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from fulgurite.pipelines import insert_pass, run_pipeline
     from fulgurite.pipelines.decorators import module_pass, pattern, rewrite
     from fulgurite.pipelines.executable import Executable
-    from fulgurite.pipelines.rules import gradient
+    from fulgurite.pipelines.rules import batching, gradient, tangent
     from fulgurite.program import Program, lower
     from fulgurite.saving import load
 
@@ -60,6 +60,7 @@ __all__ = [
     "argument_of",
     "arguments",
     "aten",
+    "batching",
     "constant",
     "decomposition",
     "define_op",
@@ -88,6 +89,7 @@ __all__ = [
     "rewrite",
     "run_pipeline",
     "saved_tensors",
+    "tangent",
     "to_stablehlo",
     "users",
 ]  # fmt: skip
@@ -112,7 +114,7 @@ _HOMES = {
     "dialects.torch.custom.definitions": ("define_op",),
     "dialects.torch.custom.kernels": ("kernel_op",),
     "pipelines.decorators": ("module_pass", "pattern", "rewrite"),
-    "pipelines.rules": ("gradient",),
+    "pipelines.rules": ("batching", "gradient", "tangent"),
     "frontend.fallbacks": ("FellBack",),
     "integrations": ("register_with_accelerate", "register_with_lightning"),
     "ir.builder": ("Builder",),

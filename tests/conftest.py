@@ -10,6 +10,7 @@ from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.frontend.dynamo import Frontend
 from fulgurite.ir.foreign import Foreign
 from fulgurite.ir.operator import GRADIENTS
+from fulgurite.ir.transforms import BATCHING, TANGENTS
 from fulgurite.ir.value import OPERATORS
 from fulgurite.pipelines import registry
 from fulgurite.runtime import rng
@@ -43,6 +44,8 @@ def _forget_extensions():
     with (
         mock.patch.dict(DECOMPOSITIONS),
         mock.patch.dict(GRADIENTS),
+        mock.patch.dict(TANGENTS),
+        mock.patch.dict(BATCHING),
         mock.patch.dict(registry.ADDED),
         mock.patch.dict(context.ADDED),
     ):

@@ -49,6 +49,7 @@ def assert_shows(shown, output):
         "saved-tensors.md",
         "instrumenting.md",
         "attention.md",
+        "transforms.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

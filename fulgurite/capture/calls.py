@@ -51,7 +51,9 @@ class Call:
             return [zeros_from(self.arguments, types[0])]
         if operator.short_name in RENAMED:
             operator = aten(RENAMED[operator.short_name])
-        if operator.written and (variant := out_of_place_variant(operator)):
+        # `zero` has no gradient for complex numbers.
+        stays = operator.short_name == "zero_" and types[0].dtype.is_complex
+        if operator.written and not stays and (variant := out_of_place_variant(operator)):
             outs = out_positions(operator)
             op = variant.emit(_without(self.arguments, outs))
             pairs = list(zip(op.values, types, strict=True))

@@ -86,7 +86,10 @@ class ShapeEnv:
             self.module.attributes[_GUARDS] = LiteralAttr.of(tuple(conditions))
 
     def assume(self, condition: Size) -> None:
-        if sizes.is_symbolic(condition) and condition not in self.assumptions:
+        if sizes.is_symbolic(condition) and condition.func.__name__ == "and_":
+            for part in condition.args:  # A proof looks at one assumption at a time.
+                self.assume(part)
+        elif sizes.is_symbolic(condition) and condition not in self.assumptions:
             self.module.attributes[_ASSUMPTIONS] = LiteralAttr.of((*self.assumptions, condition))
 
     def proves_equal(self, a: Size, b: Size) -> bool:

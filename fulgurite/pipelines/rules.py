@@ -1,4 +1,4 @@
-"""Where a user's gradient rule holds. Eager does not know it, so it is tied to its ops."""
+"""Users' rules. Eager does not know a gradient rule, so that is tied to its ops."""
 
 import functools
 import re
@@ -10,11 +10,12 @@ from xdsl.dialects.builtin import ModuleOp
 from fulgurite.capture.expansions import captured_operators, require_whole
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.custom.gradients import UserRule, tie
-from fulgurite.ir import functions
+from fulgurite.ir import functions, transforms
 from fulgurite.ir.defined import note_defined
 from fulgurite.ir.errors import PassFailed
 from fulgurite.ir.foreign import Foreign
 from fulgurite.ir.operator import GRADIENTS, Operator, Rule, checked_gradient
+from fulgurite.passes.transforms.rewriting import is_users
 from fulgurite.pipelines.decorators import define_pass
 
 
@@ -63,3 +64,33 @@ def _apply(rules: Sequence[UserRule], module: ModuleOp) -> None:
         raise PassFailed("a gradient rule has to come before autodiff")
     require_whole(module, [rule.operator for rule in rules if not rule.keeps_values])
     tie(module, rules)
+
+
+def tangent(*operators: Operator | str) -> Callable[[Rule], Rule]:
+    """Let `jvp` use `rule(tangent_of, out, *arguments)` for an op of yours.
+
+    `tangent_of(argument)` is a value, or None where the tangent is zero. The rule returns the
+    tangent of each result, or None. With several results, `out` is a tuple. A tangent is broadcast
+    and converted afterwards. With `NotImplemented`, the JVP is derived from the gradient rule.
+    """
+    return transforms.tangent(*_own_operators("tangent", operators))
+
+
+def batching(*operators: Operator | str) -> Callable[[Rule], Rule]:
+    """Let `vmap` use `rule(batch, *arguments)` for an op of yours, instead of a loop.
+
+    An argument that is `in batch` has `batch.size` examples along its first dimension, and
+    `batch.of(argument)` repeats any other. The rule returns each result with the examples first, or
+    `NotImplemented`.
+    """
+    return transforms.batching(*_own_operators("batching", operators))
+
+
+def _own_operators(decorator: str, given: Sequence[Operator | str]) -> list[Operator]:
+    operators = captured_operators(decorator, given)
+    if built_in := [operator for operator in operators if not is_users(operator)]:
+        raise ValueError(
+            f"{decorator} is for ops that you define, but {built_in[0].name} is built in; "
+            "to change its derivative, give it a gradient rule, which jvp and vmap follow"
+        )
+    return operators

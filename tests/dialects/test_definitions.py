@@ -325,3 +325,16 @@ def test_a_result_that_is_saved_can_be_listed_and_packed(demo):
     swap = in_place_of_clone(lambda x: demo.scale(x, demo.measure(x)))
     y = fulgurite.lower(lambda x: x.clone().sin()).run_passes([swap, "autodiff", save_zeros])(x)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], (1 / x.abs().max()).expand(5))
+
+
+@pytest.mark.parametrize("has_rule", [False, True])
+def test_jvp_and_vmap_follow_the_rule_or_else_the_expansion(has_rule):
+    repeat = define_repeat(expansion=loop)
+    if has_rule:
+        fulgurite.gradient(repeat)(lambda grad, out, x, times, body: grad * 2)
+    swap = in_place_of_clone(lambda x: repeat(x, 2, prim.sin))
+    xs = torch.randn(2, 3, requires_grad=True)
+    module = fulgurite.lower(lambda x: x.clone(), (xs[0],)).run_passes(swap).ir
+    fulgurite.run_pipeline(module, "jvp,vmap{size=2}")
+    slope = 2 if has_rule else xs.sin().cos() * xs.cos()
+    torch.testing.assert_close(fulgurite.Executable(module)(xs, xs), [xs.sin().sin(), slope * xs])

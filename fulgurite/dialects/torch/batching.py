@@ -4,9 +4,12 @@ It has none for these, or one that takes no symbolic sizes, or the op is common 
 to matter.
 """
 
+import functools
 from typing import Any
 
 from fulgurite.dialects.torch.aten import Aten, aten, view
+from fulgurite.ir import layouts
+from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.sizes import Shape, Size
 from fulgurite.ir.transforms import Batch, batched_alike, batching
@@ -33,7 +36,7 @@ def pointwise(batch: Batch, op: Op) -> Any:
         return NotImplemented
     # A tensor without dimensions promotes as a number does, but a batch of them does not.
     tensors = list(filter(is_tensor, map(Value, op.operands)))
-    promotes_alike = len({(x.dtype, x.device) for x in tensors}) == 1 and len(tensors) < 3
+    promotes_alike = len({(x.dtype, x.device) for x in tensors}) == 1
     if not promotes_alike and any(x in batch and x.ndim == 1 for x in tensors):
         return NotImplemented
     if op.effect is not Effect.NONE or operator is aten("masked_fill.Tensor"):
@@ -69,3 +72,30 @@ def _(batch: Batch, x: Value, shape: Shape) -> Any:
 @batching(aten("linear"))
 def _(batch: Batch, x: Value, weight: Value, bias: Value | None) -> Any:
     return NotImplemented if weight in batch or bias in batch else aten("linear")(x, weight, bias)
+
+
+def _attention(kernel: Aten, batch: Batch, *arguments: Any) -> Any:
+    """The examples join the kernel's own batch."""
+    named = dict(zip(kernel.positions, arguments, strict=True))
+    if named["dropout_p"] != 0:
+        return NotImplemented
+    outer = batch.size, batch.of(named["query"]).shape[1]
+
+    def joined(x: Value) -> Value:
+        return view(_expanded(x, (*outer, *x.shape[2:])), (outer[0] * outer[1], *x.shape[2:]))
+
+    mask = named.pop("attn_mask")
+    if mask in batch or (mask and mask.ndim == 4 and mask.shape[0] != 1):
+        mask = joined(_with_rank(batch.of(mask), 4))
+    named = {name: joined(batch.of(x)) if is_tensor(x) else x for name, x in named.items()}
+    op = kernel.emit(kernel.bind([], named | {"attn_mask": mask}))
+    strides = (
+        layouts.dense_strides(x.shape) if x.is_tensor else None for x in map(Value, op.operands)
+    )
+    op.attributes[layouts.STRIDES] = LiteralAttr.of(tuple(strides))
+    return [view(y, (*outer, *y.shape[1:])) for y in op.values]
+
+
+for _name in ("", "_backward"):
+    _kernel = aten(f"_scaled_dot_product_flash_attention_for_cpu{_name}")
+    batching(_kernel)(functools.partial(_attention, _kernel))

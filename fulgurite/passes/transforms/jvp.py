@@ -51,6 +51,8 @@ class JVP(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         main = functions.lookup(op, "main")
+        if not any(has_grad(x.type) for x in main.args):
+            raise PassFailed("jvp needs an argument with grad", location_of(main))
         rewriting.replace_main(op, jvp(op, main, self.wrt, create_graph=self.create_graph))
 
 

@@ -160,6 +160,9 @@ def _batching_rule(
             whole, *itertools.compress(fakes, batched)
         )
         results = list(map(recorder.read, tensors))
+    ranks = [y.ndim + 1 for y in itertools.compress(op.values, wanted)]
+    if [y.ndim for y in results] != ranks:
+        raise Unsupported("a shape function does not broadcast as its kernel does")
     func = sketch.function(results)
     functions.erase_dead_ops(func.body.block)
     return _Recorded(func, wanted)

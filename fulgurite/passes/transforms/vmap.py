@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, NoneType, UnitAttr
+from xdsl.dialects.builtin import ModuleOp, NoneType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, BlockArgument
 from xdsl.passes import ModulePass
@@ -226,20 +226,21 @@ class _Batcher:
 
     def _attach(self, op: Op) -> Sequence[Value]:
         """An input that the examples share is repeated, whose gradient then sums theirs."""
-        module, (_, outputs, inputs, saved, *_) = current_builder().module, op.arguments
-        in_dims = [*(0 if x in self._batch else None for x in saved), *[0] * len(outputs)]
-        size = self._batch.size
-        backward = vmap(module, calls.callee(op, module), in_dims, size, self._randomness)
-        outputs, inputs = self._batch.of((outputs, inputs))
-        arguments = [calls.reference_to(backward), outputs, inputs, saved, *op.arguments[4:]]
-        if (name := op.argument("vjp")) is not None:
-            in_dims += [0] * len(op.argument("own_results"))
-            joint = vmap(
-                module, functions.lookup(module, name.name), in_dims, size, self._randomness
-            )
-            arguments[autograd.attach.positions["vjp"]] = calls.reference_to(joint)
-        if autograd.ONCE_DIFFERENTIABLE in calls.callee(op, module).attributes:
-            backward.attributes[autograd.ONCE_DIFFERENTIABLE] = UnitAttr()
+        module, named = (
+            current_builder().module,
+            dict(zip(op.operator.positions, op.arguments, strict=True)),
+        )
+        saved = [0 if x in self._batch else None for x in named["saved"]]
+        for name in ("backward", "vjp"):
+            if named[name] is not None:
+                func = functions.lookup(module, named[name].name)
+                in_dims = [*saved, *[0] * (len(func.args) - len(saved))]
+                new = vmap(module, func, in_dims, self._batch.size, self._randomness)
+                if mark := func.attributes.get(autograd.ONCE_DIFFERENTIABLE):
+                    new.attributes[autograd.ONCE_DIFFERENTIABLE] = mark
+                named[name] = calls.reference_to(new)
+        outputs, inputs = self._batch.of((named["outputs"], named["inputs"]))
+        arguments = list((named | {"outputs": outputs, "inputs": inputs}).values())
         return autograd.attach.emit(arguments, [y.type.replace(grad=True) for y in outputs]).values
 
     def _by_recording(self, op: Op) -> Any:
