@@ -55,11 +55,16 @@ func.func @main(%x: !t, %y: !g) -> !t {
 
 // -----
 
-!g = !torch.tensor<[3, 3], f32, "cpu", grad>
-!d = !torch.tensor<[3], f32, "cpu", grad>
+!t = !torch.tensor<[4], f32, "cpu">
+!g = !torch.tensor<[4], f32, "cpu", grad>
 
-func.func @main(%x: !g) -> !d {
-  // expected-error @below {{jvp cannot differentiate torch.aten._pdist_forward.default}}
-  %0 = torch.aten._pdist_forward.default(%x) : !d
-  func.return %0 : !d
+func.func @main(%x: !g) -> !g {
+  %0 = torch.aten.detach.default(%x) : !t
+  // expected-error @below {{jvp cannot differentiate torch.attach: it is a custom Function}}
+  %1 = torch.attach(@backward, [%0], [%x], []) : !g
+  func.return %1 : !g
+}
+
+func.func @backward(%grad: !t) -> !t {
+  func.return %grad : !t
 }
