@@ -176,8 +176,8 @@ class TracedGraph(Graph):
 
     def _inspect(self, module: ModuleOp) -> None:
         """See what the passes have made of the way in which it is called."""
-        arity, added = _arity(self.before_passes()), len(self.binding.added())
-        if _arity(module) != (arity[0] + added, arity[1]):
+        (ranks, returned), added = _arity(module), len(self.binding.added())
+        if (ranks[: len(ranks) - added], returned) != _arity(self.before_passes()):
             raise PassFailed(
                 "a pass has changed what @main takes or returns, so it no longer fits the model; "
                 "run such a pass on a parsed module, and call fulgurite.Executable"
@@ -242,6 +242,7 @@ def _read(argument: Any, what: str, dim: Any) -> Any:
     return argument if what == "value" else getattr(argument, what)(dim)
 
 
-def _arity(module: ModuleOp) -> tuple[int, int]:
+def _arity(module: ModuleOp) -> tuple[list[int], int]:
+    """The rank of each argument, and the number of results."""
     main = functions.lookup(module, "main")
-    return len(main.args), len(functions.returned(main))
+    return [len(getattr(x.type, "shape", ())) for x in main.args], len(functions.returned(main))

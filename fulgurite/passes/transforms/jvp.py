@@ -31,6 +31,7 @@ from fulgurite.passes.attention.plain import write_out_attention
 from fulgurite.passes.autodiff.inner import ops_between
 from fulgurite.passes.transforms import rewriting
 from fulgurite.passes.transforms.recording import Recordings
+from fulgurite.passes.transforms.sketches import dense_layouts
 from fulgurite.passes.transforms.transposing import transposed_gradient
 from fulgurite.runtime.functions import flatten
 
@@ -215,7 +216,7 @@ def _emit_like(op: Op, arguments: Sequence[Any]) -> list[Value | None]:
     new = op.operator.emit(arguments)
     if layouts.STRIDES in op.attributes:
         # Only a bias can have gone, and no tensor follows that.
-        pairs = zip(op.operands, layouts.operand_strides(op), strict=True)
+        pairs = zip(op.operands, dense_layouts(op), strict=True)
         stated = (strides for x, strides in pairs if Value(x).is_tensor)
         strides = tuple(next(stated) if Value(x).is_tensor else None for x in new.operands)
         new.attributes[layouts.STRIDES] = LiteralAttr.of(strides)

@@ -20,7 +20,13 @@ from fulgurite.ir.op import Effect, Op, argument_for, producer
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.transforms import Batch
 from fulgurite.ir.value import Value
-from fulgurite.passes.transforms.sketches import Sketch, emit_copy, key_of, passed_operands
+from fulgurite.passes.transforms.sketches import (
+    Sketch,
+    dense_layouts,
+    emit_copy,
+    key_of,
+    passed_operands,
+)
 from fulgurite.torch_internals import modes
 from fulgurite.torch_internals.transforms import forward_mode
 
@@ -99,9 +105,7 @@ def _run(recorder: Recorder, sketch: Sketch, op: Op, fakes: Sequence[Any]) -> li
 
 def _forward_formula(sketch: Sketch, op: Op, active: Sequence[bool]) -> _Recorded:
     # A formula may detach, which shows only where there is `grad`.
-    operands = list(
-        zip(sketch.operands(op, keeps_grad=True), layouts.operand_strides(op), strict=True)
-    )
+    operands = list(zip(sketch.operands(op, keeps_grad=True), dense_layouts(op), strict=True))
     results = list(map(sketch.parameter, op.result_types))
     with forward_mode(), _recording(sketch, tracks_grad=True) as recorder:
         fakes = [_fake(recorder, sketch, *operand) for operand in operands]
@@ -140,9 +144,7 @@ def _batching_rule(
     size: Size,
     randomness: str,
 ) -> _Recorded:
-    operands = zip(
-        sketch.operands(op, keeps_grad=False), layouts.operand_strides(op), batched, strict=True
-    )
+    operands = zip(sketch.operands(op, keeps_grad=False), dense_layouts(op), batched, strict=True)
     with _recording(sketch, tracks_grad=False) as recorder:
         fakes = [
             _fake(recorder, sketch, x, _batch_strides(x, stated) if is_batched else stated)
@@ -169,8 +171,5 @@ def _batching_rule(
 
 
 def _batch_strides(x: SSAValue, stated: layouts.Strides | None) -> layouts.Strides | None:
-    """A batched operand is contiguous, unless its op states a layout without symbols."""
-    shape = Value(x).shape[1:]
-    if stated is None or sizes.symbols_in((shape, stated)) or 0 in shape:
-        return None
-    return layouts.last_offset(shape, stated) + 1, *stated
+    """The examples lie one after another."""
+    return None if stated is None else (sizes.product(Value(x).shape[1:]) or 1, *stated)

@@ -42,6 +42,21 @@ def passed_operands(op: Op) -> list[Value]:
     return [Value(x) for x in op.operands if _is_passed(x)]
 
 
+def dense_layouts(op: Op) -> list[layouts.Strides | None]:
+    """The strides that an op states for one example, as far as any value can take them.
+
+    A stride of 0 says that an operand repeats itself, which its tangent need not.
+    """
+
+    def dense(x: Value, stated: layouts.Strides) -> layouts.Strides:
+        shape = x.shape[x.ndim - len(stated) :]
+        fits = layouts.is_dense(shape, stated, shape_env())
+        return stated if fits else layouts.dense_strides(shape)
+
+    pairs = zip(op.operands, layouts.operand_strides(op), strict=True)
+    return [stated and dense(Value(x), stated) for x, stated in pairs]
+
+
 def emit_copy(func: FuncOp, arguments: Iterable[Value]) -> list[Value]:
     """Emit a function's ops here, with `grad` where it follows from these arguments."""
     return flatten(Body(func.body, {})(*arguments))

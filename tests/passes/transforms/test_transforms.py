@@ -134,6 +134,26 @@ def test_a_rule_that_takes_no_symbols_fixes_the_sizes():
     close(dual(3, x, tangent), list(torch.func.jvp(function, (x,), (tangent,))))
 
 
+def test_an_expanded_argument_has_a_tangent_that_is_not():
+    function = lambda x: (x.cumsum(0), x.softmax(1))
+    x, tangent = leaf(1, 3).expand(2, 3), leaf(2, 3)
+    want = torch.func.jvp(function, (x.clone(),), (tangent,))
+    close(after(fulgurite.lower(function, (x,)).ir, "jvp")(x, tangent), flatten(want))
+
+
+def test_batch_norm_gives_each_example_its_own_statistics():
+    def function(x, mean, variance):
+        mean, variance = mean.clone(), variance.clone()
+        return F.batch_norm(x, mean, variance, training=True), mean, variance
+
+    xs, tangent, statistics = leaf(2, 4, 3), leaf(4, 3), torch.rand(2, 3, dtype=torch.float64)
+    module = traced(function, xs[0], *statistics)
+    want = zip(*(function(x, *statistics) for x in xs), strict=True)
+    close(after(module, "vmap{in-dims=0,none,none}")(xs, *statistics), [*map(torch.stack, want)])
+    _, want = torch.autograd.functional.jvp(lambda x: function(x, *statistics)[0], xs[0], tangent)
+    close(after(module, "jvp")(xs[0], *statistics, tangent)[3], want)
+
+
 def test_a_write_to_a_shared_temporary_and_its_gradient():
     def function(x):
         y = torch.zeros(3, 2, dtype=x.dtype)
