@@ -149,7 +149,8 @@ def test_batch_norm_gives_each_example_its_own_statistics():
     xs, tangent, statistics = leaf(2, 4, 3), leaf(4, 3), torch.rand(2, 3, dtype=torch.float64)
     module = traced(function, xs[0], *statistics)
     want = zip(*(function(x, *statistics) for x in xs), strict=True)
-    close(after(module, "vmap{in-dims=0,none,none}")(xs, *statistics), [*map(torch.stack, want)])
+    batched = after(module, "vmap{in-dims=0,none,none size=2}")
+    close(batched(xs, *statistics), [*map(torch.stack, want)])
     _, want = torch.autograd.functional.jvp(lambda x: function(x, *statistics)[0], xs[0], tangent)
     close(after(module, "jvp")(xs[0], *statistics, tangent)[3], want)
 
