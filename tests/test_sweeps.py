@@ -51,7 +51,7 @@ def test_generated_programs_agree_with_eager_after_every_pass(seed):
     ("statement", "pipeline", "trace"),
     [
         ("attend(v0, torch.ge)", "default", "is_causal = true"),
-        ("head_loss(v0)", "default", "linear_cross_entropy"),
+        ("head_loss(v0)", "default", "@chunk"),
         ("logits(v0)", generated_programs.ON_THE_CPU, "fusion.tiled"),
         ("logits(v0.bfloat16())", generated_programs.ON_THE_CPU, "[37, 16]"),
     ],

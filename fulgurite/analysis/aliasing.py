@@ -57,6 +57,8 @@ def _aliased(value: SSAValue) -> SSAValue | None:
     # A `torch.result` gets a `mem.copy` where it must not share.
     if op.operator.is_view or op.operator in (boundary.result, autograd.history):
         return op.operands[0]
+    if mem.ACCUMULATES in op.attributes:
+        return op.operands[0]
     if op.operator is autograd.attach:
         return (output := op.argument("outputs")[value.index]) and output.ssa
     if op.operator is autograd.call:

@@ -5,7 +5,6 @@ from typing import Any
 
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch.aten import Aten, as_operator
-from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.dialects.torch.library import Fact, facts_of, is_costly
 from fulgurite.ir import sizes
 from fulgurite.ir.interfaces import Interface, cost
@@ -86,9 +85,3 @@ def _attention(op: Op, named: Mapping[str, Any]) -> Size:
     scores = sizes.product(query.shape[:-1]) * key.shape[-3 if has_heads_last else -2]
     by_key, by_value = (3, 2) if "_backward" in op.name else (1, 1)
     return 2 * scores * (by_key * key.shape[-1] + by_value * value.shape[-1])
-
-
-@matmul_flops.of(linear_cross_entropy)
-def _(op: Op) -> Size:
-    x, weight = op.arguments[:2]
-    return sizes.normalize(2 * (1 + sum(op.argument("gradients")[:2])) * x.shape[0] * weight.numel)

@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from fulgurite.analysis.aliasing import is_in_an_argument, memory_of
 from fulgurite.analysis.roles import flattened
 from fulgurite.dialects import fusion, mem
-from fulgurite.dialects.torch import autograd, head_loss, saving
+from fulgurite.dialects.torch import autograd, saving
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
@@ -34,15 +34,12 @@ class Liveness:
 
     ops: Sequence[Operation]
     ranges: Sequence[LiveRange]
-    # What the op at a position needs only while it runs, where that is known.
-    scratch: Mapping[int, int]
 
     @property
     def bytes_in_use(self) -> list[int]:
         """While each op runs."""
         changes = [0] * (len(self.ops) + 1)
-        passing = ((None, time, time, size) for time, size in self.scratch.items())
-        for _, first, last, size in (*self.ranges, *passing):
+        for _, first, last, size in self.ranges:
             changes[first] += size
             changes[last + 1] -= size
         return list(itertools.accumulate(changes[:-1]))
@@ -114,16 +111,12 @@ def liveness_along(
 
     first: dict[SSAValue, int] = {}
     last: dict[SSAValue, int] = {}
-    scratch: dict[int, int] = {}
     reused: set[SSAValue] = set()
     for time, op in enumerate(ops):
         operator = op.operator if isinstance(op, Op) else None
         if operator in mem.BUFFERS:  # The kernel's result counts in its place.
             reused.update(op.operands)
             continue
-        if operator is head_loss.linear_cross_entropy:
-            assert isinstance(op, Op)
-            scratch[time] = head_loss.scratch_bytes(op, shape_env)
         first.update((y, time) for y in op.results if not is_in_an_argument(y))
         used = (x for x in op.operands if x not in reused)
         last.update((memory(x), time) for x in (*op.results, *used))
@@ -136,4 +129,4 @@ def liveness_along(
         if producer(x) and memory(x) is x and x in last and (size := shape_env.bytes_of(x.type))
         if not saving.is_offloaded(x)
     ]
-    return Liveness(ops, ranges, scratch)
+    return Liveness(ops, ranges)

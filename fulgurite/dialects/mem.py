@@ -23,6 +23,8 @@ from fulgurite.runtime import memory
 BUFFERIZED = "mem.bufferized"
 # On an op that writes a few elements: it writes them into its first operand, an argument.
 IN_PLACE = "mem.in_place"
+# On an `aten.addmm` or an `aten.add`: it adds into its first operand, which nothing else reads.
+ACCUMULATES = "mem.accumulates"
 
 # An uninitialized buffer, for a kernel to write a result into.
 alloc = Operator("mem.alloc", (Parameter("strides"),), None, effect=Effect.OBSERVABLE)

@@ -226,10 +226,12 @@ def replace_op(op: Operation, values: Sequence[SSAValue]) -> None:
     op.parent.erase_op(op)
 
 
-def erase_dead_ops(block: Block) -> None:
-    for op in reversed(ops_of(block)):
-        if not any(map(_FIRST_USE, op.results)) and op.effect is Effect.NONE:
-            block.erase_op(op)
+def erase_dead_ops(*blocks: Block) -> None:
+    """Each block may use the values of those before it."""
+    for block in reversed(blocks):
+        for op in reversed(ops_of(block)):
+            if not any(map(_FIRST_USE, op.results)) and op.effect is Effect.NONE:
+                block.erase_op(op)
 
 
 def ancestors(value: SSAValue) -> set[Op]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -16,7 +15,6 @@ from fulgurite.dialects import fusion, mem, prim
 from fulgurite.dialects.torch import autograd, boundary, constants, saving, scalars
 from fulgurite.dialects.torch.aten import Aten, map_arguments
 from fulgurite.dialects.torch.custom.gradients import Tied
-from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir import foreign, functions, layouts, sizes
 from fulgurite.ir.errors import Diagnostic
 from fulgurite.ir.op import Op, location_of, producer
@@ -41,19 +39,12 @@ def _with_data(old: Tensor, new: Tensor) -> Tensor:
     return result
 
 
-def _head_loss(x: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> Tensor:
-    logits = F.linear(x, weight, bias).to(torch.promote_types(x.dtype, torch.float32))
-    reduction = ("none", "mean", "sum")[rest[0]]
-    return F.cross_entropy(logits, target, reduction=reduction, ignore_index=rest[1])
-
-
 # Their own implementations look at addresses and strides, or use a custom `Function`.
 _TRACEABLE: dict[Operator, Any] = {
     boundary.result: lambda x, *_: x,
     boundary.write_back: _write_back,
     mem.copy: lambda x, strides: x.clone(),
     autograd.with_data: _with_data,
-    linear_cross_entropy: _head_loss,
 }
 _AS_THEY_ARE = {
     *(scalars.constant, scalars.size, scalars.item, *scalars.ARITHMETIC.values()),
@@ -74,8 +65,6 @@ def _why_not(op: Op) -> str | None:
     operator = op.operator
     if isinstance(operator, Tied):
         return f"the gradient rule '{op.name.split('.')[1]}' for {operator.original.name}"
-    if operator is linear_cross_entropy and op.results[1:]:
-        return f"{op.name} with its gradients; leave out chunk-loss"
     is_known = operator in _TRACEABLE or operator in _AS_THEY_ARE or operator in _WITH_BLOCKS
     if is_known or isinstance(operator, Aten | prim.Prim) or mem.is_memory_op(op):
         return None

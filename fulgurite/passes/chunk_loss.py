@@ -1,117 +1,140 @@
+"""Chooses the matmuls whose results are worth computing a chunk of rows at a time."""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.passes import ModulePass
 
-from fulgurite.dialects.torch import head_loss
-from fulgurite.dialects.torch.aten import aten, view
-from fulgurite.dialects.torch.library import is_costly
-from fulgurite.ir.builder import shape_env
-from fulgurite.ir.op import Op, producer
-from fulgurite.ir.remarks import remark
-from fulgurite.ir.rewrite import apply_patterns
-from fulgurite.ir.value import Value
-from fulgurite.passes.autodiff.inner import has_inner_gradients
+from fulgurite.dialects import prim
+from fulgurite.dialects.torch.aten import Aten, aten, view
+from fulgurite.dialects.torch.library import MATMULS, is_costly
+from fulgurite.ir import functions, sizes
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.rewrite import replace
+from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.ir.sizes import Shape
+from fulgurite.ir.value import Value, is_tensor
+from fulgurite.passes.chunking import CHUNKED
+from fulgurite.passes.chunking.rows import Rows
+from fulgurite.passes.tiling.finding import is_shallow
 
-_MIN_CLASSES = 1024
-# A layer's input with any leading dimensions, its weight and its bias.
-Head = tuple[Value, Value, Value | None]
+_MIN_CLASSES, _MIN_ROWS = 1024, 32
+# Without labels the matmul may be any layer, and only a large result repays the further kernels.
+_MIN_BYTES_WITHOUT_LABELS = 1 << 22
+_SLICE = aten("slice.Tensor")
+_RESHAPES = tuple(map(aten, ("view", "_unsafe_view", "alias", "clone")))
+_COPIES = tuple(map(aten, ("_to_copy", "detach")))
 
 
 @dataclass(frozen=True)
 class ChunkLoss(ModulePass):
-    """Compute a large linear layer and its cross entropy a few rows at a time.
+    """Compute a large linear layer and the loss of its result a few rows at a time.
 
-    It applies where nothing else uses the logits. Run it before `autodiff`.
+    It applies where each row of the logits is reduced by itself, and nothing needs them whole.
+    This pass marks the matmul. `decompose` then moves it into a function of one chunk, with the
+    `prim` ops that forward and backward run on its result. Run it before `autodiff`.
     """
 
     name = "chunk-loss"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if not has_inner_gradients(op):
-            apply_patterns(op, {aten("nll_loss_forward"): [_chunk]})
+        shape_env = ShapeEnv(op)
+        for matmul in [x for x in functions.bodies(op) if x.operator in MATMULS]:
+            if _is_worthwhile(matmul, shape_env):
+                _without_dropped_rows(matmul).attributes[CHUNKED] = UnitAttr()
 
 
-def _chunk(
-    loss: Op, scores: Value, target: Value, class_weights: Any, reduction: int, ignored: Any
-) -> tuple[Value, None] | None:
-    if loss.results[1].first_use is not None:
-        return None
-    softmax = _sole_source(scores)
-    if class_weights is not None or scores.ndim != 2 or target.dtype != torch.int64:
-        return None
-    if not softmax or softmax.operator is not aten("_log_softmax"):
-        return None
-    if softmax.argument("dim") not in (1, -1):
-        return None
-    if (head := _head(softmax.arguments[0])) is None:
-        return None
-    x, weight, bias = head
-    rows, classes, width = map(shape_env().hint, (*scores.shape, x.shape[1]))
+def _is_worthwhile(matmul: Op, shape_env: ShapeEnv) -> bool:
+    x, weight = (matmul.arguments[position] for position in MATMULS[matmul.operator][:2])
+    logits = matmul.values[0]
+    if weight.ndim != 2 or logits.ndim < 2 or not logits.dtype.is_floating_point:
+        return False
+    classes, width = shape_env.hint(logits.shape[-1]), shape_env.hint(x.shape[-1])
+    if classes < _MIN_CLASSES:
+        return False
+    rows = Rows.of(logits, shape_env)
     # With few rows, the logits are small beside the weight, and beside its gradient.
     # That of a half-precision weight is also summed in f32.
     fewest = width // 4 if not weight.grad else width if x.dtype.itemsize > 2 else 4 * width
-    if classes < _MIN_CLASSES or rows < max(32, fewest):
-        return None
-    if scores.dtype == torch.float64 and x.dtype != torch.float64:
-        return None
-    # Gradients that forward computes take no second matmul, but know no scale for the loss.
-    early = reduction != head_loss.NONE and x.dtype != torch.float16
-    gradients = [early and part is not None and part.grad for part in head]
-    unrounded = gradients[1] and x.dtype.itemsize < 4
-    arguments = [x, weight, bias, target, reduction, ignored, gradients, None, unrounded]
-    if loss.values[0].grad != any(part is not None and part.grad for part in head):
-        return None
-    joined = head_loss.linear_cross_entropy.emit(arguments)
-    # Nearly all of its work is the layer's.
-    joined.location, value = _layer_before(softmax).location, joined.values[0]
-    if value.dtype != scores.dtype:
-        value = aten("_to_copy")(value, dtype=scores.dtype)
-    remark(loss, f"computes the logits of {classes} classes a few rows at a time")
-    return value, None
+    if shape_env.hint(rows.count) < max(_MIN_ROWS, fewest) or not (users := _users(logits, rows)):
+        return False
+    if any(y.is_tensor and y.dtype == torch.int64 for op in users for y in map(Value, op.operands)):
+        return True
+    # Tiles hold even less than chunks do, but `tile-scores` cannot look up a label.
+    is_large = shape_env.bytes_of(logits.type) >= _MIN_BYTES_WITHOUT_LABELS and classes >= 4 * width
+    is_tiled = matmul.operator is aten("mm") and is_shallow(logits.shape, x.shape[-1], shape_env)
+    return is_large and not is_tiled
 
 
-def _layer_before(op: Any) -> Op:
-    while not is_costly(op.operator):
-        op = producer(op.operands[0])
-    return op
+def _users(logits: Value, rows: Rows) -> list[Op] | None:
+    """The ops on the logits and on what is as wide. None if one of them plainly needs them whole.
+
+    This spares a model's other layers the exact analysis.
+    """
+    found, waiting = dict[Op, None](), [logits]
+    while waiting:
+        for op in functions.users(waiting.pop().ssa):
+            if not isinstance(op, Op) or not isinstance(op.operator, Aten | prim.Prim):
+                return None
+            wide = list(filter(rows.is_wide, op.values))
+            is_part = op.operator.is_view and not wide
+            if is_part or is_costly(op.operator) or op.effect is not Effect.NONE:
+                return None
+            if op not in found:
+                found[op] = None
+                waiting += wide
+    return list(found)
 
 
-def _sole_source(value: Value) -> Any:
-    """The op that makes a value which has just one use."""
-    return producer(value) if value.ssa.has_one_use() else None
+def _without_dropped_rows(matmul: Op) -> Op:
+    """A slice of the logits' rows, as in `logits[:, :-1]`, becomes one of the matmul's input."""
+    x, steps = matmul.values[0], list[tuple[Op, Value]]()
+    while x.ssa.has_one_use() and isinstance(op := next(functions.users(x.ssa)), Op):
+        y = op.values[0]
+        if not y.is_tensor or y.shape[-1:] != x.shape[-1:]:
+            break
+        if op.operator is _SLICE and y.shape != x.shape:
+            return _without_dropped_rows(_slice_first(op, matmul, steps))
+        if _is_elementwise(op, x):
+            steps.append((op, x))
+        elif op.operator not in (*_RESHAPES, _SLICE):
+            break
+        x = y
+    return matmul
 
 
-def _head(logits: Value) -> Head | None:
-    """Views of the leading dimensions of the logits become views of the layer's input."""
-    op = _sole_source(logits)
-    operator = op and op.operator
-    arguments: Any = op.arguments if op else []
-    if operator is aten("linear") and (
-        arguments[2] is None or arguments[2].shape == logits.shape[-1:]
-    ):
-        return tuple(arguments) if arguments[1].ndim == 2 else None
-    if operator is aten("mm"):
-        return arguments[0], aten("t")(arguments[1]), None
-    if (
-        operator is aten("addmm")
-        and arguments[3:] == [1, 1]
-        and arguments[0].shape == logits.shape[-1:]
-    ):
-        return arguments[1], aten("t")(arguments[2]), arguments[0]
-    if operator not in map(aten, ("view", "clone", "_to_copy", "slice.Tensor")):
-        return None
-    whole: Value = arguments[0]
-    is_exact = logits.dtype == torch.promote_types(whole.dtype, logits.dtype)
-    same_rows = whole.shape[-1:] == logits.shape[-1:] and whole.device == logits.device
-    if not (is_exact and same_rows and whole.dtype.is_floating_point) or not (head := _head(whole)):
-        return None
-    x, weight, bias = head
-    if operator is aten("view") and logits.shape != whole.shape:
-        x = view(x, (*logits.shape[:-1], x.shape[-1]))
-    elif operator is aten("slice.Tensor") and logits.shape != whole.shape:
-        x = aten("slice.Tensor")(x, *arguments[1:])
-    return x, weight, bias
+def _is_elementwise(op: Op, x: Value) -> bool:
+    """Whether it does the same to each row of `x`."""
+    others = (y for y in map(Value, op.operands) if y.is_tensor and y != x)
+    is_pointwise = isinstance(op.operator, Aten) and op.operator.is_pointwise
+    is_alike = len(op.results) == 1 and op.values[0].shape == x.shape
+    is_known = (is_pointwise and op.operator not in _RESHAPES) or op.operator in _COPIES
+    return is_known and is_alike and all(y.ndim < 2 for y in others)
+
+
+def _slice_first(cut: Op, matmul: Op, steps: Sequence[tuple[Op, Value]]) -> Op:
+    """Returns the new matmul. `steps` has each op on the way to `cut`, with its operand."""
+    (whole, *bounds), shape = cut.arguments, cut.values[0].shape
+    arguments, position = matmul.arguments, MATMULS[matmul.operator][0]
+    count, width = sizes.product(shape[:-1]), arguments[position].shape[-1]
+    with Builder.before(matmul):
+        kept = _SLICE(view(arguments[position], (*whole.shape[:-1], width)), *bounds)
+        arguments[position] = view(kept, (count, width))
+        new = _emit_like(matmul, arguments, (count, shape[-1]))
+        x = view(new.values[0], shape)
+    for op, old in steps:
+        with Builder.before(op):
+            given = [x if is_tensor(y) and y == old else y for y in op.arguments]
+            (x,) = _emit_like(op, given, shape).values
+    replace(cut, x)
+    assert new.parent is not None
+    functions.erase_dead_ops(new.parent)
+    return new
+
+
+def _emit_like(op: Op, arguments: Sequence[object], shape: Shape) -> Op:
+    return op.operator.emit(arguments, [op.values[0].type.replace(shape=shape)])

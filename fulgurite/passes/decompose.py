@@ -29,6 +29,7 @@ from fulgurite.ir.rules import call_rule, checked_results
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import ScalarType, TensorType, has_grad
 from fulgurite.ir.value import Value, is_tensor
+from fulgurite.passes.chunking import chunk_marked_matmuls, ops_on_logits
 from fulgurite.passes.expansion import expand_for_kernels
 from fulgurite.passes.narrow_indices import READS_INDICES, narrow_indices
 from fulgurite.runtime.functions import flatten
@@ -59,6 +60,7 @@ class Decompose(ModulePass):
 
     An op with `grad` is rewritten only if its rule keeps the gradient exactly. With `target`
     (a name, or `auto`), an op stays unless that target can fuse it: unfused `prim` ops are slow.
+    It then forms the loops that `chunk-loss` has asked for.
     """
 
     name = "decompose"
@@ -73,6 +75,9 @@ class Decompose(ModulePass):
             is_reference = functions.REFERENCE in func.attributes
             decompose_ops(op, functions.body(func), self.target, only_random=is_reference)
             functions.erase_dead_ops(func.body.block)
+        # Chunks save their memory even where no target fuses their ops.
+        decompose_ops(op, [x for x in ops_on_logits(op) if x.name in DECOMPOSITIONS], None)
+        chunk_marked_matmuls(op)
 
 
 def decompose_ops(

@@ -11,10 +11,10 @@ from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import HALVES
 from fulgurite.dialects.torch import boundary
 from fulgurite.dialects.torch.aten import aten
+from fulgurite.dialects.torch.library import MATMULS
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.op import Op, producer
-from fulgurite.ir.operator import Operator
 from fulgurite.ir.remarks import remark
 from fulgurite.ir.rewrite import apply_patterns
 from fulgurite.ir.shape_env import ShapeEnv
@@ -25,12 +25,6 @@ from fulgurite.passes.autodiff.partition import Partitioned
 # Tensor cores load 16 bytes at a time, which is this many elements.
 _ALIGNMENT = 8
 _LINEAR = aten("linear")
-# The positions of each matmul's two factors, and of what it adds to them.
-_MATMULS: dict[Operator, tuple[int, int, int | None]] = {
-    aten("mm"): (0, 1, None),
-    aten("addmm"): (1, 2, 0),
-    _LINEAR: (0, 1, 2),
-}
 
 
 @dataclass(frozen=True)
@@ -54,10 +48,10 @@ class PadProducts(ModulePass):
         def pad_matmul(matmul: Op, *arguments: Any) -> Value | None:
             return padder.rewrite(matmul) if self._takes(matmul, ShapeEnv(op)) else None
 
-        apply_patterns(op, dict.fromkeys(_MATMULS, (pad_matmul,)))
+        apply_patterns(op, dict.fromkeys(MATMULS, (pad_matmul,)))
 
     def _takes(self, op: Op, shape_env: ShapeEnv) -> bool:
-        out, (a, b) = op.values[0], (op.arguments[index] for index in _MATMULS[op.operator][:2])
+        out, (a, b) = op.values[0], (op.arguments[index] for index in MATMULS[op.operator][:2])
         if out.grad or out.dtype not in HALVES or out.device.type != self.device or b.ndim != 2:
             return False
         extents = (sizes.product(a.shape[:-1]), *b.shape)
@@ -87,7 +81,7 @@ class _Padder:
 
     def rewrite(self, op: Op) -> Value | None:
         arguments, out, is_linear = op.arguments, op.values[0], op.operator is _LINEAR
-        first, second, added = _MATMULS[op.operator]
+        first, second, added = MATMULS[op.operator]
         a, b = arguments[first], arguments[second]
         # Only a size along which some matrix is contiguous decides where its rows start.
         a_by_rows = _untransposed(a) is None

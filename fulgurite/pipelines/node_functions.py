@@ -1,17 +1,11 @@
 """What an autograd node stands for, as a function that can be transformed."""
 
-from typing import Any
-
-import torch.nn.functional as F
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
-from fulgurite.capture.emitting import emit
 from fulgurite.dialects import fusion
-from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op
-from fulgurite.ir.rewrite import apply_patterns
 from fulgurite.passes.autodiff.reference import alone, node_module
 from fulgurite.pipelines.derivable import Derivable, Origin, compiling
 from fulgurite.runtime.artifact import Listener
@@ -23,7 +17,7 @@ class NodeFunction:
 
     def __init__(self, node: Op, module: ModuleOp, listener: Listener) -> None:
         with compiling():
-            apply_patterns(part := node_module(node, module), {linear_cross_entropy: [_whole_loss]})
+            part = node_module(node, module)
         self.function = Derivable(part, _origin(module, listener))
 
     def residuals(self, symbols: Symbols, split: Split) -> Derivable | str:
@@ -38,13 +32,6 @@ class NodeFunction:
             return forward.like(module, {})
 
         return forward.derived("residuals", symbols, make)
-
-
-def _whole_loss(op: Op, *arguments: Any) -> Any:
-    x, weight, bias, target, reduction, ignored = arguments[:6]
-    options = {"reduction": ("none", "mean", "sum")[reduction], "ignore_index": ignored}
-    logits = emit(lambda *layer: F.linear(*layer).to(op.values[0].dtype), x, weight, bias)
-    return emit(F.cross_entropy, logits, target, **options), *[None] * len(op.results[1:])
 
 
 def joint_function(vjp: FuncOp, module: ModuleOp, listener: Listener) -> Derivable:

@@ -32,6 +32,11 @@ def copy(tensor: torch.Tensor, strides: Sequence[int] | None) -> torch.Tensor:
     return tensor.clone() if strides is None else copy_as(tensor, strides)
 
 
+def accumulate(total: torch.Tensor, *factors: torch.Tensor) -> torch.Tensor:
+    """Implements an `add` or an `addmm` that is marked `mem.accumulates`."""
+    return (torch.add if len(factors) == 1 else torch.addmm)(total, *factors, out=total)
+
+
 def as_result(
     tensor: torch.Tensor, strides: tuple[int, ...] | None, saved: bool, inference: bool
 ) -> torch.Tensor:

@@ -94,8 +94,8 @@ def test_the_chunked_loss_has_the_flops_of_the_head_and_its_owner():
             return self.loss(self.head(x), labels)
 
     model, inputs = Model(), (*tensors((32, 8)), torch.zeros(32, dtype=torch.int64))
-    module = fulgurite.lower(model, inputs).run_passes("chunk-loss,autodiff").ir
-    assert "linear_cross_entropy" in fulgurite.format_module(module)
+    module = fulgurite.lower(model, inputs).run_passes("chunk-loss,autodiff,decompose").ir
+    assert "@chunk" in fulgurite.format_module(module)
     assert analysis.cost_by_module(module)["head"].matmul_flops == sum(
         counted(lambda: model(*inputs))
     )

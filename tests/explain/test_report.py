@@ -167,8 +167,8 @@ def test_a_copy_of_an_argument_counts_as_saved():
     assert [value.shape for value in fulgurite.analysis.saved_values(program.ir)] == [(64,)]
 
 
-def test_the_chunked_loss_is_a_library_call():
+def test_the_chunked_loss_counts_the_matmul_of_each_chunk():
     model = lambda x, weight, labels: F.cross_entropy(F.linear(x, weight), labels)
     inputs = torch.randn(32, 8), torch.randn(1024, 8), torch.zeros(32, dtype=torch.int64)
     report = fulgurite.lower(model, inputs).run_passes("default{target=nvfuser}").explain()
-    assert report.library_calls == {"linear_cross_entropy": 1}
+    assert report.library_calls == {"aten.linear.default": 2}

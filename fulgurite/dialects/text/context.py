@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import Builtin
 from xdsl.dialects.func import Func
 from xdsl.ir import Attribute, Dialect, Operation, TypeAttribute
 
-from fulgurite.dialects.text import versions
+from fulgurite.dialects.text import retired
 from fulgurite.dialects.torch.aten import Aten, find
 from fulgurite.dialects.torch.custom.definitions import Defined
 from fulgurite.ir.errors import InvalidIR
@@ -142,8 +142,7 @@ class TorchContext(Context):
     ) -> type[Operation] | None:
         if name not in OPERATORS:
             self._load_dialect_of(name)
-        is_retired = name == versions.RETIRED_FMA.name
-        if (operator := versions.RETIRED_FMA if is_retired else find(name)) is not None:
+        if (operator := retired.OPERATORS.get(name) or find(name)) is not None:
             return operator.kind if isinstance(operator, Defined) else operator.op_class
         return super().get_optional_op(name, dialect_stack=dialect_stack)
 
@@ -162,7 +161,7 @@ class TorchContext(Context):
 
 def as_xdsl_dialect(name: str) -> Dialect:
     """One of ours, for a plain xDSL context, which needs all the ops at once."""
-    names = [*OPERATORS, versions.RETIRED_FMA.name]
+    names = [*OPERATORS, *retired.OPERATORS]
     if name == "torch":
         names += (f"torch.{overload}" for overload in dispatcher.operator_names())
     context, own = TorchContext(), {x for x in names if x.startswith(f"{name}.")}

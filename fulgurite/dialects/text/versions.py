@@ -6,16 +6,14 @@ from collections.abc import Callable, Iterator
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Operation, SSAValue
 
+from fulgurite.dialects.text import retired
 from fulgurite.dialects.torch import autograd
-from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.saving import is_snapshot
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, Location
-from fulgurite.ir.op import Op, Parameter, producer
-from fulgurite.ir.operator import Operator
-from fulgurite.ir.rewrite import replace
-from fulgurite.ir.value import OPERATORS, Value, is_tensor
+from fulgurite.ir.op import Op, producer
+from fulgurite.ir.value import Value
 
 # It stands only in text: a module in memory is always of the current version.
 ATTRIBUTE = "torch.version"
@@ -57,24 +55,11 @@ def _tape_every_argument(module: ModuleOp) -> None:
             functions.replace_op(tape, [whole.ssa])
 
 
-# Dynamo's form of an optimizer's `addcmul_`, which capture used to keep. Only text can name it.
-RETIRED_FMA = Operator("torch.prims.fma.default", tuple(map(Parameter, "abc")), None)
-del OPERATORS[RETIRED_FMA.name]
-
-
-def _expand_fma(module: ModuleOp) -> None:
-    ops = [op for func in functions.all_functions(module) for op in functions.body(func)]
-    for op in (op for op in ops if op.operator is RETIRED_FMA):
-        a, b, c = op.arguments
-        with Builder.before(op):
-            product = aten("mul.Tensor")(a, b) if is_tensor(a) else aten("mul.Tensor")(b, a)
-            replace(op, aten("add.Tensor")(product, c))
-
-
 # Each version, with the steps that lead from it to the next. The first stated no version.
 _STEPS: dict[str, tuple[Callable[[ModuleOp], None], ...]] = {
-    "0.1": (_share_what_is_saved, _tape_every_argument, _expand_fma),
-    "0.2": (),
+    "0.1": (_share_what_is_saved, _tape_every_argument),
+    "0.2": (retired.expand,),
+    "0.3": (),
 }
 FIRST, *_, CURRENT = _STEPS
 

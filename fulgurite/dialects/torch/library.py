@@ -7,7 +7,6 @@ import itertools
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
-from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.operator import Operator
@@ -97,6 +96,12 @@ _ROWS: dict[Fact, list[str]] = {
     ],
     Fact.MOVES | Fact.LOOKS_UP: _joined("embedding|gather|index|index_select|take"),
 }
+# The positions of the two factors of each matmul without a batch, and of what it adds to them.
+MATMULS: dict[Operator, tuple[int, int, int | None]] = {
+    aten("mm"): (0, 1, None),
+    aten("addmm"): (1, 2, 0),
+    aten("linear"): (0, 1, 2),
+}
 _RANDINTS = (aten("randint"), aten("randint.low"))
 
 
@@ -119,7 +124,7 @@ def is_costly(operator: Operator) -> bool:
 
 def is_library_call(op: Op) -> bool:
     samples_seed = op.operator in _RANDINTS and op.values[0].shape == ()
-    is_matmul = op.operator in (linear_cross_entropy, prim.dot_general)
+    is_matmul = op.operator is prim.dot_general
     return Fact.LIBRARY in facts_of(op.operator) or samples_seed or is_matmul
 
 

@@ -78,7 +78,7 @@ class CTarget(Target):
             if convolution_calls.may_be_supported(op):
                 convolutions.start_building(compiler)
             elif matmuls.implementation(op) is not None:
-                matmul_kernel.start_building(compiler, matmuls.dtypes(op))
+                matmul_kernel.start_building(compiler, [op.values[0].dtype])
 
     def start_building(self, kernel: Kernel) -> None:
         _start(kernel)
@@ -104,7 +104,7 @@ class CTarget(Target):
             in_aten = pool.with_room_made(call.operator.impl, _result_bytes(call))
             is_ours = convolution_calls.is_supported(call)
             return convolution_calls.build(call, _compiler(), in_aten) if is_ours else in_aten
-        multiply = matmul_kernel.multiplier(_compiler(), matmuls.dtypes(call))
+        multiply = matmul_kernel.multiplier(_compiler(), [call.values[0].dtype])
         return functools.partial(implementation, multiply)
 
 

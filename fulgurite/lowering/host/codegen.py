@@ -198,6 +198,8 @@ class _Writer:
             given = [_Code("symbols"), *operands[:count]] if operator.impl is None else arguments
             outs = [f"outs={self._source(operands[count:])}"] if operands[count:] else []
             call, gives_sequence = self._call(linked, given, outs, _name_for(op, linked)), True
+        elif mem.ACCUMULATES in op.attributes:
+            call = self._call(memory.accumulate, operands)
         elif mem.IN_PLACE in op.attributes and op.name in scatters.IN_PLACE:
             call = self._call(scatters.IN_PLACE[op.name], [_Code("undo"), *arguments])
         elif isinstance(operator, Aten) and operator.is_plain_call:

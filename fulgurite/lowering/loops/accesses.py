@@ -1,6 +1,7 @@
 """What passes ask about the loads and stores of `loop` ops."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -25,13 +26,29 @@ def variable(value: SSAValue) -> Atom:
     return _Unknown(key) if extent is None else Variable(key, extent)
 
 
-def decoded(index: Affine) -> Index:
+def checked_variable(value: SSAValue) -> Atom:
+    """Like `variable`, but it also knows the range that a gather has checked its index against."""
+
+    def made_by(x: SSAValue, name: str) -> Sequence[Any]:
+        return x.owner.args if isinstance(x.owner, LowOp) and x.owner.name == name else ()
+
+    check = made_by(value, "loop.check")
+    both = check and made_by(check[1], "loop.and")
+    above, below = map(made_by, both, ("loop.ge", "loop.lt")) if both else ((), ())
+    if above and below and above[0] is below[0] is check[0]:
+        limit = made_by(below[1], "loop.constant") or made_by(below[1], "loop.size")
+        if limit and list(made_by(above[1], "loop.constant")) == [0]:
+            return Variable(variable(value).key, limit[0])
+    return variable(value)
+
+
+def decoded(index: Affine, atom_of: Callable[[SSAValue], Atom] = variable) -> Index:
     total = Index({}, index[0])
     for atom, factor in index[1:]:
         if type(atom) is tuple:
-            atom = (Quotient if atom[0] == "div" else Remainder)(decoded(atom[1]), atom[2])
+            atom = (Quotient if atom[0] == "div" else Remainder)(decoded(atom[1], atom_of), atom[2])
         else:
-            atom = variable(atom)
+            atom = atom_of(atom)
         # The algebra of indices takes no factor to be negative.
         if not factor.could_extract_minus_sign() if sizes.is_symbolic(factor) else factor > 0:
             total += Index({atom: factor})

@@ -12,7 +12,13 @@ from fulgurite.dialects.fusion.ahead import once_while_unchanged
 from fulgurite.dialects.low import LowOp
 from fulgurite.ir import sizes
 from fulgurite.ir.value import Value
-from fulgurite.lowering.loops.accesses import accesses_to, offset_of, variable
+from fulgurite.lowering.loops.accesses import (
+    accesses_to,
+    checked_variable,
+    decoded,
+    offset_of,
+    variable,
+)
 
 
 @once_while_unchanged
@@ -76,4 +82,5 @@ def _stays_ahead(load: LowOp, store: LowOp) -> bool:
 
 def _is_in_own_slice(access: LowOp, row: SSAValue, buffer: SSAValue) -> bool:
     length = sizes.quotient(loop.length_of(buffer), loop.extent_of(row))
-    return length is not None and offset_of(access).divide(length)[0] == indexing.of(variable(row))
+    offset = decoded(access.args[1], checked_variable)
+    return length is not None and offset.divide(length)[0] == indexing.of(variable(row))

@@ -13,12 +13,10 @@ from fulgurite.capture.formulas import Formulas
 from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.dialects.torch.aten import Aten, zeros
 from fulgurite.dialects.torch.grad import grad, requires_grad
-from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir import functions
 from fulgurite.ir.bodies import infer_grad
 from fulgurite.ir.builder import Builder, Provenance
-from fulgurite.ir.errors import Unsupported
-from fulgurite.ir.op import Op, source_line
+from fulgurite.ir.op import Op
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.attention.plain import write_out_attention
@@ -141,8 +139,6 @@ def ops_between(
 
 def _twice_differentiable(op: Op) -> dict[Value, Value]:
     """Make it so, and give what has replaced any of its results."""
-    if op.operator is linear_cross_entropy:
-        raise Unsupported(f"{source_line(op)}: the gradient of {op.name} has no derivative")
     old, new = op.values[0], write_out_attention(op)
     return {} if new is None else {old: new}
 

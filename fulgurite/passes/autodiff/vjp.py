@@ -10,7 +10,6 @@ from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.dialects.torch.aten import zeros
-from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import PassFailed
@@ -89,8 +88,6 @@ def _require_differentiable(func: FuncOp, create_graph: bool) -> None:
             reason = "it takes a function before autodiff, that neither writes nor returns a view"
         elif create_graph and op.operator is autograd.attach and op.argument("vjp") is None:
             reason = f"{why_only_once(autograd.callee(op))}, so it needs create-graph=false"
-        elif create_graph and op.operator is linear_cross_entropy:
-            reason = "its gradient has no derivative, so it needs create-graph=false"
         else:
             continue
         raise PassFailed(f"vjp cannot differentiate {op.name}: {reason}", location_of(op))

@@ -59,6 +59,8 @@ def bufferize(module: ModuleOp) -> None:
         if func.sym_name.data == "main":
             copies.copy_overwritten_arguments(func)
             updates = _update_in_place(func)
+        for op in in_place.accumulations(func):
+            op.attributes[mem.ACCUMULATES] = UnitAttr()
         copies.copy_shared_results(block)
         if any(caller.operator is autograd.call for caller in callers[func]):
             copies.copy_unsaved_arguments(func)
@@ -77,6 +79,7 @@ def unbufferize(module: ModuleOp) -> None:
         return
     for op in reversed(functions.bodies(module)):
         op.attributes.pop(mem.IN_PLACE, None)
+        op.attributes.pop(mem.ACCUMULATES, None)
         if op.operator is fusion.launch:
             fusion.set_outs(op, ())
         elif op.operator is mem.copy:

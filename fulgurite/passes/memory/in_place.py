@@ -1,4 +1,4 @@
-"""Which ops of @main may write straight into the argument that their result replaces."""
+"""Which ops may write straight into what their result replaces: an argument of @main, or a sum."""
 
 from collections import Counter
 
@@ -8,10 +8,16 @@ from xdsl.ir import OpResult, SSAValue
 from fulgurite.analysis.aliasing import memory_of
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch import boundary, scalars
+from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import functions, layouts
-from fulgurite.ir.op import Op
+from fulgurite.ir.op import Op, producer
+from fulgurite.ir.operator import Operator
 from fulgurite.ir.value import Value
 from fulgurite.runtime import scatters
+
+# With the number of operands that each has if it scales nothing.
+_ADDING: dict[Operator, int] = {aten("add.Tensor"): 2, aten("addmm"): 3}
+_STARTING = aten("mm"), aten("mm.dtype")
 
 
 def _handed_out(main: FuncOp) -> Counter[SSAValue]:
@@ -63,3 +69,17 @@ def scatter_updates(main: FuncOp) -> list[Op]:
                 if is_dense and boundary.destination_of(result) is x and handed_out[result] == 1:
                     found.append(op)
     return found
+
+
+def accumulations(func: FuncOp) -> list[Op]:
+    """The ops that add to a sum of matmuls, which is then dead and no one else's memory."""
+    found: dict[Op, None] = {}
+    for op in functions.body(func):
+        if len(op.operands) != _ADDING.get(op.operator) or not op.operands[0].has_one_use():
+            continue
+        source, given = producer(op.operands[0]), list(map(Value, op.operands))
+        is_total = source is not None and (source in found or source.operator in _STARTING)
+        fits = given[0].ssa.type == op.results[0].type and not op.values[0].grad
+        if is_total and fits and all(x.is_tensor for x in given):
+            found[op] = None
+    return list(found)

@@ -8,7 +8,6 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fulgurite.dialects.torch.head_loss import linear_cross_entropy
 from fulgurite.dialects.torch.outlining import free_values, inline_layers
 from fulgurite.ir import functions
 from fulgurite.ir.op import module_of
@@ -95,8 +94,6 @@ class Rematerialize(ModulePass):
         recomputer = Recomputer(saved)
         for block in blocks:
             repeated = [again for again in recomputer.complete(block) if again in in_eagers_forward]
-            # The gradient of a chunked loss computes the logits again by itself.
-            repeated += (x for x in functions.ops_of(block) if x.operator is linear_cross_entropy)
             reads = [(again, x) for again in repeated for x in again.operands]
             movable = self.budget is not None
             take_snapshots(joint, block, reads, set(saved), exposed.__contains__, movable=movable)

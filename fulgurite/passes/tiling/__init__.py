@@ -1,8 +1,7 @@
 """Tiles a matmul into the loop of the reductions that consume it, which derives flash attention."""
 
 import functools
-import itertools
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -13,23 +12,17 @@ from xdsl.passes import ModulePass
 from fulgurite import targets
 from fulgurite.analysis.tiles import Kept, Sink, sink_of
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch.outlining import free_values
 from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import Builder
-from fulgurite.ir.op import Op, producer
+from fulgurite.ir.op import Op, module_of, producer
 from fulgurite.ir.remarks import remark
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.autodiff.repeated import Repeated
-from fulgurite.passes.autodiff.saved_by_eager import (
-    callers_tensors,
-    mark_shared,
-    snapshot_unshared,
-    watched_tensors,
-)
+from fulgurite.passes.autodiff.saved_by_eager import callers_tensors
 from fulgurite.passes.memory.layouts import fix_strides
-from fulgurite.passes.rematerialize.snapshots import take_snapshots
+from fulgurite.passes.rematerialize.snapshots import Reads, rewrite_jointly, snapshot_reads
 from fulgurite.passes.tiling import attention, canonical, finding
 from fulgurite.passes.tiling.finding import Cluster, Origins
 from fulgurite.passes.tiling.gradients import near_sinks
@@ -66,7 +59,7 @@ class TileScores(ModulePass):
             if partitioned and func is partitioned.forward:
                 inner = calls.by_callee(calls.calls_in(*(f.body.block for f in backwards)))
                 fix_strides(op, [x for f in (*backwards, *inner) for x in near_sinks(f, sources)])
-                self._tile_joint(partitioned, shape_env)
+                rewrite_jointly(partitioned, self._tile_joint)
             else:
                 self._tile_callees([func.body.block], {}, op)
                 self._tile([func.body.block], shape_env)
@@ -82,15 +75,8 @@ class TileScores(ModulePass):
             if sources := self._sources(functions.body(repeated.forward), shape_env):
                 joint = repeated.join(module)
                 repeated.take_in(joint, functools.partial(may_join_a_tile, sources=sources))
-                self._snapshot(joint, self._tile(joint.blocks, shape_env), repeated.exposed)
+                snapshot_reads(joint, self._tile(joint.blocks, shape_env), repeated.exposed)
                 repeated.replace(joint)
-
-    @staticmethod
-    def _snapshot(joint: Joint, repeated: Sequence[tuple[Op, int]], exposed: Set[SSAValue]) -> None:
-        for block in joint.pullbacks:
-            own = [(op, op.operands[n]) for op, n in repeated if op.parent is block]
-            saved = set(free_values(block))
-            take_snapshots(joint, block, own, saved, exposed.__contains__, movable=False)
 
     def _is_source(self, op: Op, shape_env: ShapeEnv) -> bool:
         if not (is_kernel := attention.is_kernel(op)) and not finding.makes_scores(op, shape_env):
@@ -108,29 +94,13 @@ class TileScores(ModulePass):
             target, (x for x in ops if prim.kind_of(x) is prim.Kind.POINTWISE)
         )
 
-    def _tile_joint(self, partitioned: Partitioned, shape_env: ShapeEnv) -> None:
-        snapshot_unshared(partitioned)
-        joint, given = partitioned.join()
-        # Backward has to notice a write to a tensor that eager saves, as eager's does. Meanwhile
-        # the return holds those, since the op that makes one may be replaced.
-        callers, end = callers_tensors(joint.func), functions.terminator(joint.forward)
-        watched = watched_tensors(given, lambda x: callers.get(x, False))
-        count = len(end.operands)
-        end.operands = [*end.operands, *itertools.chain(*watched.values())]
-        self._tile_callees(joint.blocks, callers, partitioned.module)
-        repeated = self._tile(joint.blocks, shape_env)
-        current, end.operands = iter(list(end.operands[count:])), end.operands[:count]
-        held = {block: [next(current) for _ in values] for block, values in watched.items()}
-        at_risk = {x for x, is_saved in callers_tensors(joint.func).items() if is_saved}
-        self._snapshot(joint, repeated, at_risk)
-        partitioned.replace(joint.partition(held))
-        mark_shared(partitioned)
+    def _tile_joint(self, joint: Joint) -> Reads:
+        module = module_of(joint.func)
+        self._tile_callees(joint.blocks, callers_tensors(joint.func), module)
+        return self._tile(joint.blocks, ShapeEnv(module))
 
-    def _tile(self, blocks: Sequence[Block], shape_env: ShapeEnv) -> list[tuple[Op, int]]:
-        """`blocks` is a function's block, and then those of its pullbacks.
-
-        Returns each region with each position of an operand that it repeats forward's ops on.
-        """
+    def _tile(self, blocks: Sequence[Block], shape_env: ShapeEnv) -> Reads:
+        """`blocks` is a function's block, and then those of its pullbacks."""
 
         def find() -> Origins:
             return finding.origins(_ops(blocks), lambda op: self._is_source(op, shape_env))
@@ -140,7 +110,7 @@ class TileScores(ModulePass):
                 attention.write_out(op)
         lift_scatters(_ops(blocks), find())
         merge_sums(_ops(blocks), find())
-        _erase_dead_ops(blocks[1:] or blocks)
+        functions.erase_dead_ops(*blocks[1:] or blocks)
         order = {op: place for place, op in enumerate(_ops(blocks))}
         matmuls, whole = list[SSAValue](), list[SSAValue]()
         for cluster in finding.clusters(find()):
@@ -158,7 +128,7 @@ class TileScores(ModulePass):
         scores, sinks = _sinks(blocks, matmuls, whole)
         online = make_online(sinks, scores)
         scores, sinks = _sinks(blocks, matmuls, whole)
-        repeated, ends = list[tuple[Op, int]](), {sink.value for sink in sinks}
+        repeated, ends = Reads(), {sink.value for sink in sinks}
         replaced: dict[SSAValue, SSAValue] = {}
         for block in blocks:
             own = [sink for sink in sinks if sink.op.parent is block]
@@ -173,17 +143,12 @@ class TileScores(ModulePass):
             old.replace_all_uses_with(new)
         for block in blocks:
             restore_order(block)
-        _erase_dead_ops(blocks)
+        functions.erase_dead_ops(*blocks)
         return repeated
 
 
 def _ops(blocks: Sequence[Block]) -> list[Op]:
     return [op for block in blocks for op in functions.ops_of(block)]
-
-
-def _erase_dead_ops(blocks: Sequence[Block]) -> None:
-    for block in reversed(blocks):
-        functions.erase_dead_ops(block)
 
 
 def _sinks(

@@ -14,7 +14,7 @@ from fulgurite.ir import functions, sizes
 from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.ir.sizes import Shape
+from fulgurite.ir.sizes import Shape, Size
 from fulgurite.ir.value import Value, is_tensor
 
 # A tile of each operand and of each result has to stay in the cache, or in registers.
@@ -58,10 +58,14 @@ def product_of(op: Op) -> Product | None:
 
 
 def makes_scores(op: Op, shape_env: ShapeEnv) -> bool:
-    if (product := product_of(op)) is None:
-        return False
-    *batch, rows, columns = op.values[0].shape
-    depth, count = product.a.shape[-1], shape_env.hint(sizes.product(batch))
+    product = product_of(op)
+    return product is not None and is_shallow(op.values[0].shape, product.a.shape[-1], shape_env)
+
+
+def is_shallow(shape: Shape, depth: Size, shape_env: ShapeEnv) -> bool:
+    """Whether a matmul with a result of this shape is worth computing in tiles."""
+    *batch, rows, columns = shape
+    count = shape_env.hint(sizes.product(batch))
     if not count or not 1 <= shape_env.hint(depth) <= MAX_DEPTH:
         return False
     side = min(shape_env.hint(rows), shape_env.hint(columns))

@@ -31,3 +31,8 @@ def linear(multiply: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None)
 
 def addmm(multiply: Any, bias: Tensor, a: Tensor, b: Tensor, *scales: Any) -> list[Tensor]:
     return matmul(multiply, a, b, bias)
+
+
+def accumulate(multiply: Any, total: Tensor, a: Tensor, b: Tensor, *scales: Any) -> list[Tensor]:
+    multiply(total, a, b, total)
+    return [total]

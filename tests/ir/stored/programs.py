@@ -28,6 +28,11 @@ def attention(x, weight, labels):
     return (F.cross_entropy(F.linear(mixed.view(32, 8), weight), labels),)
 
 
+def losses(x, weight, bias, labels):
+    each = F.cross_entropy(F.linear(x, weight, bias), labels, reduction="none", ignore_index=3)
+    return each, F.cross_entropy(F.linear(x.sin(), weight, bias), labels, reduction="sum") / 100
+
+
 def convolution(x, weight, mean, variance):
     normed = F.batch_norm(F.conv2d(x, weight), mean, variance, training=True)
     return (F.max_pool2d(normed.relu(), 2),)
@@ -54,6 +59,12 @@ def arguments(name):
         "attention": lambda: (
             normal(2, 1, 16, 8, grad=True),
             normal(1024, 8, grad=True),
+            torch.arange(32),
+        ),
+        "losses": lambda: (
+            normal(32, 4, grad=True),
+            normal(1024, 4, grad=True),
+            normal(1024, grad=True),
             torch.arange(32),
         ),
         "convolution": lambda: (

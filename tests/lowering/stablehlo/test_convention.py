@@ -152,8 +152,8 @@ def test_chunked_loss():
     tensors = {"x": (600, 8), "weight": (4096, 8), "bias": (4096,)}
     tensors = {name: torch.randn(shape, requires_grad=True) for name, shape in tensors.items()}
     target = torch.randint(5, (600,))
-    program = lowered(loss, "chunk-loss,autodiff", **tensors, target=target)
-    assert "linear_cross_entropy" in str(program)
+    program = lowered(loss, "chunk-loss,autodiff,decompose", **tensors, target=target)
+    assert "@chunk" in str(program)
     found = outcome(to_stablehlo(program), {"0": 1.0}, **tensors, target=target)
     (expected := loss(**tensors, target=target)).backward()
     assert_close(found["result", "0"], expected)

@@ -11,13 +11,16 @@ from fulgurite.dialects.torch.decompositions.base import (
     decomposition,
     floats,
     positions,
+    promote,
     widen,
 )
 from fulgurite.dialects.torch.decompositions.reductions import mean, total
-from fulgurite.dialects.torch.head_loss import MEAN, NONE
 from fulgurite.ir.op import producer
 from fulgurite.ir.types import TensorType
-from fulgurite.ir.value import Value
+from fulgurite.ir.value import Value, is_tensor
+
+# ATen's numbers for `reduction`. The third is a sum.
+NONE, MEAN = 0, 1
 
 
 def _targets(x: Value, target: Value, weight: Value | None, ignored: Any) -> tuple[Value, ...]:
@@ -72,6 +75,13 @@ def _(out: TensorType, grad: Value, y: Value, dim: int, dtype: Any) -> Value:
     else:
         row_sum = total(wide_grad, dims)
     return wide_grad - prim.exp(y) * row_sum
+
+
+@decomposition("xlogy.Tensor")
+def _(out: TensorType, x: Any, y: Any) -> Value:
+    decline_if(not (is_tensor(x) and is_tensor(y)))
+    x, y = promote(x, out.dtype), promote(y, out.dtype)
+    return prim.where(prim.eq(x, 0) & prim.eq(y, y), 0, x * prim.log(y))
 
 
 @decomposition("mse_loss")

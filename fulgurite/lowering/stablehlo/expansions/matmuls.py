@@ -1,18 +1,14 @@
-"""Attention and the chunked loss, written out around their matmuls."""
+"""Attention, written out around its matmuls."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from fulgurite.dialects import prim
-from fulgurite.dialects.prim.views import broadcast_to, reshape_to
+from fulgurite.dialects.prim.views import reshape_to
 from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.dialects.torch.decompositions.base import positions, widen
 from fulgurite.dialects.torch.decompositions.reductions import reduce, total
-from fulgurite.dialects.torch.head_loss import MEAN, NONE, linear_cross_entropy
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.types import TensorType
@@ -109,30 +105,3 @@ for _name in (
     "cudnn_attention",
 ):
     _attention_kernel(_name)
-
-
-@expansion(linear_cross_entropy)
-def _(outs: Any, x: Value, weight: Value, bias: Value | None, target: Value, *options: Any) -> Any:
-    reduction, ignored, wanted, grad, _ = options
-    scores = widen(aten("linear")(x, weight, bias))
-    target = reshape_to(target, (x.shape[0], 1))
-    counts = prim.ne(target, ignored)
-    chosen, count = (
-        prim.where(counts, target, 0),
-        total(counts.to(torch.int64), [0]).to(scores.dtype),
-    )
-    shifted = scores - reduce(prim.amax, scores, [1])
-    norm = total(prim.exp(shifted), [1])
-    loss = prim.where(counts, prim.log(norm) - prim.gather(shifted, 1, chosen), 0)
-    if reduction == NONE:
-        loss = reshape_to(loss, x.shape[:1])
-    else:
-        loss = reshape_to(total(loss, [0]) / (count if reduction == MEAN else 1), ())
-
-    scale = prim.full_like(count, 1) if grad is None else reshape_to(grad, (grad.numel, 1))
-    scale = prim.where(counts, scale / (count if reduction == MEAN else 1), 0)
-    is_chosen = prim.eq(prim.iota(weight.shape[0], x.device), chosen).to(scores.dtype)
-    slope = broadcast_to((prim.exp(shifted) / norm - is_chosen) * scale, scores.shape)
-    by_x, by_weight = matmul(slope.to(x.dtype), weight), matmul(_t(slope), widen(x))
-    by_bias = reshape_to(total(slope, [0]), weight.shape[:1])
-    return [loss, *itertools.compress((by_x, by_weight, by_bias), wanted)]
