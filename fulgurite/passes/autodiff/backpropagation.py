@@ -54,6 +54,8 @@ class Backpropagation:
         outputs: Sequence[SSAValue],
         arguments: Sequence[SSAValue],
         views: Mapping[SSAValue, SSAValue | None],
+        *,
+        as_one_node: bool = False,
     ) -> list[Node]:
         """The nodes, each before those that take its outputs.
 
@@ -62,7 +64,7 @@ class Backpropagation:
         for output in outputs:
             if has_grad(output.type):
                 self._add_seed(output)
-        bits = {value: 1 << index for index, value in enumerate(self.seeds)}
+        bits = {value: 1 if as_one_node else 1 << index for index, value in enumerate(self.seeds)}
         seed_of = {output: value for value, output in self.seeds.items()}
         for op in reversed(ops):
             reach = 0
