@@ -195,6 +195,7 @@ class Derivable:
             is_attach = op.operator is autograd.attach
             return link_custom_function(op, module, write) if is_attach else link_foreign(op)
 
+        @functools.cache
         def write(func: FuncOp) -> Function:
             return write_function(standalone(func.body.block), "derived", link)
 
