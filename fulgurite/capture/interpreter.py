@@ -26,10 +26,10 @@ from fulgurite.capture.flex_attention import (
     unread_block_lists,
 )
 from fulgurite.capture.gradients import InnerGradients
-from fulgurite.capture.legality import NO_HOOKS
 from fulgurite.capture.locations import blame, stack_of_node
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.saved import SavedTensors
+from fulgurite.capture.transforms import is_recorded
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.outlining import OUTLINE
 from fulgurite.ir import sizes
@@ -79,6 +79,7 @@ class GraphRecorder:
                 self.saved.watching(),
                 self.recorder.recording(),
                 transforms.transforms_ended(),
+                transforms.views_replayed(),
                 # With one thread, a transform's backward runs here, where the recorder is.
                 torch.autograd.set_multithreading_enabled(False),
                 modes.choice_of_attention_restored(),
@@ -110,7 +111,7 @@ class GraphRecorder:
                 bound = operator.attrgetter(node.target)(graph)
                 env[node] = self.bound.get(id(bound), bound)
             else:
-                self.recorder.target = node.target
+                self.recorder.begin_node(node.target)
                 try:
                     with self._marking_region(node):
                         env[node] = self._call(node, list(args), dict(kwargs))
@@ -148,6 +149,8 @@ class GraphRecorder:
             if target == "requires_grad_" and not internals.in_transform():
                 return self.gradients.make_leaf(args[0])
             return getattr(args[0], target)(*args[1:], **kwargs)
+        if not is_recorded(node, args, self.recorder.builder):
+            return None
         if target is torch.autograd.grad:
             return self.gradients.record(args, kwargs, node.meta["example_value"])
         if custom_functions.may_apply(node):
@@ -174,11 +177,6 @@ class GraphRecorder:
             return None  # An exported graph has these. Tracing has checked it, and guards hold it.
         if target is operator.getitem and self._in_modifier and torch.is_tensor(args[0]):
             return index_under_vmap(*args)
-        in_checkpoint = self.recorder.builder.provenance.checkpoint is not None
-        if target is transforms.FORBID_HOOKS and in_checkpoint:
-            raise UnsoundTrace(NO_HOOKS)
-        if target in (transforms.FORBID_HOOKS, transforms.ALLOW_HOOKS):
-            return None  # The only hooks are those that watch what is saved.
         if target is modes.ALLOW_ATTENTION_KERNELS:
             self.recorder.builder.module.attributes[CHOSEN_ATTENTION] = UnitAttr()
         if target is internals.ENTER_AUTOCAST:

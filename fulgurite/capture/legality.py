@@ -11,11 +11,11 @@ from torch import fx
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.locations import blame
+from fulgurite.capture.transforms import guard_callers_modes
 from fulgurite.dialects.torch import collectives
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.torch_internals import modes, transforms
 
-NO_HOOKS = "torch.func does not differentiate under a checkpoint or hooks on saved tensors"
 _HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint", "flex_attention")
 _AUTOGRAD_CALLS = ("retain_grad", "register_hook", "backward")
 # Calls without a tensor or number as a result, whose effects are recorded or do not matter.
@@ -39,9 +39,10 @@ def check_legality(graph: fx.GraphModule) -> None:
     contexts = filter(None, map(internals.checkpoint_contexts, graphs))
     if not all(map(internals.is_selective, contexts)):
         raise UnsoundTrace("it gives checkpoint a context_fn other than a selective policy")
-    calls = (
+    calls = [
         node for subgraph in graphs for node in subgraph.graph.nodes if node.op.startswith("call_")
-    )
+    ]
+    guard_callers_modes(calls)
     reasons = [blame(reason, node) for node in calls if (reason := _reason(node))]
     if reasons:
         raise next((reason for reason in reasons if isinstance(reason, UnsoundTrace)), reasons[0])
@@ -51,8 +52,6 @@ def _reason(node: fx.Node) -> Unsupported | None:
     if "stream" in node.meta.get("custom", ()):
         # Dynamo only notes the stream, so its graph would run everything on the current one.
         return UnsoundTrace("it does work on another stream")
-    if node.target is transforms.FORBID_HOOKS and modes.caller_hooks_saved_tensors():
-        return UnsoundTrace(NO_HOOKS)
     if transforms.belongs_to_a_transform(node.target):
         return None
     return Unsupported(why) if (why := _why_unsupported(node)) else None

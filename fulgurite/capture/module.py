@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block
 
+from fulgurite.capture.attention import write_out_backwards
 from fulgurite.capture.data_assignments import drop_idle_assignments
 from fulgurite.capture.failures import keep_what_may_fail
 from fulgurite.capture.inputs import Input, bound_tensors, describe_inputs, with_grad
@@ -70,6 +71,7 @@ def capture(
     block.add_op(ReturnOp(*(value.ssa for value in returned)))
     keep_what_may_fail(module, block)
     functions.erase_dead_ops(block)
+    write_out_backwards(module, block)
     if not _has_gradients(block):
         block = _without_gradients(block)
     for described, arg in zip(inputs, block.args, strict=True):

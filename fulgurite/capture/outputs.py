@@ -17,6 +17,7 @@ from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.op import producer
 from fulgurite.ir.value import Value
 from fulgurite.runtime.functions import flatten
+from fulgurite.torch_internals.transforms import is_wrapper
 
 _UNVERSIONED = re.compile(
     r"_native_batch_norm_legit|_batch_norm_with_update|_fused_(adam|sgd|adagrad)"
@@ -25,6 +26,10 @@ _UNVERSIONED = re.compile(
 
 def emit_outputs(recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Value]:
     """What @main returns. Everything is computed before the first write or view is emitted."""
+    if any(isinstance(y, torch.Tensor) and is_wrapper(y) for y in outputs):
+        raise Unsupported(
+            "a tensor from inside a transform outlives the graph, as in vjp's closure"
+        )
     tensors = {recorder.slot(y): y for y in outputs if isinstance(y, torch.Tensor)}
     for slot, tensor in tensors.items():
         if slot.memory.is_zero_tensor:

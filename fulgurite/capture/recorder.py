@@ -4,6 +4,7 @@ The recorder sits below autograd and autocast, so it sees their casts and compos
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -37,6 +38,8 @@ from fulgurite.torch_internals import transforms
 # Their schemas hide that they write to the running statistics.
 _HIDDEN_WRITES = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _REBINDING = ("shallow_copy_data_", "set_data")
+# Compiling a copy of an op for each of more examples would take longer than it could save.
+_MAX_UNROLLED = 128
 _UNTRACED_FUNCTION = "it calls a custom Function that Dynamo did not trace"
 
 
@@ -52,6 +55,7 @@ class Recorder(internals.TorchDispatchMode):
         # The policy of the selective checkpoint region that is being recorded.
         self.keeps: Callable[..., bool] | None = None
         self._numbers = Numbers(builder.facts)
+        self._selections: Counter[int] | None = None
         self._pending: Call | None = None
         # What the current node has made so far that had no history then.
         self._without_grad: list[torch.Tensor] = []
@@ -195,6 +199,8 @@ class Recorder(internals.TorchDispatchMode):
             options = {"dtype": fake.dtype, "device": fake.device}
             self.slots.add_owner(fake, aten("scalar_tensor")(self.read(tensors[0]), **options))
             return fake
+        if name == "select.int":
+            self._count_selection(tensors[0])
         if operator.is_view and name not in RENAMED:
             return self.slots.add_views(operator, tensors, run(), grad_mode)
         arguments = map_arguments(self.read, tensors)
@@ -258,6 +264,19 @@ class Recorder(internals.TorchDispatchMode):
         """That of a custom op, which backward records. `apply` switches forward mode off for it."""
         follows_the_op = self._pending is not None and self._is_target(self._pending)
         return follows_the_op and not transforms.is_forward_grad_enabled()
+
+    def begin_node(self, target: object) -> None:
+        self.target = target
+        self._selections = Counter() if "vmap" in transforms.kinds_of_levels() else None
+
+    def _count_selection(self, tensor: torch.Tensor) -> None:
+        """Where `vmap` has no rule for an op, it selects each example and runs the op on that."""
+        if self._selections is not None:
+            self._selections[id(tensor)] += 1
+            if self._selections[id(tensor)] > _MAX_UNROLLED:
+                raise Unsupported(
+                    f"vmap has no rule for an op, and loops over more than {_MAX_UNROLLED} examples"
+                )
 
     def end_node(self) -> None:
         self.settle()

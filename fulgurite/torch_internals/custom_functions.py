@@ -11,6 +11,8 @@ import torch
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
+from fulgurite.torch_internals.transforms import runs_backward
+
 # On the node of a Function that Dynamo has traced, and on one that calls `apply` itself.
 ONCE_DIFFERENTIABLE, APPLIES = "fulgurite_once_differentiable", "fulgurite_applies"
 ONCE_WRAPPER = once_differentiable(lambda _: None).__code__
@@ -31,7 +33,7 @@ def unwrap_dead(args: Sequence[Any]) -> Sequence[Any]:
 
 def may_apply(node: torch.fx.Node) -> bool:
     """Whether it calls `apply`, or runs a transform's backward, which may."""
-    return APPLIES in node.meta or getattr(node.target, "__name__", "") == "_autograd_grad"
+    return APPLIES in node.meta or runs_backward(node.target)
 
 
 def intercepting(record: Callable[..., Any]) -> AbstractContextManager[Any]:

@@ -89,6 +89,10 @@ def caller_hooks_saved_tensors() -> bool:
     return hooks is not None and hooks[1] is not _hides_no_hooks
 
 
+def saves_without_hooks() -> bool:
+    return not caller_hooks_saved_tensors()
+
+
 @contextmanager
 def apart_from_the_caller() -> Iterator[None]:
     """Keep the caller's hooks on saved tensors, and anomaly detection, away from the compiler."""

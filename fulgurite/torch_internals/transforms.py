@@ -1,6 +1,7 @@
 """The state of `torch.func`'s transforms and of forward mode, as a Dynamo graph changes it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -17,6 +18,7 @@ ALLOW_HOOKS = _engine._saved_tensors_hooks_enable
 SET_FORWARD_GRAD_ENABLED = torch._C._set_fwd_grad_enabled
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 is_wrapper = _functorch.is_functorch_wrapped_tensor
+_ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _SWITCHES = (
     *(FORBID_HOOKS, ALLOW_HOOKS, SET_FORWARD_GRAD_ENABLED),
     *(torch._C._enter_dual_level, torch._C._exit_dual_level),
@@ -26,6 +28,42 @@ _SWITCHES = (
 def belongs_to_a_transform(function: object) -> bool:
     modules = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
     return function in _SWITCHES or str(getattr(function, "__module__", "")).startswith(modules)
+
+
+def enters_dual_level(function: object) -> bool:
+    return getattr(function, "__name__", "") == "_enter_dual_level"
+
+
+def runs_backward(function: object) -> bool:
+    """Whether `grad` or `vjp` calls it with its outputs, to run autograd's engine."""
+    return getattr(function, "__name__", "") == "_autograd_grad"
+
+
+def is_attention(function: object) -> bool:
+    return getattr(function, "__name__", "") in _ATTENTIONS
+
+
+def has_forward_mode(is_enabled: bool) -> bool:
+    return is_forward_grad_enabled() == is_enabled
+
+
+def kinds_of_levels() -> list[str]:
+    """`vmap`, `grad` or `jvp`, from the outermost."""
+    return [level.key().name.lower() for level in _functorch.get_interpreter_stack() or ()]
+
+
+def ops_behind(outputs: Iterable[torch.Tensor]) -> set[str | None]:
+    """The ops whose formulas a backward runs, as `LogSoftmax`. None is one that does not tell."""
+    waiting: list[Any] = [y.grad_fn for y in outputs]
+    seen, names = {None}, set[str | None]()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += (following for following, _ in node.next_functions)
+            name = getattr(node, "_wrapped_node", node).name()
+            if match := re.fullmatch(r"(\w+)Backward\d+|.*::CopySlices", name):
+                names.add(match[1])
+    return names
 
 
 def has_transform(graph: fx.GraphModule) -> bool:
@@ -56,6 +94,11 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return unwrapped(tensor).ndim != tensor.ndim
 
 
+def views_replayed() -> AbstractContextManager[Any]:
+    """Meanwhile autograd finds a written view in its base by the view's ops, not `as_strided`."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
 def without_zero_tensor_kernels() -> AbstractContextManager[Any]:
     """Meanwhile a dispatch mode sees the ops on ZeroTensors."""
     return torch._C._ExcludeDispatchKeyGuard(  # pyright: ignore
@@ -73,8 +116,7 @@ def transforms_ended() -> Iterator[None]:
         yield
     finally:
         while _functorch.get_dynamic_layer_stack_depth() > depth:
-            kind = _functorch.peek_interpreter_stack().key().name.lower()
-            getattr(_functorch, f"_{kind}_decrement_nesting")()
+            getattr(_functorch, f"_{kinds_of_levels()[-1]}_decrement_nesting")()
         while forward_ad._current_level > level:
             forward_ad.exit_dual_level()
         SET_FORWARD_GRAD_ENABLED(is_enabled)

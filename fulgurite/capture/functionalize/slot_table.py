@@ -99,6 +99,8 @@ class SlotTable:
     ) -> None:
         """Note that a call with the arguments `tensors` has written `value` to `target`."""
         slot, name = self[target], operator.short_name
+        if slot.memory.is_zero_tensor:
+            raise Unsupported(f"{name} writes to one of forward mode's ZeroTensors")
         if slot.type != self._fakes.type(target):
             if slot.view is not None or slot.memory.argument is not None:
                 raise Unsupported(f"{name} resizes an input or a view")

@@ -91,7 +91,10 @@ def _prepare_for_create_graph(output: Any, *, is_once: bool) -> None:
         node.meta[ONCE_DIFFERENTIABLE] = True
         return
     body = output.nn_modules[node.args[1].target]
-    for switch in body.graph.find_nodes(op="call_function", target=SET_GRAD_ENABLED):
+    switches = body.graph.find_nodes(op="call_function", target=SET_GRAD_ENABLED)
+    if len(switches) > 2:
+        leave_to_eager("A custom backward that switches grad mode", "So does torch.func.vjp.")
+    for switch in switches:
         body.graph.erase_node(switch)
     body.recompile()
 

@@ -15,15 +15,19 @@ from xdsl.ir import Block
 
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.custom.kernels import KernelOp, run_with_gradient_rule
-from fulgurite.ir import functions
+from fulgurite.ir import functions, layouts
 from fulgurite.ir.builder import Builder
-from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.errors import InvalidIR, PassFailed
 from fulgurite.ir.foreign import Foreign
+from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op, argument_for, source_line
 from fulgurite.ir.operator import GRADIENTS, Operator, Rule
 from fulgurite.ir.types import has_grad, is_static, without_grad
 from fulgurite.ir.value import OPERATORS, Value
 from fulgurite.runtime.functions import flatten
+
+# On a module: the ops that a `torch.func` transform has differentiated while it was captured.
+DIFFERENTIATED, _ANY = "torch.differentiated", "*"
 
 
 @attrs.frozen(eq=False)
@@ -77,8 +81,36 @@ def rules_of_the_process() -> list[UserRule]:
     return [rule for rule in rules if not isinstance(rule.operator, KernelOp | Foreign)]
 
 
+def note_differentiated(builder: Builder, names: Iterable[str | None]) -> None:
+    """`names` are those of autograd's nodes, such as `LogSoftmax`. None stands for any op."""
+    known = {*_differentiated(builder.module), *(_letters(name or _ANY) for name in names)}
+    builder.module.attributes[DIFFERENTIATED] = LiteralAttr.of(tuple(sorted(known)))
+
+
+def _differentiated(module: ModuleOp) -> Sequence[str]:
+    names = layouts.stated(module.attributes.get(DIFFERENTIATED))
+    return names if isinstance(names, tuple) else ()
+
+
+def _letters(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
+def _require_not_passed_over(module: ModuleOp, rule: UserRule) -> None:
+    if isinstance(rule.operator, Aten) and not rule.keeps_values:
+        name = rule.operator.short_name.partition(".")[0]
+        if not {_letters(name), _ANY}.isdisjoint(_differentiated(module)):
+            raise PassFailed(
+                f"the gradient rule '{rule.name}' for {name} could miss a torch.func.grad, vjp or "
+                "jacrev, which has used PyTorch's formula; call torch.autograd.grad instead, or "
+                "write the rule as a custom Function"
+            )
+
+
 def tie(module: ModuleOp, rules: Iterable[UserRule]) -> None:
     by_operator = {rule.operator: rule for rule in rules}
+    for rule in by_operator.values():
+        _require_not_passed_over(module, rule)
     for op in functions.bodies(module):
         rule = by_operator.get(op.operator)
         if rule and _applies(rule, op, module):
