@@ -164,7 +164,7 @@ class GraphRecorder:
             if target.name() == "autograd_function_apply":
                 return record_traced_function(self, node, args, kwargs)
             return self._checkpoint(args[0], args[1:])
-        return self.call_function(target, args, kwargs)
+        return self.call_function(target, transforms.without_callers_levels(node, args), kwargs)
 
     def call_function(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if target in (F.one_hot, aten("one_hot").overload):  # Traced, it may check no index.

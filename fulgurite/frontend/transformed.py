@@ -46,12 +46,12 @@ class Around:
                 sources.guard_source(source, _is_constant, f"{source.name} is not differentiated")
 
     def capture(self, graph: fx.GraphModule, examples: Sequence[Any], names: Names) -> Captured:
-        if transforms.has_transform(graph):
-            raise Unsupported("it has a torch.func transform both inside and around it")
         graphs = (part.graph for part in graph.modules() if isinstance(part, fx.GraphModule))
         switches = any(x.target is internals.SET_GRAD_ENABLED for y in graphs for x in y.nodes)
         if switches and not self._grad_mode:
             raise Unsupported("it enables grad under a transform")
+        # A transform's backward may run without grad too.
+        switches = switches or transforms.has_transform(graph)
         # Only a value with `grad` shows where it is detached.
         with torch.inference_mode(False), torch.set_grad_enabled(True):
             captured = capture(graph, examples, names, self._differentiated)

@@ -1,7 +1,7 @@
 """The state of `torch.func`'s transforms and of forward mode, as a Dynamo graph changes it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -18,6 +18,12 @@ ALLOW_HOOKS = _engine._saved_tensors_hooks_enable
 SET_FORWARD_GRAD_ENABLED = torch._C._set_fwd_grad_enabled
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 is_wrapper = _functorch.is_functorch_wrapped_tensor
+# On a node: how many transforms the caller was in.
+CALLERS_LEVELS = "fulgurite_callers_levels"
+# Which arguments of these functions are levels.
+_LEVEL_AT = {"_add_batch_dim": [2]} | {
+    name: [1] for name in ("_remove_batch_dim", "_wrap_for_grad", "_unwrap_for_grad")
+}
 _ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _SWITCHES = (
     *(FORBID_HOOKS, ALLOW_HOOKS, SET_FORWARD_GRAD_ENABLED),
@@ -81,6 +87,15 @@ def as_in_eager(function: Any) -> Any:
 
 def _exit_level(level: int) -> None:
     forward_ad.exit_dual_level(level=level)
+
+
+def without_callers_levels(node: fx.Node, args: Sequence[Any]) -> list[Any]:
+    """A graph numbers its levels from the caller's on, but is captured outside of those."""
+    shifted, depth = list(args), node.meta.get(CALLERS_LEVELS)
+    if depth and belongs_to_a_transform(node.target):
+        for index in _LEVEL_AT.get(getattr(node.target, "__name__", ""), ()):
+            shifted[index] -= depth
+    return shifted
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:

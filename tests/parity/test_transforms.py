@@ -188,6 +188,24 @@ def test_sizes_change(compile, device):
     return [observe(f, double(n, 3), double(3, 3)) for n in (2, 4, 5)], compiled_at_most(f, 1)
 
 
+AROUND = {
+    "grad": lambda f: grad(lambda x: f(x).sin().sum()),
+    "vmap": lambda f: lambda x: vmap(f)(torch.stack([x, x * 2])),
+    "jvp": lambda f: lambda x: jvp(f, (x,), (x.cos(),)),
+}
+
+
+@on_cpu
+@cases(AROUND, "grad")
+def test_transforms_inside_and_around(compile, device, name):
+    f = compile(
+        lambda x: vmap(
+            lambda row: jvp(grad(lambda y: (y * y.exp()).sum()), (row.sin(),), (row,))[1]
+        )(x)
+    )
+    return AROUND[name](f)(double(2, 3))
+
+
 def state_of_pytorch():
     with torch.autograd.graph.save_on_cpu(), forward_ad.dual_level() as level:
         return level, fulgurite.torch_internals.transforms.kinds_of_levels()
@@ -284,7 +302,7 @@ def test_gradient_rule_is_not_passed_over():
     def f(x):
         return grad(lambda x: x.log_softmax(0)[0])(x)
 
-    with pytest.raises(PassFailed, match="'halved' for _log_softmax could miss a torch.func.grad"):
+    with pytest.raises(PassFailed, match="'halved' for _log_softmax could miss"):
         fulgurite.lower(f).run_passes([halved, "autodiff"])(torch.ones(2))
     x = torch.ones(2, requires_grad=True)
     elsewhere = fulgurite.lower(lambda x: grad(torch.sum)(x) * x.log_softmax(0))

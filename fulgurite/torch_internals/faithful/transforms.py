@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._library.custom_ops import _maybe_get_opdef
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -22,18 +23,21 @@ def corrections() -> Iterator[Correction]:
 
 
 def _run_node(
-    run: Any, tracer: Any, node: torch.fx.Node, args: Any, kwargs: Any, *rest: Any
+    run: Any, output: Any, node: torch.fx.Node, args: Any, kwargs: Any, *rest: Any
 ) -> Any:
     if not in_transform():
-        return run(tracer, node, args, kwargs, *rest)
+        return run(output, node, args, kwargs, *rest)
     target: Any = node.target
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        _require_pure_batching(target)
+    node.meta[transforms.CALLERS_LEVELS] = depth = len(output.functorch_layers)
+    if (len(transforms.kinds_of_levels()), forward_ad._current_level) == (depth, output.dual_level):
+        return run(output, node, args, kwargs, *rest)
     # ZeroTensors' own kernels would fix every symbolic size. Capture applies their rules.
     with transforms.without_zero_tensor_kernels():
         if transforms.is_attention(target) and _lacks_a_rule(target, args, kwargs):
             node.target = _unfused(target)
-        elif isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            _require_pure_batching(target)
-        return run(tracer, node, args, kwargs, *rest)
+        return run(output, node, args, kwargs, *rest)
 
 
 def _lacks_a_rule(attend: Callable[..., Any], args: Any, kwargs: Any) -> bool:
@@ -42,7 +46,7 @@ def _lacks_a_rule(attend: Callable[..., Any], args: Any, kwargs: Any) -> bool:
     has_rule = torch._C._dispatch_has_kernel_for_dispatch_key(_ON_THE_CPU, "FuncTorchBatched")
     if not has_rule and any(x.device.type == "cpu" and transforms.is_batched(x) for x in tensors):
         return True
-    is_dual = torch.autograd.forward_ad._current_level >= 0
+    is_dual = forward_ad._current_level >= 0
     if reversed_levels := transforms.kinds_of_levels().count("grad"):
         return reversed_levels > 1 or is_dual
     try:
