@@ -11,7 +11,7 @@ from torch import fx
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.locations import blame
-from fulgurite.capture.transforms import guard_callers_modes
+from fulgurite.capture.transforms import check_callers_modes
 from fulgurite.dialects.torch import collectives
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.torch_internals import modes, transforms
@@ -42,7 +42,7 @@ def check_legality(graph: fx.GraphModule) -> None:
     calls = [
         node for subgraph in graphs for node in subgraph.graph.nodes if node.op.startswith("call_")
     ]
-    guard_callers_modes(calls)
+    check_callers_modes(calls)
     reasons = [blame(reason, node) for node in calls if (reason := _reason(node))]
     if reasons:
         raise next((reason for reason in reasons if isinstance(reason, UnsoundTrace)), reasons[0])

@@ -11,7 +11,7 @@ from torch import fx
 from fulgurite.capture.expansions import note_expanded_linear
 from fulgurite.dialects.torch.custom.gradients import note_differentiated
 from fulgurite.ir.builder import Builder
-from fulgurite.ir.errors import UnsoundTrace
+from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.runtime.functions import flatten
 from fulgurite.torch_internals import modes, transforms
 from fulgurite.torch_internals.guards import guard
@@ -21,8 +21,10 @@ _WITH_LINEAR = (F.linear, F.multi_head_attention_forward)
 _NO_HOOKS = "torch.func cannot differentiate under a checkpoint or hooks on saved tensors"
 
 
-def guard_callers_modes(calls: Iterable[fx.Node]) -> None:
-    """Dynamo does not guard all that a transform depends on."""
+def check_callers_modes(calls: Iterable[fx.Node]) -> None:
+    """It also guards them, since Dynamo does not guard all that a transform depends on."""
+    if transforms.is_inside_a_rule():
+        raise Unsupported("it runs inside of a transform's rule for an op")
     targets = [node.target for node in calls]
     if transforms.FORBID_HOOKS in targets:
         if modes.caller_hooks_saved_tensors():

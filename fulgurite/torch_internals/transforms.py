@@ -53,6 +53,12 @@ def has_forward_mode(is_enabled: bool) -> bool:
     return is_forward_grad_enabled() == is_enabled
 
 
+def is_inside_a_rule() -> bool:
+    """Whether a transform is halfway through an op, as in what `register_vmap` was given."""
+    key = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode  # pyright: ignore
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+
+
 def kinds_of_levels() -> list[str]:
     """`vmap`, `grad` or `jvp`, from the outermost."""
     return [level.key().name.lower() for level in _functorch.get_interpreter_stack() or ()]

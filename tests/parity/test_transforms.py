@@ -3,7 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import assert_same, compiled_at_most, graph_breaks, leaf, parity, raised
+from parity.harness import (
+    assert_same,
+    compiled_at_most,
+    graph_breaks,
+    leaf,
+    parity,
+    raised,
+    torch_before,
+)
 from torch import nn
 from torch.autograd import forward_ad
 from torch.func import (
@@ -103,6 +111,10 @@ def normalized(x):
     return F.batch_norm(x, None, None, training=True).sin().sum()
 
 
+# Under `grad`, Dynamo takes `one_hot` to need its data there.
+HOT_BREAKS = torch_before("2.13")
+
+
 def hot(x):
     return (x * F.one_hot(x.argmax(-1), 3).add_(1)).sum()
 
@@ -126,7 +138,7 @@ PROGRAMS = {
     "has_aux": jacfwd(lambda x: (x.sin(), x * 2), has_aux=True),
     "forward over forward": jacfwd(jacfwd(lambda x: (x.sin() * x).sum())),
     "batch norm": hessian(lambda x: normalized(x.view(3, 2))),
-    "one_hot": lambda x: (vmap(hot)(x), grad(hot)(x)),
+    "one_hot": lambda x: (vmap(hot)(x), (hot if HOT_BREAKS else grad(hot))(x)),
     "slow fallback": vmap(lambda row: row * torch.histc(row.detach(), 3)),
     "complex": lambda x: jvp(lambda x: (x * 1j).exp().conj().real * x, (x,), (x * 2,)),
     "convolution": lambda x: jvp(lambda image: F.conv1d(image, x[None]), (x,), (x.cos(),)),
