@@ -40,6 +40,8 @@ def is_recorded(node: fx.Node, args: Any, builder: Builder) -> bool:
     if node.target is transforms.FORBID_HOOKS and builder.provenance.checkpoint is not None:
         raise UnsoundTrace(_NO_HOOKS)
     if transforms.runs_backward(node.target):
+        if not all(map(transforms.is_wrapper, flatten(args[1]))):
+            raise UnsoundTrace("it runs the backward of a transform that began outside the graph")
         note_differentiated(builder, transforms.ops_behind(flatten(args[0])))
     elif node.target in _WITH_LINEAR and any(map(_is_batched, args)):
         note_expanded_linear(builder)

@@ -46,6 +46,8 @@ class Around:
                 sources.guard_source(source, _is_constant, f"{source.name} is not differentiated")
 
     def capture(self, graph: fx.GraphModule, examples: Sequence[Any], names: Names) -> Captured:
+        if transforms.reaches_callers_levels(graph):
+            raise Unsupported("it handles the wrappers or tangents of a transform around it")
         graphs = (part.graph for part in graph.modules() if isinstance(part, fx.GraphModule))
         switches = any(x.target is internals.SET_GRAD_ENABLED for y in graphs for x in y.nodes)
         if switches and not self._grad_mode:

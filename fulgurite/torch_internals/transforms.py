@@ -20,10 +20,14 @@ is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 is_wrapper = _functorch.is_functorch_wrapped_tensor
 # On a node: how many transforms the caller was in.
 CALLERS_LEVELS = "fulgurite_callers_levels"
-# Which arguments of these functions are levels.
-_LEVEL_AT = {"_add_batch_dim": [2]} | {
-    name: [1] for name in ("_remove_batch_dim", "_wrap_for_grad", "_unwrap_for_grad")
+# Which argument of each of these functions is a level.
+_LEVEL_AT = {
+    "_add_batch_dim": 2,
+    "_remove_batch_dim": 1,
+    "_wrap_for_grad": 1,
+    "_unwrap_for_grad": 1,
 }
+_ON_OWN_WRAPPERS = ("_autograd_grad", "_set_tensor_requires_grad")
 _ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _SWITCHES = (
     *(FORBID_HOOKS, ALLOW_HOOKS, SET_FORWARD_GRAD_ENABLED),
@@ -79,8 +83,12 @@ def ops_behind(outputs: Iterable[torch.Tensor]) -> set[str | None]:
 
 
 def has_transform(graph: fx.GraphModule) -> bool:
+    return any(_nodes_of_transforms(graph))
+
+
+def _nodes_of_transforms(graph: fx.GraphModule) -> Iterator[fx.Node]:
     graphs = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
-    return any(belongs_to_a_transform(node.target) for inner in graphs for node in inner.nodes)
+    return (node for inner in graphs for node in inner.nodes if belongs_to_a_transform(node.target))
 
 
 def as_in_eager(function: Any) -> Any:
@@ -95,12 +103,30 @@ def _exit_level(level: int) -> None:
     forward_ad.exit_dual_level(level=level)
 
 
+def reaches_callers_levels(graph: fx.GraphModule) -> bool:
+    """Whether it may handle a level that it has not entered, as the code of a transform does."""
+    forward = 0
+    for node in _nodes_of_transforms(graph):
+        name, depth = node.target.__name__, node.meta.get(CALLERS_LEVELS, 0)  # pyright: ignore
+        forward += name in ("_enter_dual_level", "_jvp_increment_nesting")
+        forward -= name in ("_exit_dual_level", "_jvp_decrement_nesting")
+        if name in _LEVEL_AT:
+            is_own = node.args[_LEVEL_AT[name]] > depth  # pyright: ignore[reportOperatorIssue]
+        elif name in ("_make_dual", "_unpack_dual"):
+            is_own = forward > 0
+        else:
+            is_known = name.endswith("_nesting") or name in _ON_OWN_WRAPPERS
+            is_own = is_known or not node.all_input_nodes
+        if not is_own:
+            return True
+    return False
+
+
 def without_callers_levels(node: fx.Node, args: Sequence[Any]) -> list[Any]:
     """A graph numbers its levels from the caller's on, but is captured outside of those."""
     shifted, depth = list(args), node.meta.get(CALLERS_LEVELS)
-    if depth and belongs_to_a_transform(node.target):
-        for index in _LEVEL_AT.get(getattr(node.target, "__name__", ""), ()):
-            shifted[index] -= depth
+    if depth and getattr(node.target, "__name__", "") in _LEVEL_AT:
+        shifted[_LEVEL_AT[node.target.__name__]] -= depth  # pyright: ignore
     return shifted
 
 

@@ -265,6 +265,19 @@ def test_closure_of_vjp_outlives_the_program(compile, device):
     return y, pull_back(y)
 
 
+@in_eager
+def test_closure_of_vjp_comes_from_outside(compile, device):
+    y, pull_back = vjp(torch.sin, double(3))
+    return compile(lambda y: pull_back(y * 2))(y)
+
+
+@in_eager
+def test_program_reads_the_tangent_of_its_input(compile, device):
+    f = compile(lambda x: forward_ad.unpack_dual(x.sin()).tangent)
+    with forward_ad.dual_level():
+        return f(forward_ad.make_dual(*torch.randn(2, 3)))
+
+
 @pytest.mark.sweep
 @in_eager
 def test_long_loop_of_vmap_is_not_unrolled(compile, device):
