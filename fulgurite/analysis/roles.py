@@ -58,5 +58,9 @@ def flattened(module: ModuleOp) -> ModuleOp:
 def directions(module: ModuleOp) -> dict[FuncOp, Direction]:
     """The functions that run in a training step. Those of autograd nodes run in backward."""
     funcs, ops = functions.functions(module), functions.bodies(module)
-    backwards = {autograd.callee(op, module) for op in ops if op.operator is autograd.attach}
-    return {func: "backward" if func in backwards else "forward" for func in funcs}
+    nodes = [op for op in ops if op.operator is autograd.attach]
+    backwards = {autograd.callee(op, module) for op in nodes}
+    # What a custom Function runs under `create_graph=True`, and the Functions that it applies then.
+    vjps = {functions.lookup(module, x.name) for op in nodes if (x := op.argument("vjp"))}
+    unused = vjps | {autograd.callee(op, module) for op in nodes if op.parent_op() in vjps}
+    return {f: "backward" if f in backwards else "forward" for f in funcs if f not in unused}

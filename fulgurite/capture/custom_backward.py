@@ -131,8 +131,11 @@ class CustomBackward:
             inner.recording(),
         ):
             context, saved, cotangents = self._bind_arguments(inner)
+            before = internals.tree_leaves(vars(context))
             grads = as_tuple(self._run(graphs, context, *cotangents))
             inner.end_node()
+            if list(map(id, before)) != list(map(id, internals.tree_leaves(vars(context)))):
+                raise Unsupported("a custom Function's backward changes its ctx")
             if len(grads) < len(inputs) or any(x is not None for x in grads[len(inputs) :]):
                 raise Unsupported(
                     "a custom Function's backward does not give one gradient an input"

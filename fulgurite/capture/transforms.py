@@ -39,9 +39,11 @@ def is_recorded(node: fx.Node, args: Any, builder: Builder) -> bool:
     """Call before each node. False for one that has done its part by that."""
     if node.target is transforms.FORBID_HOOKS and builder.provenance.checkpoint is not None:
         raise UnsoundTrace(_NO_HOOKS)
+    if not all(
+        map(transforms.is_wrapper, flatten(transforms.differentiated_by(node.target, args)))
+    ):
+        raise UnsoundTrace("it goes on with a transform that began outside of the graph")
     if transforms.runs_backward(node.target):
-        if not all(map(transforms.is_wrapper, flatten(args[1]))):
-            raise UnsoundTrace("it runs the backward of a transform that began outside the graph")
         note_differentiated(builder, transforms.ops_behind(flatten(args[0])))
     elif node.target in _WITH_LINEAR and any(map(_is_batched, args)):
         note_expanded_linear(builder)

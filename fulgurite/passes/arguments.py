@@ -95,7 +95,7 @@ def _passed_for(arg: BlockArgument) -> SSAValue | None:
         op
         for op in functions.bodies(module_of(owner))
         if op.operator in (calls.call, autograd.call, autograd.attach)
-        and op.literals[0] == calls.reference_to(owner)
+        and calls.reference_to(owner) in op.literals
     ]
     if len(callers) != 1:
         return None

@@ -27,7 +27,8 @@ _LEVEL_AT = {
     "_wrap_for_grad": 1,
     "_unwrap_for_grad": 1,
 }
-_ON_OWN_WRAPPERS = ("_autograd_grad", "_set_tensor_requires_grad")
+# Which argument of each of these holds the tensors that `grad` differentiates by.
+_INPUTS_AT = {"_autograd_grad": 1, "_set_tensor_requires_grad": 0}
 _ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _SWITCHES = (
     *(FORBID_HOOKS, ALLOW_HOOKS, SET_FORWARD_GRAD_ENABLED),
@@ -47,6 +48,11 @@ def enters_dual_level(function: object) -> bool:
 def runs_backward(function: object) -> bool:
     """Whether `grad` or `vjp` calls it with its outputs, to run autograd's engine."""
     return getattr(function, "__name__", "") == "_autograd_grad"
+
+
+def differentiated_by(function: object, args: Sequence[Any]) -> Any:
+    index = _INPUTS_AT.get(getattr(function, "__name__", ""))
+    return () if index is None else args[index]
 
 
 def is_attention(function: object) -> bool:
@@ -115,7 +121,7 @@ def reaches_callers_levels(graph: fx.GraphModule) -> bool:
         elif name in ("_make_dual", "_unpack_dual"):
             is_own = forward > 0
         else:
-            is_known = name.endswith("_nesting") or name in _ON_OWN_WRAPPERS
+            is_known = name.endswith("_nesting") or name in _INPUTS_AT
             is_own = is_known or not node.all_input_nodes
         if not is_own:
             return True

@@ -57,6 +57,12 @@ def parity(body=None, *, fallback=False, rejects=False, devices=DEVICES):
     return pytest.mark.parametrize("device", devices)(test)
 
 
+def names_of(table, *quick):
+    """Parametrize `name` by the keys of a table. Only `make sweep` runs all but the `quick`."""
+    names = [pytest.param(x, marks=() if x in quick else pytest.mark.sweep) for x in table]
+    return pytest.mark.parametrize("name", names)
+
+
 def check_explanations(programs, fallback=False, rejects=False):
     assert programs, "the body compiles nothing"
     explanations = [program.explain() for program in programs]

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from parity.harness import graph_breaks, leaf, parity, raised
+from parity.harness import graph_breaks, leaf, names_of, parity, raised
 from torch import func
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import once_differentiable
 from torch.utils.flop_counter import FlopCounterMode
 
 import fulgurite
+from fulgurite.analysis.roles import directions
 
 SHIFT = 0.5
 STATE = {"scale": 1.0}
@@ -124,22 +125,18 @@ def test_function_under_vmap_of_grad(compile, device):
 
 CASES = {
     "no transform": generated,
-    "jacfwd": func.jacfwd(generated),
-    "own vmap": func.vmap(batched),
     "own vmap around grad": func.vmap(func.grad(batched)),
-}
-SLOW_CASES = {
+    "own vmap": func.vmap(batched),
+    "jacfwd": func.jacfwd(generated),
     "hessian": func.hessian(generated),
     "grad around own vmap": func.grad(lambda x: func.vmap(batched)(x).sum()),
 }
 
 
 @on_cpu
-@pytest.mark.parametrize(
-    "name", [*CASES, *(pytest.param(name, marks=pytest.mark.sweep) for name in SLOW_CASES)]
-)
+@names_of(CASES, "no transform", "own vmap around grad")
 def test_function_follows_its_own_rules(compile, device, name):
-    f = (CASES | SLOW_CASES)[name]
+    f = CASES[name]
     return with_gradient(compile(lambda x: f(x)), device)
 
 
@@ -192,13 +189,18 @@ def assigns_first(x):
     return Generated.apply(x)
 
 
-@pytest.mark.parametrize(
-    "apply",
-    [lambda x, kind=kind: kind.apply(x) for kind in (ReadsInBackward, Seeds, ReadsATable)]
-    + [assigns_first],
-    ids=["backward", "effect", "table", "assigned"],
-)
-def test_function_with_outside_state_is_left_to_eager(monkeypatch, apply):
+WITH_STATE = {
+    "backward": lambda x: ReadsInBackward.apply(x),
+    "effect": lambda x: Seeds.apply(x),
+    "table": lambda x: ReadsATable.apply(x),
+    "assigned": assigns_first,
+}
+
+
+@names_of(WITH_STATE, "backward")
+def test_function_with_outside_state_is_left_to_eager(monkeypatch, name):
+    apply = WITH_STATE[name]
+
     def observe(f):
         monkeypatch.setitem(globals(), "SHIFT", 0.5)
         y = f(x := torch.ones(2, 3, requires_grad=True))
@@ -214,20 +216,21 @@ TWICE = {"saved": lambda x: Cube.apply(x * 2), "nested": lambda x: Product.apply
 
 
 @on_cpu
-@pytest.mark.parametrize("name", TWICE)
+@names_of(TWICE, "saved")
 def test_function_is_differentiated_again_inside_a_program(compile, device, name):
     f = TWICE[name]
     return with_gradient(compile(lambda x: slope(slope(f(x), x), x)), device)
 
 
 @parity
-@pytest.mark.parametrize("name", TWICE)
+@names_of(TWICE, "nested")
 def test_function_is_differentiated_again_around_a_program(compile, device, name):
     x = leaf(3, device=device, dtype=torch.float64)
     first = slope(compile(TWICE[name])(x), x)
     return first, torch.autograd.grad(first.sum(), x)
 
 
+@pytest.mark.sweep
 @on_cpu
 def test_dispatch_mode_sees_a_backward_that_applies_functions(compile, device):
     y = compile(TWICE["nested"])(x := leaf(3, device=device))
@@ -243,6 +246,23 @@ def test_function_is_differentiated_again_without_autodiff(pipeline):
     found = [(slope(slope(g(x), x), x), torch.autograd.grad(g(x).sum(), x)) for g in (program, f)]
     torch.testing.assert_close(*found)
     assert program.graphs[0].executable
+
+
+def test_second_backward_is_no_part_of_a_step():
+    program = fulgurite.lower(TWICE["nested"], (leaf(3, device="cpu"),))
+    assert sorted(directions(program.ir).values()) == ["backward", "forward"]
+
+
+@parity(devices=["cpu"], fallback=True)
+def test_backward_that_counts_its_calls_runs_in_eager(compile, device):
+    class Counting(Generated):
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.scale = ctx.scale + 1
+            return grad * ctx.scale, None
+
+    y = compile(lambda x: Counting.apply(x))(x := leaf(3, device=device)).sum()
+    return [torch.autograd.grad(y, x, retain_graph=True) for _ in range(2)]
 
 
 @on_cpu

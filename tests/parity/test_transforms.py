@@ -8,6 +8,7 @@ from parity.harness import (
     compiled_at_most,
     graph_breaks,
     leaf,
+    names_of,
     parity,
     raised,
     torch_before,
@@ -33,12 +34,6 @@ from fulgurite.ir.errors import PassFailed
 
 on_cpu = parity(devices=["cpu"])
 in_eager = parity(devices=["cpu"], fallback=True)
-
-
-def cases(table, *quick):
-    return pytest.mark.parametrize(
-        "name", [pytest.param(x, marks=() if x in quick else pytest.mark.sweep) for x in table]
-    )
 
 
 def double(*shape, device="cpu"):
@@ -146,12 +141,13 @@ PROGRAMS = {
 
 
 @on_cpu
-@cases(PROGRAMS, "grad of writes", "jvp of writes", "no_grad outside", "dual tensors", "one_hot")
+@names_of(PROGRAMS, "grad of writes", "no_grad outside", "dual tensors")
 def test_program(compile, device, name):
     f = PROGRAMS[name]
     return observe(compile(lambda x: f(x)), double(2, 3))
 
 
+@pytest.mark.sweep
 @on_cpu
 def test_vmap_writes_to_its_inputs(compile, device):
     def f(x, mean, variance):
@@ -160,6 +156,7 @@ def test_vmap_writes_to_its_inputs(compile, device):
     return observe(compile(f), torch.randn(2, 4, 3), torch.zeros(2, 3), torch.ones(2, 3))
 
 
+@pytest.mark.sweep
 @on_cpu
 def test_autocast_inside_a_transform(compile, device):
     def loss(weight, x):
@@ -194,6 +191,7 @@ def test_randomness_flags(compile, device):
     return compile(f)(x), graph_breaks(f)
 
 
+@pytest.mark.sweep
 @on_cpu
 def test_sizes_change(compile, device):
     f = compile(lambda x, weight: jvp(lambda x: (x @ weight).tanh() * 2, (x,), (x,)), dynamic=True)
@@ -208,7 +206,7 @@ AROUND = {
 
 
 @on_cpu
-@cases(AROUND, "grad")
+@names_of(AROUND, "grad")
 def test_transforms_inside_and_around(compile, device, name):
     f = compile(
         lambda x: vmap(
@@ -242,6 +240,7 @@ def test_callers_modes_are_guarded(compile, device):
     return first, error, state_of_pytorch()
 
 
+@pytest.mark.sweep
 @parity(devices=["cpu"], rejects=True)
 def test_graph_break_inside_a_transform_and_a_dual_level(compile, device):
     def broken(x):
@@ -265,7 +264,7 @@ def test_closure_of_vjp_outlives_the_program(compile, device):
     return y, pull_back(y)
 
 
-@in_eager
+@parity(devices=["cpu"], rejects=True)
 def test_closure_of_vjp_comes_from_outside(compile, device):
     y, pull_back = vjp(torch.sin, double(3))
     return compile(lambda y: pull_back(y * 2))(y)
@@ -298,7 +297,7 @@ ATTENTION = {
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@cases(ATTENTION, "grad", "jvp")
+@names_of(ATTENTION, "grad", "jvp")
 def test_attention_has_the_derivatives_of_its_math_kernel(device, name):
     f, q = ATTENTION[name], leaf(1, 2, 3, 8, device=device)
     with sdpa_kernel(SDPBackend.MATH):
@@ -307,6 +306,7 @@ def test_attention_has_the_derivatives_of_its_math_kernel(device, name):
     assert_same((found[0], found[3]), (results, grads))
 
 
+@pytest.mark.sweep
 @parity(devices=["cpu"], rejects=True)
 def test_vmap_rule_of_a_custom_op_reads_state_at_each_call(compile, device):
     @torch.library.custom_op(f"parity::square_{id(compile)}", mutates_args=())

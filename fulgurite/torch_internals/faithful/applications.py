@@ -41,6 +41,8 @@ class Methods(Search):
         self.attribute(kind, "generate_vmap_rule")
         if self.attribute(kind, "boxed_grads_call"):
             yield "boxed_grads_call"
+        if kind.backward is not Function.backward and kind.vjp is not Function.vjp:
+            yield "vjp"  # Eager's backward raises then.
 
     def application(self, kind: Any, name: str) -> Iterator[str]:
         """Capture does not see an `apply` that was looked up beforehand."""
