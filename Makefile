@@ -70,7 +70,7 @@ sweep: .venv/ready
 # The operator database and generated programs, through nvFuser and Triton: about an hour.
 sweep-gpu: DEVICE = $(SIMULATOR:%=%/run)
 sweep-gpu: .venv-nvfuser/ready
-	$(PYTEST) tests/lowering/nvfuser -m sweep
+	$(PYTEST) -m "sweep and cuda"
 	$(DEVICE) $(<D)/bin/python tests/generated_kernels.py --target nvfuser --examples 2000
 	$(DEVICE) $(<D)/bin/python tests/generated_kernels.py --target triton --examples 500
 	$(DEVICE) $(<D)/bin/python tests/operator_database.py --device cuda --samples 2

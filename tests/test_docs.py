@@ -50,6 +50,7 @@ def assert_shows(shown, output):
         "instrumenting.md",
         "attention.md",
         "transforms.md",
+        "derivatives.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

@@ -25,6 +25,7 @@ def train_pinn(monkeypatch, capsys, *options):
     return list(map(float, re.findall(r"worst error (?:is )?(\S+)", printed)))
 
 
+@pytest.mark.models
 def test_physics_informed_net_finds_the_solution(monkeypatch, capsys):
     before, eager, compiled = train_pinn(monkeypatch, capsys, "--steps=300", "--points=256")
     assert before > 0.3 and compiled < 0.01 and compiled == pytest.approx(eager, abs=1e-3)

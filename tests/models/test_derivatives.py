@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from parity.harness import DEVICES, leaf
+from parity.harness import SLOW_DEVICES, leaf
 
 import fulgurite
 from benchmarks import derivatives
@@ -33,7 +33,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", SLOW_DEVICES)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_one_graph_with_eagers_gradients(name, device):
     model, *inputs = PROGRAMS[name](device)

@@ -9,6 +9,8 @@ import torch
 import fulgurite
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+# For what takes the simulator long.
+SLOW_DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.sweep])]
 # For what even eager cannot do on the simulator.
 REAL_DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.real_gpu])]
 # (rtol, atol). Fused half-precision code rounds once where eager rounds after every operator.

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import DEVICES, assert_same, graph_breaks, layout, leaf, parity, raised
+from parity.harness import SLOW_DEVICES, assert_same, graph_breaks, layout, leaf, parity, raised
 from torch import nn
 from torch.autograd import grad
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -217,7 +217,7 @@ def test_through_a_checkpoint_and_under_autocast(compile, device):
     return [p.grad.bfloat16() for p in net.parameters() if p.grad is not None]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", SLOW_DEVICES)
 def test_attention_has_the_derivatives_that_its_kernel_lacks(device):
     def curvature(x, mask):
         causal = F.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=True)

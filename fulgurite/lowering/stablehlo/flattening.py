@@ -21,6 +21,7 @@ from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, tensor_type_of
 from fulgurite.lowering.stablehlo import symbols
 from fulgurite.lowering.stablehlo.refusals import refuse
+from fulgurite.passes.autodiff.inner import expand_inner_gradients
 from fulgurite.passes.expansion import expand
 from fulgurite.passes.memory.bufferize import unbufferize
 
@@ -41,6 +42,7 @@ def flatten(module: ModuleOp, fixed: Mapping[str, Any]) -> Flat:
     foreign.wrap_all(module)
     unbufferize(module)
     outlining.inline(module)
+    expand_inner_gradients(module)
     expand(module, lambda op: True, lambda new: True)
     main = functions.lookup(module, "main")
     for func in functions.functions(module):

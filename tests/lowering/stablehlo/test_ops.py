@@ -5,6 +5,7 @@ import torch
 from lowering.stablehlo import cases
 from lowering.stablehlo.running import check, on_iree, on_xla
 
+import fulgurite
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import COMPUTED
 from fulgurite.ir.value import OPERATORS
@@ -53,3 +54,13 @@ def test_results_and_gradients(family, symbolic, runtime):
 @in_both_ways
 def test_half_precision(symbolic, runtime):
     check(cases.HALVES, symbolic=symbolic, runtime=runtime, rtol=3e-2, atol=5e-2)
+
+
+def test_a_derivative_inside_of_a_program():
+    def force(x, w):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad((x * w).tanh().sum(), x, create_graph=True)[0]
+
+    check({"force": (force, cases.normal([...], [...]))}, symbolic=False, runtime=on_xla)
+    program = fulgurite.lower(force, tuple(cases.normal([3], [3])(3)))
+    assert "stablehlo.tanh" in fulgurite.to_stablehlo(program).text
