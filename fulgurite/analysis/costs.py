@@ -14,7 +14,7 @@ from fulgurite.analysis.roles import Direction, Role, directions, flattened, rol
 from fulgurite.dialects import fusion, mem, prim
 from fulgurite.dialects.torch import boundary
 from fulgurite.dialects.torch.library import Fact, facts_of
-from fulgurite.ir import functions, sizes
+from fulgurite.ir import calls, functions, sizes
 from fulgurite.ir.op import Op, module_of, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
@@ -54,9 +54,10 @@ class Work(NamedTuple):
 
 
 def cost_of(op: Op, *, symbolic: bool = False) -> Cost:
-    """What an op, a fusion region or a launch takes: at the example sizes, unless `symbolic`."""
+    """What an op, region, launch or call takes: at the example sizes, unless `symbolic`."""
     shape_env = ShapeEnv(module_of(op))
-    total = sum(costs_inside(op, shape_env).values(), Cost())
+    ops = calls.ops_run_by(calls.callee(op)) if op.operator is calls.call else [op]
+    total = sum((x for each in ops for x in costs_inside(each, shape_env).values()), Cost())
     return total if symbolic else total.at(shape_env)
 
 

@@ -55,7 +55,9 @@ class _Call(Operator):
         if not isinstance(module := op.get_toplevel_object(), ModuleOp):
             return self.effect
         func = callee(op, module)
-        return self.effect if REPEATED in func.attributes else effect_of_region(func.body)
+        # A budget inlines layers. It has to be able to repeat the calls that it cannot inline.
+        is_layer = REPEATED in func.attributes and NO_INLINE not in func.attributes
+        return self.effect if is_layer else effect_of_region(func.body)
 
 
 # Runs a function of the module. Gradients flow through it as through the function's own ops.

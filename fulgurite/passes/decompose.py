@@ -19,7 +19,7 @@ from fulgurite.dialects.torch.autograd import detach
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS, Declined
 from fulgurite.dialects.torch.decompositions.base import decline_if, on_device, stays_within
 from fulgurite.dialects.torch.fakes import expression_of
-from fulgurite.dialects.torch.library import is_custom
+from fulgurite.dialects.torch.library import LIBRARY_CALL, is_custom
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.contracts import Property
@@ -88,7 +88,7 @@ def decompose_ops(
         if all(y.first_use is None for y in op.results) and op.effect is Effect.NONE:
             op.detach()
             op.erase()
-        elif only_random and op.effect is not Effect.RANDOM:
+        elif (only_random and op.effect is not Effect.RANDOM) or LIBRARY_CALL in op.attributes:
             continue
         elif (reason := decompose_op(module, op, target)) and not prim.kind_of(op):
             remark(op, reason, unfused=True)

@@ -171,4 +171,4 @@ def test_the_chunked_loss_counts_the_matmul_of_each_chunk():
     model = lambda x, weight, labels: F.cross_entropy(F.linear(x, weight), labels)
     inputs = torch.randn(32, 8), torch.randn(1024, 8), torch.zeros(32, dtype=torch.int64)
     report = fulgurite.lower(model, inputs).run_passes("default{target=nvfuser}").explain()
-    assert report.library_calls == {"aten.linear.default": 2}
+    assert report.library_calls == {"aten.linear.default": 2, "aten.cat.default": 1}

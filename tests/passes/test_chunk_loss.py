@@ -209,15 +209,17 @@ def of_a_user(module):
 
 @pytest.mark.parametrize(
     "pipeline",
-    ["default", fulgurite.insert_pass(of_a_user, after="decompose")],
-    ids=["default", "with_a_pass"],
+    ["default", "default{budget=0.1}", fulgurite.insert_pass(of_a_user, after="decompose")],
+    ids=["default", "budget", "with_a_pass"],
 )
 def test_logits_never_exist_whole(pipeline):
     rows = 2048
     program = compile(loss, pipeline)
-    peak = peak_bytes(program, *inputs(rows=rows))
+    peak = peak_bytes(program, *(given := inputs(rows=rows)))
+    assert_close(gradients(program, *given), gradients(loss, *given))
     assert peak < rows * CLASSES * 4 / 4
-    assert program.explain().peak_bytes == pytest.approx(peak, rel=0.1)
+    report = program.explain()
+    assert report.peak_bytes == pytest.approx(peak, rel=0.1) and not report.fallbacks
 
 
 def test_bad_label_raises_eagers_error():

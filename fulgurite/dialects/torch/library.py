@@ -12,6 +12,9 @@ from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.value import Value
 
+# On an ATen op that a kernel could compute: a pass has chosen to leave it to the library.
+LIBRARY_CALL = "torch.library_call"
+
 
 class Fact(enum.Flag):
     # A tuned library does it better than a generated kernel would.
@@ -124,8 +127,8 @@ def is_costly(operator: Operator) -> bool:
 
 def is_library_call(op: Op) -> bool:
     samples_seed = op.operator in _RANDINTS and op.values[0].shape == ()
-    is_matmul = op.operator is prim.dot_general
-    return Fact.LIBRARY in facts_of(op.operator) or samples_seed or is_matmul
+    is_chosen = op.operator is prim.dot_general or LIBRARY_CALL in op.attributes
+    return Fact.LIBRARY in facts_of(op.operator) or samples_seed or is_chosen
 
 
 def takes_any_layout(operator: Aten) -> bool:

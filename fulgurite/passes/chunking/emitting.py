@@ -16,12 +16,11 @@ from fulgurite.dialects.prim.base import HALVES
 from fulgurite.dialects.prim.views import broadcast_to, reshape_to
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.decompositions.base import compute_dtype, widen
-from fulgurite.dialects.torch.library import is_library_call
+from fulgurite.dialects.torch.library import LIBRARY_CALL, is_library_call
 from fulgurite.dialects.torch.outlining import isolate
 from fulgurite.ir import calls, functions, sizes
 from fulgurite.ir.builder import Builder, Provenance, current_builder
 from fulgurite.ir.op import Op, producer
-from fulgurite.ir.remarks import remark
 from fulgurite.ir.sizes import Shape
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value
@@ -246,5 +245,6 @@ def _sum(parts: Sequence[Value]) -> Value:
 def _emit(name: str, type: TensorType, *arguments: Any) -> Value:
     op = aten(name).emit(aten(name).bind(arguments, {}), [type])
     if not is_library_call(op):
-        remark(op, "it joins the chunks of a loss", unfused=True)
+        # In a kernel, a sum of the chunks' matmuls would wait for all of them.
+        op.attributes[LIBRARY_CALL] = UnitAttr()
     return op.values[0]

@@ -8,9 +8,10 @@ from xdsl.ir import Block, SSAValue
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch import random, saving
 from fulgurite.dialects.torch.outlining import free_values, is_known_everywhere
-from fulgurite.ir import functions
+from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT, Builder, Provenance
 from fulgurite.ir.op import Effect, Op, producer
+from fulgurite.ir.rewrite import span_of
 from fulgurite.ir.value import Value
 
 
@@ -61,6 +62,7 @@ class Recomputer:
         repeated: list[Op] = []
         missing = set(free_values(block)) - self._saved
         copies: dict[SSAValue, SSAValue] = {}
+        begun: set[object] = set()
         for op in list(block.ops):
             waiting = [operand for operand in op.operands if operand in missing]
             if not waiting:
@@ -71,6 +73,9 @@ class Recomputer:
                 unmade = [x for x in source.operands if x not in self._saved and x not in copies]
                 if waiting[-1] in copies:
                     waiting.pop()
+                elif source.operator is calls.call and source.literals[0] not in begun:
+                    begun.add(source.literals[0])
+                    waiting += reversed(self._along_the_calls(source, missing))
                 elif unmade:
                     waiting += unmade
                 else:
@@ -80,6 +85,20 @@ class Recomputer:
                     repeated.append(source)
             op.operands = [copies.get(operand, operand) for operand in op.operands]
         return repeated
+
+    def _along_the_calls(self, call: Op, missing: Collection[SSAValue]) -> list[SSAValue]:
+        """What is needed from its callee's first call to the last, in forward's order.
+
+        In another order, every chunk of a loss would wait in memory for the sum that takes it.
+        """
+        needed, waiting = set[SSAValue](), list(missing)
+        while waiting:
+            if (x := waiting.pop()) not in needed and x not in self._saved:
+                needed.add(x)
+                waiting += x.owner.operands if isinstance(x.owner, Op) else ()
+        assert call.parent is not None
+        alike = [op for op in calls.calls_in(call.parent) if op.literals[0] == call.literals[0]]
+        return [y for op in span_of(alike, alike[-1]) for y in op.results if y in needed]
 
     def _repeat(self, op: Op, copies: dict[SSAValue, SSAValue], builder: Builder) -> None:
         copy = op.clone({operand: copies.get(operand, operand) for operand in op.operands})
