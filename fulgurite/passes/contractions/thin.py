@@ -28,9 +28,9 @@ _LINEAR, _ADDMM = aten("linear"), aten("addmm")
 
 
 def write_out_if_thin(op: Op, target: str, shape_env: ShapeEnv) -> None:
-    if (product := _product_of(op)) is None or (out := op.values[0]).dtype not in FLOATS:
+    if (product := _product_of(op)) is None or product.a.dtype not in FLOATS:
         return
-    a, b, bias = product.a, product.b, product.bias
+    a, b, bias, out = product.a, product.b, product.bias, op.values[0]
     if out.grad or (product.alpha, product.beta if bias else 1) != (1, 1):
         return
     rows, depth, columns = sizes.product(a.shape[b.ndim - 2 : -1]), a.shape[-1], out.shape[-1]
