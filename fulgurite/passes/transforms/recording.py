@@ -12,7 +12,7 @@ from xdsl.ir import Block, SSAValue
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.recorder import Recorder
-from fulgurite.dialects.torch.aten import Aten, map_arguments
+from fulgurite.dialects.torch.aten import Aten, aten, map_arguments
 from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.errors import Unsupported
@@ -28,7 +28,18 @@ from fulgurite.passes.transforms.sketches import (
     passed_operands,
 )
 from fulgurite.torch_internals import modes
-from fulgurite.torch_internals.transforms import forward_mode
+from fulgurite.torch_internals.transforms import forward_mode, has_batching_rule
+
+# Eager calls `native_batch_norm` for these, and only that has a batching rule. It takes what they
+# lack at this position.
+_BATCH_NORMS = {
+    aten("_native_batch_norm_legit_no_training"): (5, [False]),
+    aten("_native_batch_norm_legit.no_stats"): (3, [None, None]),
+}
+
+
+def can_batch(operator: Aten) -> bool:
+    return operator in _BATCH_NORMS or has_batching_rule(operator.overload)
 
 
 class _Recorded(NamedTuple):
@@ -97,10 +108,13 @@ def _fake(recorder: Recorder, sketch: Sketch, x: SSAValue, strides: layouts.Stri
 
 
 def _run(recorder: Recorder, sketch: Sketch, op: Op, fakes: Sequence[Any]) -> list[Any]:
-    assert isinstance(op.operator, Aten)
-    given = iter(fakes)
+    operator, given = op.operator, iter(fakes)
+    assert isinstance(operator, Aten)
     arguments = sketch.sizes(op.substitute(lambda _: next(given)))
-    return op.operator.dispatch_on_copies(*map_arguments(recorder.fakes.number, arguments))
+    if operator in _BATCH_NORMS:
+        position, lacking = _BATCH_NORMS[operator]
+        operator, arguments[position:position] = aten("native_batch_norm"), lacking
+    return operator.dispatch_on_copies(*map_arguments(recorder.fakes.number, arguments))
 
 
 def _forward_formula(sketch: Sketch, op: Op, active: Sequence[bool]) -> _Recorded:

@@ -20,7 +20,7 @@ from fulgurite.ir import calls, functions, layouts, sizes
 from fulgurite.ir.builder import Builder, current_builder, shape_env
 from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported
 from fulgurite.ir.literals import LiteralAttr
-from fulgurite.ir.op import Effect, Op, location_of
+from fulgurite.ir.op import Effect, Op, location_of, producer
 from fulgurite.ir.operator import GRADIENTS, Rule
 from fulgurite.ir.rules import call_rule
 from fulgurite.ir.sizes import Size
@@ -29,10 +29,9 @@ from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.autodiff.inner import as_stated
 from fulgurite.passes.transforms import rewriting
-from fulgurite.passes.transforms.recording import Recordings
+from fulgurite.passes.transforms.recording import Recordings, can_batch
 from fulgurite.passes.transforms.sketches import specialized
 from fulgurite.runtime.functions import flatten
-from fulgurite.torch_internals.transforms import has_batching_rule
 
 Randomness = Literal["error", "same", "different"]
 
@@ -58,6 +57,11 @@ class Vmap(ModulePass):
         is_symbol = is_symbol and sizes.SYMBOL_NAME.fullmatch(str(self.size))
         if not (self.size is None or is_symbol or (type(self.size) is int and self.size >= 0)):
             raise ValueError(f"the size of vmap is a number or a symbol like s0, got {self.size!r}")
+
+    def __str__(self) -> str:
+        """As in a pipeline. xDSL cannot write None inside of a tuple."""
+        dims = ",".join(map(str, self.in_dims or [None]))
+        return f"vmap{{in-dims={dims} size={self.size} randomness={self.randomness}}}".lower()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         main, size = functions.lookup(op, "main"), self.size
@@ -127,7 +131,7 @@ def _transform(
 
 
 def _is_visible(y: Value) -> bool:
-    return isinstance(y.ssa, BlockArgument) or y.ssa.owner.name == boundary.result.name
+    return (op := producer(y)) is None or op.operator is boundary.result
 
 
 def _check_dims(func: FuncOp, in_dims: Sequence[int | None]) -> None:
@@ -180,8 +184,8 @@ class _Batcher:
     """It goes in order, so an op's operands have the batch already, and its results do not."""
 
     def __init__(self, batch: Batch, randomness: Randomness) -> None:
-        self._batch, self._randomness = batch, randomness
-        self._recordings = Recordings()
+        self._batch, self._recordings = batch, Recordings()
+        self._randomness: Randomness = randomness
 
     def rewrite(self, op: Op) -> None:
         is_random = op.effect is Effect.RANDOM
@@ -245,7 +249,7 @@ class _Batcher:
 
     def _by_recording(self, op: Op) -> Any:
         operator = op.operator
-        if not isinstance(operator, Aten) or not has_batching_rule(operator.overload):
+        if not isinstance(operator, Aten) or not can_batch(operator):
             return NotImplemented
         # What an op writes to is a copy, which can as well have the batch.
         written = flatten([op.arguments[index] for index in operator.written])
@@ -253,7 +257,8 @@ class _Batcher:
             if x in written:
                 self._batch.members.add(x := self._batch.of(x))
                 op.operands[index] = x.ssa
-        if not any(wanted := tuple(map(_is_wanted, op.values))):
+        wanted = tuple(map(_is_wanted, op.values))
+        if not any(wanted):
             return NotImplemented
         # Attention counts as random to PyTorch, even where it drops nothing.
         randomness = "different" if op.effect is Effect.NONE else self._randomness

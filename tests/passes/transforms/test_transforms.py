@@ -155,6 +155,20 @@ def test_batch_norm_gives_each_example_its_own_statistics():
     close(after(module, "jvp")(xs[0], *statistics, tangent)[3], want)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_that_writes_nothing_needs_no_loop(training):
+    def function(x, weight, *statistics):
+        return F.batch_norm(x, *statistics or (None, None), weight, training=training)
+
+    statistics = () if training else tuple(torch.rand(2, 3, dtype=torch.float64))
+    xs, weight, cotangent = leaf(2, 4, 3), leaf(3), leaf(4, 3)
+    step = fulgurite.passes.Vmap((0, None, *[None] * len(statistics), None), 2)
+    batched = after(traced(function, xs[0], weight, *statistics), ["vjp", str(step)])
+    pull = lambda x: torch.func.vjp(lambda *a: function(*a, *statistics), x, weight)[1](cotangent)
+    close(batched(xs, weight, *statistics, cotangent)[1:], list(torch.vmap(pull)(xs)))
+    assert "stack.default" not in names(batched)
+
+
 def test_a_write_to_a_shared_temporary_and_its_gradient():
     def function(x):
         y = torch.zeros(3, 2, dtype=x.dtype)
