@@ -56,7 +56,7 @@ def test_generated_compositions_agree_with_torch_func(seed):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("seed", [3, 4])
+@pytest.mark.parametrize("seed", [4, pytest.param(3, marks=pytest.mark.sweep)])
 def test_generated_compositions_on_cuda(seed):
     assert generated_transforms.check(generated_transforms.draw(seed), "cuda") == "right"
 
