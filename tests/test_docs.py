@@ -51,6 +51,7 @@ def assert_shows(shown, output):
         "attention.md",
         "transforms.md",
         "derivatives.md",
+        "startup.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

@@ -18,12 +18,15 @@ from fulgurite.runtime.later import Later, recipe_of
 from fulgurite.torch_internals import sources
 from fulgurite.torch_internals.fingerprints import NotStorable, is_trusted_module
 
+# Each kind of object refuses in its own way to be pickled.
+_REFUSALS = pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError
+
 
 def dumps(thing: object, stand_in: Callable[[Any], Any] = lambda x: x) -> bytes:
     """`stand_in` gives a `Part` for what cannot be pickled but can be found again, as in the IR."""
     try:
         _Pickler(file := io.BytesIO(), stand_in).dump(thing)
-    except (pickle.PicklingError, TypeError) as error:
+    except _REFUSALS as error:
         raise NotStorable(str(error)) from error
     return file.getvalue()
 

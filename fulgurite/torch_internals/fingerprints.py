@@ -56,7 +56,7 @@ _DEFINITIONS = (
 )
 _CONTAINERS = list, tuple, set, frozenset, dict, types.MappingProxyType
 # Python and Dynamo leave these on a class or a tensor as they go.
-_NOTES = {"__doc__", "__slotnames__", "__annotations__", "_abc_impl", "___needs_mutation_patch"}
+_NOTES = {"__slotnames__", "__annotations__", "_abc_impl", "___needs_mutation_patch"}
 _NOTES |= {"_dynamo_static_input_type"}
 # A longer container is data, of which Dynamo guards what it reads.
 _MAX_ITEMS = 256
@@ -137,7 +137,7 @@ class Fingerprints:
         elif kind.__module__.startswith("torch") and hasattr(kind, "__members__"):
             return repr(x)  # An enum of C++.
         else:
-            raise NotStorable(f"Dynamo takes a {kind.__name__} as a constant")
+            raise NotStorable(f"Dynamo takes a {kind.__module__}.{kind.__qualname__} as a constant")
         return f"{self.definition(kind)}({', '.join(map(self.constant, parts))})"
 
     def definition(self, x: Any) -> str:
@@ -204,7 +204,8 @@ class Fingerprints:
         if is_fixed and is_trusted_module(x.__module__):
             return name
         members = (pair for pair in vars(x).items() if pair[0] not in _NOTES)
-        return name + self._all([type(x), *x.__mro__[1:], *members])
+        annotated = hints if type(hints := vars(x).get("__annotations__")) is dict else ()
+        return name + self._all([type(x), *x.__mro__[1:], *members, *annotated])
 
     def _namespace(self, members: dict[str, Any]) -> str:
         """With the names that it defines, since one may hide a builtin or have been missing."""

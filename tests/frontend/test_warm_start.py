@@ -1,5 +1,6 @@
 """A new Program stands for a new process here: it shares nothing with the last but the cache."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -151,6 +152,31 @@ def test_what_dynamo_folds_is_asked_again(monkeypatch):
     stored(function)
     group.rank = lambda: 1
     assert start(function) == NOTHING
+
+
+def test_cache_of_a_function_is_filled_and_heeded():
+    state = types.SimpleNamespace(factor=2)
+    factor = functools.cache(lambda: state.factor)
+
+    def function(x):
+        return x * factor()
+
+    stored(function)
+    factor.cache_clear()
+    (program := fulgurite.lower(function))(torch.ones(2, 3, requires_grad=True))
+    assert program.graphs[0].skipped == ALL and factor.cache_info().currsize == 1
+    factor.cache_clear()
+    state.factor = 3
+    factor()
+    state.factor = 2
+    assert start(function) != ALL
+
+
+def test_address_is_never_stored():
+    assert [start(lambda x: x + (id(plain) in {0: 0})) for _ in range(2)][1] == ALL
+    for _ in range(2):
+        assert (program := fulgurite.lower(lambda x: (x + 1, id(plain))))(torch.ones(1))
+        assert program.graphs[0].skipped != ALL
 
 
 def test_restored_guards_hold_for_later_calls():

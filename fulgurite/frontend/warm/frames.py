@@ -116,9 +116,8 @@ class WarmFrames:
 
     def _restore_from(self, record: _Record, frame: Any, hooks: Any) -> Any:
         stored, fallbacks = record.frame, self._hook.fallbacks
-        values = stored.checked(frame)
-        built, visit = stored.guards_for(frame, hooks, values), stored.revisit(frame, values)
-        with guards.revisiting(visit):
+        values, built = stored.checked(frame, hooks)
+        with guards.revisiting(visit := stored.revisit(frame, values)):
             binding = ModelBinding(None, visit.examples, is_lowered=True)
         binding.name_loose_parameters(record.loose_names)
         binding.close(has_failed=False)

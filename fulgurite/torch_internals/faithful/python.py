@@ -1,5 +1,6 @@
 """Python's own constructs: `round`, `assert`, caches, `random` and generators."""
 
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -7,6 +8,7 @@ from warnings import catch_warnings
 
 import torch
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, user_defined
 from torch._dynamo.variables.functions import (
@@ -39,11 +41,19 @@ def _round(number: Any, ndigits: int | None = None) -> Any:
     return (number + unit // 2 - 1 + number // unit % 2) // unit * unit
 
 
+def call_memoized(source: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A real call, which fills the function's cache. A warm start repeats it by way of `source`."""
+    return function(*args, **kwargs)
+
+
 def _log(trace: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
     """A memoized method, such as `warning_once`, acts only once. So it acts now, with no break."""
     method = getattr(logger.value, name, None)
     if hasattr(method, "cache_info") and not kwargs and all(x.is_python_constant() for x in args):
-        return ConstantVariable.create(method(*(x.as_python_constant() for x in args)))  # pyright: ignore
+        source, given = logger.source, (x.as_python_constant() for x in args)
+        return ConstantVariable.create(
+            call_memoized(source and AttrSource(source, name), method, *given)
+        )
     return trace(logger, tx, name, args, kwargs)
 
 
@@ -66,7 +76,9 @@ def _call_cached(trace: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> 
             positional = [x.as_python_constant() for x in given]
             named = {name: x.as_python_constant() for name, x in kwargs.items()}
             # The trace's own writes are yet to come, so only a right answer may enter the cache.
-            answers = (call(*positional, **named) for call in (cached.__wrapped__, cached))
+            source = None if function.self_args() else function.source
+            calls = cached.__wrapped__, functools.partial(call_memoized, source, cached)
+            answers = (call(*positional, **named) for call in calls)
             if isinstance(value, Hashable) and all(answer == value for answer in answers):
                 return result
     leave_to_eager("A cached function", "Dynamo would run it at every call.")

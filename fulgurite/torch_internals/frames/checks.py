@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from fulgurite.torch_internals import dynamo, guards
 from fulgurite.torch_internals.fingerprints import Fingerprints, NotStorable
+from fulgurite.torch_internals.frames.watching import Watched
 
 # Takes the fingerprints, a guard's object and its options.
 Question = Callable[[Fingerprints, Any, Mapping[str, Any]], object]
@@ -26,8 +27,6 @@ def _nothing(prints: Fingerprints, x: Any, options: Any) -> None:
 
 
 def _constant(prints: Fingerprints, x: Any, options: Any) -> str:
-    if x is id or x is hash:
-        raise NotStorable(f"it calls {x.__name__}(), which differs between processes")
     return prints.constant(x)
 
 
@@ -39,7 +38,7 @@ def _keys(prints: Fingerprints, x: Any, options: Any) -> str:
 
 def _sizes(prints: Fingerprints, x: Any, options: Any) -> list[int]:
     """The guard checks them too, but this tells sooner."""
-    return [size for size, wanted in zip(x.shape, options["size"], strict=True) if wanted]
+    return [size for size, wanted in zip(x.shape, options["size"], strict=False) if wanted]
 
 
 _KINDS: dict[Question, str] = {
@@ -47,7 +46,7 @@ _KINDS: dict[Question, str] = {
         NOT_PRESENT_IN_GENERIC_DICT DICT_CONTAINS DICT_NOT_CONTAINS SET_CONTAINS SET_NOT_CONTAINS
         FAKE_TENSOR_MATCH SHAPE_ENV GRAD_MODE DETERMINISTIC_ALGORITHMS GLOBAL_STATE DEFAULT_DEVICE
         TORCH_FUNCTION_STATE DUAL_LEVEL FUNCTORCH_STACK_MATCH AUTOGRAD_SAVED_TENSORS_HOOKS
-        FX_ANNOTATION _ambient""",
+        FX_ANNOTATION _ambient _identity""",
     _constant: """CONSTANT_MATCH EQUALS_MATCH BOOL_MATCH NONE_MATCH ID_MATCH CLASS_MATCH
         MODULE_MATCH BUILTIN_MATCH FUNCTION_MATCH CLOSURE_MATCH FUNCTION_CODE_MATCH
         _same_sign_of_zero""",
@@ -58,6 +57,7 @@ _KINDS: dict[Question, str] = {
 }
 _QUESTIONS = {kind: question for question, kinds in _KINDS.items() for kind in kinds.split()}
 _OURS = {"_ambient": guards.ambient, "_same_sign_of_zero": dynamo.same_sign_of_zero}
+_OURS["_identity"] = lambda builder, guard: builder.ID_MATCH(guard)
 
 
 class Check(NamedTuple):
@@ -81,12 +81,12 @@ def _guard_sizes(builder: Any, _: Any, conditions: list[str]) -> None:
         builder.add_python_lambda_leaf_guard_to_root(conditions, conditions, closure_vars=scope)
 
 
-def checks_of(built: Iterable[Guard], extents: Mapping[Any, Any], values: "Values") -> list[Check]:
-    """It drops no guard that checks anything. `extents` has the tensors' sizes, by source."""
+def checks_of(watched: Watched, values: "Values") -> list[Check]:
+    """It drops no guard that checks anything."""
     found: dict[object, Check] = {}
     kinds = {create: kind for kind, create in _OURS.items()}
     kinds |= {getattr(GuardBuilder, kind, None): kind for kind in _QUESTIONS}
-    for guard in sorted(built, key=Guard.sort_key):
+    for guard in sorted(watched.guards, key=Guard.sort_key):
         source, create = guard.originating_source, guard.create_fn
         kind = kinds.get(getattr(create, "func", create))
         if kind is None or getattr(create, "args", ()):
@@ -96,12 +96,18 @@ def checks_of(built: Iterable[Guard], extents: Mapping[Any, Any], values: "Value
         if kind == "SHAPE_ENV":
             options = {"conditions": guard.code_list or []}
         elif kind == "TENSOR_MATCH":
-            options = _extents(extents.get(source))
-        elif kind == "_same_sign_of_zero" and repr(values.of(source)) not in ("0.0", "-0.0"):
+            options = _extents(watched.extents.get(source))
+        elif kind == "ID_MATCH" and id(values.of(source)) in watched.tracked:
+            kind = "_identity"
+        elif kind == "_same_sign_of_zero" and not _is_zero(values.of(source)):
             continue
         key = guard.name, kind, *(getattr(x, "name", None) or repr(x) for x in options.values())
         found.setdefault(key, Check(source, kind, options))
     return list(found.values())
+
+
+def _is_zero(x: object) -> bool:
+    return type(x) is float and x == 0
 
 
 def _extents(stated: Any) -> dict[str, Any]:

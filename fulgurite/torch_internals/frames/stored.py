@@ -19,6 +19,7 @@ from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.output_graph import OutputGraphGuardsState
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
 from torch._dynamo.utils import orig_code_map
+from torch._guards import Source
 
 from fulgurite.torch_internals import dynamo, guards
 from fulgurite.torch_internals.fingerprints import LITERALS, Fingerprints, NotStorable
@@ -27,6 +28,7 @@ from fulgurite.torch_internals.frames.watching import Query, Watched
 from fulgurite.torch_internals.traces import Reach
 
 _GRAPH = "__compiled_fn"
+_LEAST_ADDRESS = 1 << 16
 _serial = itertools.count()
 
 
@@ -60,8 +62,11 @@ class StoredFrame:
     def of(frame: Any, converted: Any, watched: Watched, reach: Reach) -> "StoredFrame":
         """Call before the frame runs. Raises `NotStorable`."""
         code = converted.guarded_code.code
-        checks = checks_of(watched.guards, watched.extents, Values(frame.f_locals, frame.f_globals))
-        if not all(map(_is_plain, (code, *(x.options.get("key") for x in checks)))):
+        if watched.obstacle:
+            raise NotStorable(watched.obstacle)
+        checks = checks_of(watched, Values(frame.f_locals, frame.f_globals))
+        constants = list(_leaves((code, *(x.options.get("key") for x in checks))))
+        if not all(map(_is_plain, constants)):
             raise NotStorable("its bytecode or a guard holds an object")
         stored = StoredFrame(
             *(code, {}, frozenset(name for x in watched.codes for name in x.co_names)),
@@ -71,6 +76,10 @@ class StoredFrame:
         values, prints = Values(frame.f_locals, frame.f_globals), Fingerprints(stored.names)
         stored.expected.extend(stored._answers(values, prints))
         watched.require_covered(prints)
+        # Addresses do no harm while they stay inside of the trace, as those of `deepcopy` do.
+        is_large = (type(x) is int and abs(x) >= _LEAST_ADDRESS for x in constants)
+        if any(map(prints.has_described, (id, hash))) and any(is_large):
+            raise NotStorable("it keeps a result of id() or hash()")
         used = {*code.co_names, *(getattr(x, "global_name", "") for x in values.read)}
         for name in used & watched.made_up:
             if not name.startswith(_GRAPH):
@@ -78,32 +87,43 @@ class StoredFrame:
         return stored
 
     def _answers(self, values: Values, prints: Fingerprints) -> Iterator[str]:
+        """First about the guards' objects, and then about the queries, which may have effects."""
         more = [Check(x, "DICT_KEYS_MATCH", {}) for x in self.ordered]
-        more += [Check(x, "TYPE_MATCH", {}) for x in (*self.reach.inputs, *self.reach.modules)]
+        functions = (x for x, _, _ in self.queries if isinstance(x, Source))
+        reached = (*self.reach.inputs, *self.reach.modules, *functions)
+        more += [Check(x, "TYPE_MATCH", {}) for x in reached]
         try:
             yield from answers([*self.checks, *more], values, prints)
             for function, args, kwargs in self.queries:
+                function = values.of(function) if isinstance(function, Source) else function
                 yield prints.constant((args, kwargs, function(*args, **kwargs)))
         except Exception as error:  # The model's objects may have changed in any way.
             reason = error if isinstance(error, NotStorable) else f"a guard raises {error!r}"
             raise NotStorable(str(reason)) from error
 
-    def checked(self, frame: Any) -> Values:
-        """Raises `Changed` unless all is as when it was traced, so far as the trace has looked."""
+    def checked(self, frame: Any, hooks: Any) -> tuple[Values, Any]:
+        """The frame's objects, and Dynamo's guards on them.
+
+        Raises `Changed` unless all is as when it was traced, so far as the trace has looked.
+        """
+        count = len(self.expected) - len(self.queries)
         try:
             found = {name: _imported(*origin) for name, origin in self.made_up.items()}
             values = Values(frame.f_locals, frame.f_globals | found)
             given = self._answers(values, Fingerprints(self.names))
-            for index, (answer, expected) in enumerate(zip(given, self.expected, strict=True)):
-                if answer != expected:
-                    name = self.checks[index].source.name if index < len(self.checks) else "state"
-                    raise Changed(f"{name} was {expected}, and is {answer}")
+            for index in range(count):
+                if next(given) != self.expected[index]:
+                    name = self.checks[index].source.name if index < len(self.checks) else "a value"
+                    raise Changed(f"{name} has changed, or something on the way to it")
+            built = self._guards_for(frame, hooks, values)
+            for (function, _, _), expected in zip(self.queries, self.expected[count:], strict=True):
+                if next(given) != expected:
+                    raise Changed(f"{getattr(function, 'name', function)} gives another result")
         except (ImportError, NotStorable) as error:
             raise Changed(str(error)) from error
-        return values
+        return values, built
 
-    def guards_for(self, frame: Any, hooks: Any, values: Values) -> Any:
-        """Dynamo's guards, built on the checked objects. Raises `Changed` if one fails."""
+    def _guards_for(self, frame: Any, hooks: Any, values: Values) -> Any:
         extents = {x.source: x.options for x in self.checks if x.kind == "TENSOR_MATCH"}
         state: Any = OutputGraphGuardsState(
             local_scope=frame.f_locals,
@@ -169,12 +189,19 @@ def _source_of(x: Any) -> Any:
     return getattr(x, "originating_source", x)
 
 
+def _leaves(x: Any) -> Iterator[Any]:
+    if type(x) is CodeType:
+        yield from _leaves(x.co_consts)
+    elif type(x) is slice:
+        yield from _leaves((x.start, x.stop, x.step))
+    elif type(x) in (tuple, frozenset):
+        yield from itertools.chain.from_iterable(map(_leaves, x))
+    else:
+        yield x
+
+
 def _is_plain(x: Any) -> bool:
     """Whether a copy of it in another process means the same."""
-    if type(x) in (CodeType, slice):
-        return _is_plain(x.co_consts if type(x) is CodeType else (x.start, x.stop, x.step))
-    if type(x) in (tuple, frozenset):
-        return all(map(_is_plain, x))
     return type(x) in LITERALS or vars(builtins).get(getattr(x, "__name__", "")) is x
 
 

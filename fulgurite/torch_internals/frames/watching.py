@@ -9,11 +9,18 @@ from typing import Any
 import attrs
 import torch
 from torch._dynamo.guards import CheckFunctionManager
-from torch._dynamo.variables import TorchInGraphFunctionVariable, functions
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables import (
+    TorchInGraphFunctionVariable,
+    UnspecializedNNModuleVariable,
+    UserDefinedObjectVariable,
+    functions,
+)
 from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._dynamo.variables.misc import PythonModuleVariable
 
 from fulgurite.torch_internals.checkpoints import checkpoint_contexts
+from fulgurite.torch_internals.faithful import python
 from fulgurite.torch_internals.faithful.patching import around
 from fulgurite.torch_internals.fingerprints import (
     LITERALS,
@@ -24,7 +31,8 @@ from fulgurite.torch_internals.fingerprints import (
 )
 
 _ASKS = re.compile(r"_?(is|get|has|can|current)_.*|.*_(available|enabled|count)")
-# A function, its positional arguments and its named ones.
+_TRACKING = UserDefinedObjectVariable, UnspecializedNNModuleVariable
+# A function or the source of one, its positional arguments and its named ones.
 Query = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 
@@ -34,18 +42,19 @@ class Watched:
     guards: list[Any] = attrs.Factory(list)
     extents: dict[Any, Any] = attrs.Factory(dict)
     ordered: list[Any] = attrs.Factory(list)
+    # The ids of the objects whose attributes Dynamo guards one by one, as it reads them.
+    tracked: set[int] = attrs.Factory(set)
     made_up: set[str] = attrs.Factory(set)
     codes: list[CodeType] = attrs.Factory(list)
     # Calls that Dynamo has replaced by their results, such as `torch.cuda.is_available()`.
     queries: list[Query] = attrs.Factory(list)
     # The objects that it has looked at without knowing a way to them.
     sourceless: list[Any] = attrs.Factory(list)
-    assumed: str | None = None
+    # Why another process could not tell whether the trace is still right.
+    obstacle: str | None = None
 
     def require_covered(self, prints: Fingerprints) -> None:
         """Raise unless the fingerprints cover all code and all objects that the trace has used."""
-        if self.assumed:
-            raise NotStorable(f"the result of {self.assumed} is assumed to be constant")
         for code in self.codes:
             if not prints.has_described(code) and not is_trusted(code.co_filename):
                 raise NotStorable(f"no guard leads to {code.co_qualname}")
@@ -67,13 +76,18 @@ def watching() -> Iterator[Watched]:
         watched.made_up = {*output.installed_globals, *output.import_sources}
         watched.codes = list(output.tracing_context.traced_code)
 
+    def clean_up(clean: Any, output: Any) -> None:
+        variables = output.side_effects.id_to_variable.items()
+        watched.tracked = {key for key, x in variables if type(x) in _TRACKING and x.source}
+        clean(output)
+
     def wrap(create: Any, tx: Any, value: Any) -> Any:
         if type(value) not in LITERALS:
             watched.sourceless.append(value)
         return create(tx, value)
 
     def assume(invoke: Any, tx: Any, function: Any, name: str, *arguments: Any) -> Any:
-        watched.assumed = name
+        watched.obstacle = f"the result of {name} is assumed to be constant"
         return invoke(tx, function, name, *arguments)
 
     def has(ask: Any, module: Any, tx: Any, name: str) -> Any:
@@ -89,8 +103,16 @@ def watching() -> Iterator[Watched]:
             watched.queries += [query] * (query not in watched.queries)
         return result
 
+    def call_memoized(call: Any, source: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        watched.queries.append((source, args, kwargs))
+        if source is None:
+            watched.obstacle = f"no guard leads to the cache of {function.__name__}"
+        return call(source, function, *args, **kwargs)
+
     with (
+        around(python, "call_memoized", call_memoized),
         around(CheckFunctionManager, "__init__", build_guards),
+        around(OutputGraph, "cleanup", clean_up),
         around(SourcelessBuilder, "create", wrap),
         around(functions, "invoke_and_store_as_constant", assume),
         around(PythonModuleVariable, "call_obj_hasattr", has),
