@@ -239,6 +239,13 @@ def test_restored_graph_has_its_ir_its_report_and_second_derivatives(empty):
     torch.testing.assert_close(second(stored(function, "default")), second(function))
 
 
+def test_restored_program_can_be_saved_and_rewritten(tmp_path):
+    program, x = stored(model := nn.Linear(3, 3)), torch.randn(2, 3, requires_grad=True)
+    program.save(tmp_path / "saved")
+    for other in fulgurite.load(tmp_path / "saved"), program.run_passes("cse"):
+        torch.testing.assert_close(observe(other, x), observe(model, x))
+
+
 def test_restored_graph_raises_eagers_error_after_eagers_writes():
     def function(x, counter, index):
         counter.add_(1)
