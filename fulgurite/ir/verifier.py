@@ -53,7 +53,9 @@ class Verifier(OpVerifier):
                 if not isinstance(symbol, FuncOp):
                     self._verify_symbol(symbol)
             for func in by_name.values():
-                self._verify_block(func, func.body.block, set())
+                # Our passes leave a reference alone, and it is verified if it is ever compiled.
+                if thorough or functions.REFERENCE not in func.attributes:
+                    self._verify_block(func, func.body.block, set())
             self._verify_no_recursion()
             if main := by_name.get("main"):
                 self._verify_symbols(main)

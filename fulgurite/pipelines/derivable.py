@@ -204,7 +204,7 @@ class Derivable:
     @functools.cached_property
     def _read(self) -> list[int]:
         """The arguments whose values count. Others only stand for a history."""
-        block = _without_gradients(self._module.clone()).body.block
+        block = without_gradients(self._module.clone()).body.block
         return [x.index for x in block.args if x.first_use is not None]
 
     def run(self, symbols: Symbols, arguments: Sequence[Any]) -> list[Any]:
@@ -231,7 +231,7 @@ class Derivable:
         return [given[index] for index in compiled.results]
 
     def _compile(self, module: ModuleOp, symbols: Symbols, layout: Sequence[Any]) -> _Compiled:
-        main = _without_gradients(module)
+        main = without_gradients(module)
         block, results = main.body.block, list(functions.returned(main))
         for arg in reversed(main.args):
             if arg.first_use is None:
@@ -260,7 +260,7 @@ class Derivable:
         return _Compiled(executable, tuple(positions[y] for y in results))
 
 
-def _without_gradients(module: ModuleOp) -> FuncOp:
+def without_gradients(module: ModuleOp) -> FuncOp:
     old = functions.lookup(module, "main")
     block = Block(arg_types=[without_grad(x.type) for x in old.args])
     mapping: dict[SSAValue, SSAValue] = dict(zip(old.args, block.args, strict=True))

@@ -30,7 +30,7 @@ class _History(_Link):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        return x.new_zeros(()).expand(x.shape).detach()
+        return x.new_empty_strided(x.shape, (0,) * x.ndim)
 
 
 # The present history of a tensor, without its memory.

@@ -9,10 +9,9 @@ from torch.autograd import forward_ad
 
 from fulgurite import torch_internals as internals
 from fulgurite.runtime.functions import Function
-from fulgurite.runtime.replay import Replay
+from fulgurite.runtime.replay import Kept, Replay
 from fulgurite.runtime.snapshots import Snapshots, Source
 from fulgurite.runtime.staged_backward import StagedBackward
-from fulgurite.runtime.tape import Tape
 from fulgurite.torch_internals import levels
 from fulgurite.torch_internals.modes import caller_hooks_saved_tensors
 
@@ -70,7 +69,7 @@ class Attach:
         return results
 
     def save(self, ctx: Any, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
-        ctx.tape = operands[-1] if self.replay is not None else None
+        ctx.tape = operands[-1] if self.replay and self.replay.rerun else None
         if self.scalars:
             ctx.scalars = [operands[self.first_saved + index] for index in self.scalars]
         tensors = [operands[index] for index in self.tensors]
@@ -112,18 +111,16 @@ class Attach:
         pairs = zip(grads, self.results, strict=True)
         return [spec.zeros(ctx.symbols) if grad is None else grad for grad, spec in pairs]
 
-    def replayed(
-        self, ctx: Any, tape: Tape | None, saved: list[Any], results: Any, grads: Sequence[Any]
-    ) -> Sequence[Any] | str:
-        """The gradients, from ops that autograd and dispatch modes see. Or why there are none."""
-        if tape is None or (replay := self.replay) is None:
+    def replayed(self, ctx: Any, kept: Kept, grads: Sequence[Any]) -> Sequence[Any] | str:
+        """The gradients, from a derived function. Or why there are none."""
+        if (replay := self.replay) is None or (replay.rerun and kept.tape is None):
             return "it has no tape, or is a custom Function whose backward needs grad mode off"
-        if refusal := replay.refusal(tape, saved):
-            return refusal
+        if replay.rerun and kept.tape and (refusal := replay.rerun.refusal(kept.tape, kept.saved)):
+            return f"its forward would have to run again, but {refusal}"
         reason = "a pass changed its code after autodiff; explain().remarks says why"
         if not replay.is_outdated:
             given = {index: grad for index, grad in enumerate(grads) if grad is not None}
-            found = replay.gradients(tape, ctx.histories, results, given, self._wanted(ctx))
+            found = replay.gradients(kept, given, self._wanted(ctx))
             if not isinstance(found, str):
                 return found
             reason = found
@@ -132,8 +129,13 @@ class Attach:
         cotangents, backward = self.with_zeros(ctx, grads), self.backward
         run = backward.at_once if isinstance(backward, StagedBackward) else backward
         with torch.no_grad():
-            values = run(ctx.symbols, [*saved, *cotangents])
-        return replay.with_history(tape, ctx.histories, cotangents, values, reason)
+            values = run(ctx.symbols, [*kept.saved, *cotangents])
+        return replay.with_history(kept, cotangents, values, reason)
+
+    def may_show_its_ops(self) -> bool:
+        return self.replay is not None and not (
+            self.replay.rerun and self.replay.rerun.has_custom_op
+        )
 
     def _wanted(self, ctx: Any) -> list[bool]:
         """For each input, whether the running backward needs its gradient."""
@@ -182,19 +184,19 @@ class Compiled(internals.FreeingFunction):
         grads[:] = [grad if grad is None else _resolved(grad) for grad in grads]
         needs_replay = torch.is_grad_enabled() or not _are_plain(grads)
         # A dispatch mode, such as a counter of flops, sees nothing of a kernel.
-        is_repeatable = node.replay is not None and not node.replay.has_custom_op
-        if needs_replay or (is_repeatable and internals.dispatch_modes_active()):
+        if needs_replay or (internals.dispatch_modes_active() and node.may_show_its_ops()):
+            kept = Kept(ctx.symbols, tape, ctx.histories, arguments, results)
             with internals.without_autocast():
-                gradients = node.replayed(ctx, tape, arguments, results, grads)
+                gradients = node.replayed(ctx, kept, grads)
             if not isinstance(gradients, str):
                 if isinstance(node.backward, StagedBackward):
                     gradients = node.backward.deal_out(gradients)
                 return None, *gradients
             if needs_replay:
                 raise RuntimeError(
-                    "create_graph=True and batched gradients run the forward of a compiled graph "
-                    f"again, but {gradients}"
+                    f"a compiled graph cannot take create_graph=True or this gradient: {gradients}"
                 )
+            del kept
         arguments += node.with_zeros(ctx, grads)
         del tape, results
         grads.clear()

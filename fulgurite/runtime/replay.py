@@ -1,23 +1,17 @@
 """Gradients that a node's own backward cannot give: with a history, in a batch, or op by op."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import torch
 from torch import Tensor
 
 from fulgurite.runtime import links, transforms
-from fulgurite.runtime.functions import Function
-from fulgurite.runtime.tape import Tape
+from fulgurite.runtime.tape import Rerun, Tape, out_of_sight
 from fulgurite.runtime.transforms import Split, Symbols, Transformable
 from fulgurite.torch_internals import levels
-
-# Where two runs may differ, as by atomic sums or another algorithm of cuDNN: the fraction of a mask
-# or of indices that may flip, and a float's error beside its own and the mean magnitude.
-_MAX_FLIPS, _MAX_ERROR, _MAX_HALF_ERROR = 1e-3, 4e-3, 3e-2
-# Hooks on saved tensors may compress them to eight bits.
-_MAX_HOOKED_ERROR = 1 / 8
 
 
 class NodeFunction(Protocol):
@@ -25,9 +19,21 @@ class NodeFunction(Protocol):
     @property
     def function(self) -> Transformable: ...
 
-    def residuals(self, symbols: Symbols, split: Split) -> Transformable | str:
-        """From the same arguments to the residuals of a split of that."""
+    def recovery(self, symbols: Symbols, split: Split) -> Transformable | str:
+        """Gives the residuals of a split of that: from the saved values, or else as it would."""
         ...
+
+
+class Kept(NamedTuple):
+    """What a node has of one call."""
+
+    symbols: Symbols
+    # None unless the node has to run forward again.
+    tape: Tape | None
+    histories: Sequence[Tensor]
+    saved: Sequence[Any]
+    # With the history of the real ones.
+    own_results: Sequence[Tensor]
 
 
 @attrs.frozen
@@ -39,112 +45,82 @@ class Replay:
     vjp: Callable[[], Transformable] | None
     # Whether a pass has changed the compiled functions, so that `node` no longer matches.
     is_outdated: bool
-    # Compiled, from the tape's arguments. Returns the saved values, or None for one that may vary.
-    saved_again: Callable[[], Function]
-    # Whether that gives the same bits at every run.
-    is_deterministic: bool
-    # A dispatch mode is not reason enough to repeat a custom op, which may have effects.
-    has_custom_op: bool
-    # Why forward cannot run again, if it cannot.
-    unsupported: str | None
+    # None if the residuals follow from the saved values.
+    rerun: Rerun | None
     # For each input, its position among the tape's arguments, if it is one.
     arguments: Sequence[int | None]
+    argument_count: int
     # The positions of the results that eager's backward would read.
     own_results: Sequence[int]
 
     def histories(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """What a node has to keep of those inputs that the tape does not have."""
-        pairs = zip(inputs, self.arguments, strict=False)
-        return [links.history_of(x) for x, position in pairs if position is None]
+        """What a node keeps of the inputs that it has on no tape. The graph holds a leaf anyway."""
+        if self.rerun is not None:
+            inputs = [x for x, at in zip(inputs, self.arguments, strict=False) if at is None]
+        return [x if x.is_leaf else links.history_of(x) for x in inputs]
 
-    def refusal(self, tape: Tape, saved: Sequence[Any]) -> str | None:
-        if self.unsupported is not None:
-            return self.unsupported
-        if not tape.is_unchanged():
-            return "one of its inputs has been modified by an inplace operation"
-        with tape.replaying(), torch.no_grad():
-            again = self.saved_again()(tape.symbols, list(tape.arguments))
-            pairs = ((old, new) for old, new in zip(saved, again, strict=True) if new is not None)
-            if all(self._agree(old, new, tape.was_hooked) for old, new in pairs):
-                return None
-        return "one of its inputs has been modified since, as through .data or by a fused optimizer"
+    def _inputs(self, kept: Kept) -> Sequence[Tensor]:
+        if kept.tape is None:
+            return kept.histories
+        others, arguments = iter(kept.histories), kept.tape.arguments
+        return [next(others) if at is None else arguments[at] for at in self.arguments]
 
     def gradients(
-        self,
-        tape: Tape,
-        kept: Sequence[Tensor],
-        own_results: Sequence[Tensor],
-        cotangents: Mapping[int, Tensor],
-        is_wanted: Sequence[bool],
+        self, kept: Kept, cotangents: Mapping[int, Tensor], is_wanted: Sequence[bool]
     ) -> Sequence[Any] | str:
-        """`kept` is what `histories` gave, and `own_results` have the history of the real ones."""
-        node, symbols, arguments = self.node(), tape.symbols, [*tape.arguments, *kept]
+        """Or why there are none."""
+        node, symbols, others = self.node(), kept.symbols, itertools.count(self.argument_count)
+        inputs = [next(others) if at is None else at for at in self.arguments]
+        known = dict(enumerate(kept.tape.arguments if kept.tape else ()))
+        known.update(zip(inputs, self._inputs(kept), strict=True))
+        arguments = list(map(known.get, range(next(others))))
         # The caller may have frozen an input since forward.
         wrt = transforms.requiring_grad(node.function, arguments)
-        others = iter(range(len(tape.arguments), len(arguments)))
-        inputs = [next(others) if index is None else index for index in self.arguments]
-        wanted = tuple(x for x, flag in zip(inputs, is_wanted, strict=True) if flag and x in wrt)
+        wanted = tuple(at for at, flag in zip(inputs, is_wanted, strict=True) if flag and at in wrt)
         has_history = torch.is_grad_enabled()
         create_graph = has_history or levels.has_dual_level()
         if isinstance(split := node.function.split(symbols, wrt, create_graph=create_graph), str):
             return split
-        if isinstance(recovery := node.residuals(symbols, split), str):
+        if isinstance(recovery := node.recovery(symbols, split), str):
             return recovery
-        with tape.replaying():
-            residuals = dict(zip(split.residuals, recovery.run(symbols, arguments), strict=True))
+        with out_of_sight(kept.tape):
+            values = recovery.run(symbols, arguments if kept.tape else kept.saved)
+            residuals = dict(zip(split.residuals, values, strict=True))
             if has_history:
-                residuals = self._with_histories(split, symbols, arguments, residuals, own_results)
+                residuals = self._with_histories(split, kept, arguments, residuals)
         given = {index: grad for index, grad in cotangents.items() if index in split.varying}
         found = transforms.gradients(split, symbols, residuals, given, wanted)
         return found if isinstance(found, str) else list(map(found.get, inputs))
 
     def _with_histories(
-        self,
-        split: Split,
-        symbols: Symbols,
-        arguments: Sequence[Any],
-        residuals: Mapping[int, Any],
-        own_results: Sequence[Tensor],
+        self, split: Split, kept: Kept, histories: Sequence[Any], residuals: Mapping[int, Any]
     ) -> dict[int, Any]:
-        count = len(arguments)
+        count, arguments = len(histories), list(histories)
+        for at in filter(residuals.__contains__, range(count)):
+            x = residuals[at]
+            arguments[at] = links.with_data(histories[at], x) if at in split.wrt else x
         last = max((*residuals, *(count + index for index in split.varying)), default=0)
-        results = [residuals.get(index) for index in range(count, last + 1)]
-        values = [*arguments, *transforms.attach(levels.PLAIN, split, symbols, arguments, results)]
+        results = [residuals.get(at) for at in range(count, last + 1)]
+        values = arguments + transforms.attach(
+            levels.PLAIN, split, kept.symbols, arguments, results
+        )
         # What later reaches one of the node's results has to pass the caller's hooks on it.
-        for index, history in zip(self.own_results, own_results, strict=True):
+        for index, history in zip(self.own_results, kept.own_results, strict=True):
             if count + index in residuals:
                 values[count + index] = links.with_data(history, residuals[count + index])
-        return {index: values[index] for index in residuals}
+        return {at: values[at] for at in residuals}
 
     def with_history(
-        self,
-        tape: Tape,
-        kept: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
-        values: Sequence[Any],
-        reason: str | None,
+        self, kept: Kept, cotangents: Sequence[Tensor], values: Sequence[Any], reason: str
     ) -> Sequence[Any]:
-        """For gradients from the compiled backward. `reason` is why they have no derivative."""
-        others = iter(kept)
-        inputs = [next(others) if at is None else tape.arguments[at] for at in self.arguments]
-        if self.vjp is None:
+        """For gradients from the compiled backward. `reason` is why they may have no derivative."""
+        inputs = self._inputs(kept)
+        if self.vjp is None or kept.tape is None:
             return _WithoutDerivative.apply(reason, len(values), *values, *inputs, *cotangents)
-        with tape.replaying():
-            arguments = [*tape.arguments, *inputs, *cotangents]
-            found = transforms.call(self.vjp(), tape.symbols, arguments)
+        with out_of_sight(kept.tape):
+            arguments = [*kept.tape.arguments, *inputs, *cotangents]
+            found = transforms.call(self.vjp(), kept.symbols, arguments)
         return list(map(links.with_data, found[len(cotangents) :], values))
-
-    def _agree(self, old: Tensor, new: Tensor, was_hooked: bool) -> bool:
-        if old.is_meta or old.is_set_to(new) or torch.equal(old, new):
-            return True
-        is_exact = self.is_deterministic and not was_hooked
-        if not (old.is_floating_point() or old.is_complex()):
-            return not is_exact and bool((old != new).sum() <= _MAX_FLIPS * old.numel())
-        error = _MAX_HALF_ERROR if old.itemsize < 4 else _MAX_ERROR
-        error = 0 if is_exact else _MAX_HOOKED_ERROR if was_hooked else error
-        old, new = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (old, new))
-        typical = old.abs().nan_to_num(0, 0).mean().item()
-        return torch.allclose(new, old, error, error * typical, equal_nan=True)
 
 
 class _WithoutDerivative(torch.autograd.Function):

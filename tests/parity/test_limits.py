@@ -56,9 +56,9 @@ def test_warning_of_a_kernel_goes_to_standard_error(capfd):
     assert "degrees of freedom" in capfd.readouterr().err
 
 
-def test_double_backward_raises_after_any_input_is_overwritten():
+def test_double_backward_from_a_tape_raises_after_any_input_is_overwritten():
     x, noise = leaf(4), torch.randn(4)
-    y = compile(lambda x, noise: (x + noise).sin().sum())(x, noise)
+    y = compile(lambda x, noise: ((x + noise).sin() + x.sgn()).sum())(x, noise)
     noise.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torch.autograd.grad(y, x, create_graph=True)

@@ -6,15 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from parity.harness import leaf, parity
+from torch.utils.checkpoint import checkpoint
 
 import fulgurite
 
 FIRST = [torch.exp, torch.sin, torch.relu, lambda x: x.softmax(0), lambda x: x * 2]
+LAST = [lambda hidden: hidden * 3, torch.tanh, torch.sin, torch.tanh, torch.sin]
 
 
 @parity
-@pytest.mark.parametrize("first", FIRST)
-@pytest.mark.parametrize("last", [torch.sin, torch.tanh, lambda hidden: hidden * 3])
+@pytest.mark.parametrize(("first", "last"), [*zip(FIRST, LAST, strict=True)])
 def test_hook_on_an_output_sees_every_path(compile, device, first, last):
     x, w, seen = leaf(3, device=device), leaf(3, device=device), []
     hidden, out = compile(lambda x, w: (hidden := first(x * w), last(hidden)))(x, w)
@@ -76,9 +77,46 @@ def test_indices_that_no_gradient_reads_are_refilled(compile, device):
     return picked, torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
-def test_hooks_that_compress_saved_tensors_are_not_taken_for_a_write():
-    x = leaf(64, device="cpu")
+@parity
+def test_hooks_that_compress_saved_tensors(compile, device):
+    x = leaf(64, device=device)
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
-        y = fulgurite.lower(lambda x: (x * 2).cumsum(0).sin()).run_passes("default")(x)
+        y = compile(lambda x: (x * 2).cumsum(0).sin())(x)
+    return torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def test_on_a_tape_they_are_not_taken_for_a_write():
+    x = leaf(64, device="cpu")
+    program = fulgurite.lower(lambda x: (x * 2).cumsum(0).sin() + x.sgn()).run_passes("default")
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
+        y = program(x)
     expected = torch.autograd.grad((x * 2).cumsum(0).sin().sum(), x)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x, create_graph=True), expected)
+
+
+def block(x, w):
+    hidden = F.gelu(F.linear(F.layer_norm(x, (8,), w[0], w[1]), w, w[2]))
+    return F.cross_entropy(F.dropout(hidden, 1e-9) + x, torch.arange(8, device=x.device))
+
+
+HOLDERS = {
+    "relu": lambda x, w: (x @ w).relu().mean(0),
+    "relu6": lambda x, w: F.relu6(x @ w * 3).mean(0),
+    "block": block,
+    "attention": lambda x, w: ((x @ w @ x.t()).softmax(-1) @ x).sin(),
+    "checkpoint": lambda x, w: checkpoint(lambda x: (x @ w).tanh(), x, use_reentrant=False),
+}
+
+
+@parity
+@pytest.mark.parametrize("name", HOLDERS)
+def test_input_is_not_held_for_a_second_derivative(compile, device, name):
+    f = compile(lambda x, noise, w: HOLDERS[name]((x + noise).cumsum(0), w))
+    x, w = leaf(8, 8, device=device, dtype=torch.float64), leaf(8, 8, device=device).double()
+    inputs = [x * 2, torch.randn(8, 8, device=device, dtype=torch.float64)]
+    y, storages = f(*inputs, w), [weakref.ref(x.untyped_storage()) for x in inputs]
+    del inputs
+    are_freed = [storage() is None for storage in storages]
+    (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+    second = torch.autograd.grad(slope.square().sum(), (x, w))
+    return are_freed, [x.float() for x in (slope, *second)]

@@ -124,21 +124,22 @@ def test_dispatch_mode_around_backward_after_a_bias_is_changed(compile, device):
         return torch.autograd.grad(loss, x)
 
 
+@parity
 @pytest.mark.parametrize("function", [torch.tanh, torch.relu, lambda y: y.max(0).values])
-def test_create_graph_refuses_after_a_bias_is_changed(function):
-    x, bias = leaf(16, 16, device="cpu"), leaf(16, 16, device="cpu")
-    program = fulgurite.lower(lambda x, bias: function(x @ x + bias).sum()).run_passes("default")
-    loss = program(x, bias)
-    torch.autograd.grad(loss, x, create_graph=True)
+def test_create_graph_after_a_bias_is_changed(compile, device, function):
+    x, bias = leaf(16, 16, device=device), leaf(16, 16, device=device)
+    loss = compile(lambda x, bias: function(x @ x + bias).sum())(x, bias)
     bias.data.normal_(0, 4)
-    with pytest.raises(RuntimeError, match=r"has been modified since, as through \.data"):
-        torch.autograd.grad(loss, x, create_graph=True)
+    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+    return slope, torch.autograd.grad(slope.sum(), x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_create_graph_notices_a_small_change_of_one_element(dtype):
+def test_forward_that_runs_again_notices_a_small_change_of_one_element(dtype):
     x, bias = leaf(1 << 16, device="cpu", dtype=dtype), torch.zeros(1 << 16, dtype=dtype)
-    y = fulgurite.lower(lambda x, bias: (x + bias).sin()).run_passes("default")(x, bias)
+    # The zeros in its backward make this graph keep a tape.
+    program = fulgurite.lower(lambda x, bias: (x + bias).sin() + x.sgn()).run_passes("default")
+    y = program(x, bias)
     bias.data[0] += 0.05
     with pytest.raises(RuntimeError, match="has been modified since"):
         torch.autograd.grad(y.sum(), x, create_graph=True)

@@ -75,7 +75,7 @@ call = Operator(
 
 @operator("torch.tape", effect=Effect.OBSERVABLE)
 def tape(reference: FunctionRef, arguments: Sequence[Value], outdated: bool = False) -> TapeType:
-    """Keeps the arguments and the generator's state, so that `reference` can run later.
+    """Keeps the arguments and the generator's state, if a node needs `reference` to run later.
 
     It is `outdated` once a pass has changed what forward or backward computes.
     """
@@ -90,6 +90,10 @@ def tape(reference: FunctionRef, arguments: Sequence[Value], outdated: bool = Fa
 # function returns this node's results and then its inputs. `own_results` has the positions of the
 # results that eager's backward would read. If the tape is outdated, the function `vjp` is used.
 #
+# With `residuals`, the node needs nothing that the tape keeps. They are positions among the
+# arguments and then the results of its function. Their values are `saved`, or else what the
+# function `recovery` makes of that.
+#
 # Without a tape it is a custom Function, and `vjp` is its backward as that runs with grad mode on.
 # It takes `saved`, the `own_results` and the gradients, each with its history.
 attach = Operator(
@@ -100,6 +104,8 @@ attach = Operator(
         Parameter("at", 0),
         Parameter("own_results", ()),
         Parameter("vjp", None),
+        Parameter("residuals", None),
+        Parameter("recovery", None),
     ),
     None,
 )
@@ -196,10 +202,28 @@ def _(op: Op, module: ModuleOp) -> None:
     _match(func, "takes", func.function_type.inputs.data, given)
 
 
+def _verify_residuals(
+    positions: Any, reference: FuncOp, saved: Sequence[Attribute], name: Any, module: ModuleOp
+) -> None:
+    types = (*reference.function_type.inputs, *reference.function_type.outputs)
+    if not isinstance(positions, tuple) or not all(at in range(len(types)) for at in positions):
+        raise InvalidIR(f"residuals needs positions in @{reference.sym_name.data}, got {positions}")
+    wanted = [without_grad(types[at]) for at in positions]
+    if name is None:
+        require(wanted == list(saved), "without a recovery, the residuals have to be what is saved")
+        return
+    require(isinstance(name, FunctionRef), "recovery needs a function")
+    recovery = functions.lookup(module, name.name)
+    _match(recovery, "takes", recovery.function_type.inputs.data, saved)
+    _match(recovery, "returns", recovery.function_type.outputs.data, wanted)
+
+
 @verifier(attach)
 def _(op: Op, module: ModuleOp) -> None:
     backward = callee(op, module)
-    _, outputs, inputs, saved, recording, index, own_results, vjp = op.arguments
+    _, outputs, inputs, saved, recording, index, own_results, vjp, residuals, recovery = (
+        op.arguments
+    )
     results, inputs = list(op.result_types), _types(inputs, "the inputs of torch.attach")
     require(all(map(has_grad, (*results, *inputs))), "torch.attach joins only tensors with grad")
     require(len(outputs) == len(results), "torch.attach needs one output a result")
@@ -225,6 +249,8 @@ def _(op: Op, module: ModuleOp) -> None:
         reference, wanted = callee(source, module), results + inputs
         returned = reference.function_type.outputs.data[index:]
         _match(reference, "returns", returned[: len(wanted)], wanted)
+        if residuals is not None:
+            _verify_residuals(residuals, reference, saved, recovery, module)
         if vjp is not None:
             joint = functions.lookup(module, vjp.name)
             taken = [*reference.function_type.inputs.data, *inputs, *results]

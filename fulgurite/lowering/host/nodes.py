@@ -28,7 +28,7 @@ from fulgurite.runtime.nodes import Attach, TensorSpec
 from fulgurite.runtime.replay import Replay
 from fulgurite.runtime.snapshots import Source
 from fulgurite.runtime.staged_backward import Stage, StagedBackward
-from fulgurite.runtime.tape import Tape
+from fulgurite.runtime.tape import Rerun, Tape, no_tape
 
 Write = Callable[[FuncOp], Function]
 # It runs pipelines, so it stands above this module.
@@ -80,8 +80,10 @@ def link_stages(op: Op, backward: FuncOp, function: Any) -> Function | StagedBac
     return StagedBackward(function, stages, op.values[0].device) if stages else function
 
 
-def link_tape(op: Op, written: Collection[SSAValue], module: ModuleOp) -> Callable[..., list[Tape]]:
+def link_tape(op: Op, written: Collection[SSAValue], module: ModuleOp) -> Callable[..., list[Any]]:
     """`written` are the arguments that @main overwrites."""
+    if not any(map(_needs_tape, functions.users(op.results[0]))):
+        return no_tape
     reference = autograd.callee(op, module)
     tensors = [x for x in reference.args if Value(x).is_tensor]
     read = [x.index for x in tensors if x.first_use is not None]
@@ -97,20 +99,29 @@ def link_tape(op: Op, written: Collection[SSAValue], module: ModuleOp) -> Callab
 def link_replay(op: Op, module: ModuleOp, write: Write, listener: Listener) -> Replay | None:
     if (tape := producer(op.argument("tape"))) is None:
         return None
-    ops = calls.ops_run_by(autograd.callee(tape, module))
-    communicates = any(map(collectives.communicates, ops))
-    unsupported = "that would repeat its collectives; exclude those with torch.compiler.disable"
     vjp = (name := op.argument("vjp")) and functions.lookup(module, name.name)
     return Replay(
         node=Later(f"{_DERIVING}:NodeFunction", op, module, listener),
         vjp=vjp and Later(f"{_DERIVING}:joint_function", vjp, module, listener),
         is_outdated=tape.argument("outdated"),
-        saved_again=Later(_saved_again, op, tape, module, write),
-        is_deterministic=all(map(_is_deterministic, ops)),
-        has_custom_op=any(map(is_custom, ops)),
-        unsupported=unsupported if communicates else None,
+        rerun=_link_rerun(op, tape, module, write) if _needs_tape(op) else None,
+        argument_count=len(tape.operands),
         arguments=[position_on_tape(x.ssa, tape) for x in op.argument("inputs")],
         own_results=op.argument("own_results"),
+    )
+
+
+def _needs_tape(node: Any) -> bool:
+    return node.operator is not autograd.attach or node.argument("residuals") is None
+
+
+def _link_rerun(node: Op, tape: Op, module: ModuleOp, write: Write) -> Rerun:
+    ops = calls.ops_run_by(autograd.callee(tape, module))
+    return Rerun(
+        saved_again=Later(_saved_again, node, tape, module, write),
+        is_deterministic=all(map(_is_deterministic, ops)),
+        has_custom_op=any(map(is_custom, ops)),
+        has_collectives=any(map(collectives.communicates, ops)),
     )
 
 

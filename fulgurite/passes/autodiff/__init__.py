@@ -1,5 +1,6 @@
 """Reverse-mode differentiation, as a rewrite that follows `grad` in the types."""
 
+import itertools
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -10,18 +11,20 @@ from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch import autograd, boundary
 from fulgurite.dialects.torch.outlining import erase_unused_functions
-from fulgurite.ir import functions
+from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.calls import reference_to
 from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
+from fulgurite.passes.autodiff.backpropagation import Node
 from fulgurite.passes.autodiff.custom_functions import keep_as_references
 from fulgurite.passes.autodiff.escaping import Escaping
 from fulgurite.passes.autodiff.inner import expand_inner_gradients
 from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.partition import Partitioned, copy_forward
+from fulgurite.passes.autodiff.recovery import suffice
 from fulgurite.passes.autodiff.reference import add_reference
 from fulgurite.passes.autodiff.saved_by_eager import mark_what_eager_saves
 from fulgurite.passes.autodiff.through_calls import (
@@ -73,7 +76,20 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
     forward = functions.add_function(module, "forward", parts.forward)
     forward.arg_attrs = main.arg_attrs
     backwards = [functions.add_function(module, "backward", block) for block in parts.backwards]
-    keep_as_references(module, reference := add_reference(module, main, ops, nodes))
+    in_block, originals = (
+        functions.returned(forward),
+        {y: x for x, y in reversed(in_forward.items())},
+    )
+    residuals: dict[Node, list[SSAValue]] = {}
+    # With zeros or calls, backward reads other values than the formulas of the reference do.
+    if not backprop.has_zeros and not any(op.operator is calls.call for op in ops):
+        for node, positions in zip(nodes, parts.saved, strict=True):
+            if suffice(node, {in_block[x] for x in positions}, in_forward):
+                residuals[node] = [originals[in_block[x]] for x in positions]
+    reference, places = add_reference(
+        module, main, ops, nodes, itertools.chain(*residuals.values())
+    )
+    keep_as_references(module, reference)
 
     with Builder(module, ops[0]):
         given = list(map(Value, main.args))
@@ -81,7 +97,7 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
         call = autograd.call.emit(
             [reference_to(forward), given], forward.function_type.outputs.data
         )
-        results, in_block = call.values, functions.returned(forward)
+        results = call.values
         data: dict[SSAValue, SSAValue] = dict(zip(outputs, call.results, strict=False))
         linked: dict[SSAValue, SSAValue] = {arg: escaping.before_writes(arg) for arg in main.args}
         attached, index = {}, 0
@@ -94,6 +110,7 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
             saved, read = [results[x] for x in positions], {in_block[x] for x in positions}
             own = [i for i, y in enumerate(node.outputs) if seeds[i] and in_forward[y] in read]
             arguments = [reference_to(backward), values, inputs, saved, tape, index, own, None]
+            arguments += [[places[x] for x in residuals[node]] if node in residuals else None, None]
             op = autograd.attach.emit(arguments, [value.type for value in node.outputs])
             linked.update(zip(node.outputs, op.results, strict=True))
             data.update((s, r) for s, r in zip(seeds, op.results, strict=True) if s is not None)

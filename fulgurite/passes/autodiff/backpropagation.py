@@ -85,6 +85,10 @@ class Backpropagation:
             node.block.add_op(control.yield_.create([list(node.inputs.values())], ()))
         return nodes
 
+    @property
+    def has_zeros(self) -> bool:
+        return bool(self._zeros)
+
     def _add_seed(self, output: SSAValue) -> None:
         result = producer(output)
         assert result is not None

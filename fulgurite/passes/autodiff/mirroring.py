@@ -45,7 +45,7 @@ def apply_to_both(apply: Callable[[ModuleOp], None], module: ModuleOp) -> None:
             name = FunctionRef(joint.sym_name.data)
         elif index == 0:
             remark(node, f"gradients cannot be differentiated again: {mirror}")
-        _set(node, vjp=name)
+        _set(node, vjp=name, residuals=None, recovery=None)
     for tape in [op for op in functions.bodies(module) if op.operator is autograd.tape]:
         _set(tape, outdated=True)
     if isinstance(mirror, ModuleOp):

@@ -1,7 +1,7 @@
 """A module after `autodiff`: one forward function, and a backward function for each node."""
 
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
@@ -15,6 +15,8 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import without_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.joint import Joint, Parts
+from fulgurite.passes.autodiff.recovery import recover
+from fulgurite.passes.autodiff.slicing import values_of
 
 
 @attrs.define
@@ -25,6 +27,8 @@ class Partitioned:
     call: Op
     # The `torch.attach` op of each backward function.
     nodes: dict[FuncOp, Op]
+    # After `join`: the value of @forward that each of the joint function is a copy of.
+    _originals: dict[SSAValue, SSAValue] = attrs.field(factory=dict, init=False)
 
     @classmethod
     def of(cls, module: ModuleOp) -> Self | None:
@@ -53,6 +57,7 @@ class Partitioned:
         """Add a joint function of both directions. Also gives what is saved for each pullback."""
         copies: dict[SSAValue, SSAValue] = {}
         forward = self.forward.clone(copies).body.detach_block(0)
+        self._originals = {copy: x for x, copy in copies.items()}
         given: dict[Block, Sequence[SSAValue]] = {}
         for backward in self.nodes:
             block = backward.body.clone().detach_block(0)
@@ -81,23 +86,45 @@ class Partitioned:
 
     def replace(self, parts: Parts) -> None:
         """Use the parts of what `join` gave, in place of the present functions."""
+        results = functions.terminator(parts.forward).operands
+        recoveries = [
+            self._recovery(backward, [results[at] for at in saved], self._originals, backward.args)
+            for backward, saved in zip(self.nodes, parts.saved, strict=True)
+        ]
         functions.set_block(self.forward, parts.forward)
         for backward, block in zip(self.nodes, parts.backwards, strict=True):
             functions.set_block(backward, block)
             backward.arg_attrs = None
-        self._connect(parts.saved)
+        self._connect(parts.saved, recoveries)
 
     def save(self, saved: Sequence[Sequence[SSAValue]]) -> None:
         """Let forward save these of its values for each backward, whose arguments fit them."""
+        same = {x: x for x in values_of(self.forward.body.block)}
+        recoveries = [self._recovery(*pair, same) for pair in zip(self.nodes, saved, strict=True)]
         returned = functions.returned(self.forward)
         results = [returned[index] for index in self._outputs()]
         shown = set(results)
         results += dict.fromkeys(x for values in saved for x in values if x not in shown)
         functions.set_returned(self.forward, results)
         positions = {value: index for index, value in enumerate(results)}
-        self._connect([[positions[x] for x in values] for values in saved])
+        self._connect([[positions[x] for x in values] for values in saved], recoveries)
 
-    def _connect(self, positions: Sequence[Sequence[int]]) -> None:
+    def _recovery(
+        self,
+        backward: FuncOp,
+        saved: Sequence[SSAValue],
+        originals: Mapping[SSAValue, SSAValue],
+        readers: Sequence[SSAValue] = (),
+    ) -> dict[str, Any]:
+        """The arguments of a node that change if it saves these values."""
+        node, old = self.nodes[backward], self.saved_for(backward)
+        if node.argument("residuals") is None:
+            return {}
+        return recover(node, self.forward.body.block, old, saved, originals, readers)
+
+    def _connect(
+        self, positions: Sequence[Sequence[int]], changes: Sequence[Mapping[str, Any]]
+    ) -> None:
         """Make the ops of @main fit the functions. Forward returns its outputs first."""
         old, outputs = self.call, self._outputs()
         with Builder(self.module, old):
@@ -105,9 +132,12 @@ class Partitioned:
         for index, result in zip(outputs, self.call.results, strict=False):
             old.results[index].replace_all_uses_with(result)
         values = self.call.values
-        for (backward, node), saved in zip(self.nodes.items(), positions, strict=True):
+        for (backward, node), saved, own in zip(
+            self.nodes.items(), positions, changes, strict=True
+        ):
             arguments = node.arguments
-            arguments[autograd.attach.positions["saved"]] = [values[index] for index in saved]
+            for name, value in {"saved": [values[index] for index in saved], **own}.items():
+                arguments[autograd.attach.positions[name]] = value
             with Builder(self.module, node):
                 self.nodes[backward] = autograd.attach.emit(arguments, node.result_types)
             functions.replace_op(node, self.nodes[backward].results)

@@ -4,49 +4,20 @@ Here a residual is a result like any other, with a gradient of its own. So the t
 transformed and differentiated again, each by itself.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, SSAValue
 
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Unsupported
-from fulgurite.ir.op import Effect, Op, producer
+from fulgurite.ir.op import Effect, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import TensorType, has_grad, without_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.inner import pull_back
-
-
-def extract(
-    block: Block,
-    results: Sequence[SSAValue],
-    is_given: Callable[[SSAValue], bool],
-    also: Iterable[Op] = (),
-) -> tuple[Block, list[SSAValue]]:
-    """A new block that runs `also` and gives `results`, and the values that it takes for that."""
-    ops, taken = set(also), set[SSAValue]()
-    waiting = [*results, *(x for op in ops for x in op.operands)]
-    while waiting:
-        if (op := producer(value := waiting.pop())) is None or is_given(value):
-            taken.add(value)
-        elif op not in ops:
-            ops.add(op)
-            waiting += op.operands
-    given = [x for x in _values_of(block) if x in taken]
-    new = Block(arg_types=[x.type for x in given])
-    known: dict[SSAValue, SSAValue] = dict(zip(given, new.args, strict=True))
-    mapping = dict(known)
-    for op in filter(ops.__contains__, functions.ops_of(block)):
-        new.add_op(op.clone(mapping))
-        mapping.update((y, known[y]) for y in op.results if y in known)
-    new.add_op(ReturnOp(*(mapping[y] for y in results)))
-    return new, given
-
-
-def _values_of(block: Block) -> list[SSAValue]:
-    return [*block.args, *(y for op in block.ops for y in op.results)]
+from fulgurite.passes.autodiff.slicing import extract, values_of
 
 
 def varying_results(main: FuncOp, wrt: Collection[int]) -> tuple[int, ...]:
@@ -66,12 +37,12 @@ def return_residuals(
     With `create_graph` the residuals get cotangents too, which may call for further ones.
     """
     main = functions.lookup(module, "main")
-    values, read, seeded = _values_of(main.body.block), dict[SSAValue, None](), None
+    values, read, seeded = values_of(main.body.block), dict[SSAValue, None](), None
     while seeded is None or (create_graph and seeded != varying_results(main, wrt)):
         seeded = varying_results(main, wrt)
         trial = module.clone()
         block = functions.lookup(trial, "main").body.block
-        originals = dict(zip(_values_of(block), values, strict=True))
+        originals = dict(zip(values_of(block), values, strict=True))
 
         def is_residual(x: SSAValue, known: Collection[SSAValue] = originals) -> bool:
             return x in known and not _is_free(x)

@@ -1,6 +1,6 @@
 """The function from which gradients of gradients come."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
@@ -13,14 +13,19 @@ from fulgurite.ir import foreign, functions, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import require
 from fulgurite.ir.op import Op, producer
+from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.backpropagation import Node
 
 
 def add_reference(
-    module: ModuleOp, main: FuncOp, ops: Sequence[Op], nodes: Sequence[Node]
-) -> FuncOp:
-    """The computation as it is now, for gradients of gradients.
+    module: ModuleOp,
+    main: FuncOp,
+    ops: Sequence[Op],
+    nodes: Sequence[Node],
+    residuals: Iterable[SSAValue],
+) -> tuple[FuncOp, dict[SSAValue, int]]:
+    """The computation as it is now, for gradients of gradients, and the positions of `residuals`.
 
     @forward would not do: decomposing keeps values, but not the derivative at a tie or a zero.
     Each node reads its inputs through aliases of its own. Differentiating by those gives the
@@ -29,23 +34,13 @@ def add_reference(
     block = Block(arg_types=[arg.type for arg in main.args])
     mapping: dict[SSAValue, SSAValue] = dict(zip(main.args, block.args, strict=True))
     owner = {op: node for node in nodes for op in node.ops}
-    outputs = {value for node in nodes for value in node.outputs}
     aliases: dict[tuple[Node, SSAValue], SSAValue] = {}
-
-    def outside(value: SSAValue) -> SSAValue:
-        """A view that is an input, made anew: the same node may hold the op that makes it."""
-        op = producer(value)
-        if op is None or not op.operator.is_view or value in outputs:
-            return mapping[value]
-        copies = {x: outside(x) for x in op.operands}
-        block.add_op(op.clone(copies))
-        return copies[value]
 
     def read(node: Node | None, value: SSAValue) -> SSAValue:
         if node is None or value not in node.inputs:
             return mapping[value]
         if (node, value) not in aliases:
-            (alias,) = aten("alias").emit([Value(outside(value))], [value.type]).results
+            (alias,) = aten("alias").emit([Value(mapping[value])], [value.type]).results
             aliases[node, value] = alias
         return aliases[node, value]
 
@@ -59,24 +54,33 @@ def add_reference(
         for node in nodes
         for value in (*(mapping[y] for y in node.outputs), *(aliases[node, x] for x in node.inputs))
     ]
+    positions: dict[SSAValue, int] = {arg: arg.index for arg in main.args}
+    for value in residuals:
+        if value not in positions:
+            positions[value] = len(main.args) + len(returned)
+            returned.append(mapping[value])
     block.add_op(ReturnOp(*returned))
     functions.erase_dead_ops(block)
     for op in functions.ops_of(block):
         _drop_running_statistics(module, op)
-    return functions.add_function(module, "reference", block, reference=True)
+    return functions.add_function(module, "reference", block, reference=True), positions
 
 
-def node_function(node: Op, module: ModuleOp) -> FuncOp:
+def node_function(node: Op, module: ModuleOp, also: Sequence[int] = ()) -> FuncOp:
     """The part of the reference that a `torch.attach` stands for, in a module of its own.
 
     It takes the tape's arguments, and then for each of the node's inputs a tensor with that
     input's history. It returns the node's results, and then its inputs as it has read them.
+    Last come the reference's arguments and results at the positions `also`, without `grad`.
     """
     tape = producer(node.argument("tape"))
     assert tape is not None
     func = outlining.flat_copy(autograd.callee(tape, module))
     block, start, count = func.body.block, node.argument("at"), len(node.results)
     returned = list(functions.returned(func)[start:][: count + len(node.argument("inputs"))])
+    values = (*func.args, *functions.returned(func))
+    with Builder(module, functions.terminator(block)):
+        marks = [_mark(values[position]) for position in also]
     for index, alias in enumerate(returned[count:], count):
         history, op = Value(block.insert_arg(alias.type, len(block.args))), producer(alias)
         require(op and op.operands, "a reference reads each input through aten.alias")
@@ -88,18 +92,26 @@ def node_function(node: Op, module: ModuleOp) -> FuncOp:
                 (new,) = aten("alias").emit([history], [alias.type]).values
         alias.replace_all_uses_with(new.ssa)
         returned[index] = new.ssa
-    functions.set_returned(func, returned)
+    functions.set_returned(func, [*returned, *marks])
     functions.erase_dead_ops(block)
     return func
 
 
+def _mark(x: SSAValue) -> SSAValue:
+    return autograd.detach(Value(x)).ssa if has_grad(x.type) else x
+
+
 def node_module(node: Op, module: ModuleOp) -> ModuleOp:
-    """With that part as @main, which takes no history for an input that is an argument."""
-    func, count = node_function(node, module), len(node.results)
+    """With that part as @main, which takes no history for an input that is an argument.
+
+    It returns the node's results, and then its residuals.
+    """
+    func = node_function(node, module, node.argument("residuals") or ())
+    count, end = len(node.results), len(node.results) + len(node.argument("inputs"))
     tape, returned = producer(node.argument("tape")), functions.returned(func)
     assert tape is not None
-    functions.set_returned(func, returned[:count])
-    for alias, x in zip(returned[count:], node.argument("inputs"), strict=True):
+    functions.set_returned(func, [*returned[:count], *returned[end:]])
+    for alias, x in zip(returned[count:end], node.argument("inputs"), strict=True):
         if (position := position_on_tape(x.ssa, tape)) is not None:
             op = producer(alias)
             assert op is not None
