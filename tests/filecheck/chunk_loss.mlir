@@ -10,7 +10,7 @@
 // CHECK-NOT: torch.aten.linear
 // CHECK: %[[FIRST:[^ ]*]] = func.call @chunk(
 // CHECK: %[[SECOND:[^ ]*]] = func.call @chunk(
-// CHECK-NEXT: torch.aten.cat.default([%[[FIRST]], %[[SECOND]]]) : !f32_64x1
+// CHECK-NEXT: torch.aten.cat.default([%[[FIRST]], %[[SECOND]]]) {torch.library_call} : !f32_64x1
 func.func @loss_alone(%x: !x, %w: !w, %labels: !labels) -> !number {
   %0 = torch.aten.linear.default(%x, %w) : !logits
   %1 = torch.aten._log_softmax.default(%0, 1, false) : !logits

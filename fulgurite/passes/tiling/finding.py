@@ -229,9 +229,12 @@ def _compares_with(op: Op, sinks: Collection[Operation]) -> bool:
     if not is_comparison and op.operator not in _STEPS:
         return False
     reached = _sinks_before(op, sinks)
-    # Beside a number, a tie is certain only in the likes of `s - s.amax() == 0`.
-    is_pair = len(list(filter(is_tensor, op.arguments))) == 2
-    return any(is_pair or sink.operator in (prim.amax, prim.amin) for sink in reached)
+    if len(list(filter(is_tensor, op.arguments))) == 2:
+        return bool(reached)
+    # Beside a number, a tie is certain in `s - s.amax() == 0`, but no longer after a softmax's sum.
+    extrema = {sink for sink in reached if sink.operator in (prim.amax, prim.amin)}
+    summed = (_sinks_before(sink, extrema) for sink in reached if sink not in extrema)
+    return bool(extrema.difference(*summed))
 
 
 def _sinks_before(op: Op, sinks: Collection[Operation]) -> list[Op]:
