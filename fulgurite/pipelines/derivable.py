@@ -13,13 +13,14 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, SSAValue
 
 from fulgurite import torch_internals as internals
+from fulgurite.analysis.aliasing import memory_of
 from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import LiteralAttr
-from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import SCALAR_DTYPES, has_grad, scalar_type, without_grad
 from fulgurite.ir.value import Value
@@ -30,6 +31,7 @@ from fulgurite.passes import Default
 from fulgurite.passes.autodiff import pullbacks
 from fulgurite.passes.expansion import expand_for_gradients
 from fulgurite.passes.memory.bufferize import standalone
+from fulgurite.passes.memory.copies import copy_returned
 from fulgurite.passes.transforms.jvp import with_tangents
 from fulgurite.passes.transforms.vmap import with_batches
 from fulgurite.pipelines import run_pipeline
@@ -99,7 +101,7 @@ class Derivable:
                 return result
         if len(variants) >= _MAX_VARIANTS:
             return f"it has been compiled {_MAX_VARIANTS} times, which is the limit"
-        with compiling():
+        with _compiling():
             ShapeEnv(module := self._module.clone()).set_hints(symbols)
             try:
                 result = make(module)
@@ -199,7 +201,8 @@ class Derivable:
         def write(func: FuncOp) -> Function:
             return write_function(standalone(func.body.block), "derived", link)
 
-        return write(functions.lookup(module, "main"))
+        with _compiling():
+            return write(functions.lookup(module, "main"))
 
     @functools.cached_property
     def _read(self) -> list[int]:
@@ -208,11 +211,17 @@ class Derivable:
         return [x.index for x in block.args if x.first_use is not None]
 
     def run(self, symbols: Symbols, arguments: Sequence[Any]) -> list[Any]:
-        given = [_plain(arguments[index]) for index in self._read]
-        tensors = [x for x in given if isinstance(x, Tensor)]
-        if not all(map(internals.has_plain_storage, tensors)):
-            with torch.no_grad():
-                return self.interpret(symbols, arguments, "it got a subclass of Tensor")
+        given = [arguments[index] for index in self._read]
+        for index, x in enumerate(given):
+            if isinstance(x, Tensor):
+                given[index] = x = x.detach()
+                if internals.has_plain_storage(x):
+                    continue
+                if type(x) is not Tensor:
+                    with torch.no_grad():
+                        return self.interpret(symbols, arguments, "it got a subclass of Tensor")
+                # Its values are not in memory as they are, as with a lazy conjugate.
+                given[index] = x.clone() if x.layout is torch.strided else x.to_dense()
         is_full = len(self._layouts) >= _MAX_VARIANTS
         layout = _layout_of(given, is_static=not symbols)
         if is_full and layout not in self._layouts:
@@ -255,7 +264,13 @@ class Derivable:
         functions.set_returned(main, returned)
         functions.set_argument_attributes(main, stated)
         outlining.erase_unused_functions(module)
+        computed = [at for at, y in enumerate(returned) if producer(functions.storage_root(y))]
         run_pipeline(module, Default(self._origin.target))
+        # Folded to an argument, a residual would change if the caller overwrote that.
+        end = functions.terminator(block := functions.lookup(module, "main").body.block)
+        copy_returned(
+            block, [at for at in computed if not producer(memory_of(end.operands[at]))], end
+        )
         self._origin.listener.derived.append(executable := Executable(module))
         return _Compiled(executable, tuple(positions[y] for y in results))
 
@@ -269,16 +284,6 @@ def without_gradients(module: ModuleOp) -> FuncOp:
     main = pullbacks.replace_main(module, block)
     functions.erase_dead_ops(block)
     return main
-
-
-def _plain(x: Any) -> Any:
-    """Without a history or a tangent, and with its values in memory."""
-    if not isinstance(x, Tensor):
-        return x
-    x = x.detach()
-    if internals.has_plain_storage(x) or type(x) is not Tensor:
-        return x
-    return x.clone() if x.layout is torch.strided else x.to_dense()
 
 
 def _layout_of(arguments: list[Any], *, is_static: bool) -> tuple[Any, ...]:
@@ -306,7 +311,7 @@ def _replaced(values: Sequence[Any], positions: Sequence[int], new: Sequence[Any
 
 
 @contextlib.contextmanager
-def compiling() -> Iterator[None]:
+def _compiling() -> Iterator[None]:
     """The first call may come from anywhere, such as from a backward under `vmap`."""
     with (
         _lock,

@@ -15,7 +15,7 @@ from fulgurite.passes.autodiff.pullbacks import replace_main
 from fulgurite.passes.autodiff.recovery import STAND_IN
 from fulgurite.passes.autodiff.reference import alone, node_module
 from fulgurite.passes.autodiff.slicing import extract, move_into
-from fulgurite.pipelines.derivable import Derivable, Origin, compiling, without_gradients
+from fulgurite.pipelines.derivable import Derivable, Origin, without_gradients
 from fulgurite.runtime.artifact import Listener
 from fulgurite.runtime.transforms import Split, Symbols
 
@@ -24,10 +24,8 @@ class NodeFunction:
     """A `runtime.replay.NodeFunction`, for a `torch.attach` of the module."""
 
     def __init__(self, node: Op, module: ModuleOp, listener: Listener) -> None:
-        with compiling():
-            part = node_module(node, module)
         self._node = node
-        self.function = Derivable(part, _origin(module, listener))
+        self.function = Derivable(node_module(node, module), _origin(module, listener))
 
     def recovery(self, symbols: Symbols, split: Split) -> Derivable | str:
         forward = split.forward

@@ -100,8 +100,10 @@ def block(x, w):
 
 
 HOLDERS = {
-    "relu": lambda x, w: (x @ w).relu().mean(0),
+    "half": lambda x, w: (x @ w).half().relu().double().mean(0),
     "relu6": lambda x, w: F.relu6(x @ w * 3).mean(0),
+}
+SLOW_HOLDERS = {
     "block": block,
     "attention": lambda x, w: ((x @ w @ x.t()).softmax(-1) @ x).sin(),
     "checkpoint": lambda x, w: checkpoint(lambda x: (x @ w).tanh(), x, use_reentrant=False),
@@ -109,9 +111,11 @@ HOLDERS = {
 
 
 @parity
-@pytest.mark.parametrize("name", HOLDERS)
+@pytest.mark.parametrize(
+    "name", [*HOLDERS, *(pytest.param(x, marks=pytest.mark.sweep) for x in SLOW_HOLDERS)]
+)
 def test_input_is_not_held_for_a_second_derivative(compile, device, name):
-    f = compile(lambda x, noise, w: HOLDERS[name]((x + noise).cumsum(0), w))
+    f = compile(lambda x, noise, w: (HOLDERS | SLOW_HOLDERS)[name]((x + noise).cumsum(0), w))
     x, w = leaf(8, 8, device=device, dtype=torch.float64), leaf(8, 8, device=device).double()
     inputs = [x * 2, torch.randn(8, 8, device=device, dtype=torch.float64)]
     y, storages = f(*inputs, w), [weakref.ref(x.untyped_storage()) for x in inputs]
@@ -119,4 +123,4 @@ def test_input_is_not_held_for_a_second_derivative(compile, device, name):
     are_freed = [storage() is None for storage in storages]
     (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
     second = torch.autograd.grad(slope.square().sum(), (x, w))
-    return are_freed, [x.float() for x in (slope, *second)]
+    return are_freed, [x.half() for x in (slope, *second)]

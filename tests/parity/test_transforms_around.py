@@ -108,7 +108,7 @@ def test_hook_on_a_result_sees_later_ones_and_unused_ones_give_none(compile, dev
 
 @parity
 def test_input_that_eager_does_not_save_may_be_overwritten(compile, device):
-    f = compile(lambda x: (x + 1).exp())
+    f = compile(lambda x: x.clone().sin())
 
     def outer(x):
         hidden = x * 2

@@ -174,13 +174,14 @@ def _stand_in(x: SSAValue, reader: SSAValue, saved: Mapping[object, SSAValue]) -
     examples = _examples(type.dtype, tests) if tests else {(): int(can_have_grad(type.dtype))}
     (_, first), *others = examples.items()
     options = {"dtype": type.dtype, "device": type.device}
-    result = aten("full")(type.shape, first, **options)
+    full, fill = aten("full"), aten("masked_fill.Scalar")
+    op = full.emit(full.bind([type.shape, first], options), [type])
     for outcomes, number in others:
         masks = (Value(saved[test]) for test in tests)
         agree = [m if is_true else ~m for m, is_true in zip(masks, outcomes, strict=True)]
-        result = prim.where(functools.reduce(operator.and_, agree), number, result)
-    producer(result).attributes[STAND_IN] = UnitAttr()  # pyright: ignore
-    return result.ssa
+        op = fill.emit([op.values[0], functools.reduce(operator.and_, agree), number], [type])
+    op.attributes[STAND_IN] = UnitAttr()
+    return op.results[0]
 
 
 def _examples(dtype: torch.dtype, tests: Sequence[Any]) -> dict[tuple[bool, ...], float]:
