@@ -7,7 +7,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -67,9 +67,17 @@ def record_traced_function(
     return returned
 
 
-def recording_applications(graphs: "GraphRecorder") -> AbstractContextManager[Any]:
+@contextmanager
+def recording_applications(graphs: "GraphRecorder") -> Iterator[None]:
     """Meanwhile each `apply` that reaches autograd, below any transforms, is recorded."""
-    return custom_functions.intercepting(functools.partial(_record_class, graphs))
+    try:
+        with custom_functions.intercepting(functools.partial(_record_class, graphs)):
+            yield
+    except (Unsupported, Diagnostic):
+        raise
+    except Exception as error:  # A user's method may raise anything, and eager will say what.
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise Unsupported(f"tracing a custom Function raises {reason}") from error
 
 
 def _record_class(graphs: "GraphRecorder", kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -83,30 +91,18 @@ def _record_class(graphs: "GraphRecorder", kind: Any, *args: Any, **kwargs: Any)
     reverse = kind.backward if kind.vjp is Function.vjp else kind.vjp
 
     def forward(ctx: Context, *inputs: Any) -> Any:
-        with _running(kind, "forward"):
-            if not has_setup:
-                return kind.forward(ctx, *inputs)
-            returned = kind.forward(*inputs)
-            kind.setup_context(ctx, inputs, returned)
-            return returned
+        if not has_setup:
+            return kind.forward(ctx, *inputs)
+        returned = kind.forward(*inputs)
+        kind.setup_context(ctx, inputs, returned)
+        return returned
 
     def backward(graphs: "GraphRecorder", ctx: Context, *grads: Any) -> Any:
-        with _running(kind, "backward"), recording_applications(graphs):
+        with recording_applications(graphs):
             return reverse(ctx, *grads)
 
     is_once = custom_functions.is_once_differentiable(reverse)
     return Application(graphs, Methods(forward, backward, kind.jvp, is_once)).run(args)
-
-
-@contextmanager
-def _running(kind: type, method: str) -> Iterator[None]:
-    try:
-        yield
-    except (Unsupported, Diagnostic):
-        raise
-    except Exception as error:  # A user's code may raise anything, and eager will say what.
-        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise Unsupported(f"tracing the {method} of {kind.__name__} raises {reason}") from error
 
 
 class Application:

@@ -60,7 +60,7 @@ class GraphRecorder:
         self.applications: list[Application] = []
         # The fake for each tensor that the graph holds as an attribute, by its id.
         self.bound: dict[int, torch.Tensor] = {}
-        self._in_modifier = False
+        self._in_modifier = self._has_applied = False
         self._autocasts: list[Any] = []
         self._checkpoints = itertools.count()
         self.saved, self.gradients = SavedTensors(recorder), InnerGradients(recorder)
@@ -79,7 +79,7 @@ class GraphRecorder:
                 self.saved.watching(),
                 self.recorder.recording(),
                 transforms.transforms_ended(),
-                transforms.views_replayed(),
+                transforms.as_plain_ops(),
                 # With one thread, a transform's backward runs here, where the recorder is.
                 torch.autograd.set_multithreading_enabled(False),
                 modes.choice_of_attention_restored(),
@@ -153,7 +153,8 @@ class GraphRecorder:
             return None
         if target is torch.autograd.grad:
             return self.gradients.record(args, kwargs, node.meta["example_value"])
-        if custom_functions.may_apply(node):
+        self._has_applied |= (applies := custom_functions.APPLIES in node.meta)
+        if applies or (self._has_applied and transforms.runs_backward(target)):
             with recording_applications(self):
                 return target(*args, **kwargs)
         if isinstance(target, internals.HigherOrderOperator):

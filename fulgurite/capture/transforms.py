@@ -39,9 +39,8 @@ def is_recorded(node: fx.Node, args: Any, builder: Builder) -> bool:
     """Call before each node. False for one that has done its part by that."""
     if node.target is transforms.FORBID_HOOKS and builder.provenance.checkpoint is not None:
         raise UnsoundTrace(_NO_HOOKS)
-    if not all(
-        map(transforms.is_wrapper, flatten(transforms.differentiated_by(node.target, args)))
-    ):
+    inputs = flatten(transforms.differentiated_by(node.target, args))
+    if not all(map(transforms.is_wrapper, inputs)):
         raise UnsoundTrace("it goes on with a transform that began outside of the graph")
     if transforms.runs_backward(node.target):
         note_differentiated(builder, transforms.ops_behind(flatten(args[0])))

@@ -11,8 +11,6 @@ import torch
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from fulgurite.torch_internals.transforms import runs_backward
-
 # On the node of a Function that Dynamo has traced, and on one that calls `apply` itself.
 ONCE_DIFFERENTIABLE, APPLIES = "fulgurite_once_differentiable", "fulgurite_applies"
 ONCE_WRAPPER = once_differentiable(lambda _: None).__code__
@@ -29,11 +27,6 @@ def is_once_differentiable(backward: Any) -> bool:
 def unwrap_dead(args: Sequence[Any]) -> Sequence[Any]:
     """Without the wrappers of transforms that have ended."""
     return torch._functorch.utils.unwrap_dead_wrappers(tuple(args))
-
-
-def may_apply(node: torch.fx.Node) -> bool:
-    """Whether it calls `apply`, or runs a transform's backward, which may."""
-    return APPLIES in node.meta or runs_backward(node.target)
 
 
 def intercepting(record: Callable[..., Any]) -> AbstractContextManager[Any]:

@@ -147,9 +147,11 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return unwrapped(tensor).ndim != tensor.ndim
 
 
-def views_replayed() -> AbstractContextManager[Any]:
-    """Meanwhile autograd finds a written view in its base by the view's ops, not `as_strided`."""
-    return torch.autograd._force_original_view_tracking(True)
+@contextmanager
+def as_plain_ops() -> Iterator[None]:
+    """Meanwhile no formula in TorchScript is fused, and no view is made anew by `as_strided`."""
+    with torch.jit.optimized_execution(False), torch.autograd._force_original_view_tracking(True):
+        yield
 
 
 def without_zero_tensor_kernels() -> AbstractContextManager[Any]:

@@ -34,7 +34,7 @@ def _run_node(
     if (len(transforms.kinds_of_levels()), forward_ad._current_level) == (depth, output.dual_level):
         return run(output, node, args, kwargs, *rest)
     # ZeroTensors' own kernels would fix every symbolic size. Capture applies their rules.
-    with transforms.without_zero_tensor_kernels():
+    with transforms.without_zero_tensor_kernels(), torch.jit.optimized_execution(False):
         if transforms.is_attention(target) and _lacks_a_rule(target, args, kwargs):
             node.target = _unfused(target)
         return run(output, node, args, kwargs, *rest)
