@@ -13,7 +13,6 @@ from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import has_grad
-from fulgurite.ir.value import Value
 
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 FUSED = {aten(f"_scaled_dot_product_{kernel}") for kernel in _KERNELS}
@@ -46,7 +45,7 @@ def _write_out(op: Op) -> None:
     for index in wanted:
         operands[index] = requires_grad(operands[index])
     y = emit(plain_attention, *operands, named["is_causal"], named["scale"])
-    inputs: list[Value] = [operands[index] for index in wanted]
+    inputs = [operands[index] for index in wanted]
     found = grad.emit([[y], inputs, [cotangent], True], [op.result_types[at] for at in wanted])
     for index, gradient in zip(wanted, found.results, strict=True):
         op.results[index].replace_all_uses_with(gradient)

@@ -108,7 +108,7 @@ class GraphRecorder:
             if node.op == "placeholder":
                 env[node] = next(arguments)
             elif node.op == "get_attr":
-                bound = operator.attrgetter(node.target)(graph)
+                bound = operator.attrgetter(str(node.target))(graph)
                 env[node] = self.bound.get(id(bound), bound)
             else:
                 self.recorder.begin_node(node.target)

@@ -26,7 +26,7 @@ def is_once_differentiable(backward: Any) -> bool:
 
 def unwrap_dead(args: Sequence[Any]) -> Sequence[Any]:
     """Without the wrappers of transforms that have ended."""
-    return torch._functorch.utils.unwrap_dead_wrappers(tuple(args))
+    return torch._functorch.utils.unwrap_dead_wrappers(tuple(args))  # pyright: ignore
 
 
 def intercepting(record: Callable[..., Any]) -> AbstractContextManager[Any]:

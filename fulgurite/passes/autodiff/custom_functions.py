@@ -38,7 +38,7 @@ def inline_backward(
         # Such an op joins only tensors with grad.
         pairs = zip(func.args, given, strict=True)
         given = [requires_grad(x) if has_grad(a.type) and not x.grad else x for a, x in pairs]
-    mapping = dict(zip(func.args, (x.ssa for x in given), strict=True))
+    mapping: dict[SSAValue, SSAValue] = {a: x.ssa for a, x in zip(func.args, given, strict=True)}
     return list(map(Value, builder.inline(func.body.block, mapping)))
 
 
