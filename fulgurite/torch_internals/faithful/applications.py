@@ -39,6 +39,8 @@ class Methods(Search):
             yield from self.value(self.attribute(kind, name), name, takes_ctx=takes_ctx)
         self.may_read_constants = allowed
         self.attribute(kind, "generate_vmap_rule")
+        if any("apply" in vars(base) for base in kind.__mro__ if base not in Function.__mro__):
+            yield "apply"
         if self.attribute(kind, "boxed_grads_call"):
             yield "boxed_grads_call"
         if kind.backward is not Function.backward and kind.vjp is not Function.vjp:

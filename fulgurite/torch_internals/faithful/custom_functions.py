@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables
+from torch._dynamo._trace_wrapped_higher_order_op import ModIndex
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables.base import current_scope_id
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
@@ -54,7 +55,8 @@ def _apply(apply: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
             leave_to_eager(f"A custom Function {why}", f"Nothing would watch its use of `{state}`.")
         return None if state else apply_whole(function, tx, args, kwargs, search)
 
-    if in_transform():
+    # By that, `create_block_mask` indexes under `vmap`. Its rules are those of its forward's op.
+    if in_transform() and kind is not ModIndex:
         return whole("inside a transform")
     has_own_rules = kind.jvp is not Function.jvp or kind.vjp is not Function.vjp
     if has_own_rules and (outputs := whole(None)) is not None:
