@@ -131,6 +131,16 @@ def test_chunks_in_kernels(name, device, monkeypatch):
     assert is_chunked(agrees(LOSSES[name][0], inputs(device=device), "default"))
 
 
+def test_equal_heads_are_chunked_and_not_made_one_function():
+    def heads(x, weight, bias, labels):
+        return (
+            sum(with_z_loss(x * scale, weight, bias, labels) for scale in x[0, 0, :4].unbind()) / 4
+        )
+
+    program = agrees(heads, inputs(), "chunk-loss,outline-repeats{times=3},autodiff,decompose")
+    assert str(program).count("func.call @chunk") == 8
+
+
 def test_without_a_target(monkeypatch):
     monkeypatch.setattr(type(targets.target("c")), "missing", lambda self: "there is no compiler")
     monkeypatch.setattr(decompose, "_warned", set())

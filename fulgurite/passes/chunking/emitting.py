@@ -56,11 +56,9 @@ class Emitter:
         self._loop, self._rows, self._outside = loop, loop.consumers.rows, outside
         self._matmul, self._caller = loop.consumers.matmuls[0], current_builder()
         self._count = _count_chunks(self._rows, self._matmul.values[0])
-        whole = sizes.quotient(self._rows.count, self._count)
-        self._size = whole or sizes.call(
-            "floordiv", self._rows.count + self._count - 1, self._count
-        )
-        self._padding = sizes.normalize(self._count * self._size - self._rows.count)
+        rows, count = self._rows.count, self._count
+        self._size = sizes.quotient(rows, count) or sizes.call("floordiv", rows + count - 1, count)
+        self._padding = sizes.normalize(count * self._size - rows)
         self._body = Block()
         # The body's value for one chunk of each value, and the chunks of each of its arguments.
         self._inside: dict[Value, Value] = {}
@@ -151,7 +149,7 @@ class Emitter:
         if "shape" in op.operator.positions:
             arguments[op.operator.positions["shape"]] = shape
         if "index" in op.operator.positions and op.argument("index").ssa.owner in self._loop.body:
-            arguments[2] = self._masked(arguments[2])
+            arguments[2] = self._masked(arguments[2])  # In a row of zeros it may be out of range.
         if op.operator is prim.broadcast:
             repeated = aligned(Value(op.operands[0]), y)
             if not positions and set(repeated[:leading]) != {1}:
@@ -191,9 +189,9 @@ class Emitter:
 
     def _joined(self, parts: Sequence[Value], shape: Shape) -> Value:
         whole = _cat(parts)
-        return reshape_to(
-            prim.slice(whole, 0, 0, self._rows.count) if self._padding != 0 else whole, shape
-        )
+        if self._padding != 0:
+            whole = prim.slice(whole, 0, 0, self._rows.count)
+        return reshape_to(whole, shape)
 
 
 class _Product:
@@ -210,7 +208,8 @@ class _Product:
         self.total: Any = None
 
     def add(self, terms: Value, index: int) -> None:
-        a, b = (terms, self._factors[index])[:: -1 if self._is_factor_first else 1]
+        factor = self._factors[index]
+        a, b = (factor, terms) if self._is_factor_first else (terms, factor)
         type = self._type.replace(dtype=compute_dtype(a.dtype))
         with self._builder:
             if a.dtype != type.dtype:

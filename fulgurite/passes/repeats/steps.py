@@ -14,6 +14,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.types import TensorType, has_grad
+from fulgurite.passes.chunking import CHUNKED
 
 _FILLS = tuple(map(aten, ("scalar_tensor", "full", "zeros", "ones")))
 
@@ -32,6 +33,8 @@ class Steps:
 
     def _can_move(self, op: Op) -> bool:
         if op in self._fixed or not isinstance(op.operator, Aten) or is_custom(op):
+            return False
+        if CHUNKED in op.attributes:  # Its loop takes ops of both directions of @main.
             return False
         # Rules follow a number that changes back to its symbol, which an argument would hide.
         takes_numbers = any(map(_changes, op.operands))
