@@ -103,8 +103,9 @@ class CustomBackward:
         if is_once or self._graphs.nesting == _MAX_NESTING:
             return named
         try:
-            block, reached_again = self._record(inputs, with_history=True)
-        except Unsupported:  # Only `create_graph=True` is affected, and says so.
+            with internals.modes_restored():
+                block, reached_again = self._record(inputs, with_history=True)
+        except (Unsupported, RuntimeError):  # Autograd refuses `out=`, for example.
             return named
         if reached_again == reached:
             named["vjp"] = reference_to(self._add("custom_vjp", block))

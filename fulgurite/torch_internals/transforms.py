@@ -65,8 +65,10 @@ def has_forward_mode(is_enabled: bool) -> bool:
 
 def is_inside_a_rule() -> bool:
     """Whether a transform is halfway through an op, as in what `register_vmap` was given."""
-    key = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode  # pyright: ignore
-    return torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+    keys: Any = torch._C.DispatchKey
+    is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+    has_begun = is_excluded(keys.FuncTorchDynamicLayerFrontMode)
+    return has_begun and not is_excluded(keys.FuncTorchDynamicLayerBackMode)
 
 
 def kinds_of_levels() -> list[str]:

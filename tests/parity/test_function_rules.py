@@ -248,6 +248,28 @@ def test_function_is_differentiated_again_without_autodiff(pipeline):
     assert program.graphs[0].executable
 
 
+@on_cpu
+def test_backward_that_autograd_refuses_still_gives_a_first_derivative(compile, device):
+    class IntoABuffer(Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cpu")
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        @torch.amp.custom_bwd(device_type="cpu")
+        def backward(ctx, grad):
+            return torch.mul(grad, *ctx.saved_tensors, out=torch.empty_like(grad))
+
+    def f(x):
+        with torch.autocast("cpu"):
+            y = IntoABuffer.apply(x)
+        return y @ x.t()
+
+    return with_gradient(compile(f), device), torch.is_autocast_enabled("cpu")
+
+
 def test_second_backward_is_no_part_of_a_step():
     program = fulgurite.lower(TWICE["nested"], (leaf(3, device="cpu"),))
     assert sorted(directions(program.ir).values()) == ["backward", "forward"]
