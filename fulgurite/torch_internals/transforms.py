@@ -30,15 +30,16 @@ _LEVEL_AT = {
 # Which argument of each of these holds the tensors that `grad` differentiates by.
 _INPUTS_AT = {"_autograd_grad": 1, "_set_tensor_requires_grad": 0}
 _ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
-_SWITCHES = (
+# Their modules do not show that they belong to a transform.
+_ELSEWHERE = (
     *(FORBID_HOOKS, ALLOW_HOOKS, SET_FORWARD_GRAD_ENABLED),
-    *(torch._C._enter_dual_level, torch._C._exit_dual_level),
+    *(torch._C._enter_dual_level, torch._C._exit_dual_level, torch._make_dual, torch._unpack_dual),
 )
 
 
 def belongs_to_a_transform(function: object) -> bool:
     modules = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
-    return function in _SWITCHES or str(getattr(function, "__module__", "")).startswith(modules)
+    return function in _ELSEWHERE or str(getattr(function, "__module__", "")).startswith(modules)
 
 
 def enters_dual_level(function: object) -> bool:

@@ -264,10 +264,9 @@ def test_closure_of_vjp_outlives_the_program(compile, device):
     return y, pull_back(y)
 
 
-@parity(devices=["cpu"], rejects=True)
-def test_closure_of_vjp_comes_from_outside(compile, device):
+def test_closure_of_vjp_comes_from_outside():
     y, pull_back = vjp(torch.sin, double(3))
-    return compile(lambda y: pull_back(y * 2))(y)
+    assert_same(fulgurite.lower(lambda y: pull_back(y * 2))(y), pull_back(y * 2))
 
 
 @in_eager
