@@ -12,7 +12,7 @@ from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.repeats.steps import Steps
 
 # A shorter stretch takes no longer to compile than a call of it does.
-MIN_STEPS = 8
+MIN_STEPS = 6
 # A period has some matmul that it holds at most this often.
 _MAX_ALIKE = 4
 _MAX_PERIODS = 8

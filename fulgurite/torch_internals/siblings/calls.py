@@ -29,6 +29,7 @@ class Call:
         self._effects = tx.output.side_effects
         # The nodes of the tensors that the graph has computed, and the sources of other arguments.
         self.nodes: list[fx.Node] = []
+        self.variables: dict[fx.Node, Any] = {}
         self.sources: list[Any] = []
         given = *map(self._describe, args), *((k, self._describe(x)) for k, x in kwargs.items())
         self.key = given, _modes(tx), tuple(_callers(tx))
@@ -45,6 +46,7 @@ class Call:
             return variable.source, is_tensor and describe_fake(fake_of(variable.as_proxy().node))
         if kind is TensorVariable and not self._effects.has_pending_mutation(variable):
             self.nodes.append(node := variable.as_proxy().node)
+            self.variables[node] = variable
             fakes = list(map(fake_of, self.nodes))
             same = list(map(id, fakes)).index(id(fakes[-1])), self.nodes.index(node)
             return describe_fake(fakes[-1]), variable.class_type, same

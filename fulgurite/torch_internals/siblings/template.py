@@ -131,7 +131,7 @@ class Template:
             mark = Copy(self._number, self._number if own is self._nodes else next(_numbers))
             for node in own:
                 node.meta[_COPY] = mark
-        return self._result(tx, nodes)
+        return self._result(tx, nodes, call)
 
     def _add_nodes(
         self, tx: Any, path: str, ids: dict[str, str], nodes: dict[fx.Node, fx.Node]
@@ -161,19 +161,21 @@ class Template:
         """What gives a sibling's variable for a part of the result."""
         kind = type(variable := variable.unwrap())
         if kind is ConstantVariable and variable.source is None:
-            return lambda tx, nodes: ConstantVariable.create(variable.value)
+            return lambda tx, nodes, call: ConstantVariable.create(variable.value)
         if kind is TupleVariable and variable.source is None:
             items = [self._maker(tx, item, inside) for item in variable.items]
-            return lambda tx, nodes: TupleVariable([item(tx, nodes) for item in items])
+            return lambda *given: TupleVariable([item(*given) for item in items])
         if kind is not TensorVariable or tx.output.side_effects.has_pending_mutation(variable):
             raise Unlike
         node = variable.as_proxy().node
+        if self._call.variables.get(node) is variable:
+            return lambda tx, nodes, call: call.variables[nodes[node]]
         if node not in inside or storage_of(fake_of(node)) in self._storages:
             raise Unlike
         self._storages.add(storage_of(fake_of(node)))
         make = _fake_maker(tx, fake_of(node))
 
-        def result(tx: Any, nodes: dict[fx.Node, fx.Node]) -> Any:
+        def result(tx: Any, nodes: dict[fx.Node, fx.Node], call: Call) -> Any:
             del nodes[node].meta["example_value"]
             proxy = fx.Proxy(nodes[node], tx.output.current_tracer)
             return wrap_fx_proxy(tx, proxy, example_value=make())
