@@ -1,5 +1,6 @@
 """The types of values."""
 
+import functools
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -101,7 +102,12 @@ def _interned(shape: Shape, dtype: torch.dtype, device: torch.device, grad: bool
 
 
 def without_grad(type: Attribute) -> Attribute:
-    return type.replace(grad=False) if isinstance(type, TensorType) and type.grad else type
+    return _without_grad(type) if isinstance(type, TensorType) and type.grad else type
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _without_grad(type: TensorType) -> TensorType:
+    return type.replace(grad=False)
 
 
 def has_grad(type: Attribute) -> bool:

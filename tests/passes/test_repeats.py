@@ -203,6 +203,24 @@ def test_what_a_result_does_not_depend_on_gets_no_gradient():
     assert all(p.grad is None for p in model.second.parameters())
 
 
+class Biased(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.bias = stack(), nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x) * self.bias.sigmoid()
+        return x
+
+
+@pytest.mark.sweep
+def test_what_every_layer_computes_from_one_weight_is_computed_once():
+    program = agrees(Biased(), leaf(4, 8))
+    reference = next(f for f in program.ir.ops if "torch.reference" in f.attributes)
+    assert counts(program) and format_module(reference).count("sigmoid") == 1
+
+
 class Peaks(Gated):
     def forward(self, pair):
         waves, peak = pair

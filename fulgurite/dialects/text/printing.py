@@ -27,11 +27,14 @@ _UNBREAKABLE = "\0"
 _HEADER = re.compile(r" *(func\.func @|\^)")
 
 
-def format_module(module: Operation, *, locations: bool = False, generic: bool = False) -> str:
+def format_module(
+    module: Operation, *, locations: bool = False, generic: bool = False, wrap: bool = True
+) -> str:
     """The text of a module. With `locations`, each op states its line of the model.
 
     With `generic`, ops take MLIR's generic form, which a tool can read without knowing them.
-    A part of a module, such as a function, is written with full types and one op a line.
+    Without `wrap`, long lines stay whole. A part of a module, such as a function, is written with
+    full types and one op a line.
     """
     text = io.StringIO()
     if not isinstance(module, ModuleOp):
@@ -45,7 +48,8 @@ def format_module(module: Operation, *, locations: bool = False, generic: bool =
     finally:
         module.attributes = attributes
     lines = [f"!{name} = {type}" for type, name in printer.aliases.items()]
-    lines += itertools.chain.from_iterable(map(_wrapped, text.getvalue().split("\n")))
+    printed = text.getvalue().split("\n")
+    lines += itertools.chain.from_iterable(map(_wrapped, printed)) if wrap else printed
     return "\n".join(lines).replace(_UNBREAKABLE, " ") + "\n"
 
 

@@ -39,7 +39,7 @@ def text_of(module: ModuleOp) -> Text:
             known[id(x)] = rows.setdefault((kind, contents), len(rows))
         return known[id(x)]
 
-    if len(text := format_module(module)) > _MAX_CHARACTERS:
+    if len(text := format_module(module, wrap=False)) > _MAX_CHARACTERS:
         raise NotStorable("its module is too large")
     locations = [row(op.location) for op in module.walk()]
     return text, list(rows), locations

@@ -44,10 +44,10 @@ def expand_inner_gradients(module: ModuleOp) -> None:
             functions.replace_op(op, op.operands)
     for func in functions.functions(module):
         functions.erase_dead_ops(func.body.block)
-        merge_equal_ops(func.body.block, _reached_outputs(func.body.block))
+        merge_equal_ops(func.body.block, reached_outputs(func.body.block))
 
 
-def _reached_outputs(block: Block) -> dict[Op, int]:
+def reached_outputs(block: Block) -> dict[Op, int]:
     """Two gradients of one output repeat ops, whose backward would then run twice.
 
     This gives, as bits, the outputs that each of ATen's ops with `grad` leads to. Between equal ops

@@ -1,8 +1,9 @@
 """Finds the layers of a model, and the iterations of a loop, so that they are compiled once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -13,7 +14,7 @@ from fulgurite.dialects.torch.library import is_costly
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.passes.autodiff.inner import has_inner_gradients
+from fulgurite.passes.autodiff.inner import has_inner_gradients, reached_outputs
 from fulgurite.passes.cse import merge_equal_ops
 from fulgurite.passes.inlining import nested_op
 from fulgurite.passes.repeats.periods import stretches
@@ -51,12 +52,21 @@ class OutlineRepeats(ModulePass):
 
     def _outline(self, module: ModuleOp, main: FuncOp) -> None:
         # What each layer computes alike, such as a mask, then stands before the others.
-        merge_equal_ops(main.body.block)
+        merge_equal_ops(block := main.body.block)
+        bodies = self._bodies(module, main)
+        if (first := next(bodies, None)) is None:
+            return
+        if first.repeats_work:  # It has grad, as a mask does that holds a learned bias.
+            merge_equal_ops(block, reached_outputs(block))
+        for body in self._bodies(module, main) if first.repeats_work else chain([first], bodies):
+            if not body.repeats_work:
+                body.call_from(module)
+        functions.erase_dead_ops(block)
+
+    def _bodies(self, module: ModuleOp, main: FuncOp) -> Iterator[SharedBody]:
+        """Each is made only when it is asked for, so that it sees the calls of earlier ones."""
         steps = Steps(main)
         equal: defaultdict[Hashable, list[Sequence[Op]]] = defaultdict(list)
         for stretch in stretches(steps, self.times, ShapeEnv(module)):
             equal[steps.signature(stretch)].append(stretch)
-        for group in equal.values():
-            if len(group) >= self.times and not (body := SharedBody(steps, group)).repeats_work:
-                body.call_from(module)
-        functions.erase_dead_ops(main.body.block)
+        return (SharedBody(steps, group) for group in equal.values() if len(group) >= self.times)
