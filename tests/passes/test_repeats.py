@@ -16,6 +16,7 @@ from fulgurite.analysis import cost_by_module, liveness_of
 from fulgurite.dialects.text import format_module, parse_module
 from fulgurite.ir import calls
 
+UP_TO_FUSION = "outline-repeats,autodiff,decompose,canonicalize,rematerialize"
 FLAT = [step for step in fulgurite.passes.Default().passes() if step.name != "outline-repeats"]
 
 
@@ -133,7 +134,7 @@ def test_a_pass_of_the_users_sees_every_layer():
         seen.update(op.module for op in module.walk() if op.name.startswith("torch.aten.linear"))
 
     model = stack()
-    program = agrees(model, leaf(4, 8), pipeline=fulgurite.insert_pass(count, after="autodiff"))
+    program = agrees(model, leaf(4, 8), pipeline=["outline-repeats,autodiff", count])
     assert {f"{layer}.up" for layer in range(7)} <= seen.keys()
     assert counts(program) == []
 
@@ -152,19 +153,30 @@ def test_sizes_that_change_and_second_derivatives():
     assert len(program.graphs) == 1
 
 
+class Scaled(Gated):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        return x + 0.5 * self.inner(
+            x * (self.scale * 1.0)
+        )  # Eager saves the product, not the scale.
+
+
 def test_a_write_to_a_weight_before_backward_is_as_in_eager():
     def step(model, call, write):
         y = call(x)
-        write(model[3].norm.weight)
+        write(model[3])
         return torch.autograd.grad(y.sin().sum(), [x, *model.parameters()])
 
-    model, x = stack(), leaf(4, 8)
-    twin, program = copy.deepcopy(model), compile(model)
-    hidden = lambda weight: weight.data.mul_(3)
+    model, x = stack(Scaled), leaf(4, 8)
+    twin, program = copy.deepcopy(model), compile(model, UP_TO_FUSION)
+    hidden = lambda layer: layer.scale.data.mul_(3)
     assert_close(step(model, program, hidden), step(twin, twin, hidden))
     assert counts(program)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        step(model, program, lambda weight: weight.detach().mul_(3))
+        step(model, program, lambda layer: layer.norm.weight.detach().mul_(3))
 
 
 class Checkpointed(Gated):
@@ -198,7 +210,7 @@ class Branching(nn.Module):
 
 def test_what_a_result_does_not_depend_on_gets_no_gradient():
     model = Branching()
-    compile(model)(leaf(4, 8), leaf(4, 8))[0].sum().backward()
+    compile(model, "outline-repeats,autodiff")(leaf(4, 8), leaf(4, 8))[0].sum().backward()
     assert all(p.grad is not None for p in model.first.parameters())
     assert all(p.grad is None for p in model.second.parameters())
 
@@ -230,12 +242,13 @@ class Peaks(Gated):
 
 def test_a_value_that_is_compared_across_layers_is_evaluated_once():
     layers = stack(Peaks)
-    program = compile(lambda x: layers((x, x.amax(-1, keepdim=True)))[0])
+    program = compile(lambda x: layers((x, x.amax(-1, keepdim=True)))[0], UP_TO_FUSION)
     x = leaf(4, 8)
     assert_close(program(x), layers((x, x.amax(-1, keepdim=True)))[0])
     assert "torch.pin" in str(program.graphs[0].ir)
 
 
+@pytest.mark.sweep
 def test_a_cotangent_with_repeated_elements_is_not_taken_for_every_call():
     class Whole(Gated):
         def forward(self, x):
@@ -255,6 +268,42 @@ def test_checks_and_budgets(options):
     program = fulgurite.lower(model).run_passes(**{"pipeline": "default"} | options)
     assert_close(gradients(program, x), gradients(model, x))
     assert bool(counts(program)) == ("check" in options)
+
+
+def twice(x, y, w):
+    z = ((x * 0.5 + y).tanh() @ w).sin() + x
+    return z, z
+
+
+def turned(x, y, w):
+    z = (((x * 0.5).tanh() @ w).sin() * 0.5 + y).t()
+    return z, (z[:1] * 0.3).expand_as(z)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("body", [twice, turned])
+def test_a_call_overwrites_nothing_that_is_read_again(body):
+    def run(x):
+        y = x
+        for w in weights:
+            x, y = body(x, y, w)
+        return x * 2 + y
+
+    weights, x = [(torch.randn(128, 128) / 16).requires_grad_() for _ in range(7)], leaf(128, 128)
+    y, want = (program := compile(run))(x), gradients(run, x, leaves=weights)
+    for _ in range(2):
+        assert_close(torch.autograd.grad(y.sin().sum(), [*weights, x], retain_graph=True), want)
+    assert counts(program) == [6, 6]
+
+
+@pytest.mark.cuda
+@pytest.mark.sweep
+def test_cuda_graphs_record_every_layer():
+    model, x = stack().cuda(), leaf(4, 8, device="cuda")
+    program = compile(model, "default,cuda-graphs")
+    for _ in range(3):
+        assert_close(gradients(program, x), gradients(model, x))
+    assert [bool(each.replays) for each in program.explain().cuda_graphs] == [True, True]
 
 
 class Masked(nn.Module):
