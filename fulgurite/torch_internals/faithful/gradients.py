@@ -30,7 +30,7 @@ from fulgurite.torch_internals.faithful.patching import Correction, around, leav
 from fulgurite.torch_internals.gradients import lend_attention_a_derivative
 from fulgurite.torch_internals.modes import in_transform
 
-_GRAD = "torch.autograd.grad"
+_GRAD = "A call of torch.autograd.grad"
 # On a speculation log, which outlasts the restarts of one frame.
 _LEAF_ESCAPES = "fulgurite_leaf_escapes"
 
