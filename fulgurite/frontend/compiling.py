@@ -133,7 +133,7 @@ class TracedGraph(Graph):
             *(captured.bound, captured.boxed, captured.rng_choice, generator_devices(ops)),
             can_replay=not any(map(is_custom, ops)),
         )
-        self.before_passes = Later(same, captured.module.clone())
+        self.before_passes = Later[Any](same, captured.module.clone())
         arguments = self._example_arguments(examples) if check else ()
         passes = self.around.passes_before(self.passes) if self.around else self.passes
         artifact = self._optimize(captured.module, passes, arguments, check)

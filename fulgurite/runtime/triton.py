@@ -43,7 +43,7 @@ class DeviceKernel:
     """Keeps one binary for each way in which its pointers and sizes are aligned."""
 
     # Gives the globals of its module.
-    module: Later[Mapping[str, Any]]
+    module: Later[dict[str, Any]]
     name: str
     types: Sequence[str]
     warps: int

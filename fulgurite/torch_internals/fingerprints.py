@@ -116,9 +116,9 @@ class Fingerprints:
         if issubclass(kind, torch.Tensor):
             return f"{self._number(x)} {self._tensor(x)}"
         state = _attributes(x)
-        keys = [*state]
+        keys: list[Any] = [*state]
         if issubclass(kind, nn.Module):
-            keys += ([*state.get(table, ())] for table in ("_parameters", "_buffers", "_modules"))
+            keys += [[*state.get(table, ())] for table in ("_parameters", "_buffers", "_modules")]
         return f"{self._number(x)} {self.definition(kind)} {keys or ''}"
 
     def constant(self, x: Any) -> str:

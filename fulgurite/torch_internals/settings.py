@@ -17,7 +17,7 @@ _FLAG = re.compile(r"_get_\w*(cudnn|cublas|mkldnn|onednn|nnpack|sdp|deterministi
 _PRECISIONS = [("generic", "all"), ("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn")]
 _PRECISIONS += [("mkldnn", kind) for kind in ("matmul", "conv", "rnn")]
 # Where the Python functions that a graph calls find other functions.
-_NAMESPACES = (torch, F, torch.Tensor, torch.functional, torch._C._nn, torch.special, torch.linalg)
+_NAMESPACES = (torch, F, torch.Tensor, torch.functional, torch._C._nn, torch.special, torch.linalg)  # pyright: ignore
 
 
 def of_the_machine() -> list[Any]:
@@ -60,6 +60,7 @@ def of_tracing() -> list[Any]:
     describe = Fingerprints(frozenset()).definition
     return [
         GlobalStateGuard().__getstate__(),
+        torch.cuda.is_initialized() and torch.cuda.current_device(),
         (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()),
         (torch.is_inference_mode_enabled(), torch._C._is_fwd_grad_enabled()),
         [(name, describe(x)) for name, x in options if "_dir" not in name],

@@ -412,6 +412,7 @@ def run_twice(*arguments):
     return [subprocess.check_output(command, env=os.environ | x, text=True).split() for x in seeds]
 
 
+@pytest.mark.one_torch
 def test_next_process_imports_no_xdsl():
     assert run_twice("cpu", "default") == [["True", "True"], [*ALL, "False", "True"]]
 

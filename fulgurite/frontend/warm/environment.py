@@ -43,7 +43,11 @@ def environment_key() -> str:
         raise NotStorable("a gradient rule or a decomposition has been defined")
     for name in _replaced_code():
         raise NotStorable(f"{name} has been replaced")
-    sources, packages = dict(_sources(str(_PACKAGE))), dict(_packages())
+    try:
+        sources, packages = dict(_sources(str(_PACKAGE))), dict(_packages())
+        contents = _contents(tuple(sorted(sources)))
+    except OSError as error:  # Someone is installing.
+        raise NotStorable(str(error)) from error
     # The process may run the old code, and would store its results as those of the new.
     imported_at = sys.modules["fulgurite"]._IMPORTED_AT
     for path, status in (sources | packages).items():
@@ -52,7 +56,7 @@ def environment_key() -> str:
     variables = (x for x in os.environ.items() if x[0].startswith(_VARIABLES))
     parts = (
         *(sys.version, sys.flags.optimize, torch.__version__, torch.version.git_version),
-        _contents(tuple(sorted(sources))),
+        contents,
         sorted((path, status.st_mtime_ns) for path, status in packages.items()),
         sorted(x for x in variables if not x[0].startswith(_IRRELEVANT)),
         *(platform.machine(), named_compiler(), settings.of_the_machine(), settings.of_kernels()),
@@ -106,5 +110,6 @@ def _replaced_code() -> Iterator[str]:
 def _is_foreign(x: Any) -> bool:
     if type(x) is FunctionType:
         file = x.__code__.co_filename
-        return not (is_installed(file) or (file.startswith("<") and file != "<stdin>"))
+        is_generated = file.startswith("<") and x.__globals__.get("__name__") != "__main__"
+        return not (is_installed(file) or is_generated)
     return type(x).__module__ == "unittest.mock"

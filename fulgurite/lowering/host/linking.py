@@ -97,7 +97,7 @@ class Linker:
             block = standalone(op.regions[0].clone().block, owns_results=True)
             return Derived(write_function(block, "derive", link_foreign), functions.symbols_of(op))
         if collectives.has_to_block(op):
-            return functools.partial(collectives.run_blocking, op.operator.impl)
+            return functools.partial(collectives.run_blocking, op.operator.impl)  # pyright: ignore
         if op.operator is calls.call:
             if (callee := calls.callee(op, self.loaded)) not in self._repeated:
                 self._repeated[callee] = self._write(callee)

@@ -18,6 +18,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._dynamo.variables.misc import PythonModuleVariable
+from torch.fx.node import map_aggregate
 
 from fulgurite.torch_internals.checkpoints import checkpoint_contexts
 from fulgurite.torch_internals.faithful import python
@@ -128,7 +129,7 @@ def require_only_pytorch(graph: torch.fx.GraphModule) -> None:
             raise NotStorable("its graph holds a module or the policy of a checkpoint")
         for node in module.graph.nodes:
             used = [node.target] if node.op == "call_function" else []
-            torch.fx.node.map_aggregate((node.args, node.kwargs), used.append)
+            map_aggregate((node.args, node.kwargs), used.append)
             for x in used:
                 if callable(x) and not _is_pytorchs(x):
                     raise NotStorable(f"its graph calls {getattr(x, '__name__', x)}")
