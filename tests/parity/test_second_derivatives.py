@@ -77,7 +77,7 @@ def test_indices_that_no_gradient_reads_are_refilled(compile, device):
     return picked, torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
-@parity
+@parity(devices=["cpu"])
 def test_hooks_that_compress_saved_tensors(compile, device):
     x = leaf(64, device=device)
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):

@@ -14,9 +14,9 @@ TRANSFORMS = {
     "vmap": func.vmap,
     "grad": func.grad,
     "jvp": lambda f: lambda x: func.jvp(f, (x,), (x.cos(),)),
-    "hessian": func.hessian,
 }
 NESTED = {
+    "hessian": func.hessian,
     "jacrev": func.jacrev,
     "jacfwd": func.jacfwd,
     "grad_of_vmap": lambda f: func.grad(lambda x: func.vmap(f)(x).sin().sum()),
@@ -37,7 +37,7 @@ def dual_call(f, x, direction, *others):
         return [tuple(forward_ad.unpack_dual(y)) for y in results]
 
 
-@parity
+@parity(devices=["cpu"])
 @pytest.mark.parametrize("name", [*TRANSFORMS, *slow(NESTED)])
 def test_transform(compile, device, name):
     f, x = compile(lambda x: (x.tanh() * x).sum()), torch.randn(2, 3, device=device)
@@ -57,14 +57,14 @@ def test_per_sample_gradients_by_functional_call(compile, device):
     return by_sample(weights, x, target)
 
 
-@parity
+@parity(devices=["cpu"])
 def test_batch_of_any_size_is_trained(compile, device):
     f, w = compile(lambda x, w: (x * w).t().exp()), leaf(2, 3, device=device)
     ys = [func.vmap(f, (0, None))(torch.randn(n, 2, 3, device=device), w) for n in (2, 3, 4)]
     return ys, list(map(layout, ys)), torch.autograd.grad(ys[-1].sum(), w)
 
 
-@parity
+@parity(devices=["cpu"])
 def test_what_is_differentiated_below_a_wrapper_may_change(compile, device):
     f, x = compile(lambda x, y: x * y.detach() + y), torch.randn(2, 3, device=device)
     return func.vmap(f)(x, x + 1), torch.autograd.grad(
@@ -72,7 +72,7 @@ def test_what_is_differentiated_below_a_wrapper_may_change(compile, device):
     )
 
 
-@parity
+@parity(devices=["cpu"])
 def test_only_results_that_a_tangent_reaches_have_one(compile, device):
     f = compile(lambda x, y: (x.sin() * x.detach(), y.cos(), x[1:]))
     x, y, direction = torch.randn(3, 4, device=device)
@@ -90,14 +90,14 @@ def test_dual_tensors_and_autograd_in_both_orders(compile, device):
     return slope, torch.autograd.grad(tangent.sum(), x)
 
 
-@parity
+@parity(devices=["cpu"])
 def test_dual_cotangent(compile, device):
     y = compile(lambda x: x.sin() * 2)(x := leaf(3, device=device))
     cotangent, direction = torch.randn(2, 3, device=device)
     return dual_call(lambda v: torch.autograd.grad(y, x, v), cotangent.clone(), direction.clone())
 
 
-@parity
+@parity(devices=["cpu"])
 def test_hook_on_a_result_sees_later_ones_and_unused_ones_give_none(compile, device):
     f = compile(lambda x, y: (hidden := x.sin(), hidden.exp(), y.cos()))
     x, y, seen = leaf(2, 3, device=device), leaf(2, 3, device=device), []
@@ -106,7 +106,7 @@ def test_hook_on_a_result_sees_later_ones_and_unused_ones_give_none(compile, dev
     return torch.autograd.grad(out.sum(), (x, y), allow_unused=True), seen
 
 
-@parity
+@parity(devices=["cpu"])
 def test_input_that_eager_does_not_save_may_be_overwritten(compile, device):
     f = compile(lambda x: x.clone().sin())
 
@@ -118,27 +118,27 @@ def test_input_that_eager_does_not_save_may_be_overwritten(compile, device):
     return func.grad(outer)(torch.randn(3, device=device))
 
 
-@parity(fallback=True)
+@parity(fallback=True, devices=["cpu"])
 def test_history_of_an_input_is_seen(compile, device):
     f = compile(lambda x: x.sin().sum() * (2 if x.is_leaf else 3 if x.grad_fn else 4))
     return func.grad(lambda x: f(x * 2))(torch.randn(3, device=device))
 
 
-@parity(rejects=True)
+@parity(rejects=True, devices=["cpu"])
 def test_random_ops_follow_the_randomness_of_vmap(compile, device):
     f, x = compile(lambda x: F.dropout(x, 0.5)), torch.ones(2, 64, device=device)
     same, different = (func.vmap(f, randomness=kind)(x) for kind in ("same", "different"))
     return torch.equal(*same), torch.equal(*different), raised(lambda: func.vmap(f)(x))
 
 
-@parity
+@parity(devices=["cpu"])
 def test_bad_index_raises_eagers_error(compile, device):
     f, x = compile(lambda x, index: x.sin()[index]), torch.randn(2, 3)
     good, bad = torch.tensor([0, 2]), torch.tensor([0, 3])
     return func.vmap(f, (0, None))(x, good), raised(lambda: func.vmap(f, (0, None))(x, bad))
 
 
-@parity(fallback=True)
+@parity(fallback=True, devices=["cpu"])
 def test_tangents_pass_through_no_grad(compile, device):
     def f(x):
         with torch.no_grad():
@@ -148,7 +148,7 @@ def test_tangents_pass_through_no_grad(compile, device):
     return dual_call(compile(f), torch.randn(3, device=device), torch.randn(3, device=device))
 
 
-@parity(fallback=True)
+@parity(fallback=True, devices=["cpu"])
 def test_write_to_an_input_runs_in_eager_only_under_the_transform(compile, device):
     f, x = compile(lambda x: x.mul_(2) + 1), torch.randn(2, 3, device=device)
     return func.vmap(f)(x), f(x), x

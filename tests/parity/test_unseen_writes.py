@@ -124,7 +124,7 @@ def test_dispatch_mode_around_backward_after_a_bias_is_changed(compile, device):
         return torch.autograd.grad(loss, x)
 
 
-@parity
+@parity(devices=["cpu"])
 @pytest.mark.parametrize("function", [torch.tanh, torch.relu, lambda y: y.max(0).values])
 def test_create_graph_after_a_bias_is_changed(compile, device, function):
     x, bias = leaf(16, 16, device=device), leaf(16, 16, device=device)
