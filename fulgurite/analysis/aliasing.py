@@ -6,7 +6,7 @@ from xdsl.ir import BlockArgument, OpResult, SSAValue
 
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.torch import autograd, boundary
-from fulgurite.ir import calls, functions
+from fulgurite.ir import calls
 from fulgurite.ir.op import producer
 from fulgurite.ir.value import Value
 
@@ -44,10 +44,7 @@ def is_in_an_argument(value: SSAValue) -> bool:
 def in_callee(value: SSAValue) -> SSAValue:
     """What the callee returns for a result of `torch.call`. Any other value stays."""
     op = producer(value)
-    if op is None or op.operator is not autograd.call:
-        return value
-    assert isinstance(value, OpResult)
-    return functions.terminator(calls.callee(op).body.block).operands[value.index]
+    return calls.returned_for(value) if op and op.operator is autograd.call else value
 
 
 def _aliased(value: SSAValue) -> SSAValue | None:

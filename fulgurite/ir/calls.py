@@ -7,7 +7,7 @@ from typing import Self, cast
 import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
@@ -82,6 +82,12 @@ def reference_to(func: FuncOp) -> FunctionRef:
     return FunctionRef(func.sym_name.data)
 
 
+def returned_for(result: SSAValue) -> SSAValue:
+    """What the callee returns for a result of an op that names a function."""
+    assert isinstance(result, OpResult) and isinstance(result.op, Op)
+    return functions.terminator(callee(result.op).body.block).operands[result.index]
+
+
 def redirect(op: Op, func: FuncOp, operands: Sequence[SSAValue], kept: int) -> None:
     """Let a call run another function. Its first `kept` results stay the values that they are."""
     op.operands = list(operands)
@@ -93,7 +99,7 @@ def has_repeated(module: ModuleOp) -> bool:
     return any(REPEATED in func.attributes for func in functions.all_functions(module))
 
 
-def is_repeated(op: Operation) -> bool:
+def is_repeated(op: Operation | Block) -> bool:
     """Whether it is a call of a repeated function."""
     return isinstance(op, call.op_class) and REPEATED in callee(op).attributes
 

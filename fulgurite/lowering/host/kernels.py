@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import torch
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, BlockArgument, OpResult
+from xdsl.ir import Block, BlockArgument
 
 from fulgurite import targets
 from fulgurite.dialects import fusion, mem, prim
@@ -91,8 +91,8 @@ def _is_vouched_for(x: Value, depth: int = 2) -> bool:
             given = (Value(op.operands[x.ssa.index]) for op in own)
             return depth > 0 and all(_is_vouched_for(y, depth - 1) for y in given)
         return func.sym_name.data in ("main", "forward") or x.ssa.index < _saved_count(func)
-    if isinstance(x.ssa, OpResult) and calls.is_repeated(x.ssa.op):
-        return _is_vouched_for(Value(functions.returned(calls.callee(owner))[x.ssa.index]), depth)
+    if calls.is_repeated(owner):
+        return _is_vouched_for(Value(calls.returned_for(x.ssa)), depth)
     if isinstance(owner, Op) and owner.operator in (mem.copy, prim.reshape):
         return _is_vouched_for(Value(owner.operands[0]), depth)
     if isinstance(owner, Op) and Fact.CHANNELS_LAST in facts_of(owner.operator):

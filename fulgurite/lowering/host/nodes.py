@@ -161,8 +161,8 @@ def _source(value: SSAValue) -> SSAValue:
 def _is_repeatable(value: SSAValue) -> bool:
     """The further results of a library call may be its scratch memory, unless they are indices."""
     root = functions.storage_root(in_callee(value))
-    if isinstance(root, OpResult) and calls.is_repeated(root.op):
-        return _is_repeatable(functions.returned(calls.callee(root.op))[root.index])
+    if calls.is_repeated(root.owner):
+        return _is_repeatable(calls.returned_for(root))
     if not Value(root).is_tensor:
         return False
     is_further = isinstance(root, OpResult) and root.index > 0

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, UnitAttr, i64
 from xdsl.dialects.func import FuncOp
@@ -142,9 +142,13 @@ def _terms(cotangent: Value | None, splits: bool) -> list[Value]:
     """The sum of two is left to the function that reads it, where it takes no kernel of its own."""
     if cotangent is None:
         return []
-    a, b, alpha = made_by(cotangent, aten("add.Tensor")) or (None, None, None)
-    is_sum = alpha == 1 and all(is_tensor(x) and x.type == cotangent.type for x in (a, b))
-    return [a, b] if splits and is_sum and cotangent.ssa.first_use is None else [cotangent]
+    *terms, alpha = made_by(cotangent, aten("add.Tensor")) or [None]
+    is_sum = alpha == 1 and all(is_tensor(x) and x.type == cotangent.type for x in terms)
+    return (
+        cast(list[Value], terms)
+        if splits and is_sum and not cotangent.ssa.first_use
+        else [cotangent]
+    )
 
 
 def _without_gradients(func: FuncOp) -> tuple[Block, dict[SSAValue, SSAValue]]:

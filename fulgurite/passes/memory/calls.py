@@ -33,7 +33,7 @@ def given_up(
     last_use = last_uses(caller.body.block.ops, memory)
     for func, own in found.items():
         middle = own[len(own) // 2]
-        dying = {
+        dying: dict[SSAValue, SSAValue] = {
             arg: memory(x)
             for arg, x in zip(func.args, middle.operands, strict=True)
             if last_use[memory(x)] is middle and all(is_ours(op.operands[arg.index]) for op in own)

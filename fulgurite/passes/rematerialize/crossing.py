@@ -47,7 +47,9 @@ class _Histories:
                 self._edges[x].append((y, 0))
         self._known: defaultdict[SSAValue, int] = defaultdict(int)
         sources = filter(pinning.is_inexact_function, self._ops)
-        waiting = [(op.results[0], _History.INEXACT.value) for op in sources]
+        waiting: list[tuple[SSAValue, int]] = [
+            (op.results[0], _History.INEXACT.value) for op in sources
+        ]
         while waiting:
             x, history = waiting.pop()
             if history & ~self._known[x]:

@@ -70,7 +70,7 @@ class Steps:
 
     def signature(self, stretch: Sequence[Op]) -> Hashable:
         """Equal for stretches that one function can stand for."""
-        places = {op: place for place, op in enumerate(stretch)}
+        places: dict[Operation, int] = {op: place for place, op in enumerate(stretch)}
 
         def origin(x: SSAValue) -> Hashable:
             """None for a value from outside."""

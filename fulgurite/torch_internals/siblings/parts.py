@@ -90,8 +90,8 @@ class Parts:
             self._parts.append(_Part(source, code, _value(code, scope), own, is_shared))
         self._require_unchanged(tx, root, [part.value for part in self._parts])
         # The tensors that are inputs of the graph, by their sources.
-        self.tensors = {x.source: x for x in built.values() if self.holds(x.source)}
-        self.tensors = {k: x for k, x in self.tensors.items() if is_a(x, TensorVariable)}
+        tensors = (x for x in built.values() if is_a(x, TensorVariable))
+        self.tensors = {x.source: x for x in tensors if self.holds(x.source)}
 
     def holds(self, source: Any) -> bool:
         is_possible = source is not None and self.root.name in source.name

@@ -93,6 +93,18 @@ class Template:
         self._inputs = {x: _state(x) for x in read}
         if any(x.op == "placeholder" and s and s[1] for x, s in self._inputs.items()):
             raise Unlike  # It, or code before it, has written to an input of the graph.
+        self._weights = {x.as_proxy().node: k for k, x in self._parts.tensors.items()}
+        sources = {
+            x: x.meta["grapharg"].source
+            for x, state in self._inputs.items()
+            if state and "grapharg" in x.meta
+        }
+        if any(
+            self._parts.holds(source) and x not in self._weights for x, source in sources.items()
+        ):
+            raise Unlike
+        # Of some it may have read only a size, which has to be the same symbol in a sibling.
+        self._inputs |= {x: _state(x) for x in self._weights}
         self._metas = [dict(node.meta) for node in self._nodes]
         self._path, self._depth = _path_of(module), len(tx.nn_module_stack)
         self._modules = dict(submodules(module.value))
@@ -117,11 +129,11 @@ class Template:
             raise Unlike
         values = self._parts.match(tx, module.value, root := bare(module.source))
         rebase = rebased(self._parts.root, root)
-        for source, ours in self._parts.tensors.items():
+        for ours, source in self._weights.items():
             new = VariableBuilder(tx, rebase(source))(values[source])
             if type(new) is not TensorVariable or new.source != rebase(source):
                 raise Unlike
-            nodes[ours.as_proxy().node] = new.as_proxy().node
+            nodes[ours] = new.as_proxy().node
         inputs = ((nodes.get(x, x), state) for x, state in self._inputs.items())
         if any(state and describe_fake(fake_of(x)) != state[0] for x, state in inputs):
             raise Unlike
