@@ -102,6 +102,7 @@ def test_each_layer_keeps_its_name(deep):
     assert all(report.seconds_by_module[f"{layer}.up"] > 0 for layer in range(7))
 
 
+@pytest.mark.sweep
 def test_the_text_runs_and_keeps_the_names(deep):
     model, x, program, _ = deep
     module = parse_module(format_module(program.graphs[0].ir, locations=True))

@@ -52,64 +52,56 @@ class Trace:
     """The state of the frame before a call, from which what that call did can be told."""
 
     def __init__(self, tx: Any, call: Call) -> None:
-        self.call, self._output = call, tx.output
-        self._last = next(iter(reversed(tx.output.graph.nodes)), None)
-        self.moment, self.effects = Moment(tx.output), _other_effects(tx)
-        self.versions = {x: _state(x) for x in call.nodes}
+        self.call, self._graph = call, tx.output.graph
+        self._last = next(iter(reversed(self._graph.nodes)), None)
+        self._moment, self._effects = Moment(tx.output), _other_effects(tx)
+        self._states = {x: _state(x) for x in call.nodes}
 
     def nodes(self) -> list[fx.Node]:
-        newest = itertools.takewhile(
-            lambda x: x is not self._last, reversed(self._output.graph.nodes)
-        )
+        newest = itertools.takewhile(lambda x: x is not self._last, reversed(self._graph.nodes))
         return [node for node in newest if node.op != "placeholder"][::-1]
+
+    def has_effects(self, tx: Any, watch: Watch) -> bool:
+        """Whether the call has changed anything that was there before it."""
+        changed = self._moment.changed_since()
+        if any(is_of_the_caller(x) or id(x.mutation_type) not in watch.made for x in changed):
+            return True
+        has_written = any(_state(x) != state for x, state in self._states.items())
+        return has_written or _other_effects(tx) != self._effects
 
 
 class Template:
     def __init__(self, tx: Any, module: Any, trace: Trace, watch: Watch, result: Any) -> None:
         """`module` is the variable that was called. Raises `Unlike` if no copy could be trusted."""
-        ledger, self._call, self._nodes = ledger_of(tx.output), trace.call, trace.nodes()
-        if not self._nodes or not all(map(_can_copy, self._nodes)):
-            raise Unlike
-        changed = trace.moment.changed_since()
-        if any(is_of_the_caller(x) or id(x.mutation_type) not in watch.made for x in changed):
-            raise Unlike
-        if _other_effects(tx) != trace.effects or any(
-            _state(x) != s for x, s in trace.versions.items()
-        ):
+        self._number, self._call, self._nodes = next(_numbers), trace.call, trace.nodes()
+        if not self._nodes or not all(map(_can_copy, self._nodes)) or trace.has_effects(tx, watch):
             raise Unlike
         self._parts = Parts(tx, module.value, bare(module.source))
         if any(map(self._parts.holds, self._call.sources)):
             raise Unlike
-        self._number, self._strangers = (
-            next(_numbers),
-            _strangers(tx, module.value, watch, self._parts),
-        )
-        self._moment = Moment(tx.output)
+        self._strangers = _strangers(tx, module.value, watch, self._parts)
         # What the frame has stored in the caller's objects, where the module may have read it.
-        self._stored = _reached_from(tx, list(filter(is_of_the_caller, ledger.changed)))
+        changed, self._moment = ledger_of(tx.output).changed, Moment(tx.output)
+        self._stored = _reached_from(tx, list(filter(is_of_the_caller, changed)))
         self._held = {x.as_proxy().node for x in self._stored.values() if is_a(x, TensorVariable)}
-        inside = set(self._nodes)
-        read = (x for node in self._nodes for x in node.all_input_nodes if x not in inside)
-        self._inputs = {x: _state(x) for x in read}
-        if any(x.op == "placeholder" and s and s[1] for x, s in self._inputs.items()):
-            raise Unlike  # It, or code before it, has written to an input of the graph.
-        self._weights = {x.as_proxy().node: k for k, x in self._parts.tensors.items()}
-        sources = {
-            x: x.meta["grapharg"].source
-            for x, state in self._inputs.items()
-            if state and "grapharg" in x.meta
-        }
-        if any(
-            self._parts.holds(source) and x not in self._weights for x, source in sources.items()
-        ):
-            raise Unlike
-        # Of some it may have read only a size, which has to be the same symbol in a sibling.
-        self._inputs |= {x: _state(x) for x in self._weights}
+        self._weights = {x.as_proxy().node: source for source, x in self._parts.tensors.items()}
+        self._inputs = self._states_of_inputs(inside := set(self._nodes))
         self._metas = [dict(node.meta) for node in self._nodes]
         self._path, self._depth = _path_of(module), len(tx.nn_module_stack)
         self._modules = dict(submodules(module.value))
         self._storages = {storage_of(x) for x in map(fake_of, self._inputs) if torch.is_tensor(x)}
         self._result = self._maker(tx, result, inside)
+
+    def _states_of_inputs(self, inside: set[fx.Node]) -> dict[fx.Node, tuple[Any, int] | None]:
+        """Of a weight it may read only a size, which has to be the same symbol in a sibling."""
+        read = (x for node in self._nodes for x in node.all_input_nodes if x not in inside)
+        states = {x: _state(x) for x in (*read, *self._weights)}
+        for node, state in states.items():
+            if state is not None and "grapharg" in node.meta:
+                is_ours, is_written = self._parts.holds(node.meta["grapharg"].source), state[1] > 0
+                if is_written or is_ours != (node in self._weights):
+                    raise Unlike
+        return states
 
     def is_outdated(self) -> bool:
         """Whether the frame has since changed something that the module may read."""
