@@ -26,10 +26,8 @@ from fulgurite.pipelines.derivable import Origin
 from fulgurite.pipelines.pieces import in_pieces
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.runtime.artifact import Artifact
-from fulgurite.runtime.functions import FailedWithoutEffect
+from fulgurite.runtime.functions import ERRORS_OF_OPS, FailedWithoutEffect
 from fulgurite.torch_internals import dynamo, levels, sources, transforms
-
-_ERRORS_OF_OPS = (RuntimeError, LookupError, ValueError, TypeError, ArithmeticError)
 
 
 class Around:
@@ -84,7 +82,7 @@ class Around:
         try:
             with internals.without_autocast():  # The casts are ops of the module.
                 return self._main(self._symbols(arguments), arguments)
-        except _ERRORS_OF_OPS as error:
+        except ERRORS_OF_OPS as error:
             raise FailedWithoutEffect from error
 
 

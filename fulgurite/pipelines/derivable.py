@@ -33,7 +33,7 @@ from fulgurite.passes.expansion import expand_for_gradients
 from fulgurite.passes.memory.bufferize import standalone
 from fulgurite.passes.memory.copies import copy_returned
 from fulgurite.passes.transforms.jvp import with_tangents
-from fulgurite.passes.transforms.vmap import with_batches
+from fulgurite.passes.transforms.vmap import Randomness, with_batches
 from fulgurite.pipelines import run_pipeline
 from fulgurite.pipelines.executable import Executable
 from fulgurite.runtime.artifact import Listener
@@ -116,7 +116,7 @@ class Derivable:
         return Derivable(module, self._origin, visible, is_pullback=self.is_pullback)
 
     def vmap(
-        self, symbols: Symbols, dims: tuple[int | None, ...], size: int, randomness: str
+        self, symbols: Symbols, dims: tuple[int | None, ...], size: int, randomness: Randomness
     ) -> Transformed | str:
         if self._effect is Effect.NONE and all(dim is None for dim in dims):
             return Transformed(self, ())

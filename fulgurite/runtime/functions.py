@@ -9,6 +9,8 @@ from fulgurite import torch_internals as internals
 Function = Callable[[Mapping[str, Any], list[Any]], Sequence[Any]]
 # Yields a list of results after each stage. Its caller empties that too.
 StagedFunction = Callable[[Mapping[str, Any], list[Any]], Iterator[list[Any]]]
+# Others steer the caller, such as the one by which `checkpoint` ends a recomputation early.
+ERRORS_OF_OPS = (RuntimeError, LookupError, ValueError, TypeError, ArithmeticError)
 
 
 class FailedWithoutEffect(Exception):

@@ -34,9 +34,9 @@ class Split(NamedTuple):
     """A function, prepared for its gradients by the arguments `wrt`."""
 
     wrt: Positions
-    # It also returns what its pullbacks read, after the first `count` results.
+    # It also returns what its pullbacks read, after the first `result_count` results.
     forward: "Transformable"
-    count: int
+    result_count: int
     # The results of `forward` that have a gradient.
     varying: Positions
     # What pullbacks read, among the arguments and then the results of `forward`.
@@ -70,7 +70,7 @@ class Transformable(Protocol):
         ...
 
     def vmap(
-        self, symbols: Symbols, dims: tuple[int | None, ...], size: int, randomness: str
+        self, symbols: Symbols, dims: tuple[int | None, ...], size: int, randomness: Any
     ) -> Transformed | str: ...
 
     def jvp(self, symbols: Symbols, wrt: Positions) -> Transformed | str: ...
@@ -106,7 +106,7 @@ def call(function: Transformable, symbols: Symbols, arguments: Sequence[Any]) ->
     if isinstance(split, str):
         return function.interpret(symbols, arguments, split)
     results = _with_tangents(level, split.forward, symbols, arguments)
-    return attach(level, split, symbols, arguments, results)[: split.count]
+    return attach(level, split, symbols, arguments, results)[: split.result_count]
 
 
 def requiring_grad(function: Transformable, arguments: Sequence[Any]) -> Positions:

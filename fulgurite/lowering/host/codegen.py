@@ -25,7 +25,7 @@ from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op
 from fulgurite.runtime import host, memory, pool, scatters
-from fulgurite.runtime.functions import FailedWithoutEffect
+from fulgurite.runtime.functions import ERRORS_OF_OPS, FailedWithoutEffect
 from fulgurite.runtime.later import Part
 from fulgurite.runtime.launchers import Launcher
 from fulgurite.runtime.scalars import NAMESPACE
@@ -39,8 +39,6 @@ Linker = Callable[[Op], Callable[..., Sequence[Any]] | None]
 Probe = Callable[[Sequence[Op]], Stopwatch | None]
 
 _VARIABLE = re.compile(r"[vsnk][0-9]+|symbols|arguments|results|undo|error|stop")
-# Others steer the caller, such as the one by which `checkpoint` ends a recomputation early.
-_ERRORS_OF_OPS = (RuntimeError, LookupError, ValueError, TypeError, ArithmeticError)
 
 
 class _Code(str):
@@ -115,7 +113,7 @@ class _Writer:
             *["undo = []"] * self._has_undo,
             "try:",
             *(f"    {line}" for line in self._lines[start:] or ["pass"]),
-            f"except {self._constant(_ERRORS_OF_OPS, 'errors_of_ops')} as error:",
+            f"except {self._constant(ERRORS_OF_OPS, 'errors_of_ops')} as error:",
             *[f"    {self._constant(scatters.take_back)}(undo)"] * self._has_undo,
             f"    raise {failure} from error",
         ]
