@@ -17,6 +17,16 @@ SIZES = pytest.mark.parametrize("size", [8, 160])
 
 @parity
 @SIZES
+def test_what_eager_reads_itself_shows_a_write_through_data(compile, device, size):
+    x, w = leaf(size, size, device=device), leaf(size, size, device=device)
+    loss = compile(lambda x, w: (x * w.T).tanh().sum())(x, w)
+    w.data.clamp_(-0.01, 0.01)
+    x.data.mul_(2)
+    return torch.autograd.grad(loss, (x, w))
+
+
+@parity
+@SIZES
 def test_weight_is_changed_through_data_before_backward(compile, device, size):
     f, x = compile(lambda x, w: (x * w).tanh().sum()), leaf(size, size, device=device)
 

@@ -93,8 +93,10 @@ class Rematerialize(ModulePass):
             saved = meet_budget(self.budget, needed, saved, costs)
         recomputer = Recomputer(saved)
         for block in blocks:
-            repeated = [again for again in recomputer.complete(block) if again in in_eagers_forward]
-            reads = [(again, x) for again in repeated for x in again.operands]
+            pairs = recomputer.complete(block).items()
+            originals = {copy: op for copy, op in pairs if op in in_eagers_forward}
+            reads = [(copy, n) for copy in originals for n in range(len(copy.operands))]
             movable = self.budget is not None
-            take_snapshots(joint, block, reads, set(saved), exposed.__contains__, movable=movable)
+            take_snapshots(joint, block, reads, exposed, movable=movable, originals=originals)
+            functions.erase_dead_ops(block)
         return costs

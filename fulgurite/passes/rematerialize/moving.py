@@ -57,9 +57,12 @@ class Recomputer:
         self._saved = set(saved)
         self._marks: dict[Op, Value] = {}
 
-    def complete(self, block: Block) -> list[Op]:
-        """Copy in and list the forward ops that a block needs, each just before its first use."""
-        repeated: list[Op] = []
+    def complete(self, block: Block) -> dict[Op, Op]:
+        """Copy in the forward ops that a block needs, each just before its first use.
+
+        Returns the original of each copy.
+        """
+        repeated: dict[Op, Op] = {}
         missing = set(free_values(block)) - self._saved
         copies: dict[SSAValue, SSAValue] = {}
         begun: set[object] = set()
@@ -81,8 +84,7 @@ class Recomputer:
                 else:
                     with Builder.before(op) as builder:
                         builder.provenance = Provenance.in_backward(source)
-                        self._repeat(source, copies, builder)
-                    repeated.append(source)
+                        repeated[self._repeat(source, copies, builder)] = source
             op.operands = [copies.get(operand, operand) for operand in op.operands]
         return repeated
 
@@ -100,7 +102,7 @@ class Recomputer:
         alike = [op for op in calls.calls_in(call.parent) if op.literals[0] == call.literals[0]]
         return [y for op in span_of(alike, alike[-1]) for y in op.results if y in needed]
 
-    def _repeat(self, op: Op, copies: dict[SSAValue, SSAValue], builder: Builder) -> None:
+    def _repeat(self, op: Op, copies: dict[SSAValue, SSAValue], builder: Builder) -> Op:
         copy = op.clone({operand: copies.get(operand, operand) for operand in op.operands})
         copy.attributes.pop(CHECKPOINT, None)
         copy.attributes.pop(KEPT, None)
@@ -112,6 +114,7 @@ class Recomputer:
             builder.insert(copy)
         pairs = zip(op.results, copy.results, strict=True)
         copies.update((result, new) for result, new in pairs if result not in self._saved)
+        return copy
 
     def _mark(self, op: Op) -> Value:
         if op not in self._marks:

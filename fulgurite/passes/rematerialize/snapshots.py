@@ -4,12 +4,11 @@ Eager saves `tanh(x * w)` itself, so its gradient of `w` is right even after `w.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Set
+from collections.abc import Callable, Mapping, Set
 
 from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects.torch import saving
-from fulgurite.dialects.torch.outlining import free_values
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
@@ -39,35 +38,42 @@ def make_snapshots_movable(block: Block) -> None:
 def take_snapshots(
     joint: Joint,
     backward: Block,
-    repeated: Iterable[tuple[Op, SSAValue]],
-    saved: Collection[SSAValue],
-    is_saved_by_eager: Callable[[SSAValue], bool],
+    reads: Reads,
+    exposed: Set[SSAValue],
     *,
-    movable: bool,
+    movable: bool = False,
+    originals: Mapping[Op, Op] | None = None,
 ) -> None:
-    """`repeated` has each op, and its operand, that runs where eager reads a saved result."""
-    at_risk: dict[SSAValue, None] = {}
-    for op, value in (pair for pair in repeated if not pair[0].operator.is_view):
-        while value not in saved and (view := producer(value)) and view.operator.is_view:
-            value = view.operands[0]
-        root = functions.storage_root(value)
-        if value in saved and is_saved_by_eager(root) and not enters_checkpoint(root, op):
-            at_risk[value] = None
-    for value in filter(lambda x: not saving.is_snapshot(x), at_risk):
-        uses = [use for use in value.uses if use.operation.parent is backward]
-        with Builder.before(joint.end_of_forward):
-            snapshot = saving.snapshot(Value(value), movable).ssa
-        snapshot.name_hint = value.name_hint
-        for use in uses:
-            use.operation.operands[use.index] = snapshot
+    """The caller may write to `exposed`. Other reads see such a write, as they do in eager.
+
+    `originals` has the op of forward that each reader repeats, which knows its checkpoint.
+    """
+    safe: dict[SSAValue, SSAValue] = {}
+
+    def protected(value: SSAValue) -> SSAValue:
+        if value not in safe and (view := producer(value)) and view.parent is backward:
+            copy = view.clone({view.operands[0]: protected(view.operands[0])})
+            backward.insert_op_after(copy, view)
+            safe.update(zip(view.results, copy.results, strict=True))
+        elif value not in safe:
+            with Builder.before(joint.end_of_forward):
+                safe[value] = saving.snapshot(Value(value), movable).ssa
+            safe[value].name_hint = value.name_hint
+        return safe[value]
+
+    for op, position in reads:
+        saved = op.operands[position]
+        while (view := producer(saved)) and view.parent is backward and view.operator.is_view:
+            saved = view.operands[0]
+        root, original = functions.storage_root(saved), (originals or {}).get(op, op)
+        is_at_risk = root in exposed and not (op.operator.is_view or saving.is_snapshot(saved))
+        if is_at_risk and not enters_checkpoint(root, original):
+            op.operands[position] = protected(op.operands[position])
 
 
 def snapshot_reads(joint: Joint, reads: Reads, exposed: Set[SSAValue]) -> None:
-    """The caller may write to `exposed`."""
     for block in joint.pullbacks:
-        own = [(op, op.operands[n]) for op, n in reads if op.parent is block]
-        saved = set(free_values(block))
-        take_snapshots(joint, block, own, saved, exposed.__contains__, movable=False)
+        take_snapshots(joint, block, [(op, n) for op, n in reads if op.parent is block], exposed)
 
 
 def rewrite_jointly(partitioned: Partitioned, rewrite: Callable[[Joint], Reads]) -> None:
