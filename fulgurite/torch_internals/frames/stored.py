@@ -25,6 +25,7 @@ from fulgurite.torch_internals import dynamo, guards
 from fulgurite.torch_internals.fingerprints import LITERALS, Fingerprints, NotStorable
 from fulgurite.torch_internals.frames.checks import Check, Values, answers, checks_of
 from fulgurite.torch_internals.frames.watching import Query, Watched
+from fulgurite.torch_internals.sparing import sparing_dynamo
 from fulgurite.torch_internals.traces import Reach
 
 _GRAPH = "__compiled_fn"
@@ -147,6 +148,7 @@ class StoredFrame:
             entries = next(iter(entries), None)
         with (
             dynamo.our_config(),
+            sparing_dynamo(),
             # Reading the objects anew, and describing each guard for the logs, would take longer.
             patch.object(builder, "get", lambda _, x, *a, **k: values.of(_source_of(x))),
             patch.object(builder, "_set_guard_export_info", lambda *a, **k: None),
