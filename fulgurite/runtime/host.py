@@ -1,5 +1,6 @@
 """Defines the functions of host code from their source."""
 
+import builtins
 import itertools
 import linecache
 import weakref
@@ -33,6 +34,7 @@ def define(
 def _function(source: str, code: CodeType, defaults: Any, scope: Mapping[str, Any]) -> Any:
     """The code is stored with the source, since Python takes long to compile that of a model."""
     namespace = NAMESPACE | {name: made(x) for name, x in scope.items()}
+    namespace["__builtins__"] = builtins  # An op that imports from C++ looks for it there.
     filename = f"<fulgurite {code.co_name} {next(_serial)}>"
     function = FunctionType(code.replace(co_filename=filename), namespace, argdefs=defaults)
     if code.co_name in code.co_names:

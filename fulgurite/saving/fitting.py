@@ -52,7 +52,7 @@ def _setting(value: Any) -> str:
 def traits_of(x: Any) -> object:
     """All of a value that the checks look at, besides its identity."""
     if not isinstance(x, Tensor) or not internals.has_plain_storage(x):
-        return type(x), x if type(x) in (int, float) else None
+        return type(x), x.hex() if type(x) is float else x if type(x) is int else None
     return x.shape, x.stride(), x.dtype, x.device, x.requires_grad
 
 

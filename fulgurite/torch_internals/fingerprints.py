@@ -4,6 +4,8 @@ Within a process, Dynamo knows a class or a function by its address, and takes i
 defaults and its members for constant. Between two processes any of those may have been edited.
 """
 
+import abc
+import builtins
 import dataclasses
 import enum
 import functools
@@ -16,7 +18,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -58,6 +60,9 @@ _CONTAINERS = list, tuple, set, frozenset, dict, types.MappingProxyType
 # Python and Dynamo leave these on a class or a tensor as they go.
 _NOTES = {"__slotnames__", "__annotations__", "_abc_impl", "___needs_mutation_patch"}
 _NOTES |= {"_dynamo_static_input_type"}
+# Dynamo runs these instead of tracing them, so nobody guards what they read.
+_RUN = {"__class_getitem__", "__instancecheck__", "__subclasscheck__", "__subclasshook__"}
+_RUN |= {"_missing_"}
 # A longer container is data, of which Dynamo guards what it reads.
 _MAX_ITEMS = 256
 _IS_HEAP_TYPE = 1 << 9
@@ -105,6 +110,17 @@ class Fingerprints:
 
     def has_described(self, x: object) -> bool:
         return id(x) in self._described
+
+    def surroundings(self) -> str:
+        """What Dynamo takes from `builtins`, and the classes so far that an ABC has adopted."""
+        added = {x: vars(builtins).get(x) for x in sorted(self._names & vars(builtins).keys())}
+        classes = {id(x): (n, x) for n, x in self._numbers.values() if issubclass(type(x), type)}
+        adopted = [
+            (number, sorted({classes[id(x)][0] for x in _adopted_by(kind) if id(x) in classes}))
+            for number, kind in classes.values()
+            if issubclass(type(kind), abc.ABCMeta) and kind not in (abc.ABC, Protocol)
+        ]
+        return f"{[pair for pair in added.items() if type(pair[1]) in LITERALS]} {adopted}"
 
     def outline(self, x: Any) -> str:
         """All that Dynamo may learn of an object without guarding it."""
@@ -196,6 +212,8 @@ class Fingerprints:
         empty = types.CellType()
         cells = (... if cell == empty else cell.cell_contents for cell in x.__closure__ or ())
         parts = [x.__code__, x.__qualname__, x.__name__, x.__defaults__, x.__kwdefaults__]
+        if "__annotations__" in self._names and not is_installed(x.__code__.co_filename):
+            parts.append(repr(x.__annotations__))
         return self._namespace(x.__globals__) + self._all([*parts, *cells, *vars(x).items()])
 
     def _class(self, x: type) -> str:
@@ -203,6 +221,10 @@ class Fingerprints:
         is_fixed = not x.__flags__ & _IS_HEAP_TYPE or issubclass(x, torch._C.TensorBase)
         if is_fixed and is_trusted_module(x.__module__):
             return name
+        for hook in _RUN & vars(x).keys():
+            code = getattr(getattr(x, hook), "__code__", None)
+            if code is not None and not is_installed(code.co_filename):
+                raise NotStorable(f"Dynamo would not trace {x.__name__}.{hook}")
         members = (pair for pair in vars(x).items() if pair[0] not in _NOTES)
         annotated = hints if type(hints := vars(x).get("__annotations__")) is dict else ()
         return name + self._all([type(x), *x.__mro__[1:], *members, *annotated])
@@ -232,6 +254,14 @@ def _attributes(x: object) -> dict[str, Any]:
         return object.__getattribute__(x, "__dict__")
     except AttributeError:
         return {}
+
+
+def _adopted_by(kind: type) -> Iterable[type | None]:
+    """What has been given to `register`, also to that of a subclass."""
+    if "_abc_impl" in vars(kind):
+        yield from (held() for held in abc._get_dump(kind)[0])  # pyright: ignore
+    for subclass in type.__subclasses__(kind):
+        yield from _adopted_by(subclass)
 
 
 def _is_blank(x: object) -> bool:

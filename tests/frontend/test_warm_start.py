@@ -17,6 +17,7 @@ from fulgurite import targets
 from fulgurite.frontend.warm import environment
 from fulgurite.ir import defined
 from fulgurite.passes.fusion import fuse
+from fulgurite.runtime import scalars
 from fulgurite.runtime.c import compiler
 
 ALL, PASSES, NOTHING = ("Dynamo", "passes"), ("passes",), ()
@@ -141,6 +142,47 @@ def test_change_around_the_model_is_seen(change, monkeypatch):
     stored(model_of(MODEL))
     change(monkeypatch)
     assert start(model_of(MODEL)) != ALL
+
+
+UNGUARDED = """
+import abc, builtins, enum, torch
+class Kind(abc.ABC): pass
+class Narrow(Kind): pass
+class Thing:
+    def __repr__(self): return "x" * K
+class Lenient(enum.Enum):
+    A, B = 1, 2
+    _missing_ = classmethod(lambda cls, _: cls(K))
+def helper(x: int): pass
+K, thing, weight, builtins.ADDED = 1, Thing(), torch.ones(3, requires_grad=True) * 1, 1
+def Model(): return lambda x: x * (1 + {})
+"""
+READS = {
+    "isinstance(thing, Kind)": "Narrow.register(Thing)",
+    "len(str(thing))": "K = 2",
+    "Lenient(7).value": "K = 2",
+    "(helper.__annotations__['x'] is int)": "helper.__annotations__['x'] = str",
+    "weight.retains_grad": "weight.retain_grad()",
+    "ADDED": "builtins.ADDED = 2",
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_what_dynamo_reads_without_a_guard_is_seen(read, monkeypatch):
+    monkeypatch.setattr("builtins.ADDED", 1, raising=False)
+    for edit in "", READS[read]:
+        function, x = model_of(UNGUARDED.format(read) + edit), torch.ones(2)
+        torch.testing.assert_close(fulgurite.lower(function)(x), function(x))
+
+
+def test_restored_host_code_lets_an_op_import(monkeypatch):
+    """Anomaly mode imports `traceback` from C++. Only an `eval` gives a namespace its builtins."""
+    stored(plain)
+    monkeypatch.delitem(scalars.NAMESPACE, "__builtins__", raising=False)
+    program = fulgurite.lower(plain)
+    with torch.autograd.set_detect_anomaly(True):
+        observe(program, torch.ones(2, 3))
+    assert program.graphs[0].skipped == ALL
 
 
 def test_what_dynamo_folds_is_asked_again(monkeypatch):

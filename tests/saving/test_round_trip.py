@@ -171,6 +171,13 @@ def test_call_that_does_not_fit_raises(reload):
             call()
 
 
+@pytest.mark.one_torch
+def test_sign_of_a_zero_is_not_remembered(reload):
+    loaded = reload(lambda x, k: 1 / (x * k), (x := torch.ones(2), 0.5), dynamic=True)
+    for k in 0.0, -0.0:
+        assert_close(loaded(x, k), 1 / (x * k))
+
+
 def test_aliases_among_inputs_are_refused(reload):
     x, y = torch.ones(4), torch.ones(4)
     loaded = reload(lambda x, y: x.add_(1) * y if x is not y else x, (x, y))

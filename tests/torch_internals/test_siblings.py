@@ -1,5 +1,7 @@
 """A layer gets a copy of its sibling's trace only where Dynamo would have traced the same."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -184,6 +186,33 @@ class Restores(Layer):
 def test_what_a_layer_reads_and_changes(copied, kind, expected):
     agrees(Stack(kind))
     assert_copied(copied, expected)
+
+
+class Compares(Layer):
+    known = ([{"shift": 0.0}], Shared())
+
+    def __init__(self, index):
+        super().__init__(index)
+        self.tag, self.table, self.part = Shared(), OrderedDict(a=0, b=1), nn.ReLU()
+
+    def extra(self, x):
+        return self.ask(self)
+
+
+ASKS = {
+    "in": (lambda m: m.tag in m.known[1:], lambda m: setattr(m, "tag", m.known[1])),
+    "str": (lambda m: "True" in str(m.part), lambda m: setattr(m.part, "inplace", True)),
+    "is": (lambda m: m.options is m.known[0][0], lambda m: setattr(m, "options", m.known[0][0])),
+    "order": (lambda m: next(iter(m.table.values())), lambda m: m.table.move_to_end("a")),
+}
+
+
+@pytest.mark.parametrize("name", mostly_swept(ASKS, 2))
+def test_a_layer_that_differs_in_what_no_guard_states(name, monkeypatch):
+    ask, change = ASKS[name]
+    monkeypatch.setattr(Compares, "ask", staticmethod(ask), raising=False)
+    change((model := Stack(Compares)).layers[2])
+    agrees(model, fulgurite.lower(model))
 
 
 class ReadsShared(Layer):

@@ -5,7 +5,7 @@ Dynamo's own way, from torch 2.13, guards neither the history nor the hooks of a
 
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
@@ -39,6 +39,7 @@ def corrections() -> Iterator[Correction]:
     handlers: Any = TorchInGraphFunctionVariable._get_handlers()
     yield patch.dict(handlers, {torch.autograd.grad: lambda _, tx, *a, **k: _grad(tx, a, k)})
     yield around(SkipFunctionVariable, "call_function", _call_skipped)  # For torch 2.10.
+    yield patch.object(TensorVariable, "method_attr_retains_grad", _retains_grad, create=True)
     yield around(TensorVariable, "method_requires_grad_", _requires_grad)
     if "requires_grad_" in (table := getattr(TensorVariable, "tp_methods", {})):
         corrected = type(table["requires_grad_"])(TensorVariable.method_requires_grad_)
@@ -143,3 +144,7 @@ def _end_graph(end: Any, output: Any, tx: Any, returned: Any, *rest: Any) -> Any
         setattr(tx.speculation_log, _LEAF_ESCAPES, True)
         raise RestartAnalysis(restart_reason="a new leaf outlives its graph")
     return end(output, tx, returned, *rest)
+
+
+def _retains_grad(*_: Any) -> NoReturn:
+    leave_to_eager("Tensor.retains_grad", "Dynamo would ask a fake tensor, which never does.")

@@ -1,4 +1,4 @@
-"""Python's own constructs: `round`, `assert`, caches, `random` and generators."""
+"""Python's own constructs: `round`, `str`, `assert`, caches, `random` and generators."""
 
 import functools
 from collections.abc import Hashable, Iterator
@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import ConstantVariable, user_defined
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, user_defined
 from torch._dynamo.variables.functions import (
     LocalGeneratorObjectVariable,
     WrapperUserFunctionVariable,
@@ -24,6 +24,7 @@ def corrections() -> Iterator[Correction]:
     yield patch.object(torch.SymInt, "__round__", _round)
     # It would become an op that raises another exception, and on a device only later.
     yield torch._dynamo.config.patch(rewrite_assert_with_torch_assert=False)
+    yield around(BuiltinVariable, "call_function", _call_builtin)
     yield around(LoggingLoggerVariable, "call_method", _log)
     yield around(WrapperUserFunctionVariable, "call_function", _call_cached)
     yield patch.object(RandomVariable, "is_supported_random_obj", staticmethod(lambda _: False))
@@ -39,6 +40,15 @@ def _round(number: Any, ndigits: int | None = None) -> Any:
         return number
     unit = 10**-ndigits
     return (number + unit // 2 - 1 + number // unit % 2) // unit * unit
+
+
+def _call_builtin(call: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """For `str`, Dynamo would run an object's `__repr__`, and guard nothing that it reads."""
+    if builtin.fn is str and len(args) == 1 and not kwargs:
+        is_object = isinstance(args[0], user_defined.UserDefinedObjectVariable)
+        if is_object and type(args[0].value).__str__ is object.__str__:
+            builtin = BuiltinVariable(repr)
+    return call(builtin, tx, args, kwargs)
 
 
 def call_memoized(source: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

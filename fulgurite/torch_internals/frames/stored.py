@@ -70,7 +70,7 @@ class StoredFrame:
         if not all(map(_is_plain, constants)):
             raise NotStorable("its bytecode or a guard holds an object")
         stored = StoredFrame(
-            *(code, {}, frozenset(name for x in watched.codes for name in x.co_names)),
+            *(code, {}, frozenset(name for x in watched.codes for name in _names_in(x))),
             *(checks, watched.ordered, watched.queries, reach),
             dict(history_of(frame)),
         )
@@ -95,6 +95,7 @@ class StoredFrame:
         more += [Check(x, "TYPE_MATCH", {}) for x in reached]
         try:
             yield from answers([*self.checks, *more], values, prints)
+            yield prints.surroundings()
             for function, args, kwargs in self.queries:
                 function = values.of(function) if isinstance(function, Source) else function
                 yield prints.constant((args, kwargs, function(*args, **kwargs)))
@@ -189,6 +190,11 @@ class StoredFrame:
 
 def _source_of(x: Any) -> Any:
     return getattr(x, "originating_source", x)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """With those that it may give to `getattr`."""
+    return [*code.co_names, *(x for x in code.co_consts if type(x) is str and x.isidentifier())]
 
 
 def _leaves(x: Any) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, MethodType, ModuleType
 from typing import Any
@@ -97,8 +97,11 @@ class Parts:
         is_possible = source is not None and self.root.name in source.name
         return is_possible and self._local(source) is not source
 
-    def match(self, tx: Any, sibling: nn.Module, root: Source) -> dict[Any, Any]:
-        """The sibling's object for each of our sources. Raises `Unlike`."""
+    def match(self, tx: Any, sibling: nn.Module, root: Source, met: set[int]) -> dict[Any, Any]:
+        """The sibling's object for each of our sources. Raises `Unlike`.
+
+        `met` has the ids of the objects with which the trace may have compared a part.
+        """
         scope, found = _scope(tx, sibling), dict[Any, Any]()
         pairs: set[tuple[int, int]] = set()
         for part in self._parts:
@@ -107,6 +110,8 @@ class Parts:
                 raise Unlike
             if type(value) not in (*_CONSTANTS, tuple, MethodType):
                 pairs.add((id(part.value), id(value)))
+        if any(ours != theirs and met & {ours, theirs} for ours, theirs in pairs):
+            raise Unlike
         # Two of its parts are one object exactly where ours are.
         if not len(pairs) == len(dict(pairs)) == len({theirs for _, theirs in pairs}):
             raise Unlike
@@ -191,7 +196,8 @@ def _is_alike(a: Any, b: Any) -> bool:
     if kind in (set, frozenset):
         return _is_alike(list(a), list(b))
     if isinstance(a, dict):
-        keys = zip(dict.keys(a), dict.keys(b), strict=False)
+        order: Any = OrderedDict if isinstance(a, OrderedDict) else dict
+        keys = zip(order.keys(a), order.keys(b), strict=False)
         is_equal = all(x is y or (type(x) in _CONSTANTS and _is_alike(x, y)) for x, y in keys)
         return dict.__len__(a) == dict.__len__(b) and is_equal
     if kind is MethodType:

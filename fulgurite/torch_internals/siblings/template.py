@@ -3,6 +3,8 @@
 import functools
 import itertools
 import re
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 
 from fulgurite.torch_internals.faithful import regions
+from fulgurite.torch_internals.fingerprints import LITERALS
 from fulgurite.torch_internals.gradients import storage_of
 from fulgurite.torch_internals.modules import submodules
 from fulgurite.torch_internals.siblings.calls import Call, Unlike, describe_fake, fake_of
@@ -119,7 +122,7 @@ class Template:
         pairs = [(x, theirs.get(name, x)) for name, x in self._modules.items()]
         if any(a is not b and self._strangers & {id(a), id(b)} for a, b in pairs):
             raise Unlike
-        values = self._parts.match(tx, module.value, root := bare(module.source))
+        values = self._parts.match(tx, module.value, root := bare(module.source), self._strangers)
         rebase = rebased(self._parts.root, root)
         for ours, source in self._weights.items():
             new = VariableBuilder(tx, rebase(source))(values[source])
@@ -228,22 +231,39 @@ def _can_copy(node: fx.Node) -> bool:
 
 
 def _strangers(tx: Any, module: nn.Module, watch: Watch, parts: Parts) -> set[int]:
-    """The ids of the modules that a trace has met other than as its own parts, and of theirs.
+    """The ids of the objects that a trace has met other than as its own parts, and of submodules.
 
-    Dynamo guards no `self is last`, so none of these can be the template or get a copy of it.
+    Dynamo guards no `self is last`, so none of these can stand for another in a copy.
     """
     own, built = {id(x) for _, x in submodules(module)}, ledger_of(tx.output).built
-    met: dict[int, nn.Module] = {}
+    met: dict[int, Any] = {}
     for variable in (x.unwrap() for x in watch.handled.values() if x is not None):
         if vars(variable).get("is_constant") is True:
             raise Unlike  # What a function reads whose result is assumed constant stays unknown.
         source = vars(variable).get("source")
         value = built[source][0] if source in built else vars(variable).get("value")
-        items = value if isinstance(value, tuple | list | set | frozenset) else (value,)
-        for x in (*value, *dict.values(value)) if isinstance(value, dict) else items:
-            if isinstance(x, nn.Module) and not (id(x) in own and parts.holds(source)):
-                met[id(x)] = x
-    return {id(part) for x in met.values() for _, part in submodules(x)}
+        is_part = parts.holds(source)
+        for key, x in _within(value).items():
+            if not is_part or (isinstance(x, nn.Module) and key not in own):
+                met[key] = x
+    modules = (x for x in met.values() if isinstance(x, nn.Module))
+    return {*met, *(id(part) for x in modules for _, part in submodules(x))}
+
+
+def _within(value: Any) -> dict[int, Any]:
+    """It, and all that `in` or `==` may compare on its behalf, by their ids."""
+    found, waiting = dict[int, Any](), [value]
+    while waiting:
+        if type(x := waiting.pop()) in LITERALS or id(x) in found:
+            continue
+        found[id(x)] = x
+        if isinstance(x, dict):
+            waiting += (*dict.keys(x), *dict.values(x))
+        elif isinstance(x, tuple | list | set | frozenset | deque):
+            waiting += x
+        elif isinstance(x, weakref.ref):
+            waiting.append(x())
+    return found
 
 
 def _reached_from(tx: Any, variables: Sequence[Any]) -> dict[int, Any]:
