@@ -11,7 +11,7 @@ from torch import Tensor
 from fulgurite.capture.functionalize.slots import Slot
 from fulgurite.capture.functionalize.spans import may_overlap_itself, same_or_apart
 from fulgurite.capture.recorder import Recorder
-from fulgurite.dialects.torch.autograd import fit_gradient
+from fulgurite.dialects.torch.autograd import fit_gradient, with_data
 from fulgurite.dialects.torch.grad import grad, requires_grad
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder, Provenance
@@ -31,6 +31,9 @@ class InnerGradients:
 
     def make_leaf(self, x: Tensor) -> Tensor:
         slot = self._recorder.slot(x)
+        # No gradient of an earlier view reaches the leaf.
+        for view in self._recorder.slots.views_of(slot):
+            view.read()
         slot.value = requires_grad(slot.read())
         slot.pinned = slot.view is not None and slot.view.passes_gradient
         return x.requires_grad_()
@@ -49,7 +52,8 @@ class InnerGradients:
         ]
         if create_graph := bool(named.get("create_graph")):
             lend_attention_a_derivative(outputs)
-        ys, xs, cs = (list(map(recorder.read, some)) for some in (outputs, inputs, cotangents))
+        ys, cs = (list(map(recorder.read, some)) for some in (outputs, cotangents))
+        xs = list(map(self._history_of, inputs))
         if not all(x.grad for x in (*ys, *xs)):
             raise Unsupported("it differentiates a history that is not traced")
         # With one thread, the engine runs here, where the recorder is.
@@ -76,6 +80,16 @@ class InnerGradients:
             recorder.slots.add_owner(y, value)
         self._note_shared([*cotangents, *(y for _, y in new.values())])
         return results
+
+    def _history_of(self, tensor: Tensor) -> Value:
+        """The value that all uses of a tensor lead to, also those before an untracked write."""
+        slot = self._recorder.slot(tensor)
+        if slot.view and slot.view.passes_gradient and slot.memory.hidden_writes:
+            raise Unsupported("it differentiates by a view after a write through .data")
+        x = slot.read()
+        while written := made_by(x, with_data):
+            x = written[0]
+        return x
 
     def _keep_apart(self, x: Value) -> None:
         """A rewrite might give some uses of `x` an equal value, which has another gradient."""

@@ -144,6 +144,37 @@ def test_an_input_is_updated_by_its_gradient(compile, device):
 
 
 @on_cpu
+@pytest.mark.parametrize("untracked", [torch.Tensor.detach, lambda x: x.data])
+def test_uses_before_an_untracked_write_count(compile, device, untracked):
+    def around_a_write(x):
+        y = x * 2
+        untracked(x).clamp_(-0.1, 0.1)
+        return slope(y + x.sin(), x)
+
+    (y := compile(around_a_write)(x := leaf(4, device=device))).sum().backward()
+    return y, x, x.grad
+
+
+@parity(fallback=True, devices=["cpu"])
+def test_a_view_keeps_its_history_after_a_write_through_data(compile, device):
+    def around_a_write(x):
+        y = (row := (x * 2)[0]) * 3
+        row.data.clamp_(0, 1)
+        return slope(y + row.sin(), row)
+
+    return compile(around_a_write)(leaf(2, 3, device=device))
+
+
+@parity(fallback=True, devices=["cpu"])
+def test_a_view_from_before_a_leaf_does_not_lead_to_it(compile, device):
+    def too_late(x):
+        first = (x := x * 2)[:, :1]
+        return slope((first * x.requires_grad_()).sin(), x)
+
+    return compile(too_late)(torch.randn(3, 2, device=device))
+
+
+@on_cpu
 def test_an_input_that_comes_from_another_is_noticed(compile, device):
     program = compile(lambda x, y: grad((x * y).sum(), x)[0])
     x = leaf(3, device=device)

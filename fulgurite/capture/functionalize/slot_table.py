@@ -35,6 +35,10 @@ class SlotTable:
             raise Unsupported("it uses a tensor that is neither an input nor made by an operator")
         return self._by_id[id(tensor)][1]
 
+    def views_of(self, slot: Slot) -> list[Slot]:
+        """Those that have been taken directly from it."""
+        return [x for _, x in self._by_id.values() if x.view and x.view.parent is slot]
+
     def add_owner(self, tensor: torch.Tensor, value: Value) -> Slot:
         """From here on, `tensor` has memory of its own, which holds `value`."""
         memory = Memory(is_inference=self.in_inference_mode)
