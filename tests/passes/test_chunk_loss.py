@@ -163,6 +163,32 @@ def test_a_nan_in_the_cotangent_reaches_no_ignored_row():
     assert is_chunked(program) and not ours[0][0, 1].any()
 
 
+def masked(x, weight, bias, labels):
+    logits = F.linear(x, weight, bias).masked_fill(torch.arange(CLASSES) >= 1000, -1e9)
+    return entropy(logits, labels % 1000)
+
+
+@pytest.mark.parametrize("model", [masked, LOSSES["fewer_classes"][0]])
+def test_a_nan_in_the_cotangent_reaches_no_masked_class(model):
+    program, given = compile(model, UNFUSED), inputs()
+    nan = torch.tensor(torch.nan)
+    ours, eagers = (torch.autograd.grad(f(*given), given[:3], nan) for f in (program, model))
+    assert_close(ours, eagers)
+    assert matmuls(program) == 3 and is_chunked(program) and not ours[1][1000:].any()
+
+
+@pytest.mark.parametrize("dims", [(-1,), (0, 1, 2)])
+def test_a_logit_is_evaluated_once_where_it_is_compared_with_a_maximum(dims):
+    def hits(x, weight, bias, labels):
+        logits = F.linear(x, weight, bias).atan()
+        return logits.gather(-1, labels.abs()[..., None]) == logits.amax(dims, keepdim=True)
+
+    program, given = compile(hits, f"{UNFUSED},rematerialize,fuse"), inputs()
+    with torch.no_grad():
+        assert_close(program(*given), hits(*given))
+    assert "torch.pin" in str(program) and is_chunked(program) == (dims == (-1,))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_half_precision_is_as_near_to_float32_as_eager(dtype, autocast):

@@ -22,6 +22,7 @@ from fulgurite.passes.chunking.emitting import Emitter
 from fulgurite.passes.chunking.finding import Consumers, Loop, Unchunkable
 from fulgurite.passes.chunking.rows import Rows
 from fulgurite.passes.chunking.scaling import Scaling
+from fulgurite.passes.rematerialize.pinning import pin_compared_values
 from fulgurite.passes.rematerialize.snapshots import Reads, rewrite_jointly
 
 # On a matmul: `chunk-loss` has chosen it.
@@ -77,6 +78,9 @@ def _chunk_all(blocks: Sequence[Block]) -> Reads:
 def _chunk(matmul: Op, blocks: Sequence[Block]) -> Reads:
     shape_env = ShapeEnv(module_of(matmul))
     consumers = Consumers.of(matmul, blocks, lambda op: CHUNKED in op.attributes, shape_env)
+    # Later passes cannot follow a compared value out of the loop.
+    if pin_compared_values(blocks, consumers.is_left):
+        consumers = Consumers(consumers.matmuls, blocks, shape_env)
     forward = consumers.loop(blocks[:1])
     backwards = [consumers.loop([block]) for block in blocks[1:] if consumers.readers_in([block])]
     # A checkpoint asks that forward save nothing, and a weight's gradient is no small thing.

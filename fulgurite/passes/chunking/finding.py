@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Self
 
 import attrs
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from fulgurite.dialects import prim
+from fulgurite.dialects.torch import saving
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.library import MATMULS
 from fulgurite.ir import functions
@@ -124,6 +125,10 @@ class Consumers:
     def follows(self, op: Op) -> bool:
         return op in self._readers or op.values[0] in self._values
 
+    def is_left(self, start: SSAValue, way: Sequence[SSAValue]) -> bool:
+        """Whether a way from one of its values leads through an op that no loop can take."""
+        return Value(start) in self._values and not self._values.issuperset(map(Value, way))
+
     def gives_rows(self, op: Op) -> bool:
         """Whether an op of a loop's body has a result that may leave the loop."""
         y = op.values[0]
@@ -148,6 +153,8 @@ class Consumers:
         if not isinstance(op, Op) or op.operator.is_terminator or op.name == "torch.result":
             if wide:
                 raise Unchunkable("the logits are needed whole")
+        elif wide and op.operator is saving.pin:
+            raise Unchunkable("a logit is compared with a result of several rows")
         elif self._transposed.keys().isdisjoint(wide) and self._is_by_row(op, read):
             # The gradient of the matmul's input is narrow, whatever its size.
             if wide and (op.operator in MATMULS or not self.rows.is_wide(op.values[0])):

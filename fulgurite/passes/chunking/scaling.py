@@ -83,13 +83,30 @@ class Scaling:
             if is_reached := self._rows_reached():
                 by_row = prim.where(is_reached, overall, 0)
                 overall = prim.where(reshape_to(reduce(prim.amax, is_reached, [0]), ()), overall, 0)
+            with_gaps = self._with_gaps()
             for old, new in results.items():
                 if old in self.scaled:
                     factor = overall if old.ssa.owner in self.loop.totals else by_row
                     leading = self.loop.consumers.rows.leading(old) if factor.ndim else 0
                     shape = (*old.shape[:leading], *[1] * (old.ndim - leading))
-                    new = widen(new) * reshape_to(factor, shape).to(compute_dtype(new.dtype))
+                    factor = reshape_to(factor, shape).to(compute_dtype(new.dtype))
+                    total = self.loop.totals.get(producer(old))
+                    if total and total.terms in with_gaps:
+                        factor = prim.where(prim.eq(widen(new), 0), 0, factor)
+                    new = widen(new) * factor
                 old.ssa.replace_all_uses_with(new.to(old.dtype).ssa)
+
+    def _with_gaps(self) -> set[Value]:
+        """The values with zeros that no NaN in the scalar reaches, as for a masked class."""
+        found = set[Value]()
+        for op in (op for op in self.loop.body if op.values[0] in self.scaled):
+            parts = flatten([op.arguments[n] for n in _SUMMANDS.get(op.operator, ())])
+            parts = parts or [x for x in map(Value, op.operands) if x in self.scaled]
+            gaps = [x in found or x not in self.scaled for x in parts]
+            fills = op.operator in (prim.add, prim.sub)
+            if op.operator is not prim.sum and (all(gaps) if fills else any(gaps)):
+                found.add(op.values[0])
+        return found
 
     def _rows_reached(self) -> Value | None:
         """For each row, whether its cotangent is other than zero. None if the rows share one.

@@ -5,7 +5,7 @@ no element of the second equals the maximum of the first.
 """
 
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Block, SSAValue
@@ -29,6 +29,8 @@ COMPARISONS = (
 )
 # Softmax takes `x - max(x)` to be 0 at the maximum. For a large `x`, its last bit overflows `exp`.
 DIFFERENCES = (prim.sub, prim.div)
+# Takes a value that both sides of a comparison share, and all values on the way to its result.
+IsAtRisk = Callable[[SSAValue, Sequence[SSAValue]], bool]
 
 
 class _Sources(NamedTuple):
@@ -41,10 +43,10 @@ class _Sources(NamedTuple):
     chosen: int = 0
 
 
-def pin_compared_values(blocks: Sequence[Block]) -> None:
-    """`blocks` is a function's block, and then those of its pullbacks."""
+def pin_compared_values(blocks: Sequence[Block], is_at_risk: IsAtRisk = lambda *_: True) -> bool:
+    """`blocks` is a function's block, and then those of its pullbacks. False if it pins none."""
     analysis = _Analysis(blocks)
-    for number in dict.fromkeys(analysis.forks()):
+    for number in (numbers := dict.fromkeys(analysis.forks(is_at_risk))):
         value, *equals = analysis.equals[number]
         source = producer(value)
         assert source is not None and source.next_op is not None
@@ -54,6 +56,7 @@ def pin_compared_values(blocks: Sequence[Block]) -> None:
             pinned = saving.pin(Value(value)).ssa
         for use in uses:
             use.operation.operands[use.index] = pinned
+    return bool(numbers)
 
 
 def _sums(op: Op) -> bool:
@@ -135,7 +138,7 @@ class _Analysis:
             return _Sources(every, pointwise)
         return _Sources(every, pointwise, pointwise if may_choose(op) else chosen)
 
-    def forks(self) -> Iterator[int]:
+    def forks(self, is_at_risk: IsAtRisk) -> Iterator[int]:
         """The last values that the two sides of a comparison have in common."""
         for op in self._ops:
             compares = op.operator in COMPARISONS or is_custom(op)
@@ -149,8 +152,10 @@ class _Analysis:
                     shared = first.functions & second.functions & (first.chosen | second.chosen)
                 if shared and a != b:
                     common = self._reach([a], shared).keys() & self._reach([b], shared).keys()
-                    last = (x for x in self._reach([a, b], shared, common) if x in common)
-                    for number in last:
+                    path = self._reach([a, b], shared, common)
+                    values = [*(self.equals[x][0] for x in path), *op.results]
+                    last = (x for x in path if x in common)
+                    for number in (x for x in last if is_at_risk(self.equals[x][0], values)):
                         yield from map(self._narrowest, self._before_gathers(number, shared))
 
     def _before_gathers(self, number: int, shared: int) -> Collection[int]:
