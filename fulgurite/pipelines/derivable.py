@@ -29,6 +29,7 @@ from fulgurite.lowering.host.custom_functions import link_custom_function
 from fulgurite.lowering.host.foreign import link_foreign
 from fulgurite.passes import Default
 from fulgurite.passes.autodiff import pullbacks
+from fulgurite.passes.autodiff.slicing import extract
 from fulgurite.passes.expansion import expand_for_gradients
 from fulgurite.passes.memory.bufferize import standalone
 from fulgurite.passes.memory.copies import copy_returned
@@ -39,7 +40,14 @@ from fulgurite.pipelines.executable import Executable
 from fulgurite.runtime.artifact import Listener
 from fulgurite.runtime.functions import FailedWithoutEffect, Function
 from fulgurite.runtime.garbage import collecting_rarely
-from fulgurite.runtime.transforms import Positions, Pullback, Split, Symbols, Transformed
+from fulgurite.runtime.transforms import (
+    Positions,
+    Pullback,
+    Pushforward,
+    Split,
+    Symbols,
+    Transformed,
+)
 from fulgurite.torch_internals import levels
 from fulgurite.torch_internals.modes import outside_of_transforms
 
@@ -129,6 +137,10 @@ class Derivable:
         def make(module: ModuleOp) -> Transformed:
             main = functions.lookup(module, "main")
             mapped, batched = with_batches(module, main, dims, extent, randomness)
+            # A gradient that reads a result has to read the very tensor that the caller hooks.
+            for op in functions.body(mapped):
+                if op.operator is boundary.result:
+                    functions.replace_op(op, op.operands)
             visible = dict(self._visible)
             for index, strides in visible.items():
                 if index in batched and strides is not None:
@@ -152,6 +164,28 @@ class Derivable:
 
         return self.derived(("jvp", wrt), symbols, make)
 
+    def pushforward(self, symbols: Symbols, wrt: Positions) -> Pushforward | str:
+        def make(module: ModuleOp) -> Pushforward:
+            main = functions.lookup(module, "main")
+            count, (pushed, positions) = (
+                len(functions.returned(main)),
+                with_tangents(module, main, wrt),
+            )
+            results = functions.returned(pullbacks.replace_main(module, pushed))
+            values = list(enumerate((*pushed.args, *results[:count])))
+            known = {x: index for index, x in reversed(values)}
+            block, taken = extract(pushed.body.block, results[count:], known.__contains__)
+            if any(op.effect is Effect.RANDOM for op in functions.ops_of(block)):
+                raise Unsupported("its tangents would repeat a random op")
+            pullbacks.replace_main(module, block)
+            visible = {
+                n: self._visible[at] for n, at in enumerate(positions) if at in self._visible
+            }
+            reads = tuple(known[x] for x in taken)
+            return Pushforward(self.like(module, visible), reads, tuple(positions))
+
+        return self.derived(("pushforward", wrt), symbols, make)
+
     def split(
         self, symbols: Symbols, wrt: Positions, *, saves: bool = True, create_graph: bool = True
     ) -> Split | str:
@@ -167,7 +201,8 @@ class Derivable:
                 self.like(module, self._visible),
                 pullbacks.varying_results(main, wrt),
             )
-            return Split(wrt, forward, count, varying, residuals, not saves, create_graph)
+            visible = () if self.is_pullback else tuple(self._visible)
+            return Split(wrt, forward, count, varying, residuals, not saves, create_graph, visible)
 
         return self.derived(("split", wrt, saves, create_graph), symbols, make, _NO_GRADIENT)
 

@@ -5,7 +5,7 @@ its `jvp`, or its split into a forward and a pullback. On plain tensors, compile
 """
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
@@ -45,6 +45,15 @@ class Split(NamedTuple):
     recomputes: bool
     # Whether the pullbacks can be differentiated in turn.
     create_graph: bool
+    # The results on which the caller may put hooks.
+    visible: Positions
+
+
+class Pushforward(NamedTuple):
+    # Gives the tangents of `results`. It `reads` among arguments, their tangents, and results.
+    function: "Transformable"
+    reads: Positions
+    results: Positions
 
 
 class Pullback(NamedTuple):
@@ -74,6 +83,10 @@ class Transformable(Protocol):
     ) -> Transformed | str: ...
 
     def jvp(self, symbols: Symbols, wrt: Positions) -> Transformed | str: ...
+
+    def pushforward(self, symbols: Symbols, wrt: Positions) -> Pushforward | str:
+        """The part of `jvp` that can run after the function."""
+        ...
 
     def split(
         self, symbols: Symbols, wrt: Positions, *, saves: bool = True, create_graph: bool = True
@@ -105,8 +118,25 @@ def call(function: Transformable, symbols: Symbols, arguments: Sequence[Any]) ->
     split = function.split(symbols, wrt, saves=level is levels.PLAIN or not function.is_pullback)
     if isinstance(split, str):
         return function.interpret(symbols, arguments, split)
-    results = _with_tangents(level, split.forward, symbols, arguments)
-    return attach(level, split, symbols, arguments, results)[: split.result_count]
+    if not split.varying:
+        return _with_tangents(level, function, symbols, arguments)
+    duals = _tangents(arguments, function.differentiable)
+    pushed = split.forward.pushforward(symbols, tuple(duals)) if duals else None
+    if isinstance(pushed, str):
+        return function.interpret(symbols, arguments, pushed)
+    read = {at - len(arguments) for at in split.residuals}
+    hooked = set(split.visible).intersection(split.varying)
+    if pushed:
+        read.update(at - len(arguments) - len(duals) for at in pushed.reads)
+        if (hooked & read).difference(pushed.results):
+            return function.interpret(symbols, arguments, "it saves a result that has no tangent")
+    results = _with_tangents(level, split.forward, symbols, _primals(arguments, duals))
+    results = attach(level, split, symbols, arguments, results, pushed)
+    # A node calls the hooks of all its outputs, with None for those that got no gradient.
+    for index in hooked - read if len(split.varying) > 1 else ():
+        y = results[index]
+        results[index] = level.apply(_OwnNode, [level.without_history(y)], y)
+    return results[: split.result_count]
 
 
 def requiring_grad(function: Transformable, arguments: Sequence[Any]) -> Positions:
@@ -132,7 +162,7 @@ def _batched(
     return results
 
 
-def _tangents(values: Sequence[Any], positions: Positions) -> dict[int, Any]:
+def _tangents(values: Sequence[Any] | Mapping[int, Any], positions: Positions) -> dict[int, Any]:
     """The primal and the tangent of each dual tensor."""
     if not (levels.has_dual_level() and is_forward_grad_enabled()):
         return {}
@@ -171,26 +201,62 @@ def attach(
     symbols: Symbols,
     arguments: Sequence[Any],
     results: Sequence[Any],
+    pushed: Pushforward | None = None,
 ) -> list[Any]:
-    """The results of `split.forward` with their history. One that is None stays so."""
-    linked = tuple(index for index in split.varying if results[index] is not None)
+    """The results of `split.forward` with their history and tangents. One that is None stays so."""
+    outputs = list(results)
+    linked = {
+        at: level.without_history(y) for at in split.varying if (y := results[at]) is not None
+    }
     if not linked:
-        return list(results)
-    duals, primals = (
-        _tangents(results, linked),
-        _primals(arguments, _tangents(arguments, split.wrt)),
-    )
-    outputs = _primals(results, duals)
-    for index in linked:
-        outputs[index] = level.without_history(outputs[index])
-    values = [*arguments, *outputs]
-    # The tangent of a result ends with its dual level, so it is kept in a dual tensor.
-    carriers = {len(arguments) + index: results[index] for index in duals}
-    state = split, symbols, {index: outputs[index] for index in linked}, values, carriers
-    returned = level.apply(CompiledDerivative, state, *(primals[index] for index in split.wrt))
-    for index, y in zip(linked, returned, strict=True):
-        outputs[index] = forward_ad.make_dual(y, duals[index].tangent) if index in duals else y
-    return outputs
+        return outputs
+    for index, y in linked.items():
+        outputs[index] = y
+    duals = _Duals(pushed, split, symbols, arguments, outputs) if pushed else None
+    state = split, symbols, linked, [*arguments, *outputs], duals
+    inputs = dict.fromkeys((*split.wrt, *(duals.given if duals else ())))
+    level.apply(CompiledDerivative, state, *(arguments[index] for index in inputs))
+    return duals.finished() if duals else outputs
+
+
+class _Duals:
+    """As in eager, tangents follow from results with their history, so hooks see those uses."""
+
+    def __init__(
+        self,
+        pushed: Pushforward,
+        split: Split,
+        symbols: Symbols,
+        arguments: Sequence[Any],
+        results: list[Any],
+    ) -> None:
+        self._pushed, self._split, self._symbols, self._results = pushed, split, symbols, results
+        self.given = _tangents(arguments, split.forward.differentiable)
+        self._primals = _primals(arguments, self.given)
+        # Each output of a node needs a tangent. These get zeros, which are taken off again.
+        self._constant = tuple(at for at in split.varying if at not in pushed.results)
+        self.constant_residuals = tuple(self._residuals_among(self._constant))
+        # The residuals that have a tangent but no history. They get it after they are saved.
+        self.late_residuals: dict[int, Tensor] = {}
+
+    def _residuals_among(self, results: Iterable[int]) -> set[int]:
+        return {len(self._primals) + at for at in results}.intersection(self._split.residuals)
+
+    def tangents_of_outputs(self) -> tuple[Tensor, ...]:
+        pushed, varying, results = self._pushed, self._split.varying, self._results
+        with levels.forward_mode_available():
+            values = [*self._primals, *(dual.tangent for dual in self.given.values())]
+            for index, y in enumerate(results):
+                values.append(forward_ad.unpack_dual(y).primal if index in varying else y)
+            tangents = call(pushed.function, self._symbols, [values[at] for at in pushed.reads])
+            found = dict(zip(pushed.results, tangents, strict=True))
+            for index in found.keys() - set(varying):
+                results[index] = forward_ad.make_dual(results[index], found[index])
+                self.late_residuals |= dict.fromkeys(self._residuals_among([index]), results[index])
+        return tuple(found[at] if at in found else torch.zeros_like(results[at]) for at in varying)
+
+    def finished(self) -> list[Any]:
+        return _primals(self._results, _tangents(self._results, self._constant))
 
 
 def gradients(
@@ -211,23 +277,28 @@ def gradients(
 class CompiledDerivative(levels.FunctionOfOneLevel):
     @staticmethod
     def forward(ctx: Any, state: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.split, ctx.symbols, linked, values, carriers = state
+        ctx.split, ctx.symbols, linked, values, ctx.duals = state
         ctx.linked, ctx.is_plain = list(linked), not any(map(is_wrapper, inputs))
         ctx.set_materialize_grads(False)
         residuals = {index: values[index] for index in ctx.split.residuals}
         ctx.scalars = {index: x for index, x in residuals.items() if not isinstance(x, Tensor)}
         ctx.tensors = [index for index in residuals if index not in ctx.scalars]
-        ctx.duals = [index for index in ctx.tensors if index in carriers]
-        saved = (*map(residuals.get, ctx.tensors), *map(carriers.get, ctx.duals))
-        ctx.save_for_backward(*saved)
+        ctx.constant = ctx.duals.constant_residuals if ctx.duals else ()
+        ctx.late = ctx.duals.late_residuals if ctx.duals else {}
+        ctx.save_for_backward(*map(residuals.get, ctx.tensors))
         return tuple(linked.values())
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> Any:
+        duals, ctx.duals = ctx.duals, None  # It holds this node's outputs.
+        return duals.tangents_of_outputs()
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *grads: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         split: Split = ctx.split
         given = {at: grad for at, grad in zip(ctx.linked, grads, strict=True) if grad is not None}
-        edges = zip(split.wrt, ctx.next_functions, strict=True)
+        edges = zip(split.wrt, ctx.next_functions, strict=False)
         wanted = tuple(index for index, (node, _) in edges if levels.is_waited_for(node))
         if not given or not wanted:
             return (None,) * len(ctx.needs_input_grad)
@@ -236,17 +307,33 @@ class CompiledDerivative(levels.FunctionOfOneLevel):
             found = gradients(split, ctx.symbols, residuals, given, wanted)
             if isinstance(found, str):
                 found = _by_pytorch(split, ctx.symbols, residuals, given, wanted, found)
-        return None, *map(found.get, split.wrt)
+        only_dual = (None,) * (len(ctx.next_functions) - len(split.wrt))
+        return None, *map(found.get, split.wrt), *only_dual
+
+
+class _OwnNode(levels.FunctionOfOneLevel):
+    @staticmethod
+    def forward(ctx: Any, data: Sequence[Tensor], history: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return data[0]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[1]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return None, grads[0]
 
 
 def _restored(ctx: Any) -> dict[int, Any]:
     saved = _each(levels.without_ended_levels, ctx.saved_tensors if ctx.tensors else ())
-    residuals = ctx.scalars | dict(zip(ctx.tensors, saved, strict=False))
-    carriers = saved[len(ctx.tensors) :]
+    residuals = ctx.scalars | dict(zip(ctx.tensors, saved, strict=True)) | ctx.late
+    if not internals.backward_keeps_graph():
+        ctx.late.clear()
     with outside_of_transforms() if ctx.is_plain else contextlib.nullcontext():
-        for at, dual in _tangents(carriers, tuple(range(len(carriers)))).items():
-            residuals[ctx.duals[at]] = forward_ad.make_dual(residuals[ctx.duals[at]], dual.tangent)
-    return residuals
+        duals = _tangents(residuals, ctx.constant)
+    return residuals | {at: dual.primal for at, dual in duals.items()}
 
 
 def _by_pytorch(

@@ -107,6 +107,27 @@ def test_hook_on_a_result_sees_later_ones_and_unused_ones_give_none(compile, dev
 
 
 @parity(devices=["cpu"])
+@pytest.mark.parametrize("last", [torch.exp, torch.sin])
+def test_hook_on_a_batch_sees_what_a_second_derivative_sends_it(compile, device, last):
+    y = func.vmap(compile(lambda x: last(x * x)))(x := leaf(2, 3, device=device))
+    y.register_hook(lambda grad: grad * 2)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.sum(), x)
+
+
+@parity(devices=["cpu"])
+def test_hook_on_a_dual_result_sees_its_tangent_and_its_gradient(compile, device):
+    f = compile(lambda x, w: [(x.sin() * w.cos()).exp(), x.exp(), w * 2])
+    x, direction, w = *torch.randn(2, 3, device=device), leaf(3, device=device)
+    with forward_ad.dual_level():
+        results = y, *_ = f(forward_ad.make_dual(x, direction), w)
+        y.register_hook(lambda grad: grad * 2)
+        results += torch.autograd.grad(y.sum(), w, create_graph=True)
+        duals = [tuple(forward_ad.unpack_dual(y)) for y in results]
+    return duals, torch.autograd.grad((duals[0][1] + duals[-1][0]).sum(), w)
+
+
+@parity(devices=["cpu"])
 def test_input_that_eager_does_not_save_may_be_overwritten(compile, device):
     f = compile(lambda x: x.clone().sin())
 
