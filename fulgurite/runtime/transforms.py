@@ -237,7 +237,7 @@ class _Duals:
         self._constant = tuple(at for at in split.varying if at not in pushed.results)
         self.constant_residuals = tuple(self._residuals_among(self._constant))
         # The residuals that have a tangent but no history. They get it after they are saved.
-        self.late_residuals: dict[int, Tensor] = {}
+        self.late_residuals: dict[int, Any] = {}
 
     def _residuals_among(self, results: Iterable[int]) -> set[int]:
         return {len(self._primals) + at for at in results}.intersection(self._split.residuals)

@@ -83,15 +83,15 @@ class Scaling:
             if is_reached := self._rows_reached():
                 by_row = prim.where(is_reached, overall, 0)
                 overall = prim.where(reshape_to(reduce(prim.amax, is_reached, [0]), ()), overall, 0)
-            with_gaps = self._with_gaps()
+            gaps = self._with_gaps()
+            masked = {op for op, total in self.loop.totals.items() if total.terms in gaps}
             for old, new in results.items():
                 if old in self.scaled:
                     factor = overall if old.ssa.owner in self.loop.totals else by_row
                     leading = self.loop.consumers.rows.leading(old) if factor.ndim else 0
                     shape = (*old.shape[:leading], *[1] * (old.ndim - leading))
                     factor = reshape_to(factor, shape).to(compute_dtype(new.dtype))
-                    total = self.loop.totals.get(producer(old))
-                    if total and total.terms in with_gaps:
+                    if old.ssa.owner in masked:
                         factor = prim.where(prim.eq(widen(new), 0), 0, factor)
                     new = widen(new) * factor
                 old.ssa.replace_all_uses_with(new.to(old.dtype).ssa)
