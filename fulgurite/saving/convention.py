@@ -22,7 +22,7 @@ from fulgurite.ir import functions, sizes
 from fulgurite.ir.errors import Diagnostic, Unsupported
 from fulgurite.ir.literals import ENUM_NAMES
 from fulgurite.ir.types import TensorType
-from fulgurite.saving import structure
+from fulgurite.saving import fitting, structure
 from fulgurite.saving.retracing import CHANGED, Retraced
 from fulgurite.saving.structure import Node
 from fulgurite.saving.weights import Weights
@@ -48,6 +48,10 @@ def describe(retraced: Retraced, graph: Graph) -> tuple[Node, dict[str, Tensor]]
         found["arguments"].append(wiring.leaf(parameter, name))
     frozen = _read_by_passes(graph, found["arguments"], weights)
     described, tensors, entries = weights.stored()
+    for node, x in zip(tensors, weights.tensors, strict=True):
+        # Any other attribute of a weight is a constant of the model.
+        asked = retraced.found.asked.get(id(x), ())
+        node |= _attributes(x, [name for name in asked if name in inspection.AUTOGRAD_STATE])
     program = {
         **inputs.described(),
         **found,
@@ -58,6 +62,10 @@ def describe(retraced: Retraced, graph: Graph) -> tuple[Node, dict[str, Tensor]]
         "weights": tensors,
     }
     return program, entries
+
+
+def _attributes(x: Tensor, names: Sequence[str]) -> Node:
+    return {"attributes": {name: fitting.attribute_of(x, name) for name in names}} if names else {}
 
 
 def _read_by_passes(graph: Graph, arguments: Sequence[Node], weights: Weights) -> list[int]:
@@ -196,6 +204,7 @@ class _Inputs:
             "requires_grad": x.requires_grad,
             "shape": list(map(self.size, fake.shape)),
             "strides": list(map(self.size, fake.stride())),
+            **_attributes(x, self._retraced.found.asked.get(id(x), ())),
         }
 
     def _conditions(self) -> list[str]:

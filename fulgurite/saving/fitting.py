@@ -56,6 +56,20 @@ def traits_of(x: Any) -> object:
     return x.shape, x.stride(), x.dtype, x.device, x.requires_grad
 
 
+def attribute_of(x: Tensor, name: str) -> bool:
+    """Whether it is set: true, or there at all."""
+    if name not in inspection.AUTOGRAD_STATE:
+        return name in vars(x)
+    return isinstance(value := getattr(x, name), Tensor) or bool(value)
+
+
+def require_attributes(x: Any, saved: Mapping[str, bool], where: str) -> None:
+    for name, then in saved.items() if isinstance(x, Tensor) else ():
+        if attribute_of(x, name) != then:
+            state = "set" if then else "unset"
+            raise ValueError(f"{where}.{name} must be {state}, {_AS_SAVED}; the program reads it")
+
+
 class Expected:
     """A tensor or a number that changes, as an entry of `inputs` or `weights` describes it."""
 

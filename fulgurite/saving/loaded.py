@@ -119,6 +119,8 @@ class _Code:
         )
         self._assigned = {name: self._leaf(node) for name, node in program["assigned"].items()}
         self._layouts = [program["weights"][index] for index in self._used]
+        nodes = enumerate((*program["inputs"], *self._layouts))
+        self._attributes = [(at, dict(x["attributes"])) for at, x in nodes if "attributes" in x]
         self._fitting: dict[object, fitting.Symbols] = {}
         with internals.apart_from_the_caller():
             stable_ir.lower_again(module := stable_ir.parse(text, name))
@@ -148,6 +150,8 @@ class _Code:
         fitting.require_settings(self._settings)
         inputs, held = self._inputs.of_call(args, kwargs), state.tensors(list(self._used))
         given = (*inputs, *held)
+        for at, attributes in self._attributes:
+            fitting.require_attributes(given[at], attributes, self._name_of(state, at))
         kind = (
             tuple(map(fitting.traits_of, given)),
             len({id(x) for x in given if isinstance(x, Tensor)}),
@@ -164,6 +168,12 @@ class _Code:
         for name, build in self._assigned.items():
             state.assign(name, build(values))
         return self._returned(values)
+
+    def _name_of(self, state: _State, position: int) -> str:
+        """Of an input, or of one of the weights that follow those."""
+        if position < len(inputs := self._inputs.expected):
+            return inputs[position].where
+        return state.name_of(list(self._used)[position - len(inputs)])
 
     def _check(self, state: _State, inputs: list[Any], held: list[Any]) -> fitting.Symbols:
         symbols, names = self._inputs.symbols(inputs), map(state.name_of, self._used)

@@ -2,7 +2,7 @@
 
 import copy
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -18,6 +18,8 @@ from torch.utils._device import DeviceContext
 from fulgurite.torch_internals.sources import value_of
 
 unseen_by_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+# The attributes of a tensor that follow neither from its type nor from its layout.
+AUTOGRAD_STATE = ("is_leaf", "grad", "retains_grad", "_backward_hooks")
 
 
 def marks_of(x: torch.Tensor) -> dict[str, Any]:
@@ -48,6 +50,8 @@ class Inspection:
     reads_training: bool
     # Each symbol's value in this call.
     hints: dict[sympy.Basic, Any]
+    # By a tensor's id: what the trace has read of its `AUTOGRAD_STATE` and its own attributes.
+    asked: dict[int, list[str]]
 
     @staticmethod
     def of_present_trace() -> "Inspection":
@@ -67,7 +71,26 @@ class Inspection:
         names = (guard.name for guard in output.guards)
         env: Any = output.shape_env
         hints = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
-        return Inspection(changed, fakes, any("training" in name for name in names), dict(hints))
+        tensors = {source for source, fake in fakes if isinstance(fake, torch.Tensor)}
+        asked: dict[int, list[str]] = {}
+        for source, name in sorted(set(_guarded_attributes(output))):
+            is_own = not hasattr(torch.Tensor, name) and not name.startswith("_dynamo")
+            if source in tensors and (is_own or name in AUTOGRAD_STATE):
+                asked.setdefault(id(value_of(source)), []).append(name)
+        reads_training = any("training" in name for name in names)
+        return Inspection(changed, fakes, reads_training, dict(hints), asked)
+
+
+def _guarded_attributes(output: Any) -> Iterator[tuple[str, str]]:
+    """The source of each owner, and the attribute's name."""
+    for guard in output.guards:
+        if name := getattr(guard.create_fn, "keywords", {}).get("attr"):
+            yield guard.name, name
+        source = guard.originating_source
+        while hasattr(source, "base"):
+            if name := getattr(source, "member", None):
+                yield source.base.name, name
+            source = source.base
 
 
 def _name_of_change(variable: Any, side_effects: Any) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import compiled_at_most, graph_breaks, leaf, parity, raised
+from parity.harness import compiled_at_most, graph_breaks, leaf, parity, raised, torch_before
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
@@ -240,6 +240,29 @@ def test_bounded_deque_drops_its_oldest(compile, device):
     for recent in (collections.deque([1, 2]), collections.deque([1, 2], maxlen=2)):
         seen += [f(x, recent), f(x, recent), list(recent)]
     return seen
+
+
+class Key:
+    def __hash__(self):
+        return 1
+
+    def __eq__(self, other):
+        return isinstance(other, Key)
+
+
+@parity(fallback=torch_before("2.13"))
+def test_key_is_found_by_its_own_equality(compile, device):
+    def f(x, table, key):
+        x = x + 1
+        return x * table.get(key, 2)
+
+    return compile(f)(torch.ones(2, device=device), {Key(): 5}, Key())
+
+
+@parity
+def test_is_leaf_is_guarded(compile, device):
+    f, x = compile(lambda x: x * (2 + x.is_leaf)), torch.ones(2, device=device, requires_grad=True)
+    return f(x), f(x * 1)
 
 
 @parity(fallback=True)

@@ -178,6 +178,24 @@ def test_sign_of_a_zero_is_not_remembered(reload):
         assert_close(loaded(x, k), 1 / (x * k))
 
 
+def test_what_the_trace_has_asked_of_a_tensor_is_checked(reload):
+    def f(x, z):
+        y = (x.sin() * z * getattr(z, "scale", 2)).sum()
+        return torch.autograd.grad(y, (x, weight), create_graph=True, materialize_grads=True)[0]
+
+    weight = nn.Parameter(torch.ones(1))
+    x, z, hooked, marked = (torch.randn(3, requires_grad=True) for _ in range(4))
+    hooked.register_hook(torch.neg)
+    marked.scale = 3
+    assert_close((loaded := reload(f, (x, z)))(x, z), f(x, z))
+    for args, message in [((x, x * 2), "is_leaf"), ((hooked, z), "hooks"), ((x, marked), "scale")]:
+        with pytest.raises(ValueError, match=f"{message} must be"):
+            loaded(*args)
+    next(loaded.parameters()).register_hook(torch.neg)
+    with pytest.raises(ValueError, match="hooks must be unset"):
+        loaded(x, z)
+
+
 def test_aliases_among_inputs_are_refused(reload):
     x, y = torch.ones(4), torch.ones(4)
     loaded = reload(lambda x, y: x.add_(1) * y if x is not y else x, (x, y))

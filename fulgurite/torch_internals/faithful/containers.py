@@ -1,4 +1,4 @@
-"""Python's containers: a bounded deque, the order of a set, and a key that a dict lacks."""
+"""Python's containers: a bounded deque, the order of a set, and the keys of a dict."""
 
 import numbers
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 from torch._dynamo import polyfills, symbolic_convert
 from torch._dynamo.guards import install_guard
-from torch._dynamo.variables import ConstDictVariable, SetVariable
+from torch._dynamo.variables import ConstDictVariable, SetVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable, ListVariable
 from torch.utils._pytree import tree_leaves
@@ -37,6 +37,8 @@ def corrections() -> Iterator[Correction]:
     for name in ("unpack_var_sequence", "tp_iter_impl"):
         if hasattr(_ANY_SET, name):
             yield around(_ANY_SET, name, _iterate)
+    if hasattr(UserDefinedObjectVariable, "is_python_equal"):
+        yield around(UserDefinedObjectVariable, "is_python_equal", _compare_keys)
     yield around(SetVariable, "call_method", _call_set)
     yield around(ListVariable, "call_method", _call_list)
 
@@ -70,6 +72,13 @@ def _look_up(look_up: Any, table: Any, tx: Any, key: Any) -> Any:
     if table.source is not None and key not in table:
         ConstDictVariable.call_method(table, tx, "__contains__", [key], {})
     return look_up(table, tx, key)
+
+
+def _compare_keys(compare: Any, key: Any, other: Any) -> bool:
+    """Dynamo asks only of keys with equal hashes."""
+    if not (is_equal := compare(key, other)) and hasattr(type(key.value).__eq__, "__code__"):
+        leave_to_eager("A key with its own __eq__", "Dynamo would compare it by its identity.")
+    return is_equal
 
 
 def _iterate(iterate: Any, items: Any, tx: Any) -> Any:

@@ -39,6 +39,7 @@ def corrections() -> Iterator[Correction]:
     handlers: Any = TorchInGraphFunctionVariable._get_handlers()
     yield patch.dict(handlers, {torch.autograd.grad: lambda _, tx, *a, **k: _grad(tx, a, k)})
     yield around(SkipFunctionVariable, "call_function", _call_skipped)  # For torch 2.10.
+    yield patch.object(TensorVariable, "method_attr_is_leaf", _is_leaf, create=True)
     yield patch.object(TensorVariable, "method_attr_retains_grad", _retains_grad, create=True)
     yield around(TensorVariable, "method_requires_grad_", _requires_grad)
     if "requires_grad_" in (table := getattr(TensorVariable, "tp_methods", {})):
@@ -144,6 +145,12 @@ def _end_graph(end: Any, output: Any, tx: Any, returned: Any, *rest: Any) -> Any
         setattr(tx.speculation_log, _LEAF_ESCAPES, True)
         raise RestartAnalysis(restart_reason="a new leaf outlives its graph")
     return end(output, tx, returned, *rest)
+
+
+def _is_leaf(tensor: Any, _: Any) -> None:
+    """Dynamo then finds the answer as ever, but would not guard it."""
+    if tensor.source is not None and tensor.requires_grad:
+        install_guard(AttrSource(tensor.source, "is_leaf").make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
 def _retains_grad(*_: Any) -> NoReturn:
