@@ -26,6 +26,15 @@ def test_numpy_arrays_are_computed_by_numpy(compile, device):
     return seen
 
 
+@parity(devices=["cpu"])
+def test_a_method_that_is_held_as_a_function_may_change(compile, device):
+    table, x = {}, torch.randn(3, device=device)
+    f, seen = compile(lambda x, first: table["add"](first(x), x)), []
+    for table["add"] in (torch.Tensor.add, torch.Tensor.__mul__):
+        seen += [f(x, first) for first in (torch.Tensor.sin, torch.Tensor.cos)]
+    return seen
+
+
 @parity
 def test_numpy_scalars_stay_in_the_graph(compile, device):
     def f(x, rate):

@@ -1,23 +1,29 @@
 """Python's own constructs: `round`, `str`, `assert`, caches, `random` and generators."""
 
 import functools
+import types
 from collections.abc import Hashable, Iterator
 from typing import Any
 from unittest.mock import patch
 from warnings import catch_warnings
 
 import torch
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, user_defined
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import (
     LocalGeneratorObjectVariable,
     WrapperUserFunctionVariable,
 )
 from torch._dynamo.variables.misc import LoggingLoggerVariable, RandomVariable
 
+from fulgurite.torch_internals import sources
 from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
+
+_METHODS_IN_C = types.MethodDescriptorType, types.WrapperDescriptorType
 
 
 def corrections() -> Iterator[Correction]:
@@ -25,6 +31,7 @@ def corrections() -> Iterator[Correction]:
     # It would become an op that raises another exception, and on a device only later.
     yield torch._dynamo.config.patch(rewrite_assert_with_torch_assert=False)
     yield around(BuiltinVariable, "call_function", _call_builtin)
+    yield around(VariableBuilder, "_wrap", _guard_method)
     yield around(LoggingLoggerVariable, "call_method", _log)
     yield around(WrapperUserFunctionVariable, "call_function", _call_cached)
     yield patch.object(RandomVariable, "is_supported_random_obj", staticmethod(lambda _: False))
@@ -49,6 +56,22 @@ def _call_builtin(call: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> A
         if is_object and type(args[0].value).__str__ is object.__str__:
             builtin = BuiltinVariable(repr)
     return call(builtin, tx, args, kwargs)
+
+
+def _guard_method(wrap: Any, builder: Any, value: Any) -> Any:
+    """Dynamo would not notice that a variable has changed from `Tensor.add` to `Tensor.mul`."""
+    if type(value) in _METHODS_IN_C and not _is_looked_up(value, builder.source):
+        builder.install_guards(GuardBuilder.ID_MATCH)
+    return wrap(builder, value)
+
+
+def _is_looked_up(method: Any, source: Any) -> bool:
+    """Whether it comes by its name from a class, or from an object that would bind it anew."""
+    owner = getattr(source, "base", None)
+    if owner is None or method.__name__ not in source.name:
+        return False
+    is_in_class = isinstance(sources.value_of(owner.name), type | types.MappingProxyType)
+    return is_in_class or sources.value_of(source.name) is not method
 
 
 def call_memoized(source: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
