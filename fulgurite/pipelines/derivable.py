@@ -299,7 +299,8 @@ class Derivable:
         functions.set_returned(main, returned)
         functions.set_argument_attributes(main, stated)
         outlining.erase_unused_functions(module)
-        computed = [at for at, y in enumerate(returned) if producer(functions.storage_root(y))]
+        tensors = ((at, y) for at, y in enumerate(returned) if Value(y).is_tensor)
+        computed = [at for at, y in tensors if producer(functions.storage_root(y))]
         run_pipeline(module, Default(self._origin.target))
         # Folded to an argument, a residual would change if the caller overwrote that.
         end = functions.terminator(block := functions.lookup(module, "main").body.block)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fulgurite.runtime import links, transforms
 from fulgurite.runtime.tape import Rerun, Tape, out_of_sight
-from fulgurite.runtime.transforms import Split, Symbols, Transformable
+from fulgurite.runtime.transforms import Split, Symbols, Transformable, by_pytorch
 from fulgurite.torch_internals import levels
 
 
@@ -80,7 +80,12 @@ class Replay:
         has_history = torch.is_grad_enabled()
         create_graph = has_history or levels.has_dual_level()
         if isinstance(split := node.function.split(symbols, wrt, create_graph=create_graph), str):
-            return split
+            if kept.tape is None:
+                return split
+            everything = dict(enumerate(arguments))
+            with out_of_sight(kept.tape):
+                found = by_pytorch(node.function, symbols, everything, cotangents, wanted, split)
+            return list(map(found.get, inputs))
         if isinstance(recovery := node.recovery(symbols, split), str):
             return recovery
         with out_of_sight(kept.tape):

@@ -306,7 +306,10 @@ class CompiledDerivative(levels.FunctionOfOneLevel):
         with internals.without_autocast():
             found = gradients(split, ctx.symbols, residuals, given, wanted)
             if isinstance(found, str):
-                found = _by_pytorch(split, ctx.symbols, residuals, given, wanted, found)
+                # A split that saves just its arguments may turn out to have no pullback.
+                if not split.recomputes:
+                    raise RuntimeError(f"a compiled function cannot be differentiated: {found}")
+                found = by_pytorch(split.forward, ctx.symbols, residuals, given, wanted, found)
         only_dual = (None,) * (len(ctx.next_functions) - len(split.wrt))
         return None, *map(found.get, split.wrt), *only_dual
 
@@ -336,21 +339,19 @@ def _restored(ctx: Any) -> dict[int, Any]:
     return residuals | {at: dual.primal for at, dual in duals.items()}
 
 
-def _by_pytorch(
-    split: Split,
+def by_pytorch(
+    function: Transformable,
     symbols: Symbols,
     arguments: Mapping[int, Any],
     cotangents: Mapping[int, Tensor],
     wanted: Positions,
     reason: str,
 ) -> dict[int, Tensor]:
-    """A split that saves just its arguments may turn out to have no pullback."""
-    if not split.recomputes:
-        raise RuntimeError(f"a compiled function cannot be differentiated: {reason}")
+    """The gradients by autograd's own formulas, for which the function runs again op by op."""
 
     def forward(*inputs: Tensor) -> list[Tensor]:
         given = {**arguments, **dict(zip(wanted, inputs, strict=True))}
-        results = split.forward.interpret(symbols, [given[at] for at in sorted(given)], reason)
+        results = function.interpret(symbols, [given[at] for at in sorted(given)], reason)
         return [results[index] for index in cotangents]
 
     pull_back: Any = torch.func.vjp(forward, *map(arguments.get, wanted))[1]

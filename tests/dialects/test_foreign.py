@@ -79,6 +79,10 @@ def test_they_survive_each_pass_of_default_and_print():
 )
 def test_each_built_in_pass_works_around_them(name):
     module, required = parse_module(MIXED), list(getattr(BUILT_IN[name], "requires", ()))
+    if name == "vmap":
+        with pytest.raises(fulgurite.PassFailed, match=r"cannot batch other\.open"):
+            fulgurite.run_pipeline(module, name)
+        return
     fulgurite.run_pipeline(module, [required, name])
     assert format_module(module).count('"other.read"') in (2, 4)  # Twice with a reference.
 

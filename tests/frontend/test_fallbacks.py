@@ -61,7 +61,6 @@ def dynamo_alone(function):
 
 
 EAGER_ROUTES = {
-    "vmap": lambda program, x: torch.vmap(program)(x[None]),
     "dispatch mode": under(Passing),
     "global hook": under(lambda: FlopCounterMode(display=False)),
     "backward hook": hooked,
@@ -73,6 +72,11 @@ EAGER_ROUTES = {
         program, 1, x, use_reentrant=False
     ),
 }
+
+
+def test_pass_that_changes_values_holds_under_vmap():
+    program = fulgurite.lower(nn.Sequential(nn.Tanh())).run_passes([to_relu(), "default"])
+    assert torch.vmap(program)(two()[None]).item() == 2
 
 
 @pytest.mark.parametrize("route", EAGER_ROUTES)

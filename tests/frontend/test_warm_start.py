@@ -366,7 +366,13 @@ SURROUNDINGS = {
     "target": lambda patch: patch.setattr(targets, "third_party", lambda: ["other"]),
     "torch": lambda patch: patch.setattr(torch.version, "git_version", "another"),
     "variable": lambda patch: patch.setenv("ONEDNN_MAX_CPU_ISA", "SSE41"),
-    "setting": lambda patch: patch.setattr(torch.backends.mkldnn, "enabled", False),
+    "setting": lambda patch: (
+        # Importing PyTorch's operator database freezes these flags.
+        patch.setitem(
+            torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", True
+        ),
+        patch.setattr(torch.backends.mkldnn, "enabled", False),
+    ),
     "C compiler": lambda patch: patch.setenv("CC", "cc -DOTHER"),
     "processor": lambda patch: patch.setattr(
         environment, "named_compiler", lambda: compiler.Compiler(("cc",), "#define __AVX512F__")

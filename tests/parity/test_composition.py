@@ -195,7 +195,7 @@ def test_torch_dispatch_subclass_as_an_input(compile, device):
     return plain, type(y), y.inner
 
 
-@parity
+@parity(fallback=True)
 def test_torch_dispatch_subclass_as_a_cotangent(compile, device):
     x = leaf(4, device=device)
     y = compile(lambda x: x.sin() * 2)(x)

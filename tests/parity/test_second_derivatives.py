@@ -124,3 +124,11 @@ def test_input_is_not_held_for_a_second_derivative(compile, device, name):
     (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
     second = torch.autograd.grad(slope.square().sum(), (x, w))
     return are_freed, [x.half() for x in (slope, *second)]
+
+
+@parity(fallback=True, devices=["cpu"])
+def test_formula_that_branches_on_data_under_create_graph(compile, device):
+    x, source = leaf(3, device=device), leaf(4, device=device)
+    program = compile(lambda x, y: x.scatter_reduce(0, torch.tensor([0, 0, 2, 0]), y, "prod"))
+    slopes = torch.autograd.grad(program(x, source).sum(), (x, source), create_graph=True)
+    return slopes, torch.autograd.grad(sum(y.square().sum() for y in slopes), (x, source))

@@ -466,6 +466,35 @@ def test_guards_on_the_state_of_the_process():
     assert len(failures) == 3 and "b has stayed" in failures[0]
 
 
+def test_a_guard_goes_to_the_frame_that_is_revisited():
+    with guards.revisiting(visit := guards.Revisit({}, {}, [])):
+        assert guards.revisited() is visit
+        guards.guard(lambda: False, "never")
+    assert guards.revisited() is None
+    assert [(holds({}), text) for holds, text in visit.guards] == [(False, "never")]
+
+
+def test_our_guards_are_functions_that_a_stored_frame_can_name():
+    makers = []
+
+    def backend(graph, examples):
+        guards.guard(bool, "never")
+        dynamo.guard_signs_of_zeros()
+        found = torch._guards.TracingContext.get().guards_context.dynamo_guards
+        makers.extend(getattr(guard.create_fn, "func", guard.create_fn) for guard in found)
+        raise NotImplementedError
+
+    with pytest.raises(dynamo.BackendCompilerFailed):
+        torch.compile(lambda x, zero: x + zero, backend=backend, dynamic=False)(torch.ones(1), 0.0)
+    assert {guards.ambient, dynamo.same_sign_of_zero} <= set(makers)
+
+
+def test_our_settings_of_dynamo_are_undone():
+    with dynamo.our_config():
+        assert not torch._dynamo.config.skip_nnmodule_hook_guards
+    assert torch._dynamo.config.skip_nnmodule_hook_guards
+
+
 @pytest.mark.cuda
 def test_a_busy_device_goes_on_with_its_stream():
     x = torch.ones(2, device="cuda")

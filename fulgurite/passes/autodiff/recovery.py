@@ -46,7 +46,7 @@ def suffice(
     """
     own = {y for op in node.ops for y in op.results}
     for op in node.ops:
-        if op.operator is calls.call or is_custom(op) or communicates(op):
+        if op.operator is calls.call or is_custom(op) or communicates(op) or _counts_zeros(op):
             return False
         for x in op.operands:
             is_outside = has_grad(x.type) and x not in own and x not in node.inputs
@@ -55,6 +55,11 @@ def suffice(
         if any(in_forward[x] not in read for x in _may_be_read(op)):
             return False
     return True
+
+
+def _counts_zeros(op: Op) -> bool:
+    """Under `create_graph=True` its formula branches on data, so it has to run op by op."""
+    return "reduce" in op.operator.positions and op.argument("reduce") == "prod"
 
 
 def _may_be_read(op: Op) -> Sequence[SSAValue]:
