@@ -41,8 +41,6 @@ def environment_key() -> str:
     """Raises `NotStorable` in a process whose compiler is not just what is installed."""
     if count_defined():
         raise NotStorable("a gradient rule or a decomposition has been defined")
-    for name in _replaced_code():
-        raise NotStorable(f"{name} has been replaced")
     try:
         sources, packages = dict(_sources(str(_PACKAGE))), dict(_packages())
         contents = _contents(tuple(sorted(sources)))
@@ -62,6 +60,12 @@ def environment_key() -> str:
         *(platform.machine(), named_compiler(), settings.of_the_machine(), settings.of_kernels()),
     )
     return digest(repr(parts))
+
+
+def require_own_code() -> None:
+    """It takes a while, so call it just before an entry is used or stored."""
+    for name in _replaced_code():
+        raise NotStorable(f"{name} has been replaced")
 
 
 def _sources(folder: str) -> Iterator[tuple[str, os.stat_result]]:

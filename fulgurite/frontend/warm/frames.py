@@ -91,7 +91,10 @@ class WarmFrames:
         return converted
 
     def _key(self, frame: Any) -> tuple[str, ...]:
-        """All but the last part is the same after the trace."""
+        return self._setting(frame), environment_key(), repr(sorted(history_of(frame).items()))
+
+    def _setting(self, frame: Any) -> str:
+        """It has to be the same after the trace, as the environment has for the artifact."""
         if internals.in_transform():
             raise NotStorable("it is called under a transform")
         if (passes := key_of(self._passes)) is None:
@@ -100,7 +103,7 @@ class WarmFrames:
         # Only to spread models over the cache. The guards decide whether an entry fits.
         model = self._hook.name, self._hook.place, sum(1 for _ in modules)
         state = frame.f_code.co_firstlineno, passes, self._options, settings.of_tracing()
-        return environment_key(), repr((model, state)), repr(sorted(history_of(frame).items()))
+        return repr((model, state))
 
     def _restore(self, key: tuple[str, ...], frame: Any, hooks: Any) -> Any:
         for slot in _slots(key):
@@ -149,7 +152,7 @@ class WarmFrames:
         data = pickling.dumps(
             _Record(stored, graph.artifact_key, graph.calling, graph.place, *names)
         )
-        if self._key(frame)[:-1] != key[:-1]:
+        if self._setting(frame) != key[0]:
             raise NotStorable("a setting has changed during the compilation")
         cache.store(min(_slots(key), key=cache.last_used), data)
         cache.store(self._mark(), b"")

@@ -13,7 +13,7 @@ from fulgurite.dialects.prim import elementwise
 from fulgurite.dialects.text.context import is_closed
 from fulgurite.dialects.torch.library import is_custom
 from fulgurite.frontend.warm.entries import load_artifact
-from fulgurite.frontend.warm.environment import LOG, environment_key
+from fulgurite.frontend.warm.environment import LOG, environment_key, require_own_code
 from fulgurite.ir import functions, remarks
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import TensorType
@@ -73,6 +73,7 @@ class Entry:
         try:
             _require_ours(self._module)
             _require_targets(self._module)
+            require_own_code()
             data = storing.dumps(artifact, self._earlier_remarks, before)
             if environment_key() != self._environment:
                 raise NotStorable("a setting has changed during the compilation")

@@ -191,7 +191,10 @@ class _Formulas:
         for length, start, element in found:
             if length != 1:
                 continue
-            place = {index: sympy.solve(along - start, index)[0]}
+            offset, term = sympy.expand(along - start).as_independent(index, as_Add=True)
+            if (slope := term / index).has(index):
+                raise _NoFormula
+            place = {index: -offset / slope}
             gap = sympy.sympify(_integer(long[0]) - _integer(element))
             if sizes.normalize(gap.subs(place)) != 0:
                 raise _NoFormula

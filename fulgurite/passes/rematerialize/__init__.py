@@ -28,7 +28,11 @@ from fulgurite.passes.rematerialize.crossing import inline_if_compared_across_ca
 from fulgurite.passes.rematerialize.cut import Network
 from fulgurite.passes.rematerialize.moving import Recomputer, offer_compressed_residuals
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
-from fulgurite.passes.rematerialize.snapshots import make_snapshots_movable, take_snapshots
+from fulgurite.passes.rematerialize.snapshots import (
+    make_snapshots_movable,
+    reads_that_share_work,
+    take_snapshots,
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,7 @@ class Rematerialize(ModulePass):
             pairs = recomputer.complete(block).items()
             originals = {copy: op for copy, op in pairs if op in in_eagers_forward}
             reads = [(copy, n) for copy in originals for n in range(len(copy.operands))]
+            reads += reads_that_share_work(block, originals)
             movable = self.budget is not None
             take_snapshots(joint, block, reads, exposed, movable=movable, originals=originals)
             functions.erase_dead_ops(block)

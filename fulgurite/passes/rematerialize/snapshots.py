@@ -4,13 +4,15 @@ Eager saves `tanh(x * w)` itself, so its gradient of `w` is right even after `w.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Collection, Hashable, Mapping, Set
 
 from xdsl.ir import Block, SSAValue
 
+from fulgurite.dialects import prim
 from fulgurite.dialects.torch import saving
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
+from fulgurite.ir.interfaces import cost
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.joint import Joint
@@ -69,6 +71,28 @@ def take_snapshots(
         is_at_risk = root in exposed and not (op.operator.is_view or saving.is_snapshot(saved))
         if is_at_risk and not enters_checkpoint(root, original):
             op.operands[position] = protected(op.operands[position])
+
+
+def reads_that_share_work(backward: Block, repeated: Collection[Op]) -> Reads:
+    """Every read of a tensor on which a gradient's formula does costly work that is also repeated.
+
+    The gradient of `silu(x) * y` would otherwise evaluate the sigmoid for `x` and for its snapshot.
+    """
+    first, same, shared = dict[Hashable, Op](), dict[SSAValue, SSAValue](), set[SSAValue]()
+    for op in (ops := functions.ops_of(backward) if repeated else []):
+        key = op.operator, op.properties["args"], *(same.get(x, x) for x in op.operands)
+        if (twin := first.setdefault(key, op)) is op or op.regions:
+            continue
+        same.update(zip(op.results, twin.results, strict=True))
+        if (op in repeated) != (twin in repeated) and _is_costly(op):
+            sources = (x for x in functions.ancestors(op.results[0]) if x.parent is backward)
+            shared.update(functions.storage_root(x) for source in sources for x in source.operands)
+    places = ((op, n, x) for op in (ops if shared else ()) for n, x in enumerate(op.operands))
+    return [(op, n) for op, n, x in places if functions.storage_root(x) in shared]
+
+
+def _is_costly(op: Op) -> bool:
+    return prim.kind_of(op) is prim.Kind.POINTWISE and cost(op) > 1
 
 
 def snapshot_reads(joint: Joint, reads: Reads, exposed: Set[SSAValue]) -> None:
