@@ -319,9 +319,14 @@ def nothing_repeats_a_collective():
         fulgurite.lower(communicate).run_passes("default", check=True)(x, weight)
     with pytest.raises(ValueError, match="least possible"):
         fulgurite.lower(communicate).run_passes("default{budget=0.5}")(x, weight)
-    loss, _ = Programs()(communicate)(x, weight)
-    with pytest.raises(RuntimeError, match="would repeat its collectives"):
-        torch.autograd.grad(loss, weight, create_graph=True)
+
+    def curvature(function):
+        (slope,) = torch.autograd.grad(function(x, weight)[0], weight, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), weight)
+
+    program = Programs()(communicate)
+    torch.testing.assert_close(curvature(program), curvature(communicate), rtol=1e-4, atol=1e-3)
+    assert len(collectives_of(lambda: curvature(program))) == 6
 
 
 @case()

@@ -89,8 +89,9 @@ def _ops_until_done(ops: Sequence[Op], node: Op, module: ModuleOp) -> list[int]:
     for count, op in enumerate(ops, 1):
         touched.update(dict.fromkeys(map(memory_of, (*op.operands, *op.results)), count))
     read: defaultdict[SSAValue, int] = defaultdict(int)
+    returned = set(roots)
     for value, argument in zip(saved, backward.args, strict=False):
-        if argument in roots:
+        if argument in returned:
             touched[argument] = len(ops)
         memory = memory_of(value.ssa)
         read[memory] = max(read[memory], touched[argument])

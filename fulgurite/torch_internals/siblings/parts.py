@@ -94,7 +94,7 @@ class Parts:
         self.tensors = {x.source: x for x in tensors if self.holds(x.source)}
 
     def holds(self, source: Any) -> bool:
-        is_possible = source is not None and self.root.name in source.name
+        is_possible = _mentions(source, self.root)
         return is_possible and self._local(source) is not source
 
     def match(self, tx: Any, sibling: nn.Module, root: Source, met: set[int]) -> dict[Any, Any]:
@@ -122,7 +122,7 @@ class Parts:
     def _require_unchanged(self, tx: Any, root: Source, values: Sequence[Any]) -> None:
         """Dynamo makes the frame's changes only later, so the real objects do not show them."""
         changed = [x for x in ledger_of(tx.output).changed if is_of_the_caller(x)]
-        if any(x.source is not None and root.name in x.source.name for x in changed):
+        if any(_mentions(x.source, root) for x in changed):
             raise Unlike
         is_template, tracked = root is self.root, tx.output.side_effects.id_to_variable
         shared = {id(part.value) for part in self._parts if part.is_shared and is_template}
@@ -215,3 +215,10 @@ def _traits(x: torch.Tensor) -> object:
     if x.layout is not torch.strided or x.is_nested:
         return id(x)
     return x.dtype, x.device, x.shape, x.stride(), x.requires_grad, x.is_leaf
+
+
+def _mentions(source: Source | None, root: Source) -> bool:
+    try:
+        return source is not None and root.name in source.name
+    except NotImplementedError:  # What the frame has made for itself has a source without a name.
+        return False
