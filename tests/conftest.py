@@ -48,6 +48,8 @@ def _forget_extensions():
         mock.patch.dict(BATCHING),
         mock.patch.dict(registry.ADDED),
         mock.patch.dict(context.ADDED),
+        # In torch 2.10, an export that raises leaves a hook here.
+        mock.patch.dict(torch.nn.modules.module._global_buffer_registration_hooks),
     ):
         yield
     for added in elementwise.ADDED:
