@@ -59,7 +59,7 @@ test-newest: .venv-newest/ready
 	$(<D)/bin/python -c "import triton"
 	$(PYTEST) $(CORE_TESTS) tests/lowering/triton -m "not (sweep or cuda or nvfuser or one_torch)"
 
-# Real models, PyTorch's operator database, and 20,000 generated programs: about two hours.
+# Real models, PyTorch's operator database, and 20,000 generated programs: about three hours.
 sweep: .venv/ready
 	$(PYTEST) -m "sweep and not cuda"
 	$(<D)/bin/python tests/operator_database.py

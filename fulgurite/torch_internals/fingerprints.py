@@ -60,6 +60,7 @@ _CONTAINERS = list, tuple, set, frozenset, dict, types.MappingProxyType
 # Python and Dynamo leave these on a class or a tensor as they go.
 _NOTES = {"__slotnames__", "__annotations__", "_abc_impl", "___needs_mutation_patch"}
 _NOTES |= {"_dynamo_static_input_type"}
+_WRAPPER_ID = "_torchdynamo_wrapper_id"
 # Dynamo runs these instead of tracing them, so nobody guards what they read.
 _RUN = {"__class_getitem__", "__instancecheck__", "__subclasscheck__", "__subclasshook__"}
 _RUN |= {"_missing_"}
@@ -214,7 +215,9 @@ class Fingerprints:
         parts = [x.__code__, x.__qualname__, x.__name__, x.__defaults__, x.__kwdefaults__]
         if "__annotations__" in self._names and not is_installed(x.__code__.co_filename):
             parts.append(repr(x.__annotations__))
-        return self._namespace(x.__globals__) + self._all([*parts, *cells, *vars(x).items()])
+        # Dynamo's decorators note their wrapper's address, which `functools.wraps` may copy.
+        own = {**vars(x), _WRAPPER_ID: vars(x).get(_WRAPPER_ID) == id(x)}
+        return self._namespace(x.__globals__) + self._all([*parts, *cells, *own.items()])
 
     def _class(self, x: type) -> str:
         name = f"{x.__module__} {x.__qualname__} {x.__name__} "

@@ -19,6 +19,7 @@ from fulgurite.ir import defined
 from fulgurite.passes.fusion import fuse
 from fulgurite.runtime import scalars
 from fulgurite.runtime.c import compiler
+from fulgurite.torch_internals.fingerprints import Fingerprints
 
 ALL, PASSES, NOTHING = ("Dynamo", "passes"), ("passes",), ()
 MODEL = """
@@ -326,6 +327,20 @@ def test_function_that_dynamo_takes_on_trust_runs_again(decorate):
     state.is_tensor = decorate is torch.compiler.allow_in_graph
     for state.factor in 2.0, 3.0:
         assert start(lambda x: x * factor()) == NOTHING
+
+
+def test_class_with_a_method_that_dynamo_skips_is_the_same_at_another_address():
+    def define():
+        class Cache:
+            @torch.compiler.disable
+            def update(self): ...
+
+        return Cache
+
+    first, second = define(), define()
+    assert Fingerprints(frozenset()).definition(first) == Fingerprints(frozenset()).definition(
+        second
+    )
 
 
 def test_users_pass_always_runs_and_what_follows_is_stored(empty):

@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch.outlining import free_values, inline_layers
 from fulgurite.ir import functions
+from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.op import module_of
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.joint import Joint
@@ -100,7 +101,9 @@ class Rematerialize(ModulePass):
             pairs = recomputer.complete(block).items()
             originals = {copy: op for copy, op in pairs if op in in_eagers_forward}
             reads = [(copy, n) for copy in originals for n in range(len(copy.operands))]
-            reads += reads_that_share_work(block, originals)
+            # A checkpoint repeats its ops in eager too, on the caller's own tensors.
+            ours = {copy for copy, op in originals.items() if CHECKPOINT not in op.attributes}
+            reads += reads_that_share_work(block, ours)
             movable = self.budget is not None
             take_snapshots(joint, block, reads, exposed, movable=movable, originals=originals)
             functions.erase_dead_ops(block)
