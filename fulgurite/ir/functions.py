@@ -133,6 +133,16 @@ def set_block(func: FuncOp, block: Block) -> None:
     func.update_function_type()
 
 
+def replace_main(module: ModuleOp, new: Block | FuncOp) -> FuncOp:
+    old = lookup(module, "main")
+    module.body.block.erase_op(old, safe_erase=False)
+    if isinstance(new, Block):
+        new = add_function(module, "main", new)
+    new.sym_name = old.sym_name
+    move_to_front(new)
+    return new
+
+
 def set_returned(func: FuncOp, values: Iterable[SSAValue]) -> None:
     block = func.body.block
     block.erase_op(terminator(block))

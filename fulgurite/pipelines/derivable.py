@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, SSAValue
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 
 from fulgurite import torch_internals as internals
 from fulgurite.analysis.aliasing import memory_of
@@ -22,13 +22,14 @@ from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.ir.types import SCALAR_DTYPES, has_grad, scalar_type, without_grad
+from fulgurite.ir.types import SCALAR_DTYPES, has_grad, scalar_type
 from fulgurite.ir.value import Value
 from fulgurite.lowering.host.codegen import write_function
 from fulgurite.lowering.host.custom_functions import link_custom_function
 from fulgurite.lowering.host.foreign import link_foreign
 from fulgurite.passes import Default
 from fulgurite.passes.autodiff import pullbacks
+from fulgurite.passes.autodiff.partition import copy_forward
 from fulgurite.passes.autodiff.slicing import extract
 from fulgurite.passes.expansion import expand_for_gradients
 from fulgurite.passes.memory.bufferize import standalone
@@ -147,7 +148,7 @@ class Derivable:
                     shape = Value(functions.returned(main)[index]).shape
                     step = 1 if 0 in shape else layouts.last_offset(shape, strides) + 1
                     visible[index] = step, *strides
-            pullbacks.replace_main(module, mapped)
+            functions.replace_main(module, mapped)
             return Transformed(self.like(module, visible), tuple(batched))
 
         found = self.derived(("vmap", dims, extent, randomness), {**symbols, **added}, make)
@@ -159,7 +160,7 @@ class Derivable:
             pushed, positions = with_tangents(module, main, wrt)
             pairs = enumerate(positions, len(functions.returned(main)))
             tangents = {index: self._visible[at] for index, at in pairs if at in self._visible}
-            pullbacks.replace_main(module, pushed)
+            functions.replace_main(module, pushed)
             return Transformed(self.like(module, {**self._visible, **tangents}), tuple(positions))
 
         return self.derived(("jvp", wrt), symbols, make)
@@ -171,13 +172,13 @@ class Derivable:
                 len(functions.returned(main)),
                 with_tangents(module, main, wrt),
             )
-            results = functions.returned(pullbacks.replace_main(module, pushed))
+            results = functions.returned(functions.replace_main(module, pushed))
             values = list(enumerate((*pushed.args, *results[:count])))
             known = {x: index for index, x in reversed(values)}
             block, taken = extract(pushed.body.block, results[count:], known.__contains__)
             if any(op.effect is Effect.RANDOM for op in functions.ops_of(block)):
                 raise Unsupported("its tangents would repeat a random op")
-            pullbacks.replace_main(module, block)
+            functions.replace_main(module, block)
             visible = {
                 n: self._visible[at] for n, at in enumerate(positions) if at in self._visible
             }
@@ -313,11 +314,8 @@ class Derivable:
 
 def without_gradients(module: ModuleOp) -> FuncOp:
     old = functions.lookup(module, "main")
-    block = Block(arg_types=[without_grad(x.type) for x in old.args])
-    mapping: dict[SSAValue, SSAValue] = dict(zip(old.args, block.args, strict=True))
-    autograd.copy_without_gradients(functions.body(old), block, mapping)
-    block.add_op(ReturnOp(*(mapping[y] for y in functions.returned(old))))
-    main = pullbacks.replace_main(module, block)
+    block, _ = copy_forward(old, functions.body(old), functions.returned(old))
+    main = functions.replace_main(module, block)
     functions.erase_dead_ops(block)
     return main
 

@@ -11,7 +11,6 @@ from fulgurite.ir import functions
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.op import Effect, Op, module_of
 from fulgurite.ir.types import without_grad
-from fulgurite.passes.autodiff.pullbacks import replace_main
 from fulgurite.passes.autodiff.recovery import STAND_IN
 from fulgurite.passes.autodiff.reference import alone, node_module
 from fulgurite.passes.autodiff.slicing import extract, move_into
@@ -39,7 +38,7 @@ class NodeFunction:
             functions.set_returned(main, [*wanted, *results[first:][: len(positions or ())]])
             main = without_gradients(module)
             if positions is not None:
-                replace_main(module, self._from_saved(main, len(wanted)))
+                functions.replace_main(module, self._from_saved(main, len(wanted)))
             return forward.like(module, {})
 
         return forward.derived("recovery", symbols, make)

@@ -19,7 +19,6 @@ from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 from fulgurite.lowering.host.codegen import write_function
-from fulgurite.passes.autodiff.pullbacks import replace_main
 from fulgurite.passes.autodiff.reference import alone
 from fulgurite.pipelines.derivable import Derivable, Origin
 from fulgurite.runtime import transforms
@@ -35,12 +34,12 @@ def in_pieces(module: ModuleOp, origin: Origin) -> Function:
     visible = _visible_values(main.body.block)
     # The pieces share all that is left of the module.
     rest = module.clone()
-    replace_main(rest, Block([ReturnOp()]))
+    functions.replace_main(rest, Block([ReturnOp()]))
     pieces: dict[Op, Derivable] = {}
 
     def wrap(body: Block, inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
         body.add_op(ReturnOp(*(y.ssa for y in outputs)))
-        replace_main(own := rest.clone(), body)
+        functions.replace_main(own := rest.clone(), body)
         strides = {at: visible[y.ssa] for at, y in enumerate(outputs) if y.ssa in visible}
         op = autograd.call.create([FunctionRef("main"), inputs], [y.ssa.type for y in outputs])
         pieces[op] = Derivable(own, origin, strides)

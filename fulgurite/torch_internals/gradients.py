@@ -1,20 +1,25 @@
 """Running autograd's engine on fake tensors, for the types of its results."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 
-def lend_attention_a_derivative(outputs: Iterable[torch.Tensor]) -> None:
-    """The backward of a fused attention has none, but `autodiff` will write that op out."""
+def nodes_behind(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """Each node of autograd's graph that a backward from the outputs can reach."""
     waiting: list[Any] = [y.grad_fn for y in outputs]
     seen = {None}
     while waiting:
-        if (node := waiting.pop()) in seen:
-            continue
-        seen.add(node)
-        waiting += (following for following, _ in node.next_functions)
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += (following for following, _ in node.next_functions)
+            yield node
+
+
+def lend_attention_a_derivative(outputs: Iterable[torch.Tensor]) -> None:
+    """The backward of a fused attention has none, but `autodiff` will write that op out."""
+    for node in nodes_behind(outputs):
         if node.name().startswith("ScaledDotProduct") and not node.metadata.get("lent"):
             node.metadata["lent"] = True
             _lend(node)

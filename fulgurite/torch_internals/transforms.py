@@ -10,6 +10,8 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
+from fulgurite.torch_internals.gradients import nodes_behind
+
 _functorch: Any = torch._C._functorch  # pyright: ignore
 _engine: Any = torch._C._autograd  # pyright: ignore
 
@@ -79,16 +81,9 @@ def kinds_of_levels() -> list[str]:
 
 def ops_behind(outputs: Iterable[torch.Tensor]) -> set[str | None]:
     """The ops whose formulas a backward runs, as `LogSoftmax`. None is one that does not tell."""
-    waiting: list[Any] = [y.grad_fn for y in outputs]
-    seen, names = {None}, set[str | None]()
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += (following for following, _ in node.next_functions)
-            name = getattr(node, "_wrapped_node", node).name()
-            if match := re.fullmatch(r"(\w+)Backward\d+|.*::CopySlices", name):
-                names.add(match[1])
-    return names
+    names = (getattr(node, "_wrapped_node", node).name() for node in nodes_behind(outputs))
+    matches = (re.fullmatch(r"(\w+)Backward\d+|.*::CopySlices", name) for name in names)
+    return {match[1] for match in matches if match}
 
 
 def has_transform(graph: fx.GraphModule) -> bool:

@@ -89,7 +89,7 @@ def to_pullback(
     )
     if missing := [x for x in taken if x not in positions]:
         raise Unsupported(f"its gradient reads a {missing[0].type} that forward has not saved")
-    replace_main(module, block)
+    functions.replace_main(module, block)
     return tuple(positions[x] for x in taken), inputs
 
 
@@ -120,13 +120,3 @@ def _pulled_back(
             old[cotangent].replace_all_uses_with(moved)
             new.erase_arg(old[cotangent])
     return new, [x for x in taken if x not in cotangents], tuple(gradients)
-
-
-def replace_main(module: ModuleOp, new: Block | FuncOp) -> FuncOp:
-    old = functions.lookup(module, "main")
-    module.body.block.erase_op(old, safe_erase=False)
-    if isinstance(new, Block):
-        new = functions.add_function(module, "main", new)
-    new.sym_name = old.sym_name
-    functions.move_to_front(new)
-    return new

@@ -50,9 +50,7 @@ class VJP(ModulePass):
         ):
             positions = (index for index, x in enumerate(primals) if has_grad(x.type))
             op.attributes[name] = LiteralAttr.of(tuple(enumerate(positions, added)))
-        op.body.block.erase_op(main)
-        joint.sym_name = main.sym_name
-        functions.move_to_front(joint)
+        functions.replace_main(op, joint)
         outlining.erase_unused_functions(op)
 
 

@@ -110,8 +110,5 @@ def blaming(transform: str, op: Op) -> Iterator[None]:
 
 
 def replace_main(module: ModuleOp, transformed: FuncOp) -> None:
-    main = functions.lookup(module, "main")
-    module.body.block.erase_op(main)
-    transformed.sym_name = main.sym_name
-    functions.move_to_front(transformed)
+    functions.replace_main(module, transformed)
     outlining.erase_unused_functions(module)
