@@ -59,7 +59,7 @@ _SENTENCES = (
     (r"___check_type_id\((.+), \d+\), type=<class '(.+)'>", r"\1 is no longer of type \2"),
     (r"___check_type_id\((.+), \d+\).*", r"the type of \1 changed"),
     (r"___check_obj_id\((.+), \d+\).*", r"\1 is another object"),
-    (r"Duplicate tensors? found.*", "one tensor is now passed in two places"),
+    (r"Duplicate tensors? found.*", "one tensor or object is now passed in two places"),
     (r"KeyError on (.+)", r"\1 is no longer there"),
     (r"not (\S+)\._\w*hooks", r"a hook was added to \1"),
     (r"(\S+) (?:==|is) (\S+|'.*')", r"\1 is no longer \2"),

@@ -51,7 +51,8 @@ def describe(retraced: Retraced, graph: Graph) -> tuple[Node, dict[str, Tensor]]
     for node, x in zip(tensors, weights.tensors, strict=True):
         # Any other attribute of a weight is a constant of the model.
         asked = retraced.found.asked.get(id(x), ())
-        node |= _attributes(x, [name for name in asked if name in inspection.AUTOGRAD_STATE])
+        changing = (*inspection.AUTOGRAD_STATE, inspection.CLASS)
+        node |= _attributes(x, [name for name in asked if name in changing])
     program = {
         **inputs.described(),
         **found,

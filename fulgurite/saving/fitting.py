@@ -58,6 +58,8 @@ def traits_of(x: Any) -> object:
 
 def attribute_of(x: Tensor, name: str) -> bool:
     """Whether it is set: true, or there at all."""
+    if name == inspection.CLASS:
+        return isinstance(x, torch.nn.Parameter)
     if name not in inspection.AUTOGRAD_STATE:
         return name in vars(x)
     return isinstance(value := getattr(x, name), Tensor) or bool(value)
@@ -67,6 +69,8 @@ def require_attributes(x: Any, saved: Mapping[str, bool], where: str) -> None:
     for name, then in saved.items() if isinstance(x, Tensor) else ():
         if attribute_of(x, name) != then:
             state = "set" if then else "unset"
+            if name == inspection.CLASS:
+                state = "Parameter" if then else "Tensor"
             raise ValueError(f"{where}.{name} must be {state}, {_AS_SAVED}; the program reads it")
 
 

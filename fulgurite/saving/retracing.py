@@ -94,7 +94,8 @@ def retrace(function: Callable[..., Any], options: CompileOptions, call: Call) -
         return function(*args, **kwargs)
 
     def frame_hook(code: Any, convert: Callable[[], Any]) -> Any:
-        converted = convert()
+        with inspection.noting_classes():
+            converted = convert()
         if converted.guarded_code is None or not hasattr(retraced, "found"):
             raise Diagnostic(CHANGED)
         retraced.bytecode = inspection.without_guards(entry, converted)

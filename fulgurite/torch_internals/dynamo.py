@@ -53,6 +53,8 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     # and so would a parameter that is unfrozen, or given other data.
     "skip_tensor_guards_with_matching_dict_tags": False,
+    # and, in torch 2.10, two objects that have become one.
+    "use_recursive_dict_tags_for_guards": False,
     # Dynamo counts all Programs of one model class together. Each Program counts for itself.
     "recompile_limit": 1 << 30,
     "accumulated_recompile_limit": 1 << 30,

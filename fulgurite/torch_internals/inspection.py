@@ -1,5 +1,6 @@
 """What Dynamo knows of a call besides its graph, and would keep to its guards and bytecode."""
 
+import contextlib
 import copy
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,17 +10,26 @@ import attrs
 import sympy
 import torch
 from torch._dynamo.guards import _get_closure_vars
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstantVariable,
+    TensorVariable,
+    UserDefinedObjectVariable,
+)
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from fulgurite.torch_internals.faithful.patching import around
 from fulgurite.torch_internals.sources import value_of
 
 unseen_by_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 # The attributes of a tensor that follow neither from its type nor from its layout.
 AUTOGRAD_STATE = ("is_leaf", "grad", "retains_grad", "_backward_hooks")
+# Among the attributes that a trace has read, it stands for whether the tensor is a Parameter.
+CLASS = "__class__"
+_ASKED_FOR_A_CLASS = "fulgurite_asked_for_a_class"
 
 
 def marks_of(x: torch.Tensor) -> dict[str, Any]:
@@ -77,8 +87,41 @@ class Inspection:
             is_own = not hasattr(torch.Tensor, name) and not name.startswith("_dynamo")
             if source in tensors and (is_own or name in AUTOGRAD_STATE):
                 asked.setdefault(id(value_of(source)), []).append(name)
+        # Of all tensors, since a copied layer asks nothing itself.
+        for source in tensors if hasattr(output, _ASKED_FOR_A_CLASS) else ():
+            asked.setdefault(id(value_of(source)), []).append(CLASS)
         reads_training = any("training" in name for name in names)
         return Inspection(changed, fakes, reads_training, dict(hints), asked)
+
+
+@contextlib.contextmanager
+def noting_classes() -> Iterator[None]:
+    """Around a trace. Dynamo guards the class of each tensor, whether the code asks or not."""
+
+    def note(tx: Any, x: Any) -> None:
+        if isinstance(x, TensorVariable) and x.source is not None:
+            setattr(tx.output, _ASKED_FOR_A_CLASS, True)
+
+    def call(trace: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        result = trace(builtin, tx, args, kwargs)
+        if builtin.fn is isinstance and args[1].is_python_constant():
+            plain, kind = torch.empty(0), args[1].as_python_constant()
+            if isinstance(plain, kind) != isinstance(torch.nn.Parameter(plain), kind):
+                note(tx, args[0])
+        elif builtin.fn is type:
+            note(tx, args[0])
+        return result
+
+    def load(trace: Any, tx: Any, name: str) -> Any:
+        if name == CLASS:
+            note(tx, tx.stack[-1])
+        return trace(tx, name)
+
+    with (
+        around(BuiltinVariable, "call_function", call),
+        around(InstructionTranslatorBase, "_load_attr", load),
+    ):
+        yield
 
 
 def _guarded_attributes(output: Any) -> Iterator[tuple[str, str]]:

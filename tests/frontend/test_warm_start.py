@@ -176,6 +176,37 @@ def test_what_dynamo_reads_without_a_guard_is_seen(read, monkeypatch):
         torch.testing.assert_close(fulgurite.lower(function)(x), function(x))
 
 
+HELPERS = {
+    "function": (nn._reduction, "get_enum", lambda _: 2),
+    "member of a lazy module": (
+        torch._VF,
+        "broadcast_tensors",
+        lambda pair: (pair[0] * 2, pair[1]),
+    ),
+    "helper of a folded function": (nn.modules.utils, "repeat", lambda x, n: (x + 1,) * n),
+}
+
+
+@pytest.mark.parametrize("name", HELPERS)
+def test_patch_of_a_private_helper_is_seen(name, monkeypatch):
+    def function(x):
+        return F.mse_loss(x, x.detach().cos()) * nn.modules.utils._pair(2)[0]
+
+    stored(function)
+    owner, attribute, replacement = HELPERS[name]
+    monkeypatch.setitem(vars(owner), attribute, replacement)
+    assert start(function) == NOTHING
+
+
+def test_restored_guards_tell_objects_apart():
+    def function(x):
+        return x * (2 if pair[0] is pair[1] else 3)
+
+    pair = [nn.ReLU(), nn.ReLU()]
+    program, pair[1] = stored(function), pair[0]
+    torch.testing.assert_close(observe(program, x := torch.ones(2, 3)), observe(function, x))
+
+
 def test_restored_host_code_lets_an_op_import(monkeypatch):
     """Anomaly mode imports `traceback` from C++. Only an `eval` gives a namespace its builtins."""
     stored(plain)

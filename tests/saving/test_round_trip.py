@@ -196,6 +196,23 @@ def test_what_the_trace_has_asked_of_a_tensor_is_checked(reload):
         loaded(x, z)
 
 
+@pytest.mark.parametrize(
+    "asks",
+    [
+        lambda x: isinstance(x, nn.Parameter),
+        lambda x: type(x) is nn.Parameter,
+        lambda x: x.__class__ is not torch.Tensor,
+    ],
+)
+def test_parameter_is_no_tensor_if_the_trace_has_asked(reload, asks):
+    x = torch.ones(2, requires_grad=True)
+    assert_close(reload(lambda x: x * isinstance(x, torch.Tensor), (x,))(nn.Parameter(x)), x)
+    loaded = reload(lambda x: x * (2 + asks(x)), (x,))
+    assert_close(loaded(x), x * 2)
+    with pytest.raises(ValueError, match=r"args\[0\].__class__ must be Tensor"):
+        loaded(nn.Parameter(x))
+
+
 def test_aliases_among_inputs_are_refused(reload):
     x, y = torch.ones(4), torch.ones(4)
     loaded = reload(lambda x, y: x.add_(1) * y if x is not y else x, (x, y))

@@ -20,7 +20,7 @@ from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import guards, settings, traces
 from fulgurite.torch_internals.fingerprints import NotStorable
-from fulgurite.torch_internals.frames import watching
+from fulgurite.torch_internals.frames import helpers, watching
 from fulgurite.torch_internals.frames.stored import Changed, StoredFrame, history_of
 
 # How many traces are kept of calls that only their guards tell apart.
@@ -146,7 +146,8 @@ class WarmFrames:
             raise NotStorable("its passes have to run")
         if graph.calling.bound:
             raise NotStorable("its graph holds a tensor")
-        watching.require_only_pytorch(graph.traced)
+        functions = *watching.functions_of(graph.traced), *watched.called.values()
+        watched.queries.append(helpers.query_about(functions))
         stored, binding = StoredFrame.of(frame, converted, watched, reach), graph.binding
         names = binding.all_names, binding.loose_names
         data = pickling.dumps(

@@ -12,6 +12,7 @@ from fulgurite.torch_internals.faithful import (
     flex,
     floats,
     gradients,
+    identity,
     methods,
     numpy_code,
     ops,
@@ -26,7 +27,7 @@ from fulgurite.torch_internals.faithful import (
 def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         kinds = python, containers, floats, numpy_code, ops, custom_functions, regions, methods
-        for module in (*kinds, flex, gradients, transforms, under_transforms):
+        for module in (*kinds, flex, identity, gradients, transforms, under_transforms):
             for correction in module.corrections():
                 stack.enter_context(correction)
         yield

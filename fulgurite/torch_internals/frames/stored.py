@@ -22,6 +22,7 @@ from torch._dynamo.utils import orig_code_map
 from torch._guards import Source
 
 from fulgurite.torch_internals import dynamo, guards
+from fulgurite.torch_internals.faithful.identity import guarding_distinctness
 from fulgurite.torch_internals.fingerprints import LITERALS, Fingerprints, NotStorable
 from fulgurite.torch_internals.frames.checks import Check, Values, answers, checks_of
 from fulgurite.torch_internals.frames.watching import Query, Watched
@@ -150,6 +151,7 @@ class StoredFrame:
         with (
             dynamo.our_config(),
             sparing_dynamo(),
+            guarding_distinctness(),
             # Reading the objects anew, and describing each guard for the logs, would take longer.
             patch.object(builder, "get", lambda _, x, *a, **k: values.of(_source_of(x))),
             patch.object(builder, "_set_guard_export_info", lambda *a, **k: None),

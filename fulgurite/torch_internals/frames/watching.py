@@ -49,6 +49,8 @@ class Watched:
     codes: list[CodeType] = attrs.Factory(list)
     # Calls that Dynamo has replaced by their results, such as `torch.cuda.is_available()`.
     queries: list[Query] = attrs.Factory(list)
+    # PyTorch's functions that it has run or put into the graph, and not traced.
+    called: dict[int, Any] = attrs.Factory(dict)
     # The objects that it has looked at without knowing a way to them.
     sourceless: list[Any] = attrs.Factory(list)
     # Why another process could not tell whether the trace is still right.
@@ -102,6 +104,8 @@ def watching() -> Iterator[Watched]:
             named = {name: x.as_python_constant() for name, x in kwargs.items()}
             query = function.value, tuple(x.as_python_constant() for x in args), named
             watched.queries += [query] * (query not in watched.queries)
+        else:
+            watched.called[id(function.value)] = function.value
         return result
 
     def call_memoized(call: Any, source: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,17 +126,22 @@ def watching() -> Iterator[Watched]:
         yield watched
 
 
-def require_only_pytorch(graph: torch.fx.GraphModule) -> None:
-    """Capture runs what a graph calls, and nobody guards what that reads."""
+def functions_of(graph: torch.fx.GraphModule) -> list[Any]:
+    """Those that capture runs, and whose reads nobody guards. Raises unless all are PyTorch's."""
+    found: dict[int, Any] = {}
     for module in graph.modules():
         if not isinstance(module, torch.fx.GraphModule) or checkpoint_contexts(module):
             raise NotStorable("its graph holds a module or the policy of a checkpoint")
         for node in module.graph.nodes:
             used = [node.target] if node.op == "call_function" else []
             map_aggregate((node.args, node.kwargs), used.append)
-            for x in used:
-                if callable(x) and not _is_pytorchs(x):
-                    raise NotStorable(f"its graph calls {getattr(x, '__name__', x)}")
+            if node.op == "call_method":
+                used.append(vars(torch.Tensor).get(str(node.target)))
+            found |= {id(x): x for x in used if callable(x)}
+    for x in found.values():
+        if not _is_pytorchs(x):
+            raise NotStorable(f"its graph calls {getattr(x, '__name__', x)}")
+    return list(found.values())
 
 
 def _is_pytorchs(x: Any) -> bool:

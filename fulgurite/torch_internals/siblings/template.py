@@ -233,7 +233,7 @@ def _can_copy(node: fx.Node) -> bool:
 def _strangers(tx: Any, module: nn.Module, watch: Watch, parts: Parts) -> set[int]:
     """The ids of the objects that a trace has met other than as its own parts, and of submodules.
 
-    Dynamo guards no `self is last`, so none of these can stand for another in a copy.
+    The trace may have asked `self is last`, so none of these can stand for another in a copy.
     """
     own, built = {id(x) for _, x in submodules(module)}, ledger_of(tx.output).built
     met: dict[int, Any] = {}
