@@ -38,7 +38,8 @@ def is_in_an_argument(value: SSAValue) -> bool:
         return False
     assert isinstance(value, OpResult)
     buffer = producer(outs[value.index]) if (outs := fusion.outs_of(op)) else None
-    return mem.IN_PLACE in op.attributes or (buffer is not None and buffer.operator is mem.reuse)
+    is_written = mem.IN_PLACE in op.attributes or op.operator is mem.store
+    return is_written or (buffer is not None and buffer.operator is mem.reuse)
 
 
 def in_callee(value: SSAValue) -> SSAValue:

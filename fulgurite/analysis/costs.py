@@ -101,7 +101,8 @@ def paths_to(path: str) -> list[str]:
 def does_work(op: Op) -> bool:
     if op.operator is boundary.write_back:
         return not _is_written_in_place(op.operands[1])
-    return op.operator is mem.copy or role_of(op) in (Role.KERNEL, Role.LIBRARY, Role.UNFUSED)
+    copies = op.operator in (mem.copy, mem.store)
+    return copies or role_of(op) in (Role.KERNEL, Role.LIBRARY, Role.UNFUSED)
 
 
 def costs_inside(op: Op, shape_env: ShapeEnv) -> dict[Op, Cost]:
@@ -145,7 +146,8 @@ def _costs_in_kernel(op: Op, shape_env: ShapeEnv) -> dict[Op, Cost]:
 def _reads(op: Op, shape_env: ShapeEnv) -> Iterator[tuple[SSAValue, Size]]:
     facts = facts_of(op.operator)
     only_overwrites = op.operator is boundary.write_back or mem.IN_PLACE in op.attributes
-    for x in dict.fromkeys(op.operands[only_overwrites or Fact.ONLY_SHAPES in facts :]):
+    unread = only_overwrites or Fact.ONLY_SHAPES in facts
+    for x in dict.fromkeys(op.operands[len(op.results) if op.operator is mem.store else unread :]):
         size = _distinct_bytes(x, shape_env)
         if x is op.operands[0] and (op.operator is prim.gather or Fact.LOOKS_UP in facts):
             size = _least((size, _bytes(op.results[0])), shape_env)

@@ -49,6 +49,16 @@ def copy(x: Value, strides: Strides | None = None) -> TensorType:
     return x.type
 
 
+@operator("mem.store", memory.store, effect=Effect.OBSERVABLE)
+def store(targets: Sequence[Value], values: Sequence[Value]) -> Sequence[Attribute]:
+    """The values, copied into the arguments that they replace, long before `torch.write_back`."""
+    require(len(targets) == len(values), "needs a value for each target")
+    for target, x in zip(targets, values, strict=True):
+        require(is_tensor(target) and isinstance(target.ssa, BlockArgument), "takes arguments")
+        require(x.ssa.type == target.type.replace(grad=False), f"cannot put {x} into {target}")
+    return [x.type for x in values]
+
+
 @operator("mem.free", effect=Effect.OBSERVABLE, variadic=True)
 def free(*values: Value) -> Sequence[Attribute]:
     """The function lets go of these values, and does not use them again."""

@@ -63,6 +63,8 @@ class IndexMap(tuple[Axis, ...]):
 cost = Interface[Size](0)
 # Whether the op raises on some values, as at a bad index or a zero divisor.
 may_fail = Interface[bool](False)
+# On such an op in a step's backward, or on that function: forward has taken the same indices.
+CHECKED = "torch.checked"
 # Of a `prim` view. A reshape has none: it keeps the elements in their order.
 index_map = Interface[IndexMap | None](None)
 

@@ -30,6 +30,7 @@ from fulgurite.passes.lower import Lower, LowerToC, LowerToNvFuser, LowerToTrito
 from fulgurite.passes.memory.bufferize import Bufferize
 from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
+from fulgurite.passes.memory.updates import ScheduleUpdates
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
 from fulgurite.passes.repeats import OutlineRepeats
@@ -72,6 +73,7 @@ __all__ = [
     "Rematerialize",
     "Reuse",
     "Schedule",
+    "ScheduleUpdates",
     "SimplifyMatmuls",
     "SplitReductions",
     "Tile",

@@ -18,6 +18,7 @@ from fulgurite.ir.op import Op
 from fulgurite.ir.types import TapeType, TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.partition import copy_forward
+from fulgurite.passes.autodiff.steps import merge_step
 from fulgurite.runtime.cuda_graphs.warm_up import synchronizes
 
 # On a function that runs as CUDA graphs: how many of them it may keep.
@@ -43,6 +44,7 @@ class CudaGraphs(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         main = functions.lookup(op, "main")
+        merge_step(op)
         outlining.inline(op)
         if not _callees(op, main) and (reason := _outline(op, main)):
             main.attributes[NOT_RECORDED] = StringAttr(reason)

@@ -20,6 +20,7 @@ from fulgurite.passes.lower import Lower
 from fulgurite.passes.memory.bufferize import Bufferize, unbufferize
 from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
+from fulgurite.passes.memory.updates import ScheduleUpdates
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
 from fulgurite.passes.repeats import OutlineRepeats
@@ -60,6 +61,7 @@ class Default(ModulePass):
             PadProducts(),
             Fuse(self.target),
             Schedule(),
+            ScheduleUpdates(),
             Lower(self.target),
             Reuse(),
             Bufferize(),

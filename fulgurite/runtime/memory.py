@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -63,10 +64,24 @@ def overwrite(
     return targets
 
 
+def store(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> Any:
+    """Implements `mem.store`. The write-back counts the write."""
+    internals.copy_each(stored := [x.data for x in targets], values)
+    return stored[0] if len(stored) == 1 else stored
+
+
+def note_partial_update(error: BaseException, targets: Sequence[torch.Tensor]) -> None:
+    """Such as for a lack of memory, after kernels have begun to write to `targets`."""
+    torch.autograd.graph.increment_version(targets)
+    error.add_note("Fulgurite had begun to update tensors in place. Some have their new values.")
+
+
 def buffer_in(
     x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], is_certain: bool
 ) -> torch.Tensor:
     """Implements `mem.reuse`, and without `is_certain`, `mem.reuse_if_unique`."""
+    if is_certain and x.is_cpu:  # Also a part of a flat buffer. A GPU's kernel needs it aligned.
+        return internals.reinterpret(x, shape, strides, 0)
     size = math.prod(shape) * x.itemsize
     storage = x.untyped_storage() if is_certain else POOL.reclaim(x)
     if storage is not None and storage.nbytes() == size:

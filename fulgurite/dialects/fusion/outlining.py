@@ -19,6 +19,7 @@ from fulgurite.dialects.fusion import (
     target_of,
 )
 from fulgurite.ir import functions, layouts
+from fulgurite.ir.interfaces import CHECKED
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import FunctionRef, LiteralAttr
 from fulgurite.ir.tags import own_attributes
@@ -53,7 +54,9 @@ def outline_kernels(module: ModuleOp) -> None:
         new.location = location
         new.attributes[layouts.STRIDES] = LiteralAttr.of(strides)
         new.attributes[layouts.RESULT_STRIDES] = LiteralAttr.of(result_strides)
-        new.attributes.update((k, v) for k, v in op.attributes.items() if k == OVERWRITES)
+        new.attributes.update(
+            (k, v) for k, v in op.attributes.items() if k in (OVERWRITES, CHECKED)
+        )
         assert op.parent is not None
         op.parent.insert_op_before(new, op)
         functions.replace_op(op, new.results)

@@ -19,6 +19,7 @@ from fulgurite.dialects.fusion import (
     yield_,
 )
 from fulgurite.dialects.prim import kind_of
+from fulgurite.dialects.torch.autograd import undetached
 from fulgurite.ir import functions, layouts
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.errors import InvalidIR, require
@@ -106,7 +107,8 @@ def _verify_out(op: Op, out: SSAValue, result: SSAValue, strides: Strides, index
     require(fits and out.type == result.type, "a result needs a buffer of its type and strides")
     assert buffer is not None
     is_allowed = not buffer.operands or (
-        index is not None and buffer.operands[0] is op.operands[index]
+        index is not None
+        and buffer.operands[0] in (op.operands[index], undetached(op.operands[index]))
     )
     require(is_allowed, f"a buffer can reuse only the operand that {OVERWRITES} names")
     require(list(functions.users(out)) == [op], "a buffer serves one result")

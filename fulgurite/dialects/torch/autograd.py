@@ -34,6 +34,11 @@ def detach(x: Value) -> Value:
     return aten("detach").emit([x], [x.type.replace(grad=False)]).values[0]
 
 
+def undetached(x: SSAValue) -> SSAValue:
+    source = producer(x)
+    return source.operands[0] if source and source.operator is aten("detach") else x
+
+
 @operator("torch.history", linked_alias)
 def history(x: Value) -> TensorType:
     """Leads gradients to where `x` comes from now, even after a tracked write to `x`."""

@@ -67,13 +67,19 @@ def is_plain_write(op: Operation) -> bool:
     return isinstance(op, Op) and op.operator is write_back and not any(op.literals[2:])
 
 
-def destination_of(value: SSAValue) -> SSAValue | None:
-    """The argument that a value replaces, if a plain write is all that is done with it outside."""
+def result_written(value: SSAValue) -> Operation | None:
+    """Its `torch.result`, if a plain write is all that is done with that."""
     for result in (user for user in users(value) if user.name == "torch.result"):
         readers = list(users(result.results[0]))
         if len(readers) == 1 and is_plain_write(readers[0]):
-            return readers[0].operands[0]
+            return result
     return None
+
+
+def destination_of(value: SSAValue) -> SSAValue | None:
+    """The argument that a value replaces, if a plain write is all that is done with it outside."""
+    result = result_written(value)
+    return result and next(users(result.results[0])).operands[0]
 
 
 def _view_operator(name: str) -> Aten:

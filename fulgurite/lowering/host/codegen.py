@@ -90,8 +90,11 @@ class _Writer:
         self._lines = [f"{self._targets(block.args)} = arguments", "arguments.clear()"]
         ops = functions.ops_of(block)
         self._has_undo = any(mem.IN_PLACE in op.attributes for op in ops)
+        self._committed: int | None = None
         for is_batch, run in itertools.groupby(ops, _is_untracked_write):
             for step in [list(run)] if is_batch else ([op] for op in run):
+                if self._committed is not None and boundary.is_epilogue(step[0]):
+                    self._end_updates(list(filter(boundary.is_plain_write, ops)))
                 if watch := probe and probe(step):
                     self._lines.append(f"stop = {self._constant(watch.start)}(symbols)")
                 self._emit_writes(step) if is_batch else self._emit(step[0])
@@ -109,13 +112,25 @@ class _Writer:
 
     def _commit(self) -> None:
         failure, start = self._constant(FailedWithoutEffect), 2
+        handler = [f"{self._constant(scatters.take_back)}(undo)"] if self._has_undo else []
+        self._guard(start, ERRORS_OF_OPS, [*handler, f"raise {failure} from error"])
+        self._lines[start:start] = ["undo = []"] * self._has_undo
+        self._committed = len(self._lines)
+
+    def _end_updates(self, writes: Sequence[Op]) -> None:
+        """Between the commit and the epilogue, kernels write to arguments."""
+        start, self._committed = self._committed, None
+        if start is not None and start < len(self._lines):
+            targets = self._list([op.operands[0] for op in writes])
+            handler = f"{self._constant(memory.note_partial_update)}(error, {targets})"
+            self._guard(start, BaseException, [handler, "raise"])
+
+    def _guard(self, start: int, errors: Any, handler: Sequence[str]) -> None:
         self._lines[start:] = [
-            *["undo = []"] * self._has_undo,
             "try:",
             *(f"    {line}" for line in self._lines[start:] or ["pass"]),
-            f"except {self._constant(ERRORS_OF_OPS, 'errors_of_ops')} as error:",
-            *[f"    {self._constant(scatters.take_back)}(undo)"] * self._has_undo,
-            f"    raise {failure} from error",
+            f"except {self._constant(errors, 'errors_of_ops')} as error:",
+            *(f"    {line}" for line in handler),
         ]
 
     def _hand_over(self, gradients: Sequence[SSAValue]) -> None:

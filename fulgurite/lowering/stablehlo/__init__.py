@@ -18,6 +18,7 @@ from fulgurite.lowering.stablehlo.conversion import convert
 from fulgurite.lowering.stablehlo.expansions.random import replace_seeds
 from fulgurite.lowering.stablehlo.flattening import flatten
 from fulgurite.lowering.stablehlo.legalizing import legalize
+from fulgurite.passes.autodiff.steps import merge_step
 
 _HEADER = """\
 // StableHLO, exported by Fulgurite. Each argument and result states a role and a name, and those
@@ -45,7 +46,7 @@ def convert_module(module: ModuleOp, fixed: Mapping[str, Any], entry: str | None
 
     With `entry`, only the function of that name is converted, as @main.
     """
-    module = module.clone()
+    merge_step(module := module.clone())
     main = functions.lookup(module, "main")
     symbols.check_fixed(module, fixed)
     random.release_eager_rng(module)

@@ -21,12 +21,13 @@ from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.backpropagation import Node
 from fulgurite.passes.autodiff.custom_functions import keep_as_references
 from fulgurite.passes.autodiff.escaping import Escaping
-from fulgurite.passes.autodiff.inner import expand_inner_gradients
+from fulgurite.passes.autodiff.inner import expand_inner_gradients, has_inner_gradients
 from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.partition import Partitioned, copy_forward
 from fulgurite.passes.autodiff.recovery import suffice
 from fulgurite.passes.autodiff.reference import add_reference
 from fulgurite.passes.autodiff.saved_by_eager import mark_what_eager_saves
+from fulgurite.passes.autodiff.steps import is_partitioned_step, partition_step, step_gradients
 from fulgurite.passes.autodiff.through_calls import (
     ThroughCalls,
     flatten_for_nodes,
@@ -57,8 +58,12 @@ class Autodiff(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         main = functions.lookup(op, "main")
         flatten_for_nodes(op, main)
-        expand_inner_gradients(op)
+        if is_partitioned_step(main):
+            return
+        expand_inner_gradients(op, step_gradients(main))
         expand_for_gradients(op)
+        if has_inner_gradients(op):
+            return partition_step(op, main)
         ops = boundary.computation(main)
         done = any(inner.operator is autograd.call for inner in ops)
         if not done and any(has_grad(type) for inner in ops for type in inner.result_types):

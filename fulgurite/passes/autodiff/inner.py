@@ -25,16 +25,17 @@ from fulgurite.passes.cse import merge_equal_ops
 from fulgurite.passes.expansion import expand_for_gradients
 
 
-def has_inner_gradients(module: ModuleOp) -> bool:
-    return any(op.operator is grad for op in functions.bodies(module))
+def has_inner_gradients(module: ModuleOp, besides: Collection[Op] = ()) -> bool:
+    return any(op.operator is grad and op not in besides for op in functions.bodies(module))
 
 
-def expand_inner_gradients(module: ModuleOp) -> None:
+def expand_inner_gradients(module: ModuleOp, keep: Collection[Op] = ()) -> None:
     if not has_inner_gradients(module):
         return
-    outlining.inline(module)
+    if expands := has_inner_gradients(module, keep):
+        outlining.inline(module)
     formulas = functools.cache(lambda create_graph: Formulas(create_graph=create_graph))
-    for op in [op for op in functions.bodies(module) if op.operator is grad]:
+    for op in [op for op in functions.bodies(module) if op.operator is grad and op not in keep]:
         expand_for_gradients(module)  # An earlier gradient may have brought new ops.
         found = pull_back(module, op, *op.arguments, formulas=formulas(op.argument("create_graph")))
         with Builder(module, op):
@@ -44,7 +45,8 @@ def expand_inner_gradients(module: ModuleOp) -> None:
             functions.replace_op(op, op.operands)
     for func in functions.functions(module):
         functions.erase_dead_ops(func.body.block)
-        merge_equal_ops(func.body.block, reached_outputs(func.body.block))
+        if expands and len(keep) < 2:  # Two that are kept must not come to share a history.
+            merge_equal_ops(func.body.block, reached_outputs(func.body.block))
 
 
 def reached_outputs(block: Block) -> dict[Op, int]:

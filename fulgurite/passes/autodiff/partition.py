@@ -32,14 +32,23 @@ class Partitioned:
 
     @classmethod
     def of(cls, module: ModuleOp) -> Self | None:
+        return found[0] if len(found := cls.all_in(module)) == 1 else None
+
+    @classmethod
+    def all_in(cls, module: ModuleOp) -> list[Self]:
+        """A training step that runs backward several times has a forward for each."""
         mains = [func for func in functions.functions(module) if func.sym_name.data == "main"]
-        ops = [op for main in mains for op in functions.body(main)]
-        calls = [op for op in ops if op.operator is autograd.call]
-        nodes = [op for op in ops if op.operator is autograd.attach]
-        saved = (value for node in nodes for value in node.argument("saved"))
-        if len(calls) != 1 or any(producer(value) is not calls[0] for value in saved):
-            return None
-        return cls(module, calls[0], {autograd.callee(node, module): node for node in nodes})
+        found: list[Self] = []
+        for op in (op for main in mains for op in functions.body(main)):
+            if op.operator is autograd.call:
+                found.append(cls(module, op, {}))
+            elif op.operator is autograd.attach:
+                if not found or any(
+                    producer(x) is not found[-1].call for x in op.argument("saved")
+                ):
+                    return []
+                found[-1].nodes[autograd.callee(op, module)] = op
+        return found
 
     @property
     def forward(self) -> FuncOp:

@@ -33,9 +33,9 @@ def chunk_marked_matmuls(module: ModuleOp) -> None:
     """It takes `prim` ops, and leaves for later a matmul that has yet to be differentiated."""
     for func in functions.functions(module):
         if _marked(func.body.block):
-            partitioned = Partitioned.of(module)
+            partitioned = next((x for x in Partitioned.all_in(module) if x.forward is func), None)
             with remarks_by("chunk-loss"):
-                if partitioned and func is partitioned.forward:
+                if partitioned:
                     rewrite_jointly(partitioned, lambda joint: _chunk_all(joint.blocks))
                 else:
                     _chunk_all([func.body.block])

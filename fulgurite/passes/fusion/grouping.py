@@ -9,7 +9,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from fulgurite.analysis.lookups import is_spreading_gather
 from fulgurite.dialects import fusion, prim
-from fulgurite.dialects.torch import scalars
+from fulgurite.dialects.torch import boundary, scalars
+from fulgurite.dialects.torch.grad import grad
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import functions
 from fulgurite.ir.interfaces import cost
@@ -137,6 +138,7 @@ class Grouping:
     def __init__(self, block: Block, cost: Callable[[Op], int] = cost) -> None:
         self.group_of: dict[Operation, Group] = {}
         self._positions = {op: index for index, op in enumerate(block.ops) if not is_free(op)}
+        self._updating = _updating(block)
         self._form_groups()
         self._join_scalar_only()
         self.repeatable = _repeatable(block, cost)
@@ -191,6 +193,8 @@ class Grouping:
             return
         if kept.device != new.device:
             return
+        if (kept.ops[0] in self._updating) != (new.ops[0] in self._updating):
+            return
         if kept.reaches_indirectly(new) or new.reaches_indirectly(kept):
             return
         for group in new.before:
@@ -217,6 +221,21 @@ class Grouping:
                 if waiting_for[later] == 0:
                     heapq.heappush(ready, (later.position, later))
         return ordered
+
+
+def _updating(block: Block) -> set[Operation]:
+    """In a training step, the ops that do nothing but compute the elements of its results.
+
+    They join no other op. By way of a number that all need, such as the norm for clipping, many
+    parameters would share a kernel, which would wait for the last gradient and be like no other.
+    """
+    ops, found = functions.ops_of(block), set[Operation]()
+    for op in reversed(ops) if any(op.operator is grad for op in ops) else ():
+        if op.operator is boundary.result:
+            found.add(op)
+        elif prim.kind_of(op) in (prim.Kind.POINTWISE, prim.Kind.VIEW) and op.values[0].shape:
+            found.update([op] if found.issuperset(functions.users(op.results[0])) else ())
+    return found
 
 
 def _repeatable(block: Block, cost: Callable[[Op], int]) -> set[Operation | Block]:

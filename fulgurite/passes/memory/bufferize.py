@@ -20,6 +20,7 @@ from fulgurite.ir.types import ScalarType
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.autodiff.saved_by_eager import snapshot_unshared
+from fulgurite.passes.autodiff.steps import merge_step
 from fulgurite.passes.cuda_graphs import RECORDINGS
 from fulgurite.passes.memory import copies, in_place
 from fulgurite.passes.memory.calls import hoist_views
@@ -46,6 +47,7 @@ class Bufferize(ModulePass):
 
 
 def bufferize(module: ModuleOp) -> None:
+    merge_step(module)
     outlining.inline(module, keep=calls.is_repeated)
     hoist_views(module)
     if partitioned := Partitioned.of(module):
@@ -84,6 +86,8 @@ def unbufferize(module: ModuleOp) -> None:
             fusion.set_outs(op, ())
         elif op.operator is mem.copy:
             functions.replace_op(op, op.operands)
+        elif op.operator is mem.store:
+            functions.replace_op(op, op.operands[len(op.results) :])
         elif mem.is_memory_op(op):
             op.detach()
             op.erase()
@@ -91,12 +95,27 @@ def unbufferize(module: ModuleOp) -> None:
 
 def _update_in_place(main: FuncOp) -> set[SSAValue]:
     """Returns the results of kernels that go into an argument."""
-    updates, block = in_place.kernel_updates(main), main.body.block
+    (updates, stored), block = in_place.kernel_updates(main), main.body.block
+    for op, results in stored.items():
+        _store_after(op, results)
     for op in in_place.scatter_updates(main):
         op.attributes[mem.IN_PLACE] = UnitAttr()
-    visible = (op for op in block.ops if boundary.is_epilogue(op) or updates & set(op.results))
+    writing = (op for op in functions.body(main) if op.operator is mem.store)
+    first = {*writing, *(y.owner for y in updates)}
+    visible = (op for op in block.ops if boundary.is_epilogue(op) or op in first)
     block.insert_op_before(mem.commit.create([], ()), next(visible, functions.terminator(block)))
     return updates
+
+
+def _store_after(op: Op, results: Sequence[SSAValue]) -> None:
+    handed = [boundary.result_written(y) for y in results]
+    targets = [Value(target) for target in map(boundary.destination_of, results) if target]
+    store = mem.store.create([targets, list(map(Value, results))], [y.type for y in results])
+    store.location = op.location
+    assert op.parent is not None
+    op.parent.insert_op_after(store, op)
+    for result, y in zip(filter(None, handed), store.results, strict=True):
+        result.operands[0] = y
 
 
 def _hand_over_gradients(backward: FuncOp, nodes: Sequence[Op], module: ModuleOp) -> None:
@@ -132,7 +151,7 @@ def _give_buffers(func: FuncOp, updates: Collection[SSAValue]) -> None:
             if constants.is_constant(x and memory_of(x)):
                 x = None
             if x is not None and y in updates:
-                outs.append(mem.reuse.create([Value(x), strides], [y.type]))
+                outs.append(mem.reuse.create([Value(memory_of(x)), strides], [y.type]))
             elif (
                 x is not None
                 and may_reuse

@@ -1,18 +1,23 @@
 """Which ops may write straight into what their result replaces: an argument of @main, or a sum."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import OpResult, SSAValue
+from xdsl.ir import BlockArgument, OpResult, SSAValue
 
 from fulgurite.analysis.aliasing import memory_of
+from fulgurite.analysis.failures import can_raise
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch import boundary, scalars
 from fulgurite.dialects.torch.aten import aten
+from fulgurite.dialects.torch.autograd import undetached
 from fulgurite.ir import functions, layouts
-from fulgurite.ir.op import Op, producer
+from fulgurite.ir.op import Op, module_of, producer
 from fulgurite.ir.operator import Operator
+from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
+from fulgurite.passes.memory.reuse import MIN_BYTES
 from fulgurite.runtime import scatters
 
 # With the number of operands that each has if it scales nothing.
@@ -26,27 +31,42 @@ def _handed_out(main: FuncOp) -> Counter[SSAValue]:
     return Counter(map(functions.storage_root, (*leaving, *functions.returned(main))))
 
 
-def kernel_updates(main: FuncOp) -> set[SSAValue]:
+class Updates(NamedTuple):
+    # The results that their kernels write straight into the argument.
+    direct: set[SSAValue]
+    # Any other large ones, by their kernels, if the function has more to compute.
+    stored: dict[Op, list[SSAValue]]
+
+
+def kernel_updates(main: FuncOp) -> Updates:
     """Nothing may read the old contents afterwards, or fail: eager would have to run on them."""
-    read_later: set[SSAValue] = set()
-    updates: set[SSAValue] = set()
+    returned = filter(producer, functions.returned(main))
+    read_later = {memory_of(y) for y in returned if not boundary.is_epilogue(y.owner)}  # pyright: ignore
+    found, is_last, shape_env = Updates(set(), {}), True, ShapeEnv(module_of(main))
     handed_out, strides = _handed_out(main), functions.argument_strides(main)
-    for op in reversed(functions.body(main)):
-        is_kernel = fusion.is_fused(op) and not fusion.checks_values(op)
-        is_free = op.operator.is_view or op.operator in (boundary.result, scalars.constant)
-        if not (is_kernel or is_free or boundary.is_epilogue(op)):
+    for op in reversed(boundary.computation(main) if _writes(main) else ()):
+        if can_raise(op):
             break
         read = list(map(memory_of, op.operands))
-        for result, index in zip(op.results, fusion.overwrites(op), strict=False):
-            if index is None or (target := op.operands[index]) not in main.args:
+        allowed = fusion.overwrites(op) or [None] * len(op.results)
+        for y, index in zip(op.results, allowed if fusion.is_fused(op) else (), strict=False):
+            if (target := boundary.destination_of(y)) is None or target in read_later:
                 continue
-            is_last = target not in read_later and read.count(target) == 1
-            replaces = handed_out[result] == 1 and boundary.destination_of(result) is target
-            if is_last and replaces and _has_layout(result, strides[main.args.index(target)]):
-                updates.add(result)
-        if not boundary.is_epilogue(op):
+            assert isinstance(target, BlockArgument)
+            overwrites = index is not None and undetached(op.operands[index]) is target
+            is_alone = handed_out[y] == read.count(target) == 1
+            if overwrites and is_alone and _has_layout(y, strides[target.index]):
+                found.direct.add(y)
+            elif not is_last and shape_env.bytes_of(y.type) >= MIN_BYTES:
+                found.stored.setdefault(op, []).append(y)
+        if not op.operator.is_view:
             read_later.update(read)
-    return updates
+            is_last &= op.operator in (boundary.result, scalars.constant)
+    return found
+
+
+def _writes(main: FuncOp) -> bool:
+    return any(map(boundary.is_plain_write, main.body.block.ops))
 
 
 def _has_layout(result: OpResult, wanted: layouts.Strides | None) -> bool:

@@ -147,7 +147,8 @@ class _Planner:
                 continue
             x, preference = op.operands[0], wanted.get(op.results[0]) if op.results else None
             if op.operator is boundary.result:
-                preference = op.argument("strides")
+                target = boundary.destination_of(x)
+                preference = op.argument("strides") or (target and self._known.get(target))
             elif op.operator is prim.permute and preference is not None:
                 preference = tuple(
                     preference[op.literals[1].index(dim)] for dim in range(len(preference))

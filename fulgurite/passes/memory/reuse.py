@@ -13,6 +13,7 @@ from fulgurite.analysis.aliasing import memory_of
 from fulgurite.analysis.liveness import last_uses
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch import boundary
+from fulgurite.dialects.torch.autograd import undetached
 from fulgurite.ir import functions
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op, producer
@@ -77,9 +78,9 @@ def _offer_dying_operands(
 def _replaced_operand(region: Op, result: SSAValue, shape_env: ShapeEnv) -> int | None:
     """The position of the large argument that `result` is written back to."""
     argument = boundary.destination_of(result)
-    if argument is None or argument not in region.operands or not _is_large(argument, shape_env):
+    if argument is None or not _is_large(argument, shape_env):
         return None
-    return region.operands.index(argument)
+    return next((at for at, x in enumerate(region.operands) if undetached(x) is argument), None)
 
 
 def _is_large(value: SSAValue, shape_env: ShapeEnv) -> bool:

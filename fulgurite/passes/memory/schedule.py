@@ -30,16 +30,16 @@ class Schedule(ModulePass):
     name = "schedule"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        partitioned, shape_env = Partitioned.of(op), ShapeEnv(op)
-        if partitioned is None:
+        found, shape_env = Partitioned.all_in(op), ShapeEnv(op)
+        if not found:
             for func in functions.functions(op):
                 if calls.REPEATED not in func.attributes:
                     _reorder(func, {}, shape_env)
-            return
-        _reorder(partitioned.forward, {}, shape_env)
-        for backward in partitioned.nodes:
-            saved = map(memory_of, partitioned.saved_for(backward))
-            _reorder(backward, dict(zip(backward.args, saved, strict=False)), shape_env)
+        for partitioned in found:
+            _reorder(partitioned.forward, {}, shape_env)
+            for backward in partitioned.nodes:
+                saved = map(memory_of, partitioned.saved_for(backward))
+                _reorder(backward, dict(zip(backward.args, saved, strict=False)), shape_env)
 
 
 def _reorder(func: FuncOp, given: dict[SSAValue, SSAValue], shape_env: ShapeEnv) -> None:

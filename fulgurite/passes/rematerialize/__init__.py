@@ -59,10 +59,13 @@ class Rematerialize(ModulePass):
         if self.budget is not None:
             inline_layers(op)  # Under a budget, the layers give way one at a time.
         inline_if_compared_across_calls(op)
-        if (partitioned := Partitioned.of(op)) is None:
+        if not (found := Partitioned.all_in(op)):
             for func in functions.functions(op):
                 pin_compared_values([func.body.block])
-            return
+        for partitioned in found:
+            self._rewrite(op, partitioned)
+
+    def _rewrite(self, op: ModuleOp, partitioned: Partitioned) -> None:
         if self.budget is not None:
             make_snapshots_movable(partitioned.forward.body.block)
         snapshot_unshared(partitioned)

@@ -41,10 +41,10 @@ class _Histories:
                 entering = zip(op.operands, func.args, strict=True)
                 for x, y in (*entering, *zip(functions.returned(func), op.results, strict=True)):
                     self._edges[x].append((y, _History.CROSSED.value))
-        partitioned = Partitioned.of(module)
-        for backward in partitioned.nodes if partitioned else ():
-            for x, y in zip(partitioned.saved_for(backward), backward.args, strict=False):  # pyright: ignore
-                self._edges[x].append((y, 0))
+        for partitioned in Partitioned.all_in(module):
+            for backward in partitioned.nodes:
+                for x, y in zip(partitioned.saved_for(backward), backward.args, strict=False):
+                    self._edges[x].append((y, 0))
         self._known: defaultdict[SSAValue, int] = defaultdict(int)
         sources = filter(pinning.is_inexact_function, self._ops)
         waiting: list[tuple[SSAValue, int]] = [

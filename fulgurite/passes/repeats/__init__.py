@@ -15,6 +15,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.inner import has_inner_gradients, reached_outputs
+from fulgurite.passes.autodiff.steps import step_gradients
 from fulgurite.passes.cse import merge_equal_ops
 from fulgurite.passes.inlining import nested_op
 from fulgurite.passes.repeats.periods import stretches
@@ -48,7 +49,8 @@ class OutlineRepeats(ModulePass):
         ops = (op for op in functions.body(main) if is_costly(op.operator))
         counts = Counter((op.operator, *op.operand_types) for op in ops)
         has_enough = max(counts.values(), default=0) >= self.times
-        return has_enough and not nested_op(module) and not has_inner_gradients(module)
+        is_flat = has_enough and not nested_op(module)
+        return is_flat and not has_inner_gradients(module, step_gradients(main))
 
     def _outline(self, module: ModuleOp, main: FuncOp) -> None:
         # What each layer computes alike, such as a mask, then stands before the others.

@@ -48,15 +48,15 @@ class TileScores(ModulePass):
     target: str = "auto"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        shape_env, partitioned = ShapeEnv(op), Partitioned.of(op)
-        backwards = list(partitioned.nodes) if partitioned else []
-        called = calls.repeated_calls(op)
+        shape_env, forwards = ShapeEnv(op), {x.forward: x for x in Partitioned.all_in(op)}
+        called = {*calls.repeated_calls(op), *(f for x in forwards.values() for f in x.nodes)}
         for func in functions.functions(op):
-            if func in backwards or func in called:
+            if func in called:
                 continue
             if not (sources := self._sources(calls.ops_run_by(func), shape_env)):
                 continue
-            if partitioned and func is partitioned.forward:
+            if partitioned := forwards.get(func):
+                backwards = list(partitioned.nodes)
                 inner = calls.by_callee(calls.calls_in(*(f.body.block for f in backwards)))
                 fix_strides(op, [x for f in (*backwards, *inner) for x in near_sinks(f, sources)])
                 rewrite_jointly(partitioned, self._tile_joint)
