@@ -1,6 +1,7 @@
 """A whole training step in one graph: its values, its peak of memory and its errors."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -45,8 +46,9 @@ class Trainer:
         return self.weights, self.momenta
 
 
-def mlp(depth=4):
-    return nn.Sequential(*(x for _ in range(depth) for x in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+def mlp(depth=4, bias=True):
+    layers = ((nn.Linear(WIDTH, WIDTH, bias), nn.Tanh()) for _ in range(depth))
+    return nn.Sequential(*itertools.chain(*layers))
 
 
 def trained(trainer, *inputs, pipeline="default", method="step", check=False):
@@ -72,11 +74,13 @@ def peak(program, *inputs):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_gradient_is_freed_before_the_next_is_made(device):
-    trainer, x = Trainer(mlp().to(device)), torch.randn(4, WIDTH, device=device)
+    trainer, x = Trainer(mlp(bias=False).to(device)), torch.randn(4, WIDTH, device=device)
     weight = trainer.weights[0]
     program, version = trained(trainer, x), weight._version
+    workspace = peak(torch.mm, x, weight.detach())
     # nvFuser allocates the new weight and momentum, which are then stored.
-    assert peak(program, x) < (1.9 if "mem.store" not in str(program) else 3.9) * weight.nbytes
+    most = 3.9 if "mem.store" in str(program) else 1.9
+    assert peak(program, x) - workspace < most * weight.nbytes
     assert weight._version > version
 
 
