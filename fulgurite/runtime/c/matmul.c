@@ -44,6 +44,8 @@ enum { ROWS = 6, COLUMNS = LANES * VECTORS, DEPTH = 256, STRIP = ROWS * DEPTH + 
 enum { HELD_ROWS = 6 * 96 };
 /* Up to this many rows, reading `b` is most of the work, and packing it would double that. */
 enum { FEW_ROWS = 6, THIN_COLUMNS = 4096 };
+/* Up to this many, as in a small batch, transposing `b` would take a sixth of the time or more. */
+enum { SOME_ROWS = 64 };
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
@@ -251,6 +253,29 @@ NEST void block(Floats out, Floats start, Matrix a, Matrix b, int64_t height, in
   }
 }
 
+/* For some rows, where `b` has contiguous columns: the transposed product, which packs only `a`. */
+NEST void block_transposed(Floats out, Floats start, Matrix a, Floats b, int64_t height,
+                           int64_t width, int64_t length, Scratch *scratch) {
+  enum { MOST = DEPTH * BLOCK_COLUMNS / SOME_ROWS };
+  int64_t step = parts_of(length, parts_of(length, MOST));
+  for (int64_t k = 0; k < length; k += step, start = out) {
+    int64_t depth = least(step, length - k);
+    pack_b(scratch->b, (Matrix){a.data + k * a.column, 0, a.column, a.row}, depth, height);
+    for (int64_t j = 0; j < width; j += ROWS) {
+      float sums[ROWS][SOME_ROWS];
+      int64_t count = least(ROWS, width - j);
+      tiles_of_rows((Floats){sums[0], SOME_ROWS}, (Floats){0},
+                    (Floats){b.data + k + j * b.column, b.column}, count, scratch->b,
+                    parts_of(height, COLUMNS), depth);
+      for (int64_t i = 0; i < height; i++) {
+        float *to = at(out, i, j).data, *from = at(start, i, j).data;
+        UNROLLED for (int u = 0; u < ROWS; u++)
+          if (u < count) to[u] = from ? sums[u][i] + from[u] : sums[u][i];
+      }
+    }
+  }
+}
+
 /* For a few rows, where `b` has contiguous rows: adds multiples of those to `sums`. */
 NEST void add_rows(Floats sums, Matrix a, Matrix b, int64_t height, int64_t width, int64_t length) {
   enum { AT_ONCE = 8 };
@@ -317,6 +342,14 @@ INLINE int is_thin(const Matmul *p) {
   return p->height <= FEW_ROWS && (p->b.column == 1 || (p->b.row == 1 && p->a.column == 1));
 }
 
+/* Whether it pays to transpose `a` and the result in place of `b`, which costs as much as 12 rows.
+   The rows are then filled up to whole panels. */
+INLINE int is_transposed(const Matmul *p) {
+  int moves_less = 2 * p->height * (p->width + p->length) <= p->width * p->length;
+  int fits = p->b.row == 1 && parts_of(p->height, COLUMNS) * COLUMNS <= p->height + 12;
+  return !IS_HALF && p->height <= SOME_ROWS && fits && moves_less;
+}
+
 /* Sums a part of the result in floats of its own, and then rounds it. */
 NEST void through_scratch(const Matmul *p, Matrix out, Matrix start, Matrix a, Matrix b,
                           int64_t height, int64_t width, Scratch *scratch) {
@@ -346,7 +379,8 @@ static int share(int64_t thread, int64_t team, const void *given) {
     int64_t n = part / (p->across * p->down), y = part / p->across % p->down, x = part % p->across;
     int64_t first = panels * x / p->across, mine = panels * (x + 1) / p->across - first;
     int64_t bottom = least(strips * (y + 1) / p->down * ROWS, p->height);
-    int64_t blocks = parts_of(mine * COLUMNS, is_thin(p) ? THIN_COLUMNS : BLOCK_COLUMNS);
+    int64_t most = is_thin(p) || is_transposed(p) ? THIN_COLUMNS : BLOCK_COLUMNS;
+    int64_t blocks = parts_of(mine * COLUMNS, most);
     for (int64_t column = 0; column < blocks; column++) {
       int64_t left = (first + mine * column / blocks) * COLUMNS;
       int64_t width = least((first + mine * (column + 1) / blocks) * COLUMNS, p->width) - left;
@@ -356,6 +390,9 @@ static int share(int64_t thread, int64_t team, const void *given) {
         Matrix a = from(p->a, n, top, 0), b = from(p->b, n, 0, left);
         if (IS_HALF || is_thin(p))
           through_scratch(p, out, start, a, b, height, width, scratch);
+        else if (is_transposed(p))
+          block_transposed(floats(out), floats(start), a, floats(b), height, width, p->length,
+                           scratch);
         else
           block(floats(out), floats(start), a, b, height, width, p->length, scratch);
       }

@@ -24,6 +24,7 @@ KERNELS = {
 SIZES = [
     *((96, 128, 64), (13, 33, 1300), (205, 1100, 17), (131, 577, 529), (3, 50, 70, 90)),
     *((1, 4200, 67), (5, 37, 300), (2, 6, 40, 3), (601, 19, 259)),
+    *((29, 203, 1100), (2, 60, 301, 260)),
 ]
 
 
@@ -66,7 +67,7 @@ def test_leading_dimensions_share_one_matrix(kernel):
         assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize("rows", [2, 50])
+@pytest.mark.parametrize("rows", [2, 15, 50])
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 def test_product_starts_from_a_bias_or_from_its_result(kernel, rows, layout):
     dtype, multiply = kernel
@@ -78,7 +79,7 @@ def test_product_starts_from_a_bias_or_from_its_result(kernel, rows, layout):
     assert torch.equal(out, ((product + bias).to(dtype) + product).to(dtype))
 
 
-@pytest.mark.parametrize("rows", [3, 101])
+@pytest.mark.parametrize("rows", [3, 60, 101])
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 def test_infinity_stays_in_its_row_and_threads_change_no_bit(kernel, rows, layout):
     (dtype, multiply), before = kernel, torch.get_num_threads()
