@@ -75,6 +75,8 @@ def _only_graph(program: Program) -> tuple[ModuleOp, Mapping[str, torch.Tensor]]
         message = "cannot export a model with a graph break; lower(..., fullgraph=True) shows why"
         raise Diagnostic(message, program.graphs[0].place)
     module, graph = program.ir, program.graphs[0]
+    if graph.calling.exchange is not None:
+        raise Diagnostic("cannot export a call of backward() or an optimizer; export the model")
     if changed := graph.binding.changed_since_read():
         message = f"cannot export, since {changed[0]} has changed after a pass read its value"
         raise Diagnostic(f"{message}; lower the model and run the passes again")

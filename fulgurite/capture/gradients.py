@@ -38,8 +38,8 @@ class InnerGradients:
         slot.pinned = slot.view is not None and slot.view.passes_gradient
         return x.requires_grad_()
 
-    def record(self, args: Sequence[Any], kwargs: Any, expected: Sequence[Any]) -> Sequence[Any]:
-        """`expected` is what Dynamo took the call to give."""
+    def record(self, args: Sequence[Any], kwargs: Any, expected: Any) -> Sequence[Any]:
+        """`expected` is what Dynamo took the call to give, if it has looked."""
         recorder = self._recorder
         named = inspect.signature(torch.autograd.grad).bind(*args, **kwargs).arguments
         outputs, inputs = flatten(named["outputs"]), flatten(named["inputs"])
@@ -62,8 +62,10 @@ class InnerGradients:
                 results = torch.autograd.grad(**named)
             except RuntimeError as error:
                 raise Unsupported(f"torch.autograd.grad: {str(error).splitlines()[0]}") from error
-        if _kinds(results) != _kinds(expected):
+        if expected is not None and _kinds(results) != _kinds(expected):
             raise UnsoundTrace("Dynamo has lost a history that torch.autograd.grad needs")
+        if any(y is not None and y.layout is not torch.strided for y in results):
+            raise Unsupported("a gradient is sparse")
         new = {
             id(y): (x, y)
             for x, y in zip(xs, results, strict=True)

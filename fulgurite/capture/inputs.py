@@ -58,6 +58,13 @@ class Symbols:
             self.hints[name] = hint
             self.numbers[name] = number
 
+    def new_float(self, hint: float) -> Size:
+        """One that Dynamo does not know."""
+        name = f"k{self._counts['k']}"
+        self._counts["k"] += 1
+        self.hints[name] = hint
+        return sizes.symbol(name)
+
     def size(self, number: Any) -> Size:
         symbolic = isinstance(number, SYMBOLIC)
         return from_torch(internals.expression_of(number), self._renamed) if symbolic else number

@@ -29,6 +29,7 @@ from fulgurite.capture.gradients import InnerGradients
 from fulgurite.capture.locations import blame, stack_of_node
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.saved import SavedTensors
+from fulgurite.capture.steps import StepRecorder
 from fulgurite.capture.transforms import is_recorded
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.outlining import OUTLINE
@@ -37,6 +38,7 @@ from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.ir.origins import origin, stack_in
 from fulgurite.torch_internals import custom_functions, modes, transforms
 from fulgurite.torch_internals.faithful.regions import region_of
+from fulgurite.torch_internals.faithful.steps import step_call
 
 # On a module whose code has chosen the kernels for attention by `sdpa_kernel`.
 CHOSEN_ATTENTION = "torch.chosen_attention"
@@ -64,6 +66,7 @@ class GraphRecorder:
         self._autocasts: list[Any] = []
         self._checkpoints = itertools.count()
         self.saved, self.gradients = SavedTensors(recorder), InnerGradients(recorder)
+        self.steps: StepRecorder | None = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -97,7 +100,9 @@ class GraphRecorder:
 
     def run(self, graph: fx.GraphModule, *inputs: Any) -> Any:
         arguments, env = iter(inputs), dict.fromkeys(unread_block_lists(graph.graph))
-        for node in Copies(self.recorder, self.saved, self._locate).to_record(graph.graph, env):
+        copied = Copies(self.recorder, self.saved, self._locate).to_record(graph.graph, env)
+        # A backward has to find the history of each layer.
+        for node in graph.graph.nodes if self.steps else copied:
             if node in env:
                 continue
             args, kwargs = fx.map_arg((node.args, node.kwargs), env.__getitem__)
@@ -143,6 +148,8 @@ class GraphRecorder:
 
     def _call(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         target: Any = node.target
+        if self.steps and step_call(node):
+            return self.steps.record(node, args)
         if node.op == "call_method":
             if target == "item" and not isinstance(args[0], torch.Tensor):
                 return args[0]  # Dynamo passes a changing float as a tensor.

@@ -15,6 +15,7 @@ from fulgurite.capture.transforms import check_callers_modes
 from fulgurite.dialects.torch import collectives
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.torch_internals import modes, transforms
+from fulgurite.torch_internals.faithful.steps import step_call
 
 _HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint", "flex_attention")
 _AUTOGRAD_CALLS = ("retain_grad", "register_hook", "backward")
@@ -52,7 +53,7 @@ def _reason(node: fx.Node) -> Unsupported | None:
     if "stream" in node.meta.get("custom", ()):
         # Dynamo only notes the stream, so its graph would run everything on the current one.
         return UnsoundTrace("it does work on another stream")
-    if transforms.belongs_to_a_transform(node.target):
+    if transforms.belongs_to_a_transform(node.target) or step_call(node):
         return None
     return Unsupported(why) if (why := _why_unsupported(node)) else None
 

@@ -20,6 +20,8 @@ from fulgurite.capture.names import Names
 from fulgurite.capture.outputs import emit_outputs
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.rng import RandomOpWatcher, RngChoice, choose_rng
+from fulgurite.capture.steps import Step, StepRecorder, is_step
+from fulgurite.capture.steps.outside import Outside
 from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
@@ -38,6 +40,7 @@ class Captured:
     # Dynamo's symbolic number for each of the module's symbols.
     symbols: Mapping[str, Any]
     rng_choice: RngChoice | None
+    step: Step | None = None
 
 
 def capture(
@@ -64,7 +67,14 @@ def capture(
     with graphs.recording():
         fakes = [_bind(recorder, *pair) for pair in zip(inputs, block.args, strict=True)]
         graphs.bound = dict(zip(map(id, bound), fakes[len(examples) :], strict=True))
-        graphs.gradients.check(outputs := graphs.run(graph, *fakes))
+        given, step = list(fakes), None
+        if is_step(graph):
+            outside = Outside(recorder, symbols, inputs, fakes, [*examples, *bound])
+            graphs.steps = StepRecorder(graphs, outside)
+        outputs = graphs.run(graph, *given)
+        if graphs.steps:
+            outputs, step = graphs.steps.finish(outputs)
+        graphs.gradients.check(outputs)
         returned = emit_outputs(recorder, fakes, outputs)
         if torch.is_grad_enabled() != grad_mode:
             boundary.set_grad_enabled(not grad_mode)
@@ -85,7 +95,7 @@ def capture(
         outlining.outline(module, func.body.block)
         outlining.form_checkpoints(func.body.block)
     boxed = [index for index, described in enumerate(inputs) if described.is_boxed]
-    return Captured(module, bound, boxed, symbols.numbers, rng_choice)
+    return Captured(module, bound, boxed, symbols.numbers, rng_choice, step)
 
 
 def _bind(recorder: Recorder, described: Input, arg: Any) -> Any:

@@ -30,6 +30,10 @@ class SavedTensors:
         self._saved.append((tensor, self._version(tensor)))
         return len(self._saved) - 1
 
+    def forget(self) -> None:
+        """No backward can follow."""
+        self._saved.clear()
+
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor, _ in self._saved]
 

@@ -60,6 +60,12 @@ class ModelBinding:
     def loose_names(self) -> dict[int, str]:
         return {position: name for position, (name, _) in self._loose.items()}
 
+    def extend(self, values: Sequence[Any]) -> None:
+        """Capture has added these arguments."""
+        assert self._values is not None
+        self._values += values
+        self._weights += [(x and x[1]) or None for x in map(self.names.of_weight, values)]
+
     def go_on_from(self, other: "ModelBinding") -> None:
         """Take over what earlier passes have read and added, whose guards still hold."""
         self._read, self._added = dict(other._read), dict(other._added)

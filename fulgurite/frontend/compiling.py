@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from fulgurite.capture import expansions
 from fulgurite.capture.inputs import bound_tensors
 from fulgurite.capture.locations import location_of_graph
 from fulgurite.capture.module import capture
+from fulgurite.capture.steps import Step, is_step
 from fulgurite.checking import Checker
 from fulgurite.dialects.fusion.ahead import building_ahead
 from fulgurite.dialects.torch.collectives import communicates
@@ -41,8 +43,9 @@ from fulgurite.runtime.artifact import Artifact
 from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.later import Later, same
 from fulgurite.runtime.timing import timed
-from fulgurite.torch_internals import dynamo
-from fulgurite.torch_internals.guards import Revisit
+from fulgurite.torch_internals import dynamo, sources
+from fulgurite.torch_internals.faithful.steps import trace_again_in_parts
+from fulgurite.torch_internals.guards import Revisit, guard
 from fulgurite.torch_internals.modes import outside_of_transforms
 
 
@@ -81,6 +84,8 @@ class TracedGraph(Graph):
             ):
                 compile()
         except Unsupported as reason:
+            if is_step(graph):
+                trace_again_in_parts(str(reason))
             self.eager_reason, self.place = str(reason), location_of_graph(graph, reason)
             self.is_unsound = isinstance(reason, UnsoundTrace) or not eager.can_stand_in(graph)
             if not self.is_unsound or self._fallbacks.are_refused:
@@ -93,6 +98,8 @@ class TracedGraph(Graph):
     ) -> Self | None:
         """The graph after `passes`, which start with its own. None if it is not for this call."""
         assert self.artifact is not None
+        if self.calling.exchange:
+            return None
         done, new = self._require_module(), copy.copy(self)
         new.binding = ModelBinding(None, [*visit.examples, *self.calling.bound], is_lowered=True)
         new.passes, new._fallbacks, new.executable = passes, fallbacks, None
@@ -127,14 +134,20 @@ class TracedGraph(Graph):
             if self.graph_break or dynamo.follows_a_break():
                 ShapeEnv(captured.module).mark_as_part_of_a_call()
             verify(captured.module)
+        if step := captured.step:
+            self.binding.extend(step.examples)
+            _guard_step(graph, step, captured.bound)
         self.binding.name_loose_parameters(_parameter_names(captured.module))
         ops = functions.bodies(captured.module)
         self.calling = Calling(
             *(captured.bound, captured.boxed, captured.rng_choice, generator_devices(ops)),
             can_replay=not any(map(is_custom, ops)),
+            exchange=step and step.exchange,
         )
         self.before_passes = Later[Any](same, captured.module.clone())
-        arguments = self._example_arguments(examples) if check else ()
+        arguments = (
+            [*self._example_arguments(examples), *(step.examples if step else ())] if check else ()
+        )
         passes = self.around.passes_before(self.passes) if self.around else self.passes
         artifact = self._optimize(captured.module, passes, arguments, check)
         if self.around:
@@ -210,7 +223,8 @@ class TracedGraph(Graph):
             with internals.modes_restored():
                 self._eager(*inputs)
         except Exception as eagers:
-            if not self.may_restart or self.artifact is None or self.artifact.convention.writes:
+            has_effects = self.artifact is None or self.artifact.convention.writes
+            if not self.may_restart or has_effects or self.calling.exchange:
                 raise
             states.restore()
             raise Restart(f"an op raised {type(eagers).__name__}") from None
@@ -223,13 +237,25 @@ def _parameter_names(module: ModuleOp) -> dict[int, str]:
     return {index: x.data for index, x in enumerate(names) if isinstance(x, StringAttr)}
 
 
+def _guard_step(graph: fx.GraphModule, step: Step, bound: Sequence[torch.Tensor]) -> None:
+    guard(step.holds, "the optimizer, its state and the scaler are of the same kind")
+    found = sources.of_inputs(graph)
+    for position, holds in step.conditions.items():
+        if position < len(found):
+            text = f"{found[position].name} has the same optimizer, hooks and kind of .grad"
+            sources.guard_source(found[position], holds, text)
+        else:
+            held = weakref.ref(bound[position - len(found)])
+            guard(lambda f=holds, x=held: x() is not None and f(x()), "a held tensor has its .grad")  # pyright: ignore
+
+
 def _guard_assumptions(visit: Revisit, artifact: Artifact, earlier: Artifact) -> None:
     """Dynamo's guards cover only those of the earlier artifact."""
     if not (added := [x for x in artifact.assumptions if x not in earlier.assumptions]):
         return
     text = " and ".join(added)
-    sources, evaluate = earlier.convention.symbol_sources, scalars.evaluator(text)
-    reads = {name: sources[name] for name in sizes.SYMBOL_NAME.findall(text) if name in sources}
+    known, evaluate = earlier.convention.symbol_sources, scalars.evaluator(text)
+    reads = {name: known[name] for name in sizes.SYMBOL_NAME.findall(text) if name in known}
 
     def hold(*arguments: Any) -> bool:
         found = zip(reads.items(), arguments, strict=True)

@@ -16,6 +16,7 @@ from fulgurite.frontend.binding import ModelBinding
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.ir.errors import Location
 from fulgurite.runtime.artifact import Artifact
+from fulgurite.runtime.exchange import Exchange
 from fulgurite.runtime.functions import FailedWithoutEffect
 from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.rng import RngChoice
@@ -48,6 +49,8 @@ class Calling:
     can_replay: bool
     # Whether a pass has added parameters.
     has_added: bool = False
+    # For a graph with the calls of a training step.
+    exchange: Exchange | None = None
 
 
 class Graph:
@@ -130,6 +133,10 @@ class Graph:
             return self._in_eager(inputs, None)
         calling = self.calling
         arguments = [*inputs, *calling.bound]
+        if exchange := calling.exchange:
+            if reason := exchange.obstacle():
+                return self._in_eager(inputs, reason)
+            arguments += exchange.fetched(arguments)
         if calling.has_added:
             arguments += self.binding.added()
         if not self.around and (reason := _unsound(artifact, arguments)):
@@ -140,9 +147,11 @@ class Graph:
             calling.rng_choice.note()
         states = GeneratorStates(calling.devices) if calling.devices else None
         try:
-            return (self.around or artifact).run(arguments)
+            results = (self.around or artifact).run([*arguments] if exchange else arguments)
         except FailedWithoutEffect as failure:
             error = failure.__cause__
+        else:
+            return exchange.finish(arguments, results) if exchange else results
         assert error is not None
         if calling.can_replay and not isinstance(error, torch.OutOfMemoryError):
             self._replay(inputs, states or GeneratorStates(()), error)

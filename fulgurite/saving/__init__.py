@@ -39,6 +39,8 @@ def _contents(frontend: Frontend) -> container.Contents:
     (graph,) = hook.graphs
     if graph.executable is None:
         raise Diagnostic(f"it runs in eager: {graph.eager_reason}", graph.place)
+    if graph.calling.exchange is not None:
+        raise Diagnostic("it calls backward() or an optimizer; save the model's Program instead")
     if graph.around is not None:
         raise Diagnostic("it was compiled under a torch.func transform, or for dual tensors")
     text = stable_ir.text_of(graph.ir, graph.passes)

@@ -17,6 +17,24 @@ def nodes_behind(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
             yield node
 
 
+def leaves_behind(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that a backward from the outputs can reach."""
+    outputs = list(outputs)
+    found = [node.variable for node in nodes_behind(outputs) if hasattr(node, "variable")]
+    return list({id(x): x for x in (*found, *(y for y in outputs if y.is_leaf))}.values())
+
+
+def is_used_up(output: torch.Tensor) -> bool:
+    """Whether a backward from it would raise, since an earlier one has freed what it needs."""
+    for node in nodes_behind([output]):
+        for name in (x for x in dir(node) if x.startswith("_saved_") or x == "saved_tensors"):
+            try:
+                getattr(node, name)
+            except RuntimeError:
+                return True
+    return False
+
+
 def lend_attention_a_derivative(outputs: Iterable[torch.Tensor]) -> None:
     """The backward of a fused attention has none, but `autodiff` will write that op out."""
     for node in nodes_behind(outputs):

@@ -1,0 +1,301 @@
+"""A whole training step as one graph, beside the same step in eager."""
+
+import copy
+import functools
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.optim import lr_scheduler
+
+import fulgurite
+
+
+class Run:
+    """A model, what trains it, and its step."""
+
+    def __init__(self, step, optimizer=optim.AdamW, scheduler=None, device="cpu", **options):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 3, bias=False))
+        self.model.unused = nn.Parameter(torch.ones(2))
+        self.model.to(device)
+        self.optimizer = optimizer(self.model.parameters(), **{"lr": 0.1, **copy.deepcopy(options)})
+        self.scheduler = scheduler and scheduler(self.optimizer)
+        self.scaler = torch.amp.GradScaler(device, init_scale=8.0, growth_interval=2)
+        self.step = functools.partial(step, self)
+
+    def loss(self, x, labels):
+        return F.cross_entropy(self.model[2](self.model[1](self.model[0](x))), labels)
+
+    def state(self):
+        return {
+            "parameters": list(self.model.parameters()),
+            "grads": [p.grad for p in self.model.parameters()],
+            "state": self.optimizer.state_dict()["state"],
+        }
+
+
+class Pair:
+    def __init__(self, step, *args, lower=None, device="cpu", **options):
+        self.eager, self.ours = (Run(step, *args, device=device, **options) for _ in range(2))
+        lower = lower or (lambda f: fulgurite.lower(f, fallback=False).run_passes("default"))
+        self.program, self.device = lower(self.ours.step), device
+
+    def batch(self):
+        return torch.randn(4, 5).to(self.device), torch.randint(3, (4,)).to(self.device)
+
+    def train(self, *rest, steps=3, batch=None):
+        for _ in range(steps):
+            given = *(batch or self.batch()), *rest
+            result = self.program(*given)
+            torch.testing.assert_close(result, self.eager.step(*given), equal_nan=True)
+            self.compare()
+        return result
+
+    def compare(self):
+        ours, eager = self.ours, self.eager
+        torch.testing.assert_close(ours.state(), eager.state(), check_stride=True, equal_nan=True)
+        assert str(ours.optimizer.state_dict()["param_groups"]) == str(
+            eager.optimizer.state_dict()["param_groups"]
+        )
+        assert list(map(list, ours.optimizer.state.values())) == [
+            *map(list, eager.optimizer.state.values())
+        ]
+        assert ours.scaler.state_dict() == eager.scaler.state_dict()
+
+    def both(self, change):
+        for run in (self.eager, self.ours):
+            change(run)
+
+    @property
+    def graphs(self):
+        assert all(graph.artifact for graph in self.program.graphs)
+        return len(self.program.graphs)
+
+
+def in_parts(step):
+    return fulgurite.lower(step).run_passes("default")
+
+
+def plain(run, x, labels):
+    loss = run.loss(x, labels)
+    loss.backward()
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+    return loss
+
+
+def clipped(run, x, labels):
+    run.optimizer.zero_grad()
+    run.loss(x, labels).backward()
+    norm = nn.utils.clip_grad_norm_(run.model.parameters(), 0.5)
+    run.optimizer.step()
+    if run.scheduler:
+        run.scheduler.step()
+    return norm
+
+
+def scheduled(run, x, labels):
+    run.loss(x, labels).backward()
+    run.optimizer.step()
+    run.scheduler.step()
+    run.model.zero_grad()
+
+
+def scaled(run, x, labels, clips=False):
+    loss = run.loss(x, labels)
+    run.scaler.scale(loss).backward()
+    if clips:
+        run.scaler.unscale_(run.optimizer)
+        nn.utils.clip_grad_value_(run.model.parameters(), 0.1)
+    run.scaler.step(run.optimizer)
+    run.scaler.update()
+    run.optimizer.zero_grad()
+    return loss.detach()
+
+
+SLOW = pytest.mark.sweep
+OPTIMIZERS = [
+    (optim.AdamW, {}),
+    (optim.Adam, {"amsgrad": True, "weight_decay": 0.1, "maximize": True, "betas": (0.3, 0.9)}),
+    (optim.SGD, {"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1}),
+    pytest.param(optim.SGD, {"momentum": 0.9, "nesterov": True, "foreach": True}, marks=SLOW),
+    pytest.param(optim.SGD, {}, marks=SLOW),
+    pytest.param(optim.AdamW, {"fused": True}, marks=SLOW),
+    pytest.param(optim.AdamW, {"lr": torch.tensor(0.1)}, marks=SLOW),
+]
+
+
+@pytest.mark.parametrize(("optimizer", "options"), OPTIMIZERS)
+def test_step_with_clipping_and_a_schedule_is_one_graph(optimizer, options):
+    warm_up = lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 2, 1))
+    pair = Pair(clipped, optimizer, warm_up, **options)
+    pair.train(steps=4)
+    assert pair.graphs == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("step", [clipped, scaled])
+def test_step_on_a_device(step):
+    pair = Pair(step, fused=step is scaled, device="cuda")
+    pair.train()
+    assert pair.graphs == 1
+
+
+def test_errors_and_changes_between_steps():
+    pair = Pair(plain)
+    x, labels = pair.batch()
+    for _ in range(2):  # Before there is any state, and after.
+        for step in (pair.program, pair.eager.step):
+            with pytest.raises(IndexError, match="out of bounds"):
+                step(x, labels + 3)
+        pair.compare()
+        loss = pair.train()
+    assert loss.requires_grad
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+    state = copy.deepcopy(pair.eager.optimizer.state_dict())
+    pair.both(lambda run: run.optimizer.param_groups[0].update(lr=0.01, betas=(0.8, 0.7)))
+    pair.train(steps=1)
+    pair.both(lambda run: run.optimizer.load_state_dict(copy.deepcopy(state)))
+    pair.train(steps=1)
+    pair.both(lambda run: run.optimizer.state.clear())
+    pair.train(steps=1)
+    assert pair.graphs == 1
+    pair.both(lambda run: run.optimizer.state.pop(run.model[0].bias))
+    pair.train(steps=2)
+    assert pair.graphs == 2
+
+
+def test_scheduler_that_raises_leaves_the_gradients():
+    cycle = lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=4)
+    pair = Pair(scheduled, optim.AdamW, cycle, lower=in_parts)
+    pair.train(steps=4)
+    batch = pair.batch()
+    for step in (pair.program, pair.eager.step):
+        with pytest.raises(ValueError, match="Tried to step"):
+            step(*batch)
+    pair.compare()
+    assert pair.ours.model[0].bias.grad is not None and pair.graphs == 1
+
+
+def test_gradients_accumulate_across_calls_and_within_one():
+    def step(run, x, labels, updates):
+        for part in (slice(2), slice(2, 4)):
+            (run.loss(x[part], labels[part]) / 4).backward()
+        if updates:
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+
+    pair = Pair(step, optim.SGD)
+    for updates in (False, True) * 2:
+        pair.train(updates, steps=1)
+    assert pair.graphs == 2
+
+
+@pytest.mark.parametrize(("clips", "fused"), [(True, False), pytest.param(False, True, marks=SLOW)])
+def test_scaler_skips_a_step_whose_gradients_are_not_finite(clips, fused):
+    pair = Pair(scaled, fused=fused)
+    x, labels = pair.batch()
+    for _ in range(2):
+        pair.train(clips, steps=1, batch=(x * torch.inf, labels))
+        pair.train(clips, steps=3)
+    assert pair.graphs == 1
+
+
+def test_code_reads_and_writes_grad():
+    def step(run, x, labels):
+        before = run.model[0].bias.grad
+        x = x.detach().requires_grad_()
+        run.loss(x, labels).backward()
+        with torch.no_grad():
+            for p in run.model.parameters():
+                if p.grad is not None:
+                    p -= 0.1 * p.grad
+        run.model[0].weight.grad = None
+        run.model[2].weight.grad = run.model[2].weight.grad * 0.5
+        return x.grad, before
+
+    pair = Pair(step)
+    assert pair.train()[1] is pair.ours.model[0].bias.grad
+    assert pair.graphs == 2  # Without gradients at the start, and with.
+
+
+def test_rate_that_the_step_assigns():
+    def step(run, x, labels, rate):
+        for group in run.optimizer.param_groups:
+            group["lr"] = rate
+        return plain(run, x, labels)
+
+    pair = Pair(step, optim.SGD)
+    for rate in (0.1, 0.2, 0.3, 0.4):
+        pair.train(rate, steps=1)
+    assert pair.graphs <= 2
+
+
+def logs_rate(run, x, labels):
+    scheduled(run, x, labels)
+    return run.optimizer.param_groups[0]["lr"], run.scheduler.last_epoch
+
+
+def logs_state(run, x, labels):
+    plain(run, x, labels)
+    return run.optimizer.state[run.model[0].bias]["exp_avg"] * 2
+
+
+@pytest.mark.parametrize("step", [logs_rate, pytest.param(logs_state, marks=SLOW)])
+def test_code_after_a_call_sees_its_effects(step):
+    decay = lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.5)
+    pair = Pair(step, optim.AdamW, decay, lower=in_parts)
+    pair.train()
+    assert pair.graphs
+
+
+HOOKS = {
+    "tensor": lambda run: run.model[0].bias.register_hook(lambda grad: grad + 1),
+    "accumulated": lambda run: run.model[0].bias.register_post_accumulate_grad_hook(
+        lambda p: p.grad.add_(1).sum().item() and None
+    ),
+    "node": lambda run: (
+        vars(run)
+        .setdefault("node", torch.autograd.graph.get_gradient_edge(run.model[0].bias).node)
+        .register_prehook(lambda grads: (grads[0] + 1,))
+    ),
+    "optimizer": lambda run: run.optimizer.register_step_pre_hook(
+        lambda *_: run.model[0].bias.grad.add_(1).sum().item() and None
+    ),
+}
+
+
+@pytest.mark.parametrize("hook", [x if x == "node" else pytest.param(x, marks=SLOW) for x in HOOKS])
+def test_hook_that_comes_later_runs(hook):
+    pair = Pair(plain, optim.SGD, lower=in_parts)
+    pair.train(steps=1)
+    pair.both(HOOKS[hook])
+    pair.train(steps=2)
+    assert pair.graphs > 1
+
+
+def test_step_that_cannot_be_captured_is_compiled_in_parts():
+    def step(table, rows):
+        F.embedding(rows, table, sparse=True).sin().sum().backward()
+
+    table, program = torch.ones(3, 2, requires_grad=True), in_parts(step)
+    program(table, torch.tensor([0, 2]))
+    assert table.grad.is_sparse
+    torch.testing.assert_close(table.grad.to_dense()[:, 0], torch.tensor([0.5403, 0, 0.5403]))
+
+
+def test_backend_compiles_a_step_and_keeps_no_optimizer():
+    pair = Pair(plain, optim.SGD, lower=lambda _: None)
+    compiled = torch.compile(plain, backend="fulgurite")
+    pair.program = functools.partial(compiled, pair.ours)
+    pair.train()
+    assert not fulgurite.explain(compiled).graph_breaks
+    held = weakref.ref(pair.ours.optimizer), weakref.ref(pair.ours.model[0].bias)
+    del pair
+    gc.collect()
+    assert [x() for x in held] == [None, None]
