@@ -1,12 +1,36 @@
-"""What xDSL's own passes, such as its CSE and DCE, may do with our ops."""
+"""The effects of our ops in xDSL's terms, which its own CSE and DCE heed too."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import cast
 
 from xdsl.ir import Operation
-from xdsl.traits import EffectInstance, MemoryEffect, MemoryEffectKind
+from xdsl.traits import DefaultResource, EffectInstance, MemoryEffect, MemoryEffectKind, Resource
 
 from fulgurite.ir.functions import users
 from fulgurite.ir.op import Effect, Op
+
+
+@dataclass(frozen=True)
+class NamedResource(Resource):
+    label: str
+
+    def name(self) -> str:
+        return self.label
+
+
+# An op whose effect is on this may touch any other resource too.
+ANYTHING, GENERATORS = DefaultResource(), NamedResource("generators")
+# By the part of an op's name before its last two: what the effect of such an op is on.
+RESOURCES: dict[str, Callable[[Op], Resource]] = {}
+
+
+def resource_of(op: Op) -> Resource | None:
+    """What an op's effect is on. None if it has no effect."""
+    if (effect := op.effect) is not Effect.OBSERVABLE:
+        return GENERATORS if effect is Effect.RANDOM else None
+    rule = RESOURCES.get(op.name.rsplit(".", 2)[0])
+    return rule(op) if rule else ANYTHING
 
 
 class EffectOfOp(MemoryEffect):
@@ -15,8 +39,8 @@ class EffectOfOp(MemoryEffect):
     @classmethod
     def get_effects(cls, op: Operation) -> set[EffectInstance]:
         op = cast(Op, op)
-        if op.effect is not Effect.NONE:
-            return {EffectInstance(MemoryEffectKind.WRITE)}
+        if (resource := resource_of(op)) is not None:
+            return {EffectInstance(MemoryEffectKind.WRITE, resource=resource)}
         # xDSL compares regions without the types in them.
         if op.has_identity or op.regions or reaches_the_caller(op) or _is_freed(op):
             return {EffectInstance(MemoryEffectKind.ALLOC, result) for result in op.results}

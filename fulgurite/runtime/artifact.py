@@ -61,6 +61,8 @@ class Artifact:
     on_replay: Listener
     # Gives the IR, and what runs each of its ops: a `lowering.host.linking.Linker`.
     linker: Later[Any]
+    # What all ranks have agreed on for it, by the keys in the job's store.
+    agreements: Mapping[str, str] = attrs.Factory(dict)
 
     def __attrs_post_init__(self) -> None:
         weakref.finalize(self, POOL.release)

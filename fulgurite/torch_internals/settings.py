@@ -11,6 +11,7 @@ from torch._C._dynamo.guards import GlobalStateGuard
 from torch.fx.experimental import _config as shapes_config
 
 from fulgurite.torch_internals.dispatcher import onednn_multiplies
+from fulgurite.torch_internals.distributed import has_peers
 from fulgurite.torch_internals.fingerprints import Fingerprints, NotStorable, is_installed
 
 _FLAG = re.compile(r"_get_\w*(cudnn|cublas|mkldnn|onednn|nnpack|sdp|deterministic|precision)\w*")
@@ -24,6 +25,7 @@ def of_the_machine() -> list[Any]:
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     return [
         torch.backends.cpu.get_cpu_capability(),
+        has_peers(),
         [onednn_multiplies(dtype) for dtype in (torch.bfloat16, torch.float16)],
         {(torch.cuda.get_device_name(x), torch.cuda.get_device_capability(x)): 1 for x in devices},
     ]

@@ -301,6 +301,29 @@ def collectives_in_backward(gather):
     same_as_eager(run)
 
 
+@case(budget=("default{budget=0.5}", False), checkpoint=("default", True))
+def collective_is_repeated_alike(pipeline, has_checkpoints):
+    """The ranks have other sizes, and only one has a symbol among them."""
+    torch.manual_seed(dist.get_rank())
+    x = torch.randn(64, 8, requires_grad=True)
+    weight = torch.randn(8, (4, 6)[dist.get_rank()]).div(8).requires_grad_()
+
+    def layer(x):
+        return x + (Gather.apply(x) @ weight).tanh().view(2, 64, -1).mean((0, 2))[:, None]
+
+    def model(x):
+        for _ in range(3):
+            x = checkpoint(layer, x, use_reentrant=False) if has_checkpoints else layer(x)
+        return x.square().sum()
+
+    program = Programs()(model, pipeline, fullgraph=True, dynamic=dist.get_rank() == 1)
+    step = lambda function: torch.autograd.grad(function(x), (x, weight))
+    torch.testing.assert_close(step(program), step(model))
+    orders = [None, None]
+    dist.all_gather_object(orders, collectives_of(lambda: step(program)))
+    assert orders[0] == orders[1] and sum("allgather" in name for name in orders[0]) > 3
+
+
 @case()
 def result_is_read_after_a_wait_that_ignores_it():
     def forward(x):
@@ -313,12 +336,12 @@ def result_is_read_after_a_wait_that_ignores_it():
 
 
 @case()
-def nothing_repeats_a_collective():
+def nothing_else_repeats_a_collective():
     x, weight = batch(0), torch.ones(WIDTH, WIDTH).div(WIDTH).requires_grad_()
     with pytest.raises(ValueError, match="cannot have collectives"):
         fulgurite.lower(communicate).run_passes("default", check=True)(x, weight)
     with pytest.raises(ValueError, match="least possible"):
-        fulgurite.lower(communicate).run_passes("default{budget=0.5}")(x, weight)
+        fulgurite.lower(communicate).run_passes("default{budget=0.1}")(x, weight)
 
     def curvature(function):
         (slope,) = torch.autograd.grad(function(x, weight)[0], weight, create_graph=True)
@@ -360,7 +383,9 @@ def main(folder, *wanted):
         try:
             run()
             failures[name] = None
-        except Exception:  # noqa: BLE001
+        except Exception:
+            if wanted:  # The other rank need not wait for its time limit.
+                raise
             failures[name] = traceback.format_exc()
         Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(failures))
     dist.destroy_process_group()

@@ -135,6 +135,8 @@ def takes_any_layout(operator: Aten) -> bool:
     """Many of ATen's inner ops trust their caller to have made an operand contiguous, and custom
     ops may do so too. So any op not known to be safe gets its operands in eager's layout."""
     pointwise = operator.is_pointwise and operator.effect is Effect.NONE
+    if operator.name.endswith(".wait_tensor.default"):
+        return True  # A copy into another layout would read what has yet to arrive.
     return pointwise or operator.is_view or Fact.ANY_LAYOUT in facts_of(operator)
 
 

@@ -10,6 +10,7 @@ from fulgurite.ir.errors import require
 from fulgurite.ir.foreign import Foreign
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.operator import operator
+from fulgurite.ir.traits import ANYTHING, GENERATORS, resource_of
 from fulgurite.ir.types import TapeType, TensorType
 from fulgurite.ir.value import Value
 from fulgurite.runtime.generators import GeneratorStates
@@ -19,9 +20,8 @@ _EAGER_RNG = "torch.eager_draws"
 
 def generator_devices(ops: Iterable[Op]) -> list[torch.device]:
     """A custom op may use a generator too, without saying so."""
-    sampling = (
-        op for op in ops if op.effect is not Effect.NONE and isinstance(op.operator, Aten | Foreign)
-    )
+    others = (op for op in ops if isinstance(op.operator, Aten | Foreign))
+    sampling = (op for op in others if resource_of(op) in (GENERATORS, ANYTHING))
     types = (type for op in sampling for type in op.result_types if isinstance(type, TensorType))
     return list(dict.fromkeys(type.device for type in types if type.device.type != "meta"))
 

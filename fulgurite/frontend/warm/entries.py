@@ -7,6 +7,7 @@ from fulgurite.frontend.warm.environment import require_own_code
 from fulgurite.runtime import cache
 from fulgurite.runtime.artifact import Artifact
 from fulgurite.runtime.c.compiler import CompilerFailed
+from fulgurite.runtime.collectives import are_agreed
 from fulgurite.runtime.later import Later
 from fulgurite.runtime.launchers import KernelRefused
 from fulgurite.torch_internals.fingerprints import NotStorable
@@ -19,6 +20,7 @@ def load_artifact(key: str) -> tuple[Artifact, Later[Any]] | None:
         if data is None:
             return None
         require_own_code()
-        return pickle.loads(data)
+        artifact, before = pickle.loads(data)
+        return (artifact, before) if are_agreed(artifact.agreements) else None
     except (CompilerFailed, KernelRefused, ImportError, NotStorable):  # Compiling anew says why.
         return None

@@ -11,6 +11,7 @@ from fulgurite import targets
 from fulgurite.capture import expansions
 from fulgurite.dialects.prim import elementwise
 from fulgurite.dialects.text.context import is_closed
+from fulgurite.dialects.torch.collectives import communicates
 from fulgurite.dialects.torch.library import is_custom
 from fulgurite.frontend.warm.entries import load_artifact
 from fulgurite.frontend.warm.environment import LOG, environment_key, require_own_code
@@ -97,7 +98,7 @@ def _require_ours(module: ModuleOp) -> None:
     added = {x.name for x in elementwise.ADDED}
     for name, op in {op.name: op for op in module.walk()}.items():
         is_aten = isinstance(op, Op) and name.startswith("torch.aten.")
-        is_others = name in added or (isinstance(op, Op) and is_custom(op))
+        is_others = name in added or (isinstance(op, Op) and is_custom(op) and not communicates(op))
         if is_others or not name.startswith(_DIALECTS) or (is_aten and is_closed(name)):
             raise NotStorable(f"it has the op {name}")
 

@@ -23,7 +23,9 @@ from fulgurite.lowering.host.nodes import link_attach, link_replay, link_stages,
 from fulgurite.passes.cuda_graphs import RECORDINGS
 from fulgurite.passes.inlining import nested_op
 from fulgurite.passes.memory.bufferize import Bufferize, standalone
+from fulgurite.passes.rematerialize.gathers import agreements_of
 from fulgurite.runtime.artifact import Artifact, Listener
+from fulgurite.runtime.collectives import run_blocking
 from fulgurite.runtime.cuda_graphs import Replayer
 from fulgurite.runtime.derived import Derived
 from fulgurite.runtime.functions import Function, call_without_grad
@@ -41,7 +43,8 @@ def build_artifact(module: ModuleOp) -> Artifact:
     linker = Linker(module, loaded, load_kernels(loaded), {}, {}, Listener())
     assumptions = list(map(sizes.format_size, assumptions_of(loaded)))
     main, convention = linker.write_main(), convention_of(loaded)
-    return Artifact(main, convention, assumptions, linker.on_replay, Later(same, linker))
+    agreed = agreements_of(module)
+    return Artifact(main, convention, assumptions, linker.on_replay, Later(same, linker), agreed)
 
 
 class Linker:
@@ -97,7 +100,7 @@ class Linker:
             block = standalone(op.regions[0].clone().block, owns_results=True)
             return Derived(write_function(block, "derive", link_foreign), functions.symbols_of(op))
         if collectives.has_to_block(op):
-            return functools.partial(collectives.run_blocking, op.operator.impl)  # pyright: ignore
+            return functools.partial(run_blocking, op.operator.impl)  # pyright: ignore
         if op.operator is calls.call:
             if (callee := calls.callee(op, self.loaded)) not in self._repeated:
                 self._repeated[callee] = self._write(callee)

@@ -11,12 +11,13 @@ from xdsl.passes import ModulePass
 
 from fulgurite.analysis.aliasing import memory_of
 from fulgurite.analysis.liveness import liveness_along
-from fulgurite.dialects.torch import boundary, scalars
+from fulgurite.dialects.torch import boundary, collectives, scalars
 from fulgurite.ir import calls, functions
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.memory.calls import given_up
+from fulgurite.passes.memory.overlap import overlapped
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Schedule(ModulePass):
     """Order each function for a low peak of memory.
 
     An op that frees more than it allocates runs as soon as it can. One that frees nothing runs
-    just before its first use.
+    just before its first use. Collectives then start early and are waited for late, in their
+    order, as far as that adds no more than a sixteenth to the peak.
     """
 
     name = "schedule"
@@ -56,6 +58,8 @@ def _reorder(func: FuncOp, given: dict[SSAValue, SSAValue], shape_env: ShapeEnv)
     _place(_Order(func, ops, given, shape_env).ops, end)
     if peak() > before:
         _place(ops, end)
+    if any(map(collectives.waits_of, ops)):
+        _place(overlapped(func, given, shape_env), end)
 
 
 def _place(ops: Sequence[Op], end: Operation | None) -> None:

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import distributed
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
@@ -19,6 +18,7 @@ from fulgurite.dialects.torch.collectives import communicates
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.torch_internals.distributed import has_peers
 
 MAX_STAGES = 16
 # In one process, a smaller stage would not repay its autograd node.
@@ -36,8 +36,7 @@ def stages_of(node: Op, module: ModuleOp) -> list[Stage]:
     backward, shape_env = autograd.callee(node, module), ShapeEnv(module)
     ops = _views_first(backward)
     weights = [shape_env.bytes_of(gradient.type) for gradient in functions.returned(backward)]
-    has_peers = distributed.is_available() and distributed.is_initialized()
-    least = max(sum(weights) / MAX_STAGES, 1 if has_peers else MIN_BYTES)
+    least = max(sum(weights) / MAX_STAGES, 1 if has_peers() else MIN_BYTES)
 
     done_after: defaultdict[int, list[int]] = defaultdict(list)
     for gradient, count in enumerate(_ops_until_done(ops, node, module)):

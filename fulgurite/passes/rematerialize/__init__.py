@@ -1,6 +1,6 @@
 """Chooses what forward saves, and recomputes the rest in backward."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -27,6 +27,7 @@ from fulgurite.passes.rematerialize.cheap import without_cheap_recomputations
 from fulgurite.passes.rematerialize.costs import Costs
 from fulgurite.passes.rematerialize.crossing import inline_if_compared_across_calls
 from fulgurite.passes.rematerialize.cut import Network
+from fulgurite.passes.rematerialize.gathers import Gathers
 from fulgurite.passes.rematerialize.moving import Recomputer, offer_compressed_residuals
 from fulgurite.passes.rematerialize.pinning import pin_compared_values
 from fulgurite.passes.rematerialize.snapshots import (
@@ -42,7 +43,7 @@ class Rematerialize(ModulePass):
 
     By default it recomputes checkpoint regions, and what fits into kernels that backward runs
     anyway. `budget` is a fraction of what the default saves, such as 0.5, or a size, such as
-    "4GiB". To meet it, library calls are recomputed too, at the least added work.
+    "4GiB". To meet it, library calls and all-gathers are repeated too, at the least added work.
     What is compared with itself, such as the operand of a maximum, is pinned: evaluated once.
     """
 
@@ -95,13 +96,19 @@ class Rematerialize(ModulePass):
             functions.erase_dead_ops(block)
         costs = Costs(joint, callers, ShapeEnv(module_of(joint.func)))
         needed = list(dict.fromkeys(x for block in blocks for x in free_values(block)))
-        network = Network(needed, costs.fuses_or_must)
-        saved = without_cheap_recomputations(*network.walk(network.cut(costs.of_saving)), costs)
-        if self.budget is not None:
-            saved = meet_budget(self.budget, needed, saved, costs)
+        gathers = Gathers(joint, self.budget)
+        costs.gathers = gathers.repeatable
+        if not gathers.agree_on(saved := self._cut(needed, costs)):
+            costs.gathers = gathers.repeatable
+            try:
+                saved = self._cut([*needed, *gathers.operands()], costs)
+            except ValueError as error:
+                error.add_note("It may repeat only the all-gathers that another rank has chosen.")
+                raise
         recomputer = Recomputer(saved)
-        for block in blocks:
-            pairs = recomputer.complete(block).items()
+        places = [gathers.places(block, saved) for block in blocks]
+        for block, repeats in zip(blocks, places, strict=True):
+            pairs = recomputer.complete(block, repeats).items()
             originals = {copy: op for copy, op in pairs if op in in_eagers_forward}
             reads = [(copy, n) for copy in originals for n in range(len(copy.operands))]
             # A checkpoint repeats its ops in eager too, on the caller's own tensors.
@@ -111,3 +118,8 @@ class Rematerialize(ModulePass):
             take_snapshots(joint, block, reads, exposed, movable=movable, originals=originals)
             functions.erase_dead_ops(block)
         return costs
+
+    def _cut(self, needed: Sequence[SSAValue], costs: Costs) -> Collection[SSAValue]:
+        network = Network(needed, costs.fuses_or_must)
+        saved = without_cheap_recomputations(*network.walk(network.cut(costs.of_saving)), costs)
+        return saved if self.budget is None else meet_budget(self.budget, needed, saved, costs)

@@ -1,13 +1,13 @@
 """What may be recomputed, and what saving or recomputing costs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from fulgurite.analysis import cost_of
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch import boundary, saving
+from fulgurite.dialects.torch import boundary, collectives, saving
 from fulgurite.dialects.torch.outlining import is_known_everywhere
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT
@@ -22,6 +22,8 @@ from fulgurite.passes.fusion.grouping import Grouping
 _SAVED_ANYWAY, _IN_MEMORY, _EXTRA_WRITE, _EXTRA_COPY, _CHECKPOINTED = 0, 1, 2, 3, 1 << 20
 # About how many arithmetic operations take as long as moving one byte.
 _OPERATIONS_A_BYTE = 16
+# And as receiving one from another rank, over a link with an eighth of the memory's bandwidth.
+_OPERATIONS_A_BYTE_RECEIVED = 8 * _OPERATIONS_A_BYTE
 
 
 class Costs:
@@ -35,6 +37,8 @@ class Costs:
         # Their memory is held through the pin, so saving them as well adds nothing.
         pins = (op for op in functions.ops_of(self.block) if op.operator is saving.pin)
         self._pinned = {root for root in _roots_read_by(pins) if producer(root)}
+        # The all-gathers that backward may run again.
+        self.gathers: Collection[Op] = ()
 
     def is_saved_by_eager(self, value: SSAValue) -> bool:
         return self._callers.get(value, False)
@@ -52,6 +56,8 @@ class Costs:
     def can_repeat(self, op: Op) -> bool:
         if not self._pinned.isdisjoint(op.results):
             return False
+        if collectives.communicates(op):
+            return (collectives.start_of(op) or op) in self.gathers
         if op.effect is Effect.RANDOM:
             # Repeating it takes the generator's state, which is larger than one number, a seed.
             return any(value.is_tensor and value.shape for value in op.values)
@@ -71,6 +77,8 @@ class Costs:
 
     def fuses_or_must(self, op: Op) -> bool:
         """Whether the op is free to recompute for its readers, or the user has asked for it."""
+        if start := collectives.start_of(op):  # A checkpoint's policy may keep either's result.
+            return self.can_repeat(op) and all(map(self._is_dropped, (*start.results, *op.results)))
         if _costs_nothing(op) or (self.can_repeat(op) and any(map(self._is_dropped, op.results))):
             return True
         # What leaves a checkpoint region is saved, or backward would repeat all earlier ones too.
@@ -95,14 +103,16 @@ class Costs:
         return self._cost(value, self.bytes_of(value))
 
     def _cost(self, value: SSAValue, otherwise: int) -> int | None:
-        if (op := producer(value)) is not None and _costs_nothing(op):
+        if (op := producer(value)) is not None and (_costs_nothing(op) or op in self.gathers):
             return None
         return _CHECKPOINTED * self.bytes_of(value) + 1 if self._is_dropped(value) else otherwise
 
     def of_repeating(self, op: Op) -> int:
         """In arithmetic operations."""
-        if _costs_nothing(op):
+        if _costs_nothing(op) or collectives.is_wait(op):
             return 0
+        if collectives.is_start(op):
+            return _OPERATIONS_A_BYTE_RECEIVED * self.shape_env.bytes_of(op.results[0].type)
         if prim.kind_of(op):
             # Inside a kernel, most values never leave the registers.
             return max(self.shape_env.bytes_of(x.type) for x in (*op.operands, *op.results))

@@ -1,12 +1,12 @@
 """Moves computation between the directions of a joint function."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch import random, saving
+from fulgurite.dialects.torch import collectives, random, saving
 from fulgurite.dialects.torch.outlining import free_values, is_known_everywhere
 from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT, Builder, Provenance
@@ -57,35 +57,47 @@ class Recomputer:
         self._saved = set(saved)
         self._marks: dict[Op, Value] = {}
 
-    def complete(self, block: Block) -> dict[Op, Op]:
+    def complete(self, block: Block, gathers: Mapping[Operation, Sequence[Op]]) -> dict[Op, Op]:
         """Copy in the forward ops that a block needs, each just before its first use.
 
-        Returns the original of each copy.
+        All-gathers run only before the ops at which `gathers` has them. Returns the original of
+        each copy.
         """
         repeated: dict[Op, Op] = {}
         missing = set(free_values(block)) - self._saved
         copies: dict[SSAValue, SSAValue] = {}
         begun: set[object] = set()
-        for op in list(block.ops):
-            waiting = [operand for operand in op.operands if operand in missing]
-            if not waiting:
-                continue
+
+        def is_unmade(x: SSAValue) -> bool:
+            source = producer(x)
+            is_received = source is None or collectives.communicates(source)
+            return x not in self._saved and x not in copies and not is_received
+
+        def repeat(source: Op, before: Operation) -> None:
+            with Builder.before(before) as builder:
+                builder.provenance = Provenance.in_backward(source)
+                repeated[self._repeat(source, copies, builder)] = source
+
+        def make(waiting: list[SSAValue], before: Operation) -> None:
             while waiting:
-                source = producer(waiting[-1])
-                assert source is not None
-                unmade = [x for x in source.operands if x not in self._saved and x not in copies]
-                if waiting[-1] in copies:
+                if not is_unmade(waiting[-1]) or (source := producer(waiting[-1])) is None:
                     waiting.pop()
                 elif source.operator is calls.call and source.literals[0] not in begun:
                     begun.add(source.literals[0])
                     waiting += reversed(self._along_the_calls(source, missing))
-                elif unmade:
+                elif unmade := list(filter(is_unmade, source.operands)):
                     waiting += unmade
                 else:
-                    with Builder.before(op) as builder:
-                        builder.provenance = Provenance.in_backward(source)
-                        repeated[self._repeat(source, copies, builder)] = source
-            op.operands = [copies.get(operand, operand) for operand in op.operands]
+                    repeat(source, before)
+
+        for op in list(block.ops):
+            for gather in gathers.get(op, ()):
+                make(list(gather.operands), op)
+                for source in (gather, *collectives.waits_of(gather)):
+                    repeat(source, op)
+            if waiting := [operand for operand in op.operands if operand in missing]:
+                make(waiting, op)
+                op.operands = [copies.get(operand, operand) for operand in op.operands]
         return repeated
 
     def _along_the_calls(self, call: Op, missing: Collection[SSAValue]) -> list[SSAValue]:
