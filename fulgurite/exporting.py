@@ -77,6 +77,8 @@ def _only_graph(program: Program) -> tuple[ModuleOp, Mapping[str, torch.Tensor]]
     module, graph = program.ir, program.graphs[0]
     if graph.calling.exchange is not None:
         raise Diagnostic("cannot export a call of backward() or an optimizer; export the model")
+    if graph.calling.subclasses is not None:
+        raise Diagnostic("cannot export a model that holds, takes or gives a subclass of Tensor")
     if changed := graph.binding.changed_since_read():
         message = f"cannot export, since {changed[0]} has changed after a pass read its value"
         raise Diagnostic(f"{message}; lower the model and run the passes again")

@@ -18,6 +18,7 @@ from fulgurite.ir.layouts import Strides
 from fulgurite.ir.value import Value
 from fulgurite.torch_internals.gradients import storage_of
 from fulgurite.torch_internals.siblings.template import copy_of
+from fulgurite.torch_internals.subclasses import is_wrapper_subclass, leaves
 
 
 class _Layer(NamedTuple):
@@ -54,6 +55,9 @@ class Copies:
                 continue
             layer = _layer(list(group))
             given = [env[x] for x in layer.inputs if isinstance(env[x], torch.Tensor)]
+            if self._recorder.follows_autograd or any(map(is_wrapper_subclass, given)):
+                yield from layer.nodes
+                continue
             values = [self._recorder.read(x).ssa for x in given]
             key = (
                 call.template,
@@ -109,7 +113,7 @@ class Copies:
             return None
         if len(set(values)) < len(values):
             return None
-        held = set(map(storage_of, self._saved.tensors()[known:]))
+        held = set(map(storage_of, leaves(self._saved.tensors()[known:])))
         saved = [at for at, x in enumerate((*given, *results)) if storage_of(x) in held]
         return _Recording(ops, locations, values, ends, saved)
 
@@ -117,7 +121,7 @@ class Copies:
         return [self._recorder.slot(x).memory for x in tensors]
 
     def _is_plain(self, y: Any) -> bool:
-        if not isinstance(y, torch.Tensor) or is_lazy(y):
+        if not isinstance(y, torch.Tensor) or is_wrapper_subclass(y) or is_lazy(y):
             return False
         slot = self._recorder.slot(y)
         is_in_this_mode = slot.memory.is_inference == self._recorder.slots.in_inference_mode

@@ -1,5 +1,6 @@
 """Records the backward of a custom Function as functions of the module."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from fulgurite.ir.calls import reference_to
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.types import without_grad
 from fulgurite.ir.value import Value
+from fulgurite.torch_internals import subclasses
 
 if TYPE_CHECKING:
     from fulgurite.capture.interpreter import GraphRecorder
@@ -80,7 +82,9 @@ class CustomBackward:
         self._graphs, self._run, self._outputs, self._joined = graphs, run, outputs, joined
         self._outer, self._attributes = graphs.recorder, for_backward(context)
         results = {id(outputs[index]): position for position, index in enumerate(joined)}
-        items = {id(item): item for item in internals.tree_leaves(self._attributes)}
+        items = {
+            id(item): item for item in subclasses.leaves(internals.tree_leaves(self._attributes))
+        }
         read = ((item, self._outer.read(item)) for item in items.values())
         self._saved = [
             (item, detach(value) if id(item) in results else value)
@@ -169,7 +173,8 @@ class CustomBackward:
             y = self._outputs[self._joined[position]]
             fakes[id(y)] = bind(outer.fakes.type(y, grad=True), y)
         context = Context(())
-        vars(context).update(internals.tree_map(lambda x: fakes.get(id(x), x), self._attributes))
+        rebound = functools.partial(subclasses.map_leaves, lambda x: fakes.get(id(x), x))
+        vars(context).update(internals.tree_map(rebound, self._attributes))
         cotangents = [
             bind(outer.fakes.type(y, grad=True)) if index in self._joined else None
             for index, y in enumerate(self._outputs)

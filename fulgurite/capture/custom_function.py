@@ -122,8 +122,10 @@ class Application:
         recorder = self._graphs.recorder
         context = self._context = Context(ctx.needs_input_grad[1:])
         self._is_tracked &= any(context.needs_input_grad) and not recorder.is_rehearsing
+        self._is_tracked &= not recorder.follows_autograd
         if self._is_tracked:
-            self._inputs = [recorder.read(x) if isinstance(x, Tensor) else None for x in args]
+            needed = zip(args, context.needs_input_grad, strict=True)
+            self._inputs = [recorder.read(x) if is_needed else None for x, is_needed in needed]
         returned = self._methods.forward(context, *args)
         marked = (*context.dirty_tensors, *context.non_differentiable)
         # Autograd would do the same, but `jvp` runs before its result could be seen.

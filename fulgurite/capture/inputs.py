@@ -19,7 +19,7 @@ from fulgurite.ir.functions import ssa_name
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType, scalar_type, tensor_type
-from fulgurite.torch_internals import transforms
+from fulgurite.torch_internals import subclasses, transforms
 
 
 @attrs.frozen
@@ -87,20 +87,37 @@ class Symbols:
 def describe_inputs(
     graph: fx.GraphModule, examples: Sequence[Any], names: Names
 ) -> tuple[list[Input], Symbols]:
+    """One for each leaf of each input, and then of each tensor that the graph holds."""
     nodes, symbols = graph.graph.find_nodes(op="placeholder"), Symbols()
-    fakes = [node.meta["example_value"] for node in nodes]
-    for fake, example in zip(fakes, examples, strict=True):
-        if isinstance(example, torch.Tensor):
-            if not internals.has_plain_storage(transforms.unwrapped(example)):
-                raise Unsupported(f"an input is a {type(example).__name__} without plain storage")
-            for number in (*fake.shape, *fake.stride()):
-                symbols.declare(number, "s")
-        elif not isinstance(example, torch.SymInt | int):
-            raise Unsupported(f"an input is a {type(example).__name__}")
-    inputs = [_describe(*triple, symbols) for triple in zip(nodes, fakes, examples, strict=True)]
-    inputs += map(_describe_bound, bound := bound_tensors(graph))
-    weights = map(names.of_weight, (*examples, *bound))
+    leaves: list[tuple[fx.Node, str, Any, Any]] = []
+    for node, example in zip(nodes, examples, strict=True):
+        _declare(fake := node.meta["example_value"], example, symbols)
+        for path in subclasses.leaf_paths(example):
+            leaves.append((node, path, *(subclasses.leaf_at(x, path) for x in (fake, example))))
+    inputs = [_describe(*leaf, symbols) for leaf in leaves]
+    inputs += map(_describe_bound, bound := list(subclasses.leaves(bound_tensors(graph))))
+    weights = map(names.of_weight, (*(leaf[-1] for leaf in leaves), *bound))
     return list(map(_as_weight, inputs, weights)), symbols
+
+
+def _declare(fake: Any, example: Any, symbols: Symbols) -> None:
+    if not isinstance(example, torch.Tensor):
+        if not (isinstance(example, torch.SymInt | int) or subclasses.is_opaque(example)):
+            raise Unsupported(f"an input is a {type(example).__name__}")
+        return
+    is_wrapper = subclasses.is_wrapper_subclass(example) and not example.is_nested
+    plain = transforms.unwrapped(example if is_wrapper else subclasses.as_plain(example))
+    if not (is_wrapper or internals.has_plain_storage(plain)):
+        raise Unsupported(f"an input is a {type(example).__name__} without plain storage")
+    for number in (*fake.shape, *fake.stride()):
+        symbols.declare(number, "s")
+    for name, part in subclasses.flatten(example)[0].items() if is_wrapper else ():
+        _declare(getattr(fake, name), part, symbols)
+
+
+def describe_carrier(type: Any) -> Input:
+    """An argument without data, which is there to be given a gradient."""
+    return Input("carrier", type, (0,) * len(type.shape))
 
 
 def with_grad(described: Input, grad: bool) -> Input:
@@ -130,14 +147,14 @@ def _describe_bound(tensor: torch.Tensor) -> Input:
     return Input("held", type_, tensor.stride(), is_leaf=tensor.is_leaf)
 
 
-def _describe(node: fx.Node, fake: Any, example: Any, symbols: Symbols) -> Input:
-    name = _short_name(node.name)
+def _describe(node: fx.Node, path: str, fake: Any, example: Any, symbols: Symbols) -> Input:
+    name = _short_name(f"{node.name}_{path.replace('.', '_')}")
     if not isinstance(example, torch.Tensor):
         symbols.declare(fake, "n")
         size = symbols.size(fake)
         name = sizes.format_size(size) if getattr(size, "is_Symbol", False) else name
         return Input(name, scalar_type(torch.int64, static=False), expression=size)
-    if (number := _boxed_float(node)) is not None:
+    if not path and (number := _boxed_float(node)) is not None:
         symbols.declare(number, "k")
         type = scalar_type(torch.float64, static=False)
         return Input(name, type, expression=symbols.size(number), is_boxed=True)

@@ -3,8 +3,8 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ from fulgurite.dialects.torch.outlining import OUTLINE
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.ir.origins import origin, stack_in
-from fulgurite.torch_internals import custom_functions, modes, transforms
+from fulgurite.torch_internals import custom_functions, modes, subclasses, transforms
 from fulgurite.torch_internals.faithful.regions import region_of
 from fulgurite.torch_internals.faithful.steps import step_call
 
@@ -119,7 +119,8 @@ class GraphRecorder:
                 self.recorder.begin_node(node.target)
                 try:
                     with self._marking_region(node):
-                        env[node] = self._call(node, list(args), dict(kwargs))
+                        with self._around_untraced(node, map(env.get, node.all_input_nodes)):
+                            env[node] = self._call(node, list(args), dict(kwargs))
                         with modes.outside_of_transforms():
                             self.recorder.end_node()
                 except Unsupported as reason:
@@ -137,6 +138,17 @@ class GraphRecorder:
             location=origin(self.module_of(node), stack)
         )
         return builder.provenance.location
+
+    def _around_untraced(self, node: fx.Node, given: Iterable[Any]) -> AbstractContextManager[Any]:
+        """For code that Dynamo has not traced: a subclass's, or a Function under allow_in_graph."""
+        is_trusted = subclasses.applies_a_function(node.target) or any(
+            map(subclasses.is_wrapper_subclass, given)
+        )
+        if is_trusted and not self.recorder.follows_autograd:
+            return recording_applications(self)
+        # A subclass would see other ops than in eager, which only symbolic sizes can excuse.
+        is_static = is_trusted and not self.recorder.builder.facts.has_symbols
+        return subclasses.without_tracing_rules() if is_static else nullcontext()
 
     def _run_modifier(self, graph: fx.GraphModule, *inputs: Any) -> Any:
         """A `score_mod` or `mask_mod`."""
@@ -199,6 +211,8 @@ class GraphRecorder:
         args = list(internals.with_positions_selected(target, args))
         result = transforms.as_in_eager(target)(*args, **kwargs)
         is_data = target is internals.GET_DATA and not self.recorder.is_rehearsing
+        if is_data and subclasses.is_wrapper_subclass(result):
+            return result  # The versions of its leaves say nothing anyway.
         if is_data and (view := self.recorder.slot(transforms.unwrapped(result)).view):
             view.hides_writes = True
         if isinstance(result, torch.SymFloat) and target in _FLOAT_ARITHMETIC:

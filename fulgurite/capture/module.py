@@ -13,7 +13,13 @@ from xdsl.ir import Attribute, Block
 from fulgurite.capture.attention import write_out_backwards
 from fulgurite.capture.data_assignments import drop_idle_assignments
 from fulgurite.capture.failures import keep_what_may_fail
-from fulgurite.capture.inputs import Input, bound_tensors, describe_inputs, with_grad
+from fulgurite.capture.inputs import (
+    Input,
+    bound_tensors,
+    describe_carrier,
+    describe_inputs,
+    with_grad,
+)
 from fulgurite.capture.interpreter import GraphRecorder
 from fulgurite.capture.legality import check_legality
 from fulgurite.capture.names import Names
@@ -22,12 +28,17 @@ from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.rng import RandomOpWatcher, RngChoice, choose_rng
 from fulgurite.capture.steps import Step, StepRecorder, is_step
 from fulgurite.capture.steps.outside import Outside
+from fulgurite.capture.subclasses.boundary import Boundary
+from fulgurite.capture.subclasses.dispatch import SeenByAutograd
 from fulgurite.dialects.torch import autograd, boundary, outlining
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
+from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.types import TensorType, has_grad, without_grad
 from fulgurite.ir.value import Value
+from fulgurite.runtime.subclasses.convention import SubclassConvention
+from fulgurite.runtime.subclasses.cotangents import SeenCotangents
 
 
 @attrs.frozen
@@ -41,6 +52,8 @@ class Captured:
     symbols: Mapping[str, Any]
     rng_choice: RngChoice | None
     step: Step | None = None
+    # None if @main takes the graph's inputs and gives its results as they are.
+    subclasses: SubclassConvention | None = None
 
 
 def capture(
@@ -48,6 +61,7 @@ def capture(
     examples: Sequence[Any],
     names: Names,
     differentiated: Sequence[bool] | None = None,
+    seen: SeenCotangents | None = None,
 ) -> Captured:
     """Raises `Unsupported` if the module could not behave as the graph does.
 
@@ -55,29 +69,57 @@ def capture(
     """
     drop_idle_assignments(graph)
     check_legality(graph)
+    try:
+        return _capture(graph, examples, names, differentiated, None)
+    except SeenByAutograd:
+        if differentiated is not None:
+            raise
+    return _capture(graph, examples, names, None, SeenCotangents() if seen is None else seen)
+
+
+def _capture(
+    graph: fx.GraphModule,
+    examples: Sequence[Any],
+    names: Names,
+    differentiated: Sequence[bool] | None,
+    seen: SeenCotangents | None,
+) -> Captured:
+    """With `seen`, the ops get no `grad`, and PyTorch's own backward is recorded after them."""
     inputs, symbols = describe_inputs(graph, examples, names)
-    inputs[: len(differentiated or ())] = map(with_grad, inputs, differentiated or ())
+    flags = differentiated or ([] if seen is None else [False] * len(inputs))
+    inputs[: len(flags)] = map(with_grad, inputs, flags)
     bound = bound_tensors(graph)
     module, block = ModuleOp([]), Block(arg_types=[described.type for described in inputs])
     builder = Builder(module, block)
     builder.facts.set_hints(symbols.hints)
     builder.facts.set_guards(symbols.guards())
-    recorder, grad_mode = RandomOpWatcher(builder, tracks_grad=True), torch.is_grad_enabled()
+    recorder = RandomOpWatcher(builder, tracks_grad=seen is None)
+    recorder.follows_autograd, grad_mode = seen is not None, torch.is_grad_enabled()
     graphs = GraphRecorder(recorder, names.of_node)
+    edge = Boundary(graph, examples, graphs)
+    if is_step(graph) and edge.has_subclasses:
+        raise Unsupported("it has a subclass of Tensor beside a call of backward() or an optimizer")
     with graphs.recording():
-        fakes = [_bind(recorder, *pair) for pair in zip(inputs, block.args, strict=True)]
+        leaves = [_bind(recorder, *pair) for pair in zip(inputs, block.args, strict=True)]
+        fakes = edge.inputs(leaves, symbols)
         graphs.bound = dict(zip(map(id, bound), fakes[len(examples) :], strict=True))
-        given, step = list(fakes), None
+        step = None
         if is_step(graph):
-            outside = Outside(recorder, symbols, inputs, fakes, [*examples, *bound])
+            outside = Outside(recorder, symbols, inputs, leaves, [*examples, *bound])
             graphs.steps = StepRecorder(graphs, outside)
-        outputs = graphs.run(graph, *given)
+        outputs = graphs.run(graph, *fakes)
         if graphs.steps:
             outputs, step = graphs.steps.finish(outputs)
         graphs.gradients.check(outputs)
-        returned = emit_outputs(recorder, fakes, outputs)
+        returned = emit_outputs(recorder, leaves, edge.results(outputs))
         if torch.is_grad_enabled() != grad_mode:
             boundary.set_grad_enabled(not grad_mode)
+        if seen is not None:
+            if _has_gradients(block):
+                raise Unsupported("it has subclasses, and uses autograd itself")
+            returned += edge.record_backward(seen)
+            inputs += map(describe_carrier, block.arg_types[len(inputs) :])
+        convention = edge.convention()
     block.add_op(ReturnOp(*(value.ssa for value in returned)))
     keep_what_may_fail(module, block)
     functions.erase_dead_ops(block)
@@ -90,12 +132,12 @@ def capture(
     if graphs.applications:
         outlining.erase_unused_functions(module)
     has_own_gradient = _has_gradients(block) and not recorder.samples_without_grad
-    rng_choice = choose_rng(module, has_own_gradient=has_own_gradient and differentiated is None)
+    rng_choice = choose_rng(module, has_own_gradient=has_own_gradient and not flags)
     for func in functions.functions(module):
         outlining.outline(module, func.body.block)
         outlining.form_checkpoints(func.body.block)
     boxed = [index for index, described in enumerate(inputs) if described.is_boxed]
-    return Captured(module, bound, boxed, symbols.numbers, rng_choice, step)
+    return Captured(module, bound, boxed, symbols.numbers, rng_choice, step, convention)
 
 
 def _bind(recorder: Recorder, described: Input, arg: Any) -> Any:

@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 
 from fulgurite.ir.binding import BUFFER, PARAMETER
-from fulgurite.torch_internals import sources
+from fulgurite.torch_internals import sources, subclasses
 from fulgurite.torch_internals.modules import own_buffers, own_parameters, submodules
 
 
@@ -90,6 +90,9 @@ class Names:
             self._by_dynamos_key[str(id(module))] = self._paths.setdefault(identity(module), path)
         for kind, name, tensor in _weights(root, prefix):
             self._weights.setdefault(id(tensor), (kind, name))
+            for path in filter(None, subclasses.leaf_paths(tensor)):
+                leaf = subclasses.leaf_at(tensor, path)
+                self._weights.setdefault(id(leaf), (kind, f"{name}.{path}"))
 
     @property
     def roots(self) -> dict[str, nn.Module]:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from xdsl.dialects.builtin import NoneType
+from xdsl.dialects.builtin import LocationAttr, NoneType
 from xdsl.ir import Attribute
 
 from fulgurite import torch_internals as internals
@@ -22,6 +22,7 @@ from fulgurite.capture.expansions import note_expanded_linear
 from fulgurite.capture.functionalize.slot_table import SlotTable, is_lazy
 from fulgurite.capture.functionalize.slots import Memory, Slot
 from fulgurite.capture.numbers import Numbers
+from fulgurite.capture.subclasses.dispatch import SubclassDispatch
 from fulgurite.dialects.torch import scalars
 from fulgurite.dialects.torch.aten import Aten, aten, map_arguments, operator_of
 from fulgurite.dialects.torch.autograd import detach, linked_alias
@@ -33,7 +34,7 @@ from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.runtime.functions import flatten
-from fulgurite.torch_internals import transforms
+from fulgurite.torch_internals import engine, subclasses, transforms
 
 # Their schemas hide that they write to the running statistics.
 _HIDDEN_WRITES = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
@@ -61,6 +62,17 @@ class Recorder(internals.TorchDispatchMode):
         self._without_grad: list[torch.Tensor] = []
         self._muted = self.is_rehearsing = False
         self._layouts = EagerLayouts(self.fakes)
+        self._subclasses = SubclassDispatch()
+        # Whether backward will be recorded from PyTorch's graph, in place of `tracks_grad`.
+        self.follows_autograd = False
+        # Then, the number of the first autograd node that each of the graph's nodes may have made.
+        self.origins: list[tuple[int, LocationAttr]] = []
+
+    @property
+    def grad_mode(self) -> bool:
+        """Whether an op that is called now may give `grad`."""
+        is_seen = self.tracks_grad and not self._subclasses.is_below_autograd
+        return is_seen and torch.is_grad_enabled()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -140,6 +152,8 @@ class Recorder(internals.TorchDispatchMode):
         """
         if self._muted or not self._sees_user_code or self._is_in_setup_context():
             return NotImplemented
+        if self.follows_autograd or subclasses.has_subclass(type(x) for x in (input, weight, bias)):
+            return NotImplemented
         if weight.ndim != 2 or self.keeps is not None or internals.in_transform():
             note_expanded_linear(self.builder)
             return NotImplemented
@@ -148,6 +162,11 @@ class Recorder(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if subclasses.has_subclass(types):
+            return self._subclasses.run(self, func, args, kwargs or {})
+        if self._subclasses.is_below_autograd and subclasses.is_composite(func):
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
         # Dynamo traces an optimizer's `addcmul_` to this. Outside of Inductor it means `a * b + c`.
         if str(func) == "prims.fma.default":
             product = self.__torch_dispatch__(aten("mul.Tensor").overload, types, args[:2])
@@ -186,7 +205,7 @@ class Recorder(internals.TorchDispatchMode):
             raise Unsupported(f"{name} writes to its running statistics without saying so")
         if name in _REBINDING:
             raise Unsupported(f"{name} gives a tensor other memory")
-        grad_mode = self.tracks_grad and torch.is_grad_enabled()
+        grad_mode = self.grad_mode
         if torch.Tag.inplace_view in operator.overload.tags:
             return self.slots.change_view(operator, tensors, run, grad_mode)
         if operator.is_view and isinstance(tensors[0], complex):  # A formula conjugates a scalar.
@@ -267,6 +286,8 @@ class Recorder(internals.TorchDispatchMode):
 
     def begin_node(self, target: object) -> None:
         self.target = target
+        if self.follows_autograd:
+            self.origins.append((engine.next_node_number(), self.builder.provenance.location))
         self._selections = Counter() if "vmap" in transforms.kinds_of_levels() else None
 
     def _count_selection(self, tensor: torch.Tensor) -> None:

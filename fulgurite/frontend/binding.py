@@ -13,7 +13,7 @@ from fulgurite.capture.names import Names, find, identity
 from fulgurite.ir.binding import BUFFER
 from fulgurite.ir.errors import PassFailed
 from fulgurite.runtime.watching import Watch
-from fulgurite.torch_internals import dynamo, sources
+from fulgurite.torch_internals import dynamo, sources, subclasses
 from fulgurite.torch_internals.guards import guard, revisited
 
 
@@ -34,12 +34,13 @@ class ModelBinding:
     def __init__(
         self, graph: fx.GraphModule | None, values: Sequence[Any], *, is_lowered: bool
     ) -> None:
-        """`values` are the arguments of @main. A frame that is revisited needs no `graph`."""
+        """`values` are the inputs and the bound tensors. A revisited frame needs no `graph`."""
         self._root = _root_of_program if is_lowered else _outermost_running
         self._is_ahead, self._grad_mode = is_lowered and CALL.is_ahead, torch.is_grad_enabled()
-        self._values: list[Any] | None = list(values)
+        self._values: list[Any] | None = list(subclasses.leaves(values))
         is_traced = dynamo.is_tracing() or revisited() is not None
-        self._sources = sources.of_inputs(graph) if is_traced else []
+        given = zip(sources.of_inputs(graph) if is_traced else [], values, strict=False)
+        self._sources = [sources.below(at, y) for at, x in given for y in subclasses.leaf_paths(x)]
         self._used = sources.used_modules() if is_traced else []
         self.names = Names(self._root(), sources.running_modules() if is_traced else (), self._used)
         found = map(self.names.of_weight, self._values)

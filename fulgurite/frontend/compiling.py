@@ -16,7 +16,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.capture import expansions
 from fulgurite.capture.inputs import bound_tensors
 from fulgurite.capture.locations import location_of_graph
-from fulgurite.capture.module import capture
+from fulgurite.capture.module import Captured, capture
 from fulgurite.capture.steps import Step, is_step
 from fulgurite.checking import Checker
 from fulgurite.dialects.fusion.ahead import building_ahead
@@ -35,6 +35,7 @@ from fulgurite.ir.binding import bound_to
 from fulgurite.ir.errors import PassFailed, UnsoundTrace, Unsupported
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.verifier import verify
+from fulgurite.lowering.host.arguments import convention_of
 from fulgurite.lowering.host.linking import build_artifact
 from fulgurite.pipelines import name_of, run_pipeline
 from fulgurite.pipelines.registry import BUILT_IN
@@ -42,11 +43,15 @@ from fulgurite.runtime import scalars
 from fulgurite.runtime.artifact import Artifact
 from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.later import Later, same
+from fulgurite.runtime.subclasses.cotangents import SeenCotangents
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo, sources
 from fulgurite.torch_internals.faithful.steps import trace_again_in_parts
 from fulgurite.torch_internals.guards import Revisit, guard
 from fulgurite.torch_internals.modes import outside_of_transforms
+
+# For the graphs of each Program, by their places and lengths.
+_SEEN_COTANGENTS = weakref.WeakKeyDictionary[Fallbacks, dict[Any, SeenCotangents]]()
 
 
 class TracedGraph(Graph):
@@ -98,7 +103,7 @@ class TracedGraph(Graph):
     ) -> Self | None:
         """The graph after `passes`, which start with its own. None if it is not for this call."""
         assert self.artifact is not None
-        if self.calling.exchange:
+        if self.calling.exchange or self.calling.subclasses:
             return None
         done, new = self._require_module(), copy.copy(self)
         new.binding = ModelBinding(None, [*visit.examples, *self.calling.bound], is_lowered=True)
@@ -128,21 +133,22 @@ class TracedGraph(Graph):
 
     def _compile(self, graph: fx.GraphModule, examples: Sequence[Any], check: bool) -> None:
         with timed("capture"):
-            captured = (self.around.capture if self.around else capture)(
-                graph, examples, self.binding.names
-            )
+            captured = self._capture(graph, examples)
             if self.graph_break or dynamo.follows_a_break():
                 ShapeEnv(captured.module).mark_as_part_of_a_call()
             verify(captured.module)
         if step := captured.step:
             self.binding.extend(step.examples)
             _guard_step(graph, step, captured.bound)
+        if captured.subclasses and (backward := captured.subclasses.backward):
+            self.binding.extend([None] * len(backward.carried))
         self.binding.name_loose_parameters(_parameter_names(captured.module))
         ops = functions.bodies(captured.module)
         self.calling = Calling(
             *(captured.bound, captured.boxed, captured.rng_choice, generator_devices(ops)),
             can_replay=not any(map(is_custom, ops)),
             exchange=step and step.exchange,
+            subclasses=captured.subclasses,
         )
         self.before_passes = Later[Any](same, captured.module.clone())
         arguments = (
@@ -156,6 +162,16 @@ class TracedGraph(Graph):
             # On Dynamo's own symbolic numbers, asking is what installs the guard.
             holds = bool(scalars.evaluate(condition, captured.symbols))
             assert holds, f"the example breaks the assumption {condition}"
+
+    def _capture(self, graph: fx.GraphModule, examples: Sequence[Any]) -> Captured:
+        if self.around:
+            return self.around.capture(graph, examples, self.binding.names)
+        known = _SEEN_COTANGENTS.setdefault(self._fallbacks, {})
+        seen = known.setdefault((self.place, len(graph.graph.nodes)), SeenCotangents())
+        captured, count = capture(graph, examples, self.binding.names, seen=seen), len(seen)
+        if captured.subclasses and captured.subclasses.backward:
+            guard(lambda: len(seen) == count, "its backward gets the cotangents it was traced for")
+        return captured
 
     def _optimize(
         self, module: ModuleOp, passes: Sequence[ModulePass], arguments: Sequence[Any], check: bool
@@ -202,10 +218,10 @@ class TracedGraph(Graph):
 
     def _example_arguments(self, examples: Sequence[Any]) -> list[Any]:
         arguments = [internals.hint_of(x) if isinstance(x, torch.SymInt) else x for x in examples]
-        return [
-            x.item() if index in self.calling.boxed else x
-            for index, x in enumerate([*arguments, *self.calling.bound])
-        ]
+        arguments += self.calling.bound
+        if (convention := self.calling.subclasses) is not None:
+            arguments = convention.arguments(arguments, convention_of(self.before_passes()))
+        return [x.item() if index in self.calling.boxed else x for index, x in enumerate(arguments)]
 
     def _in_eager(self, inputs: Sequence[Any], reason: str | None) -> Sequence[Any]:
         if reason is not None:

@@ -20,6 +20,7 @@ from fulgurite.runtime.exchange import Exchange
 from fulgurite.runtime.functions import FailedWithoutEffect
 from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.rng import RngChoice
+from fulgurite.runtime.subclasses.convention import SubclassCall, SubclassConvention
 from fulgurite.runtime.timing import Phase
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Calling:
     devices: Sequence[torch.device]
     # After a custom op has run, running the graph again would repeat its effects.
     can_replay: bool
+    subclasses: SubclassConvention | None = None
     # Whether a pass has added parameters.
     has_added: bool = False
     # For a graph with the calls of a training step.
@@ -132,11 +134,16 @@ class Graph:
         if (artifact := self.artifact) is None:
             return self._in_eager(inputs, None)
         calling = self.calling
-        arguments = [*inputs, *calling.bound]
+        arguments, runner = [*inputs, *calling.bound], self.around or artifact
         if exchange := calling.exchange:
             if reason := exchange.obstacle():
                 return self._in_eager(inputs, reason)
             arguments += exchange.fetched(arguments)
+        if calling.subclasses is not None:
+            runner = SubclassCall(calling.subclasses, arguments, artifact, self._in_eager)
+            if reason := runner.refusal():
+                return self._in_eager(inputs, reason)
+            arguments = runner.arguments
         if calling.has_added:
             arguments += self.binding.added()
         if not self.around and (reason := _unsound(artifact, arguments)):
@@ -147,7 +154,7 @@ class Graph:
             calling.rng_choice.note()
         states = GeneratorStates(calling.devices) if calling.devices else None
         try:
-            results = (self.around or artifact).run([*arguments] if exchange else arguments)
+            results = runner.run([*arguments] if exchange else arguments)
         except FailedWithoutEffect as failure:
             error = failure.__cause__
         else:

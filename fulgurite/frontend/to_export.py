@@ -265,6 +265,8 @@ def _compile(
     try:
         with internals.apart_from_the_caller(), bound_to(binding):
             captured = capture(graph, binding.examples, binding)
+            if captured.subclasses is not None:
+                raise Unsupported("it has a subclass of Tensor")
             random.keep_eager_rng(module := captured.module)
             run_pipeline(module, _passes_to_apply(pipeline))
     except Unsupported as reason:

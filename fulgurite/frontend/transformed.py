@@ -55,6 +55,8 @@ class Around:
         # Only a value with `grad` shows where it is detached.
         with torch.inference_mode(False), torch.set_grad_enabled(True):
             captured = capture(graph, examples, names, self._differentiated)
+        if captured.subclasses is not None:
+            raise Unsupported("it has a subclass of Tensor under a transform")
         for op in functions.bodies(captured.module):
             if what := _refused(op):
                 raise Unsupported(f"it {what} under a transform")

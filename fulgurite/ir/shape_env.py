@@ -56,6 +56,10 @@ class ShapeEnv:
             )
 
     @property
+    def has_symbols(self) -> bool:
+        return _HINTS in self.module.attributes
+
+    @property
     def is_part_of_a_call(self) -> bool:
         """Whether a graph break comes before or after the module."""
         return _PART in self.module.attributes

@@ -1,6 +1,6 @@
 """Tensors that stand for another tensor in the autograd graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,10 @@ class _History(_Link):
 
 # The present history of a tensor, without its memory.
 history_of: Callable[[torch.Tensor], Any] = _History.apply
+
+
+def carrier(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros((), dtype=dtype, device=device).expand(shape).detach()
 
 
 class _WithData(torch.autograd.Function):

@@ -43,6 +43,8 @@ def _contents(frontend: Frontend) -> container.Contents:
         raise Diagnostic("it calls backward() or an optimizer; save the model's Program instead")
     if graph.around is not None:
         raise Diagnostic("it was compiled under a torch.func transform, or for dual tensors")
+    if graph.calling.subclasses is not None:
+        raise Diagnostic("it holds, takes or gives a subclass of Tensor")
     text = stable_ir.text_of(graph.ir, graph.passes)
     retraced = retrace(frontend.function, frontend.options, call)
     return container.Contents(text, *describe(retraced, graph))

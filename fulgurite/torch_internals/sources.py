@@ -1,6 +1,7 @@
 """How the frame that Dynamo is compiling reaches its modules and tensors. Call in a backend."""
 
 import dataclasses
+import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 from torch import fx, nn
 from torch._dynamo import eval_frame
 from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import Source as Source
 from torch._guards import TracingContext
@@ -48,6 +50,11 @@ def of_inputs(graph: fx.GraphModule | None) -> list[Any]:
         return list(visit.sources)
     assert graph is not None
     return [node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def below(source: Any, path: str) -> Any:
+    """The source of an attribute, such as `inner.scale`."""
+    return functools.reduce(AttrSource, filter(None, path.split(".")), source)
 
 
 def arguments_of(source: Any) -> tuple[Any, ...]:

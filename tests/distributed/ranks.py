@@ -3,7 +3,6 @@
 import datetime
 import functools
 import json
-import re
 import sys
 import traceback
 from pathlib import Path
@@ -353,7 +352,7 @@ def nothing_else_repeats_a_collective():
 
 
 @case()
-def tensor_parallel_runs_in_eager():
+def tensor_parallel_is_compiled():
     def run(compile):
         model, mesh = new_model(), init_device_mesh("cpu", (dist.get_world_size(),))
         for block in model.blocks:
@@ -363,7 +362,7 @@ def tensor_parallel_runs_in_eager():
         return [whole(p.grad) for p in model.parameters()]
 
     (program,) = same_as_eager(run)
-    assert re.search("in eager: an input is a (DTensor|DeviceMesh)", str(program.explain()))
+    assert not program.explain().in_eager
 
 
 @case()

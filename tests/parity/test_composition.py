@@ -181,7 +181,7 @@ class Wrapped(torch.Tensor):
         return tree_map_only(torch.Tensor, cls, func(*args, **kwargs))
 
 
-@parity(fallback=True)
+@parity
 def test_torch_function_subclass_keeps_its_class_and_overrides(compile, device):
     f, x = compile(lambda x: torch.sin(x) * 2), torch.randn(4, device=device)
     plain, y = f(x), f(x.as_subclass(Swapped))

@@ -8,6 +8,7 @@ import torch
 from fulgurite.capture.functionalize.out_of_place import out_of_place_variant
 from fulgurite.capture.functionalize.slots import Memory, Slot, View
 from fulgurite.capture.functionalize.spans import in_memory_order, may_overlap_itself, same_or_apart
+from fulgurite.capture.subclasses.dispatch import SeenByAutograd
 from fulgurite.dialects.torch.aten import Aten, aten, map_arguments
 from fulgurite.dialects.torch.fakes import fakes_of
 from fulgurite.ir import layouts
@@ -16,6 +17,7 @@ from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
 from fulgurite.runtime.functions import flatten
+from fulgurite.torch_internals.subclasses import is_wrapper_subclass
 
 
 class SlotTable:
@@ -32,8 +34,13 @@ class SlotTable:
 
     def __getitem__(self, tensor: torch.Tensor) -> Slot:
         if tensor not in self:
+            if is_wrapper_subclass(tensor):
+                raise SeenByAutograd(tensor)
             raise Unsupported("it uses a tensor that is neither an input nor made by an operator")
         return self._by_id[id(tensor)][1]
+
+    def memories(self) -> set[Memory]:
+        return {slot.memory for _, slot in self._by_id.values()}
 
     def views_of(self, slot: Slot) -> list[Slot]:
         """Those that have been taken directly from it."""

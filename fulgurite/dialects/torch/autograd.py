@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
+import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -18,8 +19,16 @@ from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Effect, Op, Parameter, producer
 from fulgurite.ir.op_verifier import format_types, verifier
 from fulgurite.ir.operator import Operator, gradient, operator
+from fulgurite.ir.sizes import Shape
 from fulgurite.ir.transforms import TangentOf, batched_alike, tangent
-from fulgurite.ir.types import TapeType, TensorType, has_grad, is_static, without_grad
+from fulgurite.ir.types import (
+    TapeType,
+    TensorType,
+    has_grad,
+    is_static,
+    tensor_type,
+    without_grad,
+)
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.runtime import links
 from fulgurite.runtime.links import linked_alias
@@ -70,6 +79,12 @@ batched_alike(with_data)
 @fold(with_data)
 def _no_history(op: Op, old: Value, new: Value) -> Value | None:
     return None if old.grad or new.grad else new
+
+
+@operator("torch.carrier", links.carrier, has_identity=True)
+def carrier(shape: Shape, dtype: torch.dtype, device: torch.device) -> TensorType:
+    """Zeros that take the memory of one element. It is there to be given a cotangent."""
+    return tensor_type(shape, dtype, device)
 
 
 # Runs a function with autograd off: its arguments and results have no `grad`.

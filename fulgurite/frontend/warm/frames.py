@@ -144,6 +144,8 @@ class WarmFrames:
         (graph,) = graphs
         if graph.artifact_key is None:
             raise NotStorable("its passes have to run")
+        if graph.calling.subclasses is not None:
+            raise NotStorable("its graph has a subclass of Tensor")
         if graph.calling.bound:
             raise NotStorable("its graph holds a tensor")
         functions = *watching.functions_of(graph.traced), *watched.called.values()

@@ -1,0 +1,1 @@
+"""Records a graph with tensor subclasses as ops on their leaves."""

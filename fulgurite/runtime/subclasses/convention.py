@@ -1,0 +1,111 @@
+"""Takes a graph's inputs apart, and puts its results together.
+
+A position counts the graph's inputs, then the tensors that it holds, and then its results.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from fulgurite import torch_internals as internals
+from fulgurite.runtime.artifact import Artifact, Convention
+from fulgurite.runtime.subclasses.nodes import Backward
+from fulgurite.runtime.subclasses.rerun import InEager
+from fulgurite.runtime.subclasses.specs import Spec
+from fulgurite.torch_internals import subclasses
+
+
+@attrs.frozen
+class SubclassConvention:
+    # For each input, the way to each of its leaves. Those are the first arguments of @main.
+    paths: Sequence[Sequence[str]]
+    # For each result: how it is built, or the position of the same tensor. None if @main gives it.
+    results: Sequence[Spec | int | None]
+    # The inputs whose versions the graph changes by an op on a wrapper.
+    written: Sequence[int]
+    # The wrappers that have a leaf which autograd saves, with the ways to their leaves.
+    watched: Mapping[int, Sequence[str]]
+    # None if autograd sees no subclass, so that the results of @main have their own histories.
+    backward: Backward | None
+
+    def arguments(self, inputs: Sequence[Any], convention: Convention) -> list[Any]:
+        """Those of @main: the leaves, and then the carriers."""
+        pairs = zip(inputs, self.paths, strict=True)
+        leaves = [subclasses.as_plain(subclasses.leaf_at(x, y)) for x, ys in pairs for y in ys]
+        symbols, carried = (
+            convention.symbols(leaves),
+            self.backward.carried if self.backward else (),
+        )
+        return leaves + [spec.carrier(symbols) for spec in carried]
+
+
+class SubclassCall:
+    def __init__(
+        self,
+        convention: SubclassConvention,
+        inputs: Sequence[Any],
+        artifact: Artifact,
+        in_eager: InEager,
+    ) -> None:
+        self._convention, self._artifact, self._in_eager = convention, artifact, in_eager
+        self._inputs = list(map(subclasses.as_plain, inputs))
+        self.arguments = convention.arguments(self._inputs, artifact.convention)
+        self._carriers = self.arguments[sum(map(len, convention.paths)) :]
+
+    def refusal(self) -> str | None:
+        """Why this call has to run in eager."""
+        backward = self._convention.backward
+        for x in (self._inputs[position] for position in (backward.dirty if backward else ())):
+            if internals.view_base(x) is not None or (x.requires_grad and x.is_leaf):
+                return "it has subclasses, and writes to a view or a leaf that requires grad"
+        return None
+
+    def run(self, arguments: list[Any]) -> Sequence[Any]:
+        convention, inputs, backward = self._convention, self._inputs, self._convention.backward
+        symbols = self._artifact.convention.symbols(arguments)
+        with subclasses.without_overrides():
+            rerun = backward and backward.recipe.keep(inputs, self._in_eager)
+            returned = iter(self._artifact.run(arguments))
+            known = [*inputs]
+            for result in convention.results:
+                if isinstance(result, int):
+                    known.append(None)
+                else:
+                    known.append(result.build(returned, symbols) if result else next(returned))
+            torch.autograd.graph.increment_version([inputs[at] for at in convention.written])
+            if backward and rerun:
+                backward.attach(known, self._carriers, list(returned), rerun, symbols)
+            pairs = zip(convention.results, known[len(inputs) :], strict=True)
+            new = [y for result, y in pairs if not isinstance(result, int)]
+            if convention.watched:
+                _watch(
+                    [(known[at], paths) for at, paths in convention.watched.items()], new, inputs
+                )
+        places = enumerate(convention.results, len(inputs))
+        return [known[result if isinstance(result, int) else at] for at, result in places]
+
+
+def _watch(
+    wrappers: Sequence[tuple[Tensor, Sequence[str]]], results: Sequence[Any], inputs: Sequence[Any]
+) -> None:
+    """Backward checks the versions of leaves, which an op on their wrapper does not change."""
+    # One with a history could come to hold the hook that holds it.
+    held = [x if x.is_leaf else x.detach() for x, _ in wrappers]
+    own = ([subclasses.leaf_at(x, path) for path in paths] for x, paths in wrappers)
+    watches = [*zip(held, internals.versions_of(held), own, strict=True)]
+
+    def pass_on_versions(_: Any) -> None:
+        with subclasses.without_overrides():
+            for x, version, leaves in watches:
+                if internals.version_of(x) != version:
+                    torch.autograd.graph.increment_version(leaves)
+        if not internals.backward_keeps_graph():
+            watches.clear()
+
+    given = set(map(id, inputs))
+    nodes = {y.grad_fn for y in results if isinstance(y, Tensor) and id(y) not in given}
+    for node in filter(None, nodes):
+        node.register_prehook(pass_on_versions)

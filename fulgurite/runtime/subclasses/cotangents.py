@@ -1,0 +1,37 @@
+"""The cotangents that have come to a graph although its backward was traced for others."""
+
+from torch import Tensor
+
+from fulgurite import torch_internals as internals
+from fulgurite.runtime.subclasses.specs import Extents, Spec
+from fulgurite.torch_internals import subclasses
+
+# Each costs a compilation, and a graph whose callers disagree would never settle.
+_MAX_CHANGES = 4
+
+
+class SeenCotangents:
+    """It outlives the graph, so that the next trace of that code expects them."""
+
+    def __init__(self) -> None:
+        self._seen: list[tuple[int, Spec, Spec]] = []
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    def note(self, position: int, result: Spec, cotangent: Tensor) -> None:
+        leaves = subclasses.leaves([cotangent])
+        is_traceable = all(internals.has_plain_storage(x) and x.is_floating_point() for x in leaves)
+        if is_traceable and len(self._seen) < _MAX_CHANGES:
+            spec = Spec.of(cotangent, _static)
+            if not spec.is_like(self.expected(position, result)):
+                self._seen.append((position, result, spec))
+
+    def expected(self, position: int, result: Spec) -> Spec | None:
+        found = (x for at, y, x in reversed(self._seen) if at == position and y.is_like(result))
+        return next(found, None)
+
+
+def _static(x: Tensor) -> Extents:
+    extents = tuple(x.shape), x.stride()
+    return lambda symbols: extents

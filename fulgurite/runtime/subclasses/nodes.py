@@ -1,0 +1,195 @@
+"""The autograd nodes of a graph whose gradients may be subclasses.
+
+They join the caller's own tensors. Each runs a node that @main has attached between carriers:
+plain tensors without data, one for each leaf of a cotangent or of a gradient.
+"""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from fulgurite import torch_internals as internals
+from fulgurite.runtime.links import linked_alias
+from fulgurite.runtime.memory import conform
+from fulgurite.runtime.subclasses.cotangents import SeenCotangents
+from fulgurite.runtime.subclasses.rerun import Recipe, Rerun
+from fulgurite.runtime.subclasses.specs import Spec, Symbols
+from fulgurite.torch_internals import levels, subclasses
+
+
+class Link(NamedTuple):
+    """One leaf of a cotangent that goes from node to node, and that the caller cannot see."""
+
+    number: int
+
+
+# The position of a tensor that the caller sees, or a link.
+Place = int | Link
+
+
+@attrs.frozen
+class Node:
+    # The cotangents that it was traced for, and the gradients that it then gives.
+    takes: Mapping[Place, Spec]
+    gives: Mapping[Place, Spec]
+    # The inputs and results that its own results depend on, up to the first on each path.
+    reaches: Sequence[int]
+
+    @property
+    def inputs(self) -> list[Place]:
+        return [*self.gives, *(at for at in self.reaches if at not in self.gives)]
+
+
+@attrs.frozen
+class Backward:
+    # Each comes before those that take its results.
+    nodes: Sequence[Node]
+    # For each input that gets a new history, the position that stands for it after the graph.
+    dirty: Mapping[int, int]
+    # Those of the results with a history, and of the inputs with a new one.
+    specs: Mapping[int, Spec]
+    recipe: Recipe
+    seen: SeenCotangents
+
+    @functools.cached_property
+    def carried(self) -> list[Spec]:
+        """The leaves of all gradients. Their carriers are the last arguments of @main."""
+        return [leaf for node in self.nodes for x in node.gives.values() for leaf in x.leaves()]
+
+    def attach(
+        self,
+        known: list[Any],
+        sources: Sequence[Tensor],
+        sinks: Sequence[Tensor],
+        rerun: Rerun,
+        symbols: Symbols,
+    ) -> None:
+        """Give the results among `known` their histories. @main has joined the carriers."""
+        starts, ends = iter(sources), iter(sinks)
+        tensors: dict[Place, Any] = dict(enumerate(known))
+        written = {after: known[before] for before, after in self.dirty.items()}
+        with torch.enable_grad():
+            for before, after in self.dirty.items():
+                tensors[before] = linked_alias(known[before])
+                tensors[after] = known[before].detach()
+            for node in self.nodes:
+                gives, takes = _dealt(node.gives, starts), _dealt(node.takes, ends)
+                data = [
+                    takes[at][0].detach() if isinstance(at, Link) else tensors[at] for at in takes
+                ]
+                state = _State(self, node, gives, takes, rerun, symbols)
+                results = _attach((state, data), *map(tensors.get, node.inputs))
+                for at, y in zip(takes, results, strict=True):
+                    tensors[at] = _give_history(written[at], y) if at in written else y
+        known[:] = (known[at] if at in self.dirty else tensors[at] for at in range(len(known)))
+
+
+def _dealt(specs: Mapping[Place, Spec], carriers: Any) -> dict[Place, list[Tensor]]:
+    return {at: list(itertools.islice(carriers, len(x.leaves()))) for at, x in specs.items()}
+
+
+class _State(NamedTuple):
+    backward: Backward
+    node: Node
+    gives: Mapping[Place, Sequence[Tensor]]
+    takes: Mapping[Place, Sequence[Tensor]]
+    rerun: Rerun
+    symbols: Symbols
+
+    def gradients(self, cotangents: Mapping[Place, Tensor]) -> Mapping[Place, Tensor]:
+        with subclasses.without_overrides():
+            leaves = {
+                at: self.node.takes[at].take_apart(x, self.symbols) for at, x in cotangents.items()
+            }
+        if (reason := self._obstacle(cotangents, leaves)) is None:
+            return self._compiled(leaves)
+        outer = {at: x for at, x in cotangents.items() if not isinstance(at, Link)}
+        found: dict[Any, Tensor] = self.rerun.gradients(outer, self.node.reaches, reason)
+        links = {at: x for at, x in leaves.items() if at not in outer}
+        for at, gradient in self._compiled(links).items() if links else ():
+            found[at] = found[at] + gradient if at in found else gradient
+        return found
+
+    def _obstacle(
+        self, cotangents: Mapping[Place, Tensor], leaves: Mapping[Place, Any]
+    ) -> str | None:
+        if torch.is_grad_enabled() or levels.has_dual_level():
+            return "its backward has subclasses, and is itself differentiated"
+        odd = [at for at, found in leaves.items() if found is None and not isinstance(at, Link)]
+        for at in odd:
+            self.backward.seen.note(at, self.backward.specs[at], cotangents[at])
+        if not odd:
+            return None
+        return (
+            f"its backward was traced for another cotangent than this {_name(cotangents[odd[0]])}"
+        )
+
+    def _compiled(self, cotangents: Mapping[Place, Any]) -> dict[Place, Tensor]:
+        sources = [x for carriers in self.gives.values() for x in carriers]
+        if not sources:
+            return {}
+        sinks = [y for at in cotangents for y in self.takes[at]]
+        given = [x for leaves in cotangents.values() for x in leaves]
+        keep = internals.backward_keeps_graph()
+        found = iter(torch.autograd.grad(sinks, sources, given, retain_graph=keep))
+        with subclasses.without_overrides():
+            return {at: self._built(spec, found) for at, spec in self.node.gives.items()}
+
+    def _built(self, spec: Spec, found: Any) -> Tensor:
+        if spec.kind is None:
+            return next(found)
+        # A wrapper's own strides stand for those of its leaves.
+        leaves = (conform(next(found), leaf.extents(self.symbols)[1]) for leaf in spec.leaves())
+        return spec.build(leaves, self.symbols)
+
+
+def _name(x: Tensor) -> str:
+    placements = getattr(x, "placements", None)
+    return type(x).__name__ + (f" with {placements}" if placements else "")
+
+
+class CompiledWithSubclasses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, given: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.state, results = given
+        ctx.set_materialize_grads(False)
+        # A plain result may be a view that @main has taken, of a result that has no history.
+        return tuple(y if subclasses.is_wrapper_subclass(y) else y.detach() for y in results)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *grads: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        state: _State | None = ctx.state
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        if state is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time; give the first backward "
+                "retain_graph=True"
+            )
+        if not internals.backward_keeps_graph():
+            ctx.state = None
+        pairs = zip(state.takes, grads, strict=True)
+        found = state.gradients({at: grad for at, grad in pairs if grad is not None})
+        return None, *map(found.get, state.node.inputs)
+
+
+class _NewHistory(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, history: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return None, grads[0]
+
+
+_attach = internals.plain_apply(CompiledWithSubclasses)
+_give_history = internals.plain_apply(_NewHistory)
