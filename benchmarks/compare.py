@@ -6,7 +6,7 @@ so that ratios hold on a noisy machine.
 first_s     the first step, compilation included
 step_ms     the median of the rounds
 saved_mib   what autograd saves, without parameters and leaves
-peak_mib    the peak above parameters and inputs
+peak_mib    the peak above parameters, inputs and an optimizer's state
 grad_error  the relative distance from eager's gradients
 bandwidth   for a memory-bound step, the share of a plain copy's speed that it reaches
 """

@@ -48,6 +48,8 @@ def _unpadded(model: Any) -> Any:
 
 COMPILERS: dict[str, Callable[..., Any]] = {
     "eager": lambda model: model,
+    # Eager, with an optimizer that `Step` gives `fused=True`.
+    "eager-fused": lambda model: model,
     "checkpointed": _checkpointed,
     "inductor": _inductor,
     "inductor-graphs": lambda model: torch.compile(model, mode="reduce-overhead"),

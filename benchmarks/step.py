@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.compilers import compile_with
 from benchmarks.workloads import WORKLOADS
@@ -55,16 +55,20 @@ class Step:
         torch.manual_seed(0)
         with torch.device(device):
             self.workload = workload = WORKLOADS[name](device == "cuda")
-        model = workload.model.to(dtype).train(workload.task in ("train", "optimize"))
+        model = workload.model.to(dtype).train(workload.task in ("train", "optimize", "whole_step"))
         self.inputs = {key: _as_leaf(x, dtype) for key, x in workload.inputs.items()}
         if workload.symbolic:
             for x in self.inputs.values():
                 torch._dynamo.mark_dynamic(x, (0, 1))
         self.leaves = [x for x in (*model.parameters(), *self.inputs.values()) if x.requires_grad]
         self._cotangent: Tensor | None = None
-        if workload.task == "optimize":
+        fused = {"fused": True} if compiler == "eager-fused" else {}
+        if workload.task == "whole_step":
+            optimizer = torch.optim.AdamW(self.leaves, lr=1e-4, **fused)
+            self.compiled = compile_with(compiler, self._step_of(model, optimizer))
+        elif workload.task == "optimize":
             model(**self.inputs).loss.backward()
-            optimizer = torch.optim.AdamW(self.leaves, foreach=True)
+            optimizer = torch.optim.AdamW(self.leaves, **fused or {"foreach": True})
             optimizer.step()
             self.compiled = compile_with(compiler, lambda: optimizer.step())
         elif workload.task == "generate" and "fulgurite" not in compiler:
@@ -73,6 +77,20 @@ class Step:
         else:
             self.compiled = compile_with(compiler, model)
         self.run: Callable[[], Any] = getattr(self, f"_{workload.task}")
+
+    def _step_of(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[..., Tensor]:
+        device, autocast = self.device, self._autocast
+
+        def step(**inputs: Tensor) -> Tensor:
+            with torch.autocast(device, torch.bfloat16, enabled=autocast):
+                out = model(**inputs)
+                loss = out.square().mean() if isinstance(out, Tensor) else out.loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        return step
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         if self._autocast:
@@ -99,6 +117,9 @@ class Step:
     def _infer(self) -> None:
         self._forward(**self.inputs)
 
+    def _whole_step(self) -> None:
+        self.compiled(**self.inputs)
+
     def _optimize(self) -> None:
         self.compiled()
 
@@ -109,6 +130,8 @@ class Step:
 
     def memory(self) -> dict[str, float]:
         """`saved` counts each storage that autograd saves once, but for parameters and leaves."""
+        if self.workload.task == "whole_step":
+            return self._peak()
         if self.workload.task != "train" or self.workload.has_transform:
             return {}
         sizes: dict[int, int] = {}
@@ -122,9 +145,11 @@ class Step:
         given = {leaf.untyped_storage().data_ptr() for leaf in self.leaves}
         saved = sum(size for address, size in sizes.items() if address not in given)
         self._clear_gradients()
+        return {"saved_mib": saved / MIB} | self._peak()
+
+    def _peak(self) -> dict[str, float]:
         # The second step starts with whatever the first has left in a pool.
-        peak = peak_bytes(lambda: (self.run(), self.run()), self.device)
-        return {"saved_mib": saved / MIB, "peak_mib": peak / MIB}
+        return {"peak_mib": peak_bytes(lambda: (self.run(), self.run()), self.device) / MIB}
 
     def gradient_sample(self) -> list[float]:
         if self.workload.task != "train" or self.workload.is_random:

@@ -16,7 +16,8 @@ class Workload:
     # Returns one tensor, or a Hugging Face output.
     model: nn.Module
     inputs: dict[str, Tensor]
-    # What a step is: "train" (forward and backward), "infer", "optimize" or "generate".
+    # What a step is: "train" (forward and backward), "infer", "optimize", "generate", or
+    # "whole_step" (forward, backward and AdamW as one function).
     task: str = "train"
     # Whether the first two dimensions of the inputs are compiled as symbols.
     symbolic: bool = False
@@ -242,6 +243,19 @@ def resnet_inference(large: bool) -> Workload:
 def adamw(large: bool) -> Workload:
     """One step of `torch.optim.AdamW` on the parameters of `gpt2`."""
     return attrs.evolve(gpt2(large), task="optimize")
+
+
+@workload
+def gpt2_step(large: bool) -> Workload:
+    return attrs.evolve(gpt2(large), task="whole_step")
+
+
+@workload
+def mlp_step(large: bool) -> Workload:
+    """Many parameters and few rows, so the optimizer's traffic takes much of the time."""
+    width = 8192 if large else 1024
+    stack = [layer for _ in range(6) for layer in (nn.Linear(width, width), nn.GELU())]
+    return Workload(nn.Sequential(*stack[:-1]), {"input": torch.randn(32, width)}, "whole_step")
 
 
 @workload

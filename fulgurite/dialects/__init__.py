@@ -15,6 +15,7 @@ from fulgurite.dialects.torch import (
     random,
     saving,
     scalars,
+    updates,
 )
 
 __all__ = [
@@ -35,5 +36,6 @@ __all__ = [
     "random",
     "saving",
     "scalars",
+    "updates",
     "verification",
 ]

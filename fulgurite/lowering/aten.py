@@ -15,6 +15,7 @@ from fulgurite.dialects import fusion, mem, prim
 from fulgurite.dialects.torch import autograd, boundary, constants, saving, scalars
 from fulgurite.dialects.torch.aten import Aten, map_arguments
 from fulgurite.dialects.torch.custom.gradients import Tied
+from fulgurite.dialects.torch.updates import update_view
 from fulgurite.ir import foreign, functions, layouts, sizes
 from fulgurite.ir.errors import Diagnostic
 from fulgurite.ir.op import Op, location_of, producer
@@ -44,11 +45,12 @@ _TRACEABLE: dict[Operator, Any] = {
     boundary.result: lambda x, *_: x,
     boundary.write_back: _write_back,
     mem.copy: lambda x, strides: x.clone(),
+    mem.store: lambda targets, values: values,
     autograd.with_data: _with_data,
 }
 _AS_THEY_ARE = {
     *(scalars.constant, scalars.size, scalars.item, *scalars.ARITHMETIC.values()),
-    *(*constants.WRITTEN_OUT, saving.pin, boundary.alias, boundary.evaluate),
+    *(*constants.WRITTEN_OUT, saving.pin, update_view, boundary.alias, boundary.evaluate),
 }
 _WITH_BLOCKS = (fusion.region, fusion.launch, constants.derive)
 
@@ -73,9 +75,8 @@ def _why_not(op: Op) -> str | None:
 
 def steps_of(func: FuncOp) -> list[Op]:
     """Its ops, without those on buffers, which PyTorch manages by itself."""
-    return [
-        op for op in functions.body(func) if op.operator is mem.copy or not mem.is_memory_op(op)
-    ]
+    ops = functions.body(func)
+    return [op for op in ops if op.operator in _TRACEABLE or not mem.is_memory_op(op)]
 
 
 class Evaluator:

@@ -30,6 +30,7 @@ from fulgurite.passes.lower import Lower, LowerToC, LowerToNvFuser, LowerToTrito
 from fulgurite.passes.memory.bufferize import Bufferize
 from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
+from fulgurite.passes.memory.slices import UpdateSlices
 from fulgurite.passes.memory.updates import ScheduleUpdates
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
@@ -78,5 +79,6 @@ __all__ = [
     "SplitReductions",
     "Tile",
     "TileScores",
+    "UpdateSlices",
     "Vmap",
 ]

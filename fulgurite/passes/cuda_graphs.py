@@ -10,6 +10,7 @@ from fulgurite.dialects import fusion, mem, prim
 from fulgurite.dialects.torch import autograd, boundary, constants, outlining
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import Fact, facts_of, is_custom
+from fulgurite.dialects.torch.updates import update_view
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.foreign import ForeignOp
@@ -125,7 +126,7 @@ def _why_not_recorded(op: Op) -> str | None:
     if any(isinstance(type, TapeType) for type in op.result_types):
         return f"{name} needs the state of a generator on the host"
     if not isinstance(op.operator, Aten):
-        is_known = fusion.is_fused(op) or op.operator in (boundary.evaluate, mem.copy)
+        is_known = fusion.is_fused(op) or op.operator in (boundary.evaluate, mem.copy, update_view)
         is_plain = is_known or prim.kind_of(op) or not (_launches(op) or isinstance(op, ForeignOp))
         return None if is_plain else f"{name} may do work on the host"
     if is_custom(op):

@@ -20,6 +20,7 @@ from fulgurite.passes.lower import Lower
 from fulgurite.passes.memory.bufferize import Bufferize, unbufferize
 from fulgurite.passes.memory.reuse import Reuse
 from fulgurite.passes.memory.schedule import Schedule
+from fulgurite.passes.memory.slices import UpdateSlices
 from fulgurite.passes.memory.updates import ScheduleUpdates
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
@@ -49,6 +50,7 @@ class Default(ModulePass):
             ChunkLoss(),
             OutlineRepeats(),
             Autodiff(),
+            UpdateSlices(),
             Decompose(self.target),
             Canonicalize(),
             CSE(),

@@ -10,7 +10,7 @@ from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import Rewriter
 
 from fulgurite.dialects import fusion
-from fulgurite.dialects.torch import autograd, boundary, constants, outlining, saving
+from fulgurite.dialects.torch import autograd, boundary, constants, outlining, saving, updates
 from fulgurite.dialects.torch.aten import aten, map_arguments, zeros
 from fulgurite.ir import calls, foreign, functions, layouts
 from fulgurite.ir.builder import Builder
@@ -66,6 +66,9 @@ def _splice_nested(block: Block) -> None:
             waiting += outlining.splice(op, fusion.own_body(op), None)
         elif op.operator is constants.derive:
             waiting += outlining.splice(op, op.regions[0].block, None)
+        elif op.operator is updates.update_view:
+            with Builder.before(op):
+                replace(op, updates.as_scatters(*op.arguments))
         elif op.operator is autograd.call:
             waiting += outlining.splice(op, calls.callee(op).body.block, None)
 

@@ -24,6 +24,7 @@ from fulgurite.passes.autodiff.steps import merge_step
 from fulgurite.passes.cuda_graphs import RECORDINGS
 from fulgurite.passes.memory import copies, in_place
 from fulgurite.passes.memory.calls import hoist_views
+from fulgurite.passes.memory.partial_writes import write_parts_in_place
 from fulgurite.passes.memory.stages import stages_of
 
 
@@ -56,7 +57,8 @@ def bufferize(module: ModuleOp) -> None:
     for op in functions.bodies(module):
         if op.operator in (autograd.call, autograd.attach):
             callers[autograd.callee(op, module)].append(op)
-    for func in functions.functions(module):
+    # @main has to know which of forward's results are copies.
+    for func in sorted(functions.functions(module), key=lambda f: f.sym_name.data == "main"):
         block, updates = func.body.block, set[SSAValue]()
         if func.sym_name.data == "main":
             copies.copy_overwritten_arguments(func)
@@ -95,11 +97,10 @@ def unbufferize(module: ModuleOp) -> None:
 
 def _update_in_place(main: FuncOp) -> set[SSAValue]:
     """Returns the results of kernels that go into an argument."""
+    write_parts_in_place(main)
     (updates, stored), block = in_place.kernel_updates(main), main.body.block
     for op, results in stored.items():
         _store_after(op, results)
-    for op in in_place.scatter_updates(main):
-        op.attributes[mem.IN_PLACE] = UnitAttr()
     writing = (op for op in functions.body(main) if op.operator is mem.store)
     first = {*writing, *(y.owner for y in updates)}
     visible = (op for op in block.ops if boundary.is_epilogue(op) or op in first)

@@ -18,7 +18,6 @@ from fulgurite.ir.operator import Operator
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
 from fulgurite.passes.memory.reuse import MIN_BYTES
-from fulgurite.runtime import scatters
 
 # With the number of operands that each has if it scales nothing.
 _ADDING: dict[Operator, int] = {aten("add.Tensor"): 2, aten("addmm"): 3}
@@ -74,21 +73,6 @@ def _has_layout(result: OpResult, wanted: layouts.Strides | None) -> bool:
     return None not in (strides, wanted) and layouts.same_layout(
         Value(result).shape, strides or (), wanted or ()
     )
-
-
-def scatter_updates(main: FuncOp) -> list[Op]:
-    """The ops that change a few elements of an argument which nothing else reads."""
-    if any(value.grad for op in functions.body(main) for value in op.values):
-        return []
-    handed_out, found = _handed_out(main), list[Op]()
-    for x, strides in zip(main.args, functions.argument_strides(main), strict=True):
-        match [user for user in functions.users(x) if not boundary.is_plain_write(user)]:
-            case [Op() as op] if op.name in scatters.IN_PLACE and op.operands[0] is x:
-                shape, result = Value(x).shape, op.results[0]
-                is_dense = layouts.same_layout(shape, strides or (), layouts.dense_strides(shape))
-                if is_dense and boundary.destination_of(result) is x and handed_out[result] == 1:
-                    found.append(op)
-    return found
 
 
 def accumulations(func: FuncOp) -> list[Op]:

@@ -20,6 +20,7 @@ from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import autograd, boundary, saving, scalars
 from fulgurite.dialects.torch.aten import Aten, map_arguments, signature_of
 from fulgurite.dialects.torch.fakes import expression_of
+from fulgurite.dialects.torch.updates import update_view
 from fulgurite.ir import calls, functions, layouts
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import LiteralAttr
@@ -177,7 +178,7 @@ class _Planner:
             return self._predict(op, op.operator)
         if op.operator is boundary.result:
             return [op.argument("strides") or known[op.operands[0]]]
-        if op.operator in (saving.pin, saving.snapshot):
+        if op.operator in (saving.pin, saving.snapshot, update_view):
             return [known[op.operands[0]]]
         if op.operator is autograd.call or calls.is_repeated(op):
             callee = self._pass_to(op, list(map(known.get, op.operands)))
