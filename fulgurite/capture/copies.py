@@ -14,6 +14,7 @@ from fulgurite.capture.functionalize.slots import Memory
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.saved import SavedTensors
 from fulgurite.dialects.torch.outlining import OUTLINE
+from fulgurite.ir.definitions import define
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.value import Value
 from fulgurite.torch_internals.gradients import storage_of
@@ -111,7 +112,7 @@ class Copies:
         is_new = len({*memories, *owners}) == len(set(memories)) + len(results)
         if not is_new or not inside.issuperset(read) or any(OUTLINE in x.attributes for x in ops):
             return None
-        if len(set(values)) < len(values):
+        if len(set(values)) < len(values) or any(isinstance(x, define.op_class) for x in ops):
             return None
         held = set(map(storage_of, leaves(self._saved.tensors()[known:])))
         saved = [at for at, x in enumerate((*given, *results)) if storage_of(x) in held]

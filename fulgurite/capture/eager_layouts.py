@@ -102,4 +102,5 @@ def _observe(operator: Aten, described: Sequence[Any]) -> Sequence[Any] | None:
             results = flatten(run_on_examples(operator, arguments))
         except (RuntimeError, IndexError, ValueError):
             return None
-    return [result.stride() if isinstance(result, torch.Tensor) else None for result in results]
+    # An empty one, such as `nonzero` gives, tells nothing.
+    return [y.stride() if isinstance(y, torch.Tensor) and y.numel() else None for y in results]

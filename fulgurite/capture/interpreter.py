@@ -1,5 +1,6 @@
 """Runs a Dynamo graph on fake tensors under a recorder."""
 
+import functools
 import itertools
 import math
 import operator
@@ -20,6 +21,7 @@ from fulgurite.capture.custom_function import (
     record_traced_function,
     recording_applications,
 )
+from fulgurite.capture.edge_values import EdgeValues
 from fulgurite.capture.flex_attention import (
     index_under_vmap,
     record_flex_attention,
@@ -67,6 +69,7 @@ class GraphRecorder:
         self._checkpoints = itertools.count()
         self.saved, self.gradients = SavedTensors(recorder), InnerGradients(recorder)
         self.steps: StepRecorder | None = None
+        self.edges: EdgeValues | None = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -120,7 +123,9 @@ class GraphRecorder:
                 try:
                     with self._marking_region(node):
                         with self._around_untraced(node, map(env.get, node.all_input_nodes)):
-                            env[node] = self._call(node, list(args), dict(kwargs))
+                            run = functools.partial(self._call, node, list(args), dict(kwargs))
+                            edges = self.edges
+                            env[node] = edges.call(node, args, kwargs, run) if edges else run()
                         with modes.outside_of_transforms():
                             self.recorder.end_node()
                 except Unsupported as reason:

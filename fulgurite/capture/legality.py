@@ -14,7 +14,7 @@ from fulgurite.capture.locations import blame
 from fulgurite.capture.transforms import check_callers_modes
 from fulgurite.dialects.torch import collectives
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
-from fulgurite.torch_internals import modes, transforms
+from fulgurite.torch_internals import modes, transforms, unbacked
 from fulgurite.torch_internals.faithful.steps import step_call
 
 _HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint", "flex_attention")
@@ -24,6 +24,7 @@ _WITHOUT_VALUE = (
     operator.setitem,
     operator.getitem,
     torch.broadcast_shapes,
+    *unbacked.CHECKS,
     internals.SET_GRAD_ENABLED,
     internals.ENTER_AUTOCAST,
     internals.EXIT_AUTOCAST,

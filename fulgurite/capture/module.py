@@ -12,6 +12,8 @@ from xdsl.ir import Attribute, Block
 
 from fulgurite.capture.attention import write_out_backwards
 from fulgurite.capture.data_assignments import drop_idle_assignments
+from fulgurite.capture.data_symbols import DataSymbols
+from fulgurite.capture.edge_values import EdgeValues
 from fulgurite.capture.failures import keep_what_may_fail
 from fulgurite.capture.inputs import (
     Input,
@@ -39,6 +41,7 @@ from fulgurite.ir.types import TensorType, has_grad, without_grad
 from fulgurite.ir.value import Value
 from fulgurite.runtime.subclasses.convention import SubclassConvention
 from fulgurite.runtime.subclasses.cotangents import SeenCotangents
+from fulgurite.torch_internals import transforms
 
 
 @attrs.frozen
@@ -99,6 +102,9 @@ def _capture(
     edge = Boundary(graph, examples, graphs)
     if is_step(graph) and edge.has_subclasses:
         raise Unsupported("it has a subclass of Tensor beside a call of backward() or an optimizer")
+    if seen is None and differentiated is None and not transforms.has_transform(graph):
+        recorder.data = DataSymbols(recorder)
+        graphs.edges = EdgeValues(recorder, recorder.data)
     with graphs.recording():
         leaves = [_bind(recorder, *pair) for pair in zip(inputs, block.args, strict=True)]
         fakes = edge.inputs(leaves, symbols)
@@ -111,6 +117,8 @@ def _capture(
         if graphs.steps:
             outputs, step = graphs.steps.finish(outputs)
         graphs.gradients.check(outputs)
+        if graphs.edges:
+            graphs.edges.check_sharing(outputs)
         returned = emit_outputs(recorder, leaves, edge.results(outputs))
         if torch.is_grad_enabled() != grad_mode:
             boundary.set_grad_enabled(not grad_mode)
@@ -120,6 +128,7 @@ def _capture(
             returned += edge.record_backward(seen)
             inputs += map(describe_carrier, block.arg_types[len(inputs) :])
         convention = edge.convention()
+    recorder.fakes.on_assertion = None
     block.add_op(ReturnOp(*(value.ssa for value in returned)))
     keep_what_may_fail(module, block)
     functions.erase_dead_ops(block)

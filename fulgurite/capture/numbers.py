@@ -3,9 +3,11 @@
 import functools
 from typing import Any
 
+import sympy
+
 from fulgurite.dialects.torch import scalars
 from fulgurite.ir import sizes
-from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.errors import Undecided, Unsupported
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
@@ -19,6 +21,8 @@ class Numbers:
     def read(self, expression: Any) -> Any:
         """Sizes stay expressions. What depends on a float argument is computed from it."""
         expression = sizes.normalize(expression)
+        if sizes.depends_on_data(expression):
+            self._require_divisors(expression)
         if not any(name.startswith("k") for name in sizes.symbols_in(expression)):
             return expression
         if expression not in self.values:
@@ -33,3 +37,12 @@ class Numbers:
                 functools.reduce(operator, operands) if pairwise else operator(*operands)
             )
         return self.values[expression]
+
+    def _require_divisors(self, expression: Size) -> None:
+        """A gradient formula has a case for 0, which it skips if it cannot tell, as in `var`."""
+        for call in expression.atoms(sympy.Function):
+            divisor = call.args[-1]
+            divides = call.func.__name__ in ("truediv", "floordiv", "mod")
+            is_doubtful = divides and sizes.depends_on_data(divisor)
+            if is_doubtful and not self._shape_env.proves_at_most(1, divisor):
+                raise Undecided("it divides by a number that depends on data, and may be 0")

@@ -10,10 +10,11 @@ import torch
 from fulgurite.capture.functionalize.slots import Slot
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.torch import boundary, scalars
-from fulgurite.dialects.torch.aten import Aten
+from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.dialects.torch.autograd import detach
 from fulgurite.ir import layouts, sizes
 from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.interfaces import made_by
 from fulgurite.ir.op import producer
 from fulgurite.ir.value import Value
 from fulgurite.runtime.functions import flatten
@@ -49,7 +50,7 @@ def emit_outputs(recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[An
             if owner not in visible:
                 inference = slot.memory.is_inference
                 value = owner.read()
-                result = boundary.result(value, owner.strides, inference=inference)
+                result = boundary.result(value, _strides_of(owner), inference=inference)
                 visible[owner] = _placed_like(value, result)
 
     arguments = [recorder.slot(x) for x in inputs if isinstance(x, torch.Tensor)]
@@ -68,6 +69,15 @@ def emit_outputs(recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[An
         if _replay(slot, visible, used).grad != values[slot].grad or not explained:
             raise Unsupported("an output has a history of its own, apart from the memory it views")
     return [value or visible[recorder.slot(y)] for y, value in zip(outputs, returned, strict=True)]
+
+
+def _strides_of(slot: Slot) -> layouts.Strides:
+    """A size from data may be 0, which all ops but `nonzero` count as 1 in a stride."""
+    names = sizes.data_symbols_in(slot.strides)
+    if not names or made_by(slot.root.read(), aten("nonzero")):
+        return slot.strides
+    least = {x: sizes.call("max", x, 1) for x in map(sizes.symbol, names)}
+    return tuple(x.xreplace(least) if sizes.is_symbolic(x) else x for x in slot.strides)
 
 
 def _check_history(view: torch.Tensor) -> None:

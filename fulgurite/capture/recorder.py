@@ -16,6 +16,7 @@ from xdsl.ir import Attribute
 from fulgurite import torch_internals as internals
 from fulgurite.capture import zero_tensors
 from fulgurite.capture.calls import RENAMED, Call
+from fulgurite.capture.data_symbols import DataSymbols
 from fulgurite.capture.eager_dtypes import check_dtypes, eager_outcome
 from fulgurite.capture.eager_layouts import EagerLayouts
 from fulgurite.capture.expansions import note_expanded_linear
@@ -55,6 +56,8 @@ class Recorder(internals.TorchDispatchMode):
         self.target: object = None
         # The policy of the selective checkpoint region that is being recorded.
         self.keeps: Callable[..., bool] | None = None
+        # Without it, an op whose sizes or numbers depend on data is refused.
+        self.data: DataSymbols | None = None
         self._numbers = Numbers(builder.facts)
         self._selections: Counter[int] | None = None
         self._pending: Call | None = None
@@ -175,7 +178,11 @@ class Recorder(internals.TorchDispatchMode):
         if self.is_rehearsing and not _only_asks(func):
             operator = operator_of(func)
             return self._layouts.corrected(operator, operator.bind(args, kwargs or {}), run())
-        if self._muted or _only_asks(func) or self._is_in_setup_context():
+        if self._muted or self._is_in_setup_context():
+            return run()
+        if self.data and (result := self.data.record(func, args, kwargs)) is not NotImplemented:
+            return result
+        if _only_asks(func):
             return run()
         with self.builder:
             self.settle()
@@ -198,6 +205,11 @@ class Recorder(internals.TorchDispatchMode):
             fake, scalars.literal(values, tuple(tensor.shape), tensor.dtype, fake.device)
         )
         return fake
+
+    def run(self, operator: Aten, tensors: Sequence[Any], run: Any = None) -> Any:
+        """Record a call as it is. `run` makes it on the fakes, if that takes more than dispatch."""
+        self.settle()
+        return self._run(operator, tensors, run or functools.partial(operator.dispatch, *tensors))
 
     def _run(self, operator: Aten, tensors: Sequence[Any], run: Callable[[], Any]) -> Any:
         name = operator.short_name

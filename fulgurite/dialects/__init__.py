@@ -17,6 +17,7 @@ from fulgurite.dialects.torch import (
     scalars,
     updates,
 )
+from fulgurite.ir import definitions
 
 __all__ = [
     "autograd",
@@ -24,6 +25,7 @@ __all__ = [
     "constants",
     "control",
     "decompositions",
+    "definitions",
     "folds",
     "fusion",
     "grad",

@@ -58,6 +58,10 @@ class Unsupported(Exception):
     """Compiled code could not match eager here, so the graph has to run in eager."""
 
 
+class Undecided(Unsupported):
+    """The answer to a question about sizes depends on the data in a tensor."""
+
+
 class UnsoundTrace(Unsupported):
     """Even the graph that Dynamo made could differ from eager, so the code has to run untraced."""
 

@@ -9,6 +9,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fulgurite.ir import layouts, sizes
 from fulgurite.ir.builder import Builder
+from fulgurite.ir.definitions import gives_a_size
 from fulgurite.ir.errors import InvalidIR, Unsupported, require
 from fulgurite.ir.literals import OPERAND, LiteralAttr, literal_key
 from fulgurite.ir.op import Op, location_of
@@ -205,7 +206,9 @@ class OpVerifier:
                 f"{format_types(types)}"
             )
         if operator.infers_slowly and self._thorough:
-            self._verify_by_shape_function(op)
+            # No rule knows such a size. A kernel checks the type of what such an op gives it.
+            if not gives_a_size(op):
+                self._verify_by_shape_function(op)
         elif operator.infer is not None and not operator.infers_slowly:
             inferred = operator.result_types(op.arguments)
             if difference := type_mismatch(inferred, types, self._shape_env):
@@ -267,7 +270,8 @@ class OpVerifier:
             self._verify_extent("size", size)
 
     def _verify_extent(self, what: str, size: Any) -> None:
-        if not is_extent(example := self._shape_env.hint(size)):
+        example = self._shape_env.hint(size)
+        if not is_extent(abs(example) if sizes.depends_on_data(size) else example):
             got = f"{sizes.format_size(size)} = " if sizes.is_symbolic(size) else ""
             raise InvalidIR(f"a {what} is a whole number of at least 0, got {got}{example!r}")
 

@@ -69,9 +69,15 @@ def _solve(zero: Size, solved: dict[Any, Size]) -> None:
                 return
 
 
+def _known_for(size: Size, assumptions: tuple[Size, ...]) -> _Known:
+    """What is assumed of data is checked only once all its symbols are defined."""
+    defined = sizes.data_symbols_in(size)
+    return _known(tuple(x for x in assumptions if sizes.data_symbols_in(x) <= defined))
+
+
 @lru_cache(maxsize=1 << 12)
 def is_zero(size: Size, assumptions: tuple[Size, ...]) -> bool:
-    solved, zeros, _ = _known(assumptions)
+    solved, zeros, _ = _known_for(size, assumptions)
     if size in zeros or (size := _substituted(size, solved)) == 0:
         return True
     others = (_substituted(zero, solved) for zero in zeros)
@@ -80,9 +86,12 @@ def is_zero(size: Size, assumptions: tuple[Size, ...]) -> bool:
 
 @lru_cache(maxsize=1 << 12)
 def is_nonnegative(size: Size, assumptions: tuple[Size, ...]) -> bool:
-    solved, _, nonnegative = _known(assumptions)
+    solved, _, nonnegative = _known_for(size, assumptions)
+    # An integer that is known to be at least 0 has the range of a count.
+    integers = (x for x in nonnegative if getattr(x, "name", "")[:1] == "m")
+    counts = {x: sizes.symbol(f"d{10**8 + int(x.name[1:])}") for x in integers}
     return any(
         sizes.provably_le(_substituted(least, values), _substituted(size, values))
-        for values in ({}, solved)
+        for values in ({}, solved, *filter(None, [counts]))
         for least in (0, *nonnegative)
     )

@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import (
 )
 
 from fulgurite.ir import proofs, sizes
+from fulgurite.ir.errors import Undecided
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
@@ -30,6 +31,9 @@ class ShapeEnv:
 
     `equal`, `at_most` and `is_empty` always decide, and guard their answer by an assumption.
     `proves_equal` and `proves_at_most` change nothing, and say False where they cannot tell.
+
+    No guard can ask about a symbol that depends on data. `equal` and `at_most` then need a proof
+    either way, or raise `Undecided`. The hint of such a symbol is only a guess.
     """
 
     module: ModuleOp
@@ -41,8 +45,9 @@ class ShapeEnv:
         hints = self.module.attributes.get(_HINTS)
         hint: Any = hints.data.get(name) if isinstance(hints, DictionaryAttr) else None
         if hint is not None:
-            return hint.value.data
-        return float(_DEFAULT_HINT) if name.startswith("k") else _DEFAULT_HINT
+            # A count that was 0 or 1 in one call says little about the next.
+            return max(hint.value.data, 2) if name[0] == "d" else hint.value.data
+        return float(_DEFAULT_HINT) if sizes.is_float(name) else _DEFAULT_HINT
 
     def set_hints(self, hints: Mapping[str, int | float]) -> None:
         if hints:
@@ -54,6 +59,10 @@ class ShapeEnv:
                     for name, hint in hints.items()
                 }
             )
+
+    def set_hint(self, name: str, hint: int | float) -> None:
+        others = getattr(self.module.attributes.get(_HINTS), "data", ())
+        self.set_hints({other: self[other] for other in others} | {name: hint})
 
     @property
     def has_symbols(self) -> bool:
@@ -94,7 +103,35 @@ class ShapeEnv:
             for part in condition.args:  # A proof looks at one assumption at a time.
                 self.assume(part)
         elif sizes.is_symbolic(condition) and condition not in self.assumptions:
-            self.module.attributes[_ASSUMPTIONS] = LiteralAttr.of((*self.assumptions, condition))
+            if sizes.depends_on_data(condition):
+                raise _undecided(condition)
+            self._state(condition)
+
+    def _state(self, condition: Size) -> None:
+        self.module.attributes[_ASSUMPTIONS] = LiteralAttr.of((*self.assumptions, condition))
+
+    def check_at_run_time(self, condition: Size) -> None:
+        """Assume something of the data, which `torch.define` checks. Only where eager raises."""
+        if not sizes.depends_on_data(condition):
+            self.assume(condition)
+        elif condition.func.__name__ == "and_":
+            for part in condition.args:
+                self.check_at_run_time(part)
+        elif condition not in self.assumptions:
+            self._state(condition)
+            if not self.hint(condition):
+                self._guess_anew(condition)
+
+    def _guess_anew(self, condition: Size) -> None:
+        """Give its symbols one hint at which both sides are about equal, as for equal parts."""
+        if condition.func.__name__ in sizes.PREDICATES:
+            names, (a, b) = sizes.data_symbols_in(condition), condition.args
+            others = {name: self[name] for name in sizes.symbols_in(condition)}
+            gap = sizes.normalize(a - b)
+            if proofs.is_polynomial(gap) and not any(map(sizes.is_float, others)):
+                low, high = (sizes.evaluate(gap, others | dict.fromkeys(names, x)) for x in (0, 1))
+                for name in names if low != high else ():
+                    self.set_hint(name, max(low // (low - high), 1))
 
     def proves_equal(self, a: Size, b: Size) -> bool:
         return a == b or proofs.is_zero(sizes.normalize(a - b), self.assumptions)
@@ -117,15 +154,30 @@ class ShapeEnv:
         return not sizes.provably_le(b + 1, a) and self._decide("le", "gt", a, b)
 
     def is_empty(self, type: TensorType) -> bool:
-        """Whether a tensor has no elements in the example. The module assumes that it stays so."""
-        return not all(self.at_most(1, size) for size in type.shape)
+        """Whether a tensor has no elements in the example. The module assumes that it stays so.
+
+        A size that depends on data does not count, so the tensor may yet be empty in some calls.
+        """
+        return not all(sizes.depends_on_data(size) or self.at_most(1, size) for size in type.shape)
 
     def _decide(self, relation: str, opposite: str, a: Size, b: Size) -> bool:
+        if sizes.depends_on_data((a, b)):
+            if (self.proves_equal if relation == "eq" else self.proves_at_most)(a, b):
+                return True
+            if self.proves_at_most(b + 1, a) or self.proves_at_most(a + 1, b):
+                return False
+            raise _undecided(sizes.call(relation, a, b))
         holds = bool(self.hint(sizes.call(relation, a, b)))
         found = relation if holds else opposite
         if relation != "eq" or sizes.call(found, b, a) not in self.assumptions:
             self.assume(sizes.call(found, a, b))
         return holds
+
+
+def _undecided(condition: Size) -> Undecided:
+    return Undecided(
+        f"whether {sizes.format_size(condition)} holds depends on the data in a tensor"
+    )
 
 
 @attrs.frozen

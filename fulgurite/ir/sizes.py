@@ -1,7 +1,8 @@
 """Symbolic sizes: polynomials over named symbols and calls of a few functions.
 
 A symbol's first letter gives its range: `s0` is a tensor size of at least 2, `n0` is any
-integer and `k0` is a float. Sizes are kept expanded, so equal polynomials compare equal.
+integer and `k0` is a float. `d0`, `m0` and `r0` are the same, but depend on the data in a tensor,
+and `d0` may be 0 or 1. Sizes are kept expanded, so equal polynomials compare equal.
 """
 
 import math
@@ -23,18 +24,27 @@ from fulgurite.runtime.scalars import PREDICATES as PREDICATES
 Size: TypeAlias = Any
 Shape: TypeAlias = tuple[Size, ...]
 
-SYMBOL_NAME = re.compile(r"[snk][0-9]{1,9}")
+SYMBOL_NAME = re.compile(r"[snkdmr][0-9]{1,9}")
 # Limits on what a size can grow to, from a short text.
 MAX_FACTORS = 2000
-_ASSUMPTIONS = {"s": {"integer": True, "positive": True}, "n": {"integer": True}, "k": {}}
+_ASSUMPTIONS = {
+    "s": {"integer": True, "positive": True},
+    "d": {"integer": True, "nonnegative": True},
+    **{letter: {"integer": True} for letter in "nm"},
+    **{letter: {} for letter in "kr"},
+}
 
 
 @cache
 def symbol(name: str) -> sympy.Symbol:
     # Sizes are evaluated as Python, so this is what keeps other text from becoming code.
     if not SYMBOL_NAME.fullmatch(name):
-        raise InvalidIR(f"{name!r} is not a symbol; write s0, n0 or k0")
+        raise InvalidIR(f"{name!r} is not a symbol; write s0, n0 or k0, or d0, m0 or r0")
     return sympy.Symbol(name, **_ASSUMPTIONS[name[0]])
+
+
+def is_float(name: str) -> bool:
+    return name[0] in "kr"
 
 
 @cache
@@ -101,7 +111,7 @@ def quotient(a: Size, b: Size) -> Size | None:
         return None
     if isinstance(a, int) and isinstance(b, int):
         return None if a % b else a // b
-    if any(name.startswith("k") for name in symbols_in((a, b))):
+    if any(map(is_float, symbols_in((a, b)))):
         return None
     parts: Any = sympy.fraction(sympy.cancel(sympy.sympify(a) / b))
     numerator, denominator = parts
@@ -115,9 +125,9 @@ def provably_le(a: Size, b: Size) -> bool:
     gap = normalize(b - a)
     if not is_symbolic(gap):
         return gap >= 0
-    if gap.atoms(sympy.Function) or not all(s.is_positive for s in gap.free_symbols):
+    if gap.atoms(sympy.Function) or not all(s.is_nonnegative for s in gap.free_symbols):
         return False
-    shifted = gap.xreplace({s: s + 2 for s in gap.free_symbols})
+    shifted = gap.xreplace({s: s + 2 for s in gap.free_symbols if s.is_positive})
     if _is_too_long(shifted):
         return False
     return all(c >= 0 for c in sympy.expand(shifted).as_coefficients_dict().values())
@@ -130,8 +140,22 @@ def symbols_in(nested: object) -> set[str]:
         if isinstance(item, (tuple, list)):
             waiting += item
         elif isinstance(item, sympy.Basic):
-            found.update(map(str, item.free_symbols))
+            found |= _names_in(item)
     return found
+
+
+@lru_cache(maxsize=1 << 16)
+def _names_in(size: Any) -> frozenset[str]:
+    return frozenset(each.name for each in size.free_symbols)
+
+
+def data_symbols_in(nested: object) -> frozenset[str]:
+    """Those that `torch.define` gives a value, so that no guard can ask about them."""
+    return frozenset(name for name in symbols_in(nested) if name[0] in "dmr")
+
+
+def depends_on_data(nested: object) -> bool:
+    return type(nested) is not int and bool(data_symbols_in(nested))
 
 
 def format_float(value: float) -> str:

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import DictionaryAttr, FloatAttr, IntegerAttr, Module
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from fulgurite.ir import calls, foreign, functions, layouts, sizes
+from fulgurite.ir import calls, definitions, foreign, functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.nodes import listed, state_of
 from fulgurite.ir.op import Op, is_foreign
@@ -65,9 +65,10 @@ class Verifier(OpVerifier):
         hints: Any = self._module.attributes.get("torch.hints", DictionaryAttr({}))
         require(isinstance(hints, DictionaryAttr), "torch.hints is written {s0 = 8, k0 = 0.5}")
         for name, hint in hints.data.items():
-            kind = FloatAttr if sizes.symbol(name).name.startswith("k") else IntegerAttr
+            kind = FloatAttr if sizes.is_float(sizes.symbol(name).name) else IntegerAttr
             fits = isinstance(hint, kind) and (name[0] != "s" or self._shape_env[name] >= 2)
-            wanted = {"s": "an integer of at least 2", "n": "an integer", "k": "a float"}[name[0]]
+            wanted = "a float" if kind is FloatAttr else "an integer"
+            wanted += " of at least 2" * (name[0] == "s")
             require(fits, f"the hint for {name} must be {wanted}, got {hint}")
         for name in ("assumptions", "guards"):
             conditions = getattr(self._shape_env, name)
@@ -120,7 +121,7 @@ class Verifier(OpVerifier):
 
     def _verify_binding(self, arg: SSAValue, symbol: Attribute) -> None:
         name = symbol.data if isinstance(symbol, StringAttr) else str(symbol)
-        is_float = sizes.symbol(name).name.startswith("k")
+        is_float = sizes.is_float(sizes.symbol(name).name)
         if not isinstance(arg.type, ScalarType) or arg.type.dtype.is_floating_point != is_float:
             kind = "a float" if is_float else "an integer"
             raise InvalidIR(f"{name} needs {kind} scalar to give it a value, got {arg.type}")
@@ -210,9 +211,13 @@ class Verifier(OpVerifier):
     def _verify_symbols(self, main: FuncOp) -> None:
         self._op = main
         bound = functions.symbol_sources(main).keys() if self._symbols else set[str]()
+        if any(sizes.depends_on_data(sizes.symbol(name)) for name in self._symbols):
+            bound |= definitions.defined_symbols(main)
         if self._symbols - bound and (
             unbound := sorted(functions.symbols_of(self._module) - bound)
         ):
+            if sizes.depends_on_data(sizes.symbol(unbound[0])):
+                raise InvalidIR(f"no torch.define gives a value to the symbol {unbound[0]}")
             raise InvalidIR(
                 f"no argument of @main gives a value to the symbol {unbound[0]}; use it as a size "
                 f'of an argument, or mark a scalar argument {{torch.symbol = "{unbound[0]}"}}'

@@ -17,7 +17,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 
 from fulgurite.dialects import fusion
 from fulgurite.dialects.torch.outlining import erase_unused_functions, is_known_everywhere
-from fulgurite.ir import foreign, functions
+from fulgurite.ir import foreign, functions, sizes
 from fulgurite.ir.errors import Diagnostic, InvalidIR
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import TensorType, scalar_type
@@ -117,7 +117,7 @@ def _module_of(module: ModuleOp, func: FuncOp, ops: Sequence[Op]) -> ModuleOp:
     foreign.unwrap_all(reduced)
     erase_unused_functions(reduced)
     for name in sorted(functions.symbols_of(reduced) - functions.symbol_sources(main).keys()):
-        dtype = torch.float64 if name.startswith("k") else torch.int64
+        dtype = torch.float64 if sizes.is_float(name) else torch.int64
         block.insert_arg(scalar_type(dtype, static=False), len(block.args)).name_hint = name
         attributes.append({functions.SYMBOL: StringAttr(name)})
     main.update_function_type()

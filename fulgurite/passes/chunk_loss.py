@@ -53,6 +53,8 @@ def _is_worthwhile(matmul: Op, shape_env: ShapeEnv) -> bool:
     logits = matmul.values[0]
     if weight.ndim != 2 or logits.ndim < 2 or not logits.dtype.is_floating_point:
         return False
+    if sizes.depends_on_data((x.shape, logits.shape)):  # The number of chunks takes a guard.
+        return False
     classes, width = shape_env.hint(logits.shape[-1]), shape_env.hint(x.shape[-1])
     if classes < _MIN_CLASSES:
         return False

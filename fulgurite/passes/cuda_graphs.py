@@ -11,7 +11,7 @@ from fulgurite.dialects.torch import autograd, boundary, constants, outlining
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import Fact, facts_of, is_custom
 from fulgurite.dialects.torch.updates import update_view
-from fulgurite.ir import functions
+from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.foreign import ForeignOp
 from fulgurite.ir.literals import FunctionRef
@@ -107,6 +107,8 @@ def why_unsupported(func: FuncOp) -> str | None:
         return f"it works with tensors on {other}"
     if len(devices) > 1:
         return f"it works on several devices: {' and '.join(map(str, devices))}"
+    if any(sizes.depends_on_data(sizes.symbol(name)) for name in functions.symbols_of(func)):
+        return "a size or number in it depends on the data in a tensor"
     if reason := next(filter(None, map(_why_not_recorded, ops)), None):
         return reason
     return None if any(map(_launches, ops)) else "it launches no kernel"

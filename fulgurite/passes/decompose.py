@@ -23,6 +23,7 @@ from fulgurite.dialects.torch.library import LIBRARY_CALL, is_custom
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.contracts import Property
+from fulgurite.ir.errors import Undecided
 from fulgurite.ir.op import Effect, Op
 from fulgurite.ir.remarks import remark, remarks_of
 from fulgurite.ir.rules import call_rule, checked_results
@@ -134,7 +135,7 @@ def decompose_op(module: ModuleOp, op: Op, wanted: str | None) -> str | None:
                 raise Declined
         # As a mere alias of its operand, a copy would lose its place in the history.
         decline_if(has_history and not op.operator.is_view and not prims)
-    except Declined:
+    except (Declined, Undecided):
         scratch.erase(safe_erase=False)
         return reason
     assert op.parent is not None
@@ -170,6 +171,7 @@ def _integers_fit(op: Op) -> bool:
         size: Any = expression_of(x)
         # A tensor's size, or a product of a tensor's sizes, needs no assumption.
         is_count = sizes.is_symbolic(size) and sizes.provably_le(0, size)
+        is_count = is_count or (sizes.depends_on_data(size) and size.is_Symbol)
         if is_count and (size.is_Symbol or any(sizes.provably_le(size, n) for n in counts)):
             return True
         return stays_within(x, torch.int64)

@@ -14,7 +14,7 @@ from fulgurite.dialects.fusion.ahead import is_building_ahead
 from fulgurite.dialects.text import TorchContext
 from fulgurite.dialects.torch import outlining
 from fulgurite.dialects.torch.custom import gradients
-from fulgurite.ir import foreign, functions
+from fulgurite.ir import definitions, foreign, functions
 from fulgurite.ir.errors import Diagnostic, PassFailed, Unsupported, suggest
 from fulgurite.ir.remarks import remarks_by
 from fulgurite.ir.verifier import Verifier
@@ -91,7 +91,7 @@ def run_pipeline(
     `after_each` is called with the pass that has just run. A `Checker` fits there.
     """
     context, verifier = TorchContext(), Verifier(module)
-    was_bufferized = False
+    was_bufferized, has_definitions = False, definitions.has_definitions(module)
     steps = parse_pipeline(pipeline)
     if is_building_ahead() and (lower := next((x for x in steps if type(x) is passes.Lower), None)):
         targets.announce(lower.target, functions.bodies(module))
@@ -115,6 +115,8 @@ def run_pipeline(
                     step.apply(context, module)
                 else:
                     apply_to_both(functools.partial(step.apply, context), module)
+            if has_definitions and not mem.is_bufferized(module):
+                definitions.place_after_definitions(module)
             foreign.unwrap_all(module)
             check_matched(step, module)
             doing = "after"

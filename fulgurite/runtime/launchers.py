@@ -46,6 +46,8 @@ class Launcher:
         self.refusal = refusal
         # The dtype and shape that it checks before each launch, by the operand's position.
         self.checked: dict[int, tuple[torch.dtype, Callable[..., Any]]] = {}
+        # Gives the sizes that depend on data. A kernel is never launched on an empty tensor.
+        self.doubtful_sizes: Callable[..., Sequence[int]] | None = None
         # On a GPU, a target may compile or load a kernel only when it is first launched.
         self.first_seconds = 0.0
 
@@ -69,6 +71,8 @@ class Launcher:
                     f"{list(operands[index].shape)}. Either the fake implementation of the op that "
                     "made it is wrong, or it was replaced between forward and backward."
                 )
+        if self.doubtful_sizes is not None and 0 in self.doubtful_sizes(symbols):
+            return self._interpret(symbols, *operands)
         try:
             if internals.is_profiling():
                 with internals.profiled_as(f"fulgurite::{self.name}"):

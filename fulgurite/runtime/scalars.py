@@ -72,3 +72,7 @@ def evaluator(source: str) -> Callable[[Mapping[str, Any]], Any]:
         return lambda values: eval(code, NAMESPACE, values)
     known = eval(code, NAMESPACE)
     return lambda values: known
+
+
+def broken_assumption(condition: str, values: Mapping[str, Any]) -> Exception:
+    return RuntimeError(f"the module assumes {condition}, but its data gives {dict(values)}")

@@ -80,7 +80,7 @@ class Rerun:
         if not tape.is_unchanged():
             return "one of its inputs has been modified by an inplace operation"
         with out_of_sight(tape), torch.no_grad():
-            again = self.saved_again()(tape.symbols, list(tape.arguments))
+            again = self.saved_again()(dict(tape.symbols), list(tape.arguments))
             pairs = ((old, new) for old, new in zip(saved, again, strict=True) if new is not None)
             if all(self._agree(old, new, tape.was_hooked) for old, new in pairs):
                 return None

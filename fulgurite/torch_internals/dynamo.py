@@ -35,7 +35,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.parallel import DistributedDataParallel
 
 from fulgurite.torch_internals.compiled import Compiled
-from fulgurite.torch_internals.faithful import tracing_faithfully
+from fulgurite.torch_internals.faithful import data_dependence, tracing_faithfully
 from fulgurite.torch_internals.faithful.patching import add_guard
 from fulgurite.torch_internals.guards import guard
 from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active, in_transform
@@ -74,6 +74,8 @@ class HookedCallback(CatchErrorsWrapper):
     frame_hook: Any
     # Dynamo would note on the code itself that it skips it, and so for every backend.
     skipped: dict[tuple[CodeType, bool], Any]
+    # The lines at which what depends on data has to break the graph.
+    breaks: set[data_dependence.Place]
     is_starting_over = False
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
@@ -96,11 +98,15 @@ def _install_hook(
     states: dict[CodeType, dict[str, Any]] = {}
     skipped: dict[tuple[CodeType, bool], Any] = {}
     shapes: Any = shapes_config
+    callback.breaks = breaks = set[data_dependence.Place]()
 
     # Runs under Dynamo's lock, so no other compilation sees the settings.
     def hooked(frame: Any, entry: Any, hooks: Any, _: Any, **kwargs: Any) -> Any:
         def trace() -> Any:
-            with _our_settings(), shapes.patch({} if duck_sizing else {"use_duck_shape": False}):
+            with (
+                _our_settings(breaks),
+                shapes.patch({} if duck_sizing else {"use_duck_shape": False}),
+            ):
                 return convert(frame, entry, hooks, states.setdefault(frame.f_code, {}), **kwargs)
 
         converted = frame_hook(
@@ -135,8 +141,14 @@ def our_config() -> Any:
 
 
 @contextlib.contextmanager
-def _our_settings() -> Iterator[None]:
-    with our_config(), tracing_faithfully(), sparing_dynamo(), copying_siblings():
+def _our_settings(breaks: set[data_dependence.Place]) -> Iterator[None]:
+    with (
+        our_config(),
+        tracing_faithfully(),
+        data_dependence.keeping_in_the_graph(breaks),
+        sparing_dynamo(),
+        copying_siblings(),
+    ):
         yield
 
 
@@ -233,7 +245,7 @@ def start_over_with_hook(
 
     callback.is_starting_over = True
     handler.register_end_callback(finish)
-    stack.enter_context(_our_settings())
+    stack.enter_context(_our_settings(callback.breaks))
     stack.enter_context(meanwhile)
     convert_frame.ConvertFrameReturn = _skip_this_once  # pyright: ignore
     for caller in _callers():

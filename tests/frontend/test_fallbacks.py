@@ -122,11 +122,11 @@ def test_error_of_the_model_reaches_the_caller_but_no_handler_goes_on_in_eager()
 
 def test_backend_refuses_to_drop_a_pass():
     def broken(x):
-        return x.tanh().nonzero().tanh()
+        return x.tanh().nonzero().squeeze().tanh()
 
     options = {"pipeline": [to_relu(), "default"]}
     assert torch.compile(lambda x: x.tanh(), backend="fulgurite", options=options)(two()) == 2
-    with pytest.raises(Exception, match=r"Dynamic shape|would drop"):
+    with pytest.raises(Exception, match=r"depends on data|would drop"):
         torch.compile(lambda x: broken(x + 1), backend="fulgurite", options=options)(two())
 
 

@@ -112,7 +112,7 @@ def test_shapes_that_depend_on_values(compile, device):
     return select_positive(compile, device)
 
 
-@parity(fallback=True)
+@parity
 def test_shapes_that_depend_on_values_in_one_graph(compile, device):
     return select_positive(compile, device, fullgraph=True)
 

@@ -19,7 +19,7 @@ from fulgurite.dialects.torch import scalars
 from fulgurite.dialects.torch.fakes import Fakes, expression_of, fakes_of
 from fulgurite.ir import sizes
 from fulgurite.ir.builder import current_builder, shape_env
-from fulgurite.ir.errors import InvalidIR, Unsupported
+from fulgurite.ir.errors import InvalidIR, Undecided, Unsupported
 from fulgurite.ir.literals import literal_key
 from fulgurite.ir.op import REQUIRED, Effect, Op, Parameter
 from fulgurite.ir.operator import Operator
@@ -220,5 +220,9 @@ def _run_on_fakes(operator: Aten, arguments: Sequence[Any], fakes: Fakes) -> Seq
         raise
     except Exception as error:  # PyTorch's shape functions raise classes of every kind.
         given = ", ".join(str(leaf) for leaf in flatten(arguments) if isinstance(leaf, Value))
-        raise InvalidIR(f"refuses {given}: {str(error).splitlines()[0]}") from error
+        reason = f"refuses {given}: {str(error).splitlines()[0]}"
+        shapes = [x.shape if is_tensor(x) else expression_of(x) for x in flatten(arguments)]
+        if sizes.depends_on_data(shapes):  # It may only be unable to tell.
+            raise Undecided(f"{operator.name} {reason}") from error
+        raise InvalidIR(reason) from error
     return tuple(NoneType() if r is None else fakes.type(r, r.requires_grad) for r in results)

@@ -165,7 +165,7 @@ def fit_gradient(grad: Value, primal: TensorType) -> Value:
     pairs = enumerate(zip(grad.shape[added:], primal.shape, strict=True), added)
     dims = [
         *range(added),
-        *(dim for dim, (a, b) in pairs if a != b and not shape_env().equal(a, b)),
+        *(dim for dim, (a, b) in pairs if a != b and (b == 1 or not shape_env().equal(a, b))),
     ]
     if dims:
         shape = [1 if dim in dims else size for dim, size in enumerate(grad.shape)]

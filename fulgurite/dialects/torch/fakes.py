@@ -3,9 +3,10 @@
 What PyTorch concludes from an example size becomes an assumption of the module.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,13 +19,14 @@ from xdsl.ir import BlockArgument
 from fulgurite import torch_internals as internals
 from fulgurite.dialects.torch import scalars
 from fulgurite.ir import functions, layouts, sizes
-from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.errors import Undecided, Unsupported
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType, tensor_type
 from fulgurite.ir.value import Value
+from fulgurite.torch_internals import unbacked
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -74,14 +76,17 @@ class Fakes:
     def __init__(self, module: ModuleOp) -> None:
         self._module = weakref.ref(module)
         # With the settings that Dynamo has, PyTorch reuses what it inferred while tracing.
-        self._env = internals.ShapeEnv(
+        self._env = unbacked.KeepingSymbols(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
         self.mode = internals.FakeTensorMode(shape_env=self._env)
         self._numbers: dict[Size, Any] = {}
         self._symbols: dict[Any, Size] = {}
         self._converted: dict[Any, Size] = {}
-        self._guards_seen = 0
+        self._guards_seen = self._assertions_seen = 0
+        self._asserted: set[Any] = set()
+        # Capture hears of what shape functions take for granted of data. Others need a proof.
+        self.on_assertion: Callable[[Size], None] | None = None
         # Result types of ATen ops, by the op and its arguments.
         self.inferred: dict[Any, Any] = {}
 
@@ -98,9 +103,38 @@ class Fakes:
                 yield
         except internals.NEEDS_REAL_DATA as error:
             raise Unsupported(f"{error.func} needs the data in a tensor") from None
+        except unbacked.UNDECIDED:
+            raise Undecided("PyTorch needs a size or number that depends on data") from None
         for guard in self._env.guards[self._guards_seen :]:
             self.shape_env.assume(from_torch(guard.expr, self._symbols))
         self._guards_seen = len(self._env.guards)
+        self.collect_assertions()
+
+    def collect_assertions(self, hear: Callable[[Size], object] | None = None) -> None:
+        if (count := unbacked.count_assertions(self._env)) == self._assertions_seen:
+            return
+        new = [x for x in unbacked.assertions(self._env) if x not in self._asserted]
+        self._assertions_seen, self._asserted = count, self._asserted.union(new)
+        for condition in (from_torch(expr, self._symbols) for expr in new):
+            (hear or self.on_assertion or self.shape_env.assume)(condition)
+
+    def take_as_true(self, condition: Size) -> None:
+        """Tell PyTorch of one of the module's assumptions on data."""
+        self.collect_assertions()
+        with contextlib.suppress(unbacked.UNDECIDED):
+            unbacked.take_as_true(self.number(condition))
+        self.collect_assertions(lambda known: None)
+
+    @contextmanager
+    def counting(self, new_symbol: Callable[[], Size]) -> Iterator[None]:
+        """Around a call such as `nonzero`, whose count becomes a symbol of the module."""
+        with unbacked.making_symbols(self._env) as fresh:
+            yield
+        for theirs in fresh:
+            ours = self._symbols[theirs] = new_symbol()
+            self._numbers[ours] = self._env.create_symintnode(theirs, hint=None)
+            if (most := unbacked.upper_bound(self._env, theirs)) is not None:
+                self.shape_env.check_at_run_time(sizes.call("le", ours, most))
 
     def __getitem__(self, name: str) -> Any:
         if not sizes.SYMBOL_NAME.fullmatch(name):
@@ -108,13 +142,24 @@ class Fakes:
         return self.number(sizes.symbol(name))
 
     def _new_symbol(self, expression: Size, hint: Any) -> Any:
-        is_size = expression.is_Symbol and expression.name.startswith("s")
+        is_size = expression.is_Symbol and expression.name[0] in "sd"
+        if sizes.depends_on_data(expression):
+            return self._new_data_symbol(expression, type(hint), is_size)
         name = f"symbol{len(self._symbols)}"
         number = internals.new_symbol(self._env, name, hint, is_size=is_size)
         if isinstance(number, SYMBOLIC) and internals.expression_of(number).is_Symbol:
             self._symbols[internals.expression_of(number)] = expression
         else:
             self.shape_env.assume(sizes.call("eq", expression, hint))
+        return number
+
+    def _new_data_symbol(self, expression: Size, kind: Any, is_size: bool) -> Any:
+        number = self._numbers[expression] = unbacked.new_number(self._env, kind, is_size=is_size)
+        self._symbols[internals.expression_of(number)] = expression
+        for condition in self.shape_env.assumptions:
+            symbols = list(map(sizes.symbol, sizes.data_symbols_in(condition)))
+            if expression in symbols and all(x in self._numbers for x in symbols):
+                self.take_as_true(condition)
         return number
 
     def number(self, size: Size) -> Any:
@@ -160,7 +205,17 @@ class Fakes:
         return tensor_type(map(self.size, fake.shape), fake.dtype, fake.device, grad)
 
     def strides(self, fake: torch.Tensor) -> Strides:
-        return tuple(map(self.size, fake.stride()))
+        """A tensor that may be empty gets the strides that it has otherwise."""
+        return tuple(_if_not_empty(self.size(stride)) for stride in fake.stride())
+
+
+def _if_not_empty(stride: Size) -> Size:
+    def is_clamp(x: Any) -> bool:
+        return x.is_Function and x.func.__name__ == "max" and 1 in x.args
+
+    if not sizes.depends_on_data(stride):
+        return stride
+    return sizes.normalize(stride.replace(is_clamp, lambda x: x.args[0] * x.args[1]))
 
 
 _BY_MODULE: weakref.WeakKeyDictionary[ModuleOp, Fakes] = weakref.WeakKeyDictionary()

@@ -34,7 +34,9 @@ def convention_of(module: ModuleOp) -> Convention:
 def assumptions_of(module: ModuleOp) -> list[sizes.Size]:
     symbols = functions.symbol_sources(functions.lookup(module, "main"))
     at_least_two = (sizes.call("ge", sizes.symbol(s), 2) for s in symbols if s[0] == "s")
-    return [*at_least_two, *ShapeEnv(module).assumptions]
+    # `torch.define` checks the others.
+    stated = (x for x in ShapeEnv(module).assumptions if sizes.data_symbols_in(x) <= symbols.keys())
+    return [*at_least_two, *stated]
 
 
 class Signature:

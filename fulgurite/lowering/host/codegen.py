@@ -20,7 +20,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.torch import boundary, constants, scalars
 from fulgurite.dialects.torch.aten import Aten
-from fulgurite.ir import calls, functions, layouts, sizes
+from fulgurite.ir import calls, definitions, functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op
@@ -28,7 +28,7 @@ from fulgurite.runtime import host, memory, pool, scatters
 from fulgurite.runtime.functions import ERRORS_OF_OPS, FailedWithoutEffect
 from fulgurite.runtime.later import Part
 from fulgurite.runtime.launchers import Launcher
-from fulgurite.runtime.scalars import NAMESPACE
+from fulgurite.runtime.scalars import NAMESPACE, broken_assumption
 from fulgurite.runtime.stopwatch import Stopwatch
 
 # For the ops that refer to more than their arguments: something to call with the symbols' values
@@ -38,7 +38,8 @@ Linker = Callable[[Op], Callable[..., Sequence[Any]] | None]
 # Gives the stopwatch to put around the line of some ops, if they are to be timed.
 Probe = Callable[[Sequence[Op]], Stopwatch | None]
 
-_VARIABLE = re.compile(r"[vsnk][0-9]+|symbols|arguments|results|undo|error|stop")
+_VARIABLE = re.compile(r"[vsnkdmr][0-9]+|symbols|arguments|results|undo|error|stop")
+_DATA_SYMBOL = re.compile(r"\b[dmr][0-9]+\b")
 
 
 class _Code(str):
@@ -172,8 +173,10 @@ class _Writer:
         if argument is None or isinstance(argument, int):
             return _Code(repr(argument))
         if sizes.is_symbolic(argument):
-            self._symbols |= sizes.symbols_in(argument)
-            return _Code(sizes.format_size(argument))
+            # Those that depend on data get their values while the function runs.
+            late, text = sizes.data_symbols_in(argument), sizes.format_size(argument)
+            self._symbols |= sizes.symbols_in(argument) - late
+            return _Code(_DATA_SYMBOL.sub(r"symbols['\g<0>']", text) if late else text)
         return self._constant(argument)
 
     def _call(
@@ -192,6 +195,8 @@ class _Writer:
             return
         if operator is boundary.set_grad_enabled:
             return  # The executable applies it, once it has restored the caller's mode.
+        if operator is definitions.define:
+            return self._define(op)
         if operator is mem.free:
             return self._free(op.operands)
         if operator is mem.commit:
@@ -228,6 +233,20 @@ class _Writer:
         if isinstance(operator, Aten):
             for y, strides in zip(op.results, layouts.result_strides(op), strict=True):
                 self._lines += [f"{self._names[y]} = {self._in_layout(y, strides)}"] * bool(strides)
+
+    def _define(self, op: Op) -> None:
+        (symbol, _, dim), source = op.literals, self._names[op.operands[0]]
+        conditions = definitions.checked_by(op)
+        if dim is not None:
+            source = f"{source}.shape[{dim}]"
+        elif symbol.name[0] == "d":
+            conditions.append(sizes.call("ge", symbol, 0))
+        is_bool = getattr(op.operands[0].type, "dtype", None) is torch.bool and dim is None
+        self._lines.append(f"{self._source(symbol)} = {source}{' + 0' * is_bool}")
+        for condition in conditions:
+            text = sizes.format_size(condition)
+            failure = self._call(broken_assumption, [text, _Code("symbols")])
+            self._lines.append(f"if not {self._source(condition)}: raise {failure}")
 
     def _emit_call(self, op: Op) -> None:
         self._lines.append(f"arguments = {self._list(op.operands)}")

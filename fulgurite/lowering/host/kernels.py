@@ -17,7 +17,7 @@ from fulgurite.dialects.torch.library import Fact, facts_of
 from fulgurite.ir import calls, functions, sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, module_of, source_line
-from fulgurite.ir.types import has_grad
+from fulgurite.ir.types import TensorType, has_grad
 from fulgurite.ir.value import Value
 from fulgurite.lowering.host.codegen import write_function
 from fulgurite.passes.memory.bufferize import standalone
@@ -33,6 +33,10 @@ def launcher_for(op: Op) -> Launcher:
     name = fusion.label(fusion.body_of(op))
     on_cpu = all(y.device.type == "cpu" for y in op.values if y.is_tensor)
     launcher = Launcher(Later(Fused, op), name, fusion.target_of(op), _why_unsupported(op), on_cpu)
+    types = (type for x in fusion.body_of(op).ops for type in (*x.operand_types, *x.result_types))
+    extents = {n for type in types if isinstance(type, TensorType) for n in type.shape}
+    if doubtful := sorted(filter(sizes.depends_on_data, extents), key=sizes.format_size):
+        launcher.doubtful_sizes = sizes.evaluator(doubtful)
     _serve(launcher, op)
     return launcher
 

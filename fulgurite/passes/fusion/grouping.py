@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 from xdsl.ir import Block, Operation, SSAValue
@@ -13,6 +13,7 @@ from fulgurite.dialects.torch import boundary, scalars
 from fulgurite.dialects.torch.grad import grad
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import functions
+from fulgurite.ir.definitions import awaited_definitions
 from fulgurite.ir.interfaces import cost
 from fulgurite.ir.op import Effect, Op, module_of, producer
 from fulgurite.ir.shape_env import ShapeEnv
@@ -139,13 +140,13 @@ class Grouping:
         self.group_of: dict[Operation, Group] = {}
         self._positions = {op: index for index, op in enumerate(block.ops) if not is_free(op)}
         self._updating = _updating(block)
-        self._form_groups()
+        self._form_groups(awaited_definitions(block))
         self._join_scalar_only()
         self.repeatable = _repeatable(block, cost)
         # The values that some other group reads, and that therefore have to be in memory.
         self.escaping = set(self._read_across_groups())
 
-    def _form_groups(self) -> None:
+    def _form_groups(self, definitions: Mapping[Operation, Operation]) -> None:
         last_reader: dict[SSAValue, Operation] = {}
         last_effect: Operation | None = None
         calls = 0
@@ -155,6 +156,8 @@ class Grouping:
             feeders: list[Operation] = [
                 maker for maker in makers if maker and maker in self.group_of
             ]
+            if definitions.get(op) in self.group_of:
+                feeders.append(definitions[op])
             if isinstance(op, Op) and op.effect is not Effect.NONE:
                 if last_effect is not None:
                     feeders.append(last_effect)

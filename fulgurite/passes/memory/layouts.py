@@ -18,10 +18,10 @@ from fulgurite.analysis.lookups import is_worth_packing
 from fulgurite.analysis.strides import natural_strides, strides_inside
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import autograd, boundary, saving, scalars
-from fulgurite.dialects.torch.aten import Aten, map_arguments, signature_of
+from fulgurite.dialects.torch.aten import Aten, aten, map_arguments, signature_of
 from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.dialects.torch.updates import update_view
-from fulgurite.ir import calls, functions, layouts
+from fulgurite.ir import calls, functions, layouts, sizes
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import LiteralAttr
 from fulgurite.ir.op import Op, argument_for, producer
@@ -220,6 +220,8 @@ class _Planner:
             return [None] * len(op.results)
         if operator.short_name in _ALWAYS_CONTIGUOUS:
             return [None]
+        if any(sizes.depends_on_data(sizes.symbol(x)) for x in functions.symbols_of(op)):
+            return list(map(self._without_example, op.results))
         key = operator, signature_of(op.arguments), tuple(given.values())
         if key not in self._predictions:
             with torch.no_grad(), internals.without_autocast(), self._mode:
@@ -230,6 +232,13 @@ class _Planner:
                 for r, fake in zip(op.results, fakes, strict=True)
             ]
         return self._predictions[key]
+
+    def _without_example(self, result: SSAValue) -> Strides | None:
+        """The guesses for sizes that depend on data may not fit the op."""
+        op, shape = producer(result), getattr(result.type, "shape", ())
+        return (
+            layouts.dense_strides(shape, (1, 0)) if op and op.operator is aten("nonzero") else None
+        )
 
     def _example(self, operand: SSAValue, strides: Any) -> Any:
         value = argument_for(operand)

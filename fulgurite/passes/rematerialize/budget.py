@@ -76,7 +76,10 @@ def meet_budget(
 
 def _total(saved: Collection[SSAValue], costs: Costs) -> sizes.Size:
     types = [x.type for x in saved if costs.bytes_of(x) and isinstance(x.type, TensorType)]
-    return sum(type.numel * type.dtype.itemsize for type in types)
+    # No guard can ask about a size that depends on data, so its estimate has to do.
+    hint = costs.shape_env.hint
+    counts = (hint(x.numel) if sizes.depends_on_data(x.shape) else x.numel for x in types)
+    return sum(count * type.dtype.itemsize for count, type in zip(counts, types, strict=True))
 
 
 def _cannot_meet(budget: Budget, limit: int, least: _Choice, by_default: int, costs: Costs) -> str:

@@ -11,6 +11,7 @@ from fulgurite.dialects.torch import boundary, collectives, saving
 from fulgurite.dialects.torch.outlining import is_known_everywhere
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT
+from fulgurite.ir.definitions import gives_a_size
 from fulgurite.ir.functions import storage_root
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
@@ -54,7 +55,7 @@ class Costs:
         return self.shape_env.bytes_of(value.type)
 
     def can_repeat(self, op: Op) -> bool:
-        if not self._pinned.isdisjoint(op.results):
+        if not self._pinned.isdisjoint(op.results) or gives_a_size(op):
             return False
         if collectives.communicates(op):
             return (collectives.start_of(op) or op) in self.gathers

@@ -13,7 +13,7 @@ import torch
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.views import broadcast_to, reshape_to
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.ir import functions
+from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
@@ -40,6 +40,7 @@ def gains_by_tiles(op: Op, target: Target, shape_env: ShapeEnv) -> bool:
     # A causal kernel scales the hidden scores too, which shows unless the scale is positive.
     is_plain = scale is None or (not isinstance(scale, Value) and 0 < scale < math.inf)
     is_plain = is_plain and op.argument("dropout_p") == 0 and shape_env.hint(q.numel) > 0
+    fits = fits and not sizes.depends_on_data((q.shape, k.shape))
     if not fits or not is_plain or depth > min(MAX_DEPTH, rows // 2, columns // 2):
         return False
     if target.outruns_library(q.dtype):

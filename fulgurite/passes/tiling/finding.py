@@ -68,6 +68,8 @@ def is_shallow(shape: Shape, depth: Size, shape_env: ShapeEnv) -> bool:
     count = shape_env.hint(sizes.product(batch))
     if not count or not 1 <= shape_env.hint(depth) <= MAX_DEPTH:
         return False
+    if sizes.depends_on_data((shape, depth)):  # Tiles take guards.
+        return False
     side = min(shape_env.hint(rows), shape_env.hint(columns))
     # Lengths that are short in the example may be long in the next call.
     if batch and side and list(map(sizes.is_symbolic, (rows, columns, depth))) == [1, 1, 0]:

@@ -35,7 +35,7 @@ def _is_passed(operand: SSAValue) -> bool:
     if isinstance(operand.type, TensorType):
         return True
     expression = expression_of(argument_for(operand))
-    return expression is None or any(name[0] == "k" for name in sizes.symbols_in(expression))
+    return expression is None or any(map(sizes.is_float, sizes.symbols_in(expression)))
 
 
 def passed_operands(op: Op) -> list[Value]:

@@ -1,5 +1,6 @@
 """Arithmetic on a float that changes, which Dynamo does as if on real numbers."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ def corrections() -> Iterator[Correction]:
         for name in ("__floordiv__", "__rfloordiv__", "__mod__", "__rmod__"):
             yield around(kind, name, _of_integers)
     for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "sym_max", "sym_min"):
-        yield around(SymNode, name, _step_by_step)
+        yield around(SymNode, name, functools.partial(_step_by_step, name))
     yield around(runtime_assert, "_get_sym_val", _unless_rounded)
 
 
@@ -28,7 +29,7 @@ def _of_integers(divide: Any, a: Any, b: Any) -> Any:
     return divide(a, b)
 
 
-def _step_by_step(operation: Any, a: SymNode, b: SymNode) -> SymNode:
+def _step_by_step(name: str, operation: Any, a: SymNode, b: SymNode) -> SymNode:
     """Sympy would make `0.3 * n` of `n * 0.1 * 3`, and 0 of `t - t`, in guards and in sizes.
 
     It does not look into a float division, and one by 1.0 changes no value.
@@ -39,6 +40,9 @@ def _step_by_step(operation: Any, a: SymNode, b: SymNode) -> SymNode:
         return x.float_truediv(x.wrap_float(1.0)) if is_open else x
 
     if a.pytype is not float or b.pytype is not float:
+        return operation(a, b)
+    # Dynamo compares each new number with itself. No guard can ask that of one from a tensor.
+    if a is b and a.hint is None and name in ("eq", "ne"):
         return operation(a, b)
     a, b = sealed(a), sealed(b)
     return operation(a, sealed(b, always=a.expr == b.expr))

@@ -14,6 +14,7 @@ from fulgurite.dialects.torch.decompositions.base import (
     positions,
     widen,
 )
+from fulgurite.ir import sizes
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType
@@ -58,7 +59,8 @@ def _start_of(start: Size | None, size: Size) -> Size:
 
 
 def _window(x: Value, dim: int, start: Size, length: Size, step: int = 1) -> Value:
-    decline_if(not shape_env().at_most(1, length))
+    may_be_empty = step == 1 and sizes.depends_on_data(length)
+    decline_if(not (may_be_empty or shape_env().at_most(1, length)))
     if step == 1 and start == 0 and length == x.shape[dim]:
         return x
     window = prim.slice(x, dim, start, start + (length - 1) * step + 1, step)

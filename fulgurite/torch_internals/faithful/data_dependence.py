@@ -1,0 +1,229 @@
+"""Keeps `nonzero`, `.item()` and the like in the graph, unless something needs their values.
+
+Dynamo would give up a whole frame there. So the frame is traced again instead, with a graph break
+at each line whose number has turned out to be needed.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import attrs
+import torch
+from torch._dynamo import output_graph
+from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, TensorifyScalarRestartAnalysis
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InstructionTranslator, tls
+from torch._dynamo.variables import TensorVariable
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
+
+from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
+from fulgurite.torch_internals.modes import GET_DATA, in_transform
+from fulgurite.torch_internals.unbacked import CHECKS
+
+# A file and a line.
+Place = tuple[str, int]
+
+_STATE = "fulgurite_data"
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+# Each item of a list takes ops of its own.
+_MAX_LISTED = 256
+
+
+@attrs.define
+class _State:
+    """Of one attempt to trace a frame."""
+
+    # The lines that have to break the graph. It outlasts the attempt.
+    breaks: set[Place]
+    # The line that has made each symbol.
+    places: dict[Any, Place] = attrs.Factory(dict)
+    # The symbols whose values something has asked for.
+    needed: set[Any] = attrs.Factory(set)
+    made: int = 0
+    has_seen_data_attribute: bool = False
+
+
+@contextlib.contextmanager
+def keeping_in_the_graph(breaks: set[Place]) -> Iterator[None]:
+    """`breaks` is shared by the frames of one Program, so that each line is tried only once."""
+    with contextlib.ExitStack() as stack:
+        for correction in _corrections(breaks):
+            stack.enter_context(correction)
+        yield
+
+
+def _corrections(breaks: set[Place]) -> Iterator[Correction]:
+    flags = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
+    yield torch._dynamo.config.patch(flags)
+    yield around(InstructionTranslator, "run", functools.partial(_trace, breaks))
+    yield around(torch._dynamo.utils, "run_node", _run_node)
+    yield around(ShapeEnv, "_make_data_dependent_error", _note_needed)
+    yield around(OutputGraph, "remove_node", _remove_node)
+    yield around(output_graph, "insert_deferred_runtime_asserts", _insert_assertions)
+    # Later releases find a method in this table, and not by its name.
+    table = getattr(TensorVariable, "tp_methods", {})
+    for name in ("item", "tolist"):
+        yield around(TensorVariable, f"method_{name}", _read_numbers)
+        if name in table:
+            corrected = type(table[name])(getattr(TensorVariable, f"method_{name}"))
+            yield patch.dict(table, {name: corrected})
+
+
+def _present() -> _State | None:
+    tx = getattr(tls, "current_tx", None)
+    return getattr(getattr(tx, "output", None), _STATE, None)
+
+
+def _trace(breaks: set[Place], run: Any, tx: Any) -> Any:
+    # With `fullgraph=True`, a break would be an error.
+    setattr(tx.output, _STATE, state := _State(set() if tx.one_graph else breaks))
+    try:
+        return run(tx)
+    except BackendCompilerFailed:
+        raise
+    except Exception as error:
+        suspects = state.needed & state.places.keys()
+        # A later break may have cost the whole frame, as one inside a loop does.
+        if not suspects and not isinstance(error, RestartAnalysis):
+            suspects = state.places.keys()
+        if not _break_at(tx, state, suspects):
+            raise
+    raise RestartAnalysis(restart_reason="a number that depends on data is needed")
+
+
+def _break_at(tx: Any, state: _State, symbols: Any) -> bool:
+    """Whether the next attempt will have a graph break that this one lacks."""
+    places = {state.places[symbol] for symbol in symbols} - state.breaks
+    if tx.one_graph or not places:
+        return False
+    state.breaks |= places
+    tx.speculation_log.clear()
+    return True
+
+
+def retrace_with_breaks() -> None:
+    """Call in a backend that cannot take a graph. Returns only if no data is read in that."""
+    if (state := _present()) and _break_at(tls.current_tx, state, state.places):
+        # The one request to start over that Dynamo takes from a backend.
+        raise TensorifyScalarRestartAnalysis(restart_reason="what depends on data stays outside")
+
+
+def _note_needed(make: Any, env: ShapeEnv, expression: Any, *args: Any, **kwargs: Any) -> Any:
+    if (state := _present()) and env is tls.current_tx.output.shape_env:
+        state.needed |= expression.free_symbols
+    return make(env, expression, *args, **kwargs)
+
+
+def _run_node(
+    run: Any, output: Any, node: torch.fx.Node, args: Any, kwargs: Any, *rest: Any
+) -> Any:
+    if (state := getattr(output, _STATE, None)) is None:
+        return run(output, node, args, kwargs, *rest)
+    state.has_seen_data_attribute |= node.target is GET_DATA
+    if state.places and state.has_seen_data_attribute:
+        output.fake_mode.epoch += 1  # A fake keeps its symbol after a write that bumps no version.
+    try:
+        result = run(output, node, args, kwargs, *rest)
+    finally:
+        _note_new_symbols(output, state)
+    if state.places:
+        state.needed.clear()  # A shape function may ask, and then do without.
+        given = _symbols_in((args, kwargs))
+        if given or _symbols_in(result):
+            node.meta[_STATE] = True
+            _check_use(output.current_tx, state, given, result)
+    return result
+
+
+def _note_new_symbols(output: Any, state: _State) -> None:
+    env, tx = output.shape_env, output.current_tx
+    if state.made == (made := env.unbacked_symint_counter + env.unbacked_symfloat_counter):
+        return
+    state.made, place = made, (tx.f_code.co_filename, tx.lineno)
+    if place in state.breaks or (in_transform() and not output.root_tx.one_graph):
+        _leave()
+    for symbol in filter(free_unbacked_symbols, env.var_to_range):
+        state.places.setdefault(symbol, place)
+
+
+def _leave() -> None:
+    leave_to_eager(
+        "A size or number that depends on data",
+        "What follows needs its value, or cannot be compiled for every value.",
+    )
+
+
+def _symbols_in(nested: Any) -> set[Any]:
+    leaves = (x for x in tree_leaves(nested) if isinstance(x, (torch.Tensor, *_SYMBOLIC)))
+    sizes = (n for x in leaves for n in (x.shape if isinstance(x, torch.Tensor) else (x,)))
+    return {s for n in sizes if isinstance(n, _SYMBOLIC) for s in free_unbacked_symbols(n)}
+
+
+def _check_use(tx: Any, state: _State, given: set[Any], result: Any) -> None:
+    # Sympy compares as if there were no NaN.
+    compares_floats = isinstance(result, bool | torch.SymBool) and not all(
+        symbol.is_integer for symbol in given
+    )
+    # An op may now fail on its sizes, and no handler runs in the middle of a graph.
+    if (compares_floats or _is_in_try(tx)) and not tx.output.root_tx.one_graph:
+        state.needed |= given or _symbols_in(result)
+        _leave()
+
+
+def _is_in_try(tx: Any) -> bool:
+    """Whether an `except` clause is around the present instruction, and not only a `with`."""
+    while tx is not None:
+        entry = tx.current_instruction.exn_tab_entry
+        while entry is not None:
+            start = tx.indexof[entry.target]
+            first, *others = (x.opname for x in tx.instructions[start : start + 16])
+            test = (x for x in others if not x.startswith(("LOAD_", "BUILD_TUPLE", "NOP")))
+            is_bare = others[:1] == ["POP_TOP"]
+            if first == "PUSH_EXC_INFO" and (is_bare or next(test, "") == "CHECK_EXC_MATCH"):
+                return True
+            entry = entry.target.exn_tab_entry
+        tx = tx.parent
+    return False
+
+
+def _read_numbers(read: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    fake = tensor.as_proxy().node.meta["example_value"]
+    count, dtype = fake.numel(), fake.dtype
+    is_long = type(count) is int and count > _MAX_LISTED
+    if is_long or dtype.is_complex or dtype is torch.uint64 or type(fake) is not FakeTensor:
+        _leave()
+    # For a number in an input on the CPU, Dynamo would guard on its value.
+    memo = fake.item_memo
+    if (
+        type(tensor) is TensorVariable
+        and isinstance(memo, _SYMBOLIC)
+        and memo.node.hint is not None
+    ):
+        fake.item_memo = None
+    return read(tensor, *args, **kwargs)
+
+
+def _remove_node(remove: Any, output: Any, node: torch.fx.Node) -> None:
+    """An unused check or division stays, since it may raise."""
+    state = getattr(output, _STATE, None)
+    is_float = not all(x.is_integer for x in _symbols_in(_examples_of(node))) if state else False
+    may_raise = node.target in (*CHECKS, *_DIVISIONS) or is_float
+    if not (output.should_exit and state and state.places and may_raise):
+        remove(output, node)
+
+
+def _examples_of(node: torch.fx.Node) -> list[Any]:
+    return [x.meta.get("example_value") for x in node.all_input_nodes if _STATE in node.meta]
+
+
+def _insert_assertions(insert: Any, *args: Any, **kwargs: Any) -> None:
+    """Capture finds the same ones, and without them the graph raises eager's own errors."""
+    if not ((state := _present()) and state.places):
+        insert(*args, **kwargs)
