@@ -230,7 +230,8 @@ def _empty(x: _Tensor, device: torch.device) -> torch.Tensor:
 def _really_raises(node: fx.Node, args: Any, kwargs: Any) -> bool:
     """On the CPU and on zeros. Only PyTorch's own functions are run, which have no effects."""
     module = getattr(node.target, "__module__", None) or "torch"
-    if not module.startswith(("torch", "_operator")) or module.startswith("torch._ops"):
+    may_be_custom = isinstance(node.target, internals.OpOverload | internals.OpOverloadPacket)
+    if may_be_custom or module.partition(".")[0] not in ("torch", "_operator"):
         return False
 
     def zeros(x: _Tensor) -> torch.Tensor:
