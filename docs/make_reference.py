@@ -10,6 +10,7 @@ from typing import Any
 import fulgurite
 from fulgurite import dialects
 from fulgurite.dialects import loop, nvfuser
+from fulgurite.dialects.torch import flow
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
 from fulgurite.ir import literals, sizes, types
@@ -70,7 +71,9 @@ def _ops() -> Iterator[str]:
                 meaning = comments.get(name) or (operator.infer and _prose(operator.infer)) or ""
                 if kind := getattr(operator, "kind", None):
                     meaning = f"{kind.name.capitalize()}. {meaning}"
-                rule = "yes" * (name in GRADIENTS or name == "prim.reduce")
+                rule = "yes" * (
+                    name in GRADIENTS or name == "prim.reduce" or operator in flow.OPERATORS
+                )
                 rows.append(f"| `{_signature(operator)}` | {rule} | {_cell(meaning)} |")
         yield f"### `{dialect}`"
         yield "\n".join(rows)

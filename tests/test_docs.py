@@ -51,6 +51,7 @@ def assert_shows(shown, output):
         "attention.md",
         "transforms.md",
         "derivatives.md",
+        "control-flow.md",
         "startup.md",
     ],
 )

@@ -12,7 +12,7 @@ from fulgurite.analysis.aliasing import is_in_an_argument
 from fulgurite.analysis.flops import matmul_flops, other_flops
 from fulgurite.analysis.roles import Direction, Role, directions, flattened, role_of
 from fulgurite.dialects import fusion, mem, prim
-from fulgurite.dialects.torch import boundary
+from fulgurite.dialects.torch import boundary, flow
 from fulgurite.dialects.torch.library import Fact, facts_of
 from fulgurite.ir import calls, functions, sizes
 from fulgurite.ir.op import Op, module_of, producer
@@ -38,6 +38,10 @@ class Cost:
             self.bytes + other.bytes,
         )
 
+    def __mul__(self, times: Size) -> "Cost":
+        fields = self.flops, self.matmul_flops, self.bytes
+        return self if times == 1 else Cost(*(sizes.normalize(size * times) for size in fields))
+
     def at(self, symbols: Mapping[str, Any] | ShapeEnv) -> "Cost":
         """In numbers, for values of the symbols such as `{"s0": 128}`."""
         fields = self.flops, self.matmul_flops, self.bytes
@@ -56,8 +60,7 @@ class Work(NamedTuple):
 def cost_of(op: Op, *, symbolic: bool = False) -> Cost:
     """What an op, region, launch or call takes: at the example sizes, unless `symbolic`."""
     shape_env = ShapeEnv(module_of(op))
-    ops = calls.ops_run_by(calls.callee(op)) if op.operator is calls.call else [op]
-    total = sum((x for each in ops for x in costs_inside(each, shape_env).values()), Cost())
+    total = _total(_runs([op], shape_env), shape_env)
     return total if symbolic else total.at(shape_env)
 
 
@@ -68,14 +71,43 @@ def work_in(module: ModuleOp, *, symbolic: bool = False) -> list[Work]:
     """
     module = flattened(module)
     shape_env, found = ShapeEnv(module), list[Work]()
+    bodies = flow.outlined_bodies(module)
     for func, direction in directions(module).items():
-        for op in functions.body(func):
+        for op, times in _runs([] if func in bodies else functions.body(func), shape_env):
             kernel = op if fusion.is_fused(op) else None
-            for part, cost in costs_inside(op, shape_env).items():
+            for part, once in costs_inside(op, shape_env).items():
+                cost = once * times
                 found.append(
                     Work(part, direction, cost if symbolic else cost.at(shape_env), kernel)
                 )
     return found
+
+
+def _runs(ops: Iterable[Op], shape_env: ShapeEnv) -> Iterator[tuple[Op, Size]]:
+    """The ops in calls and regions too, each with how often it runs.
+
+    A `torch.cond` counts as its costlier branch. A loop whose data ends it counts as one trip.
+    """
+
+    def weight(runs: Iterable[tuple[Op, Size]]) -> tuple[Size, Size]:
+        cost = _total(runs, shape_env).at(shape_env)
+        return cost.flops, cost.bytes
+
+    for op in ops:
+        if op.operator is calls.call:
+            yield from _runs(functions.body(calls.callee(op)), shape_env)
+        elif flow.is_flow(op):
+            regions = [list(_runs(functions.ops_of(x.block), shape_env)) for x in op.regions]
+            taken = [max(regions, key=weight)] if op.operator is flow.cond else regions
+            trips = flow.trip_count(op) or 1
+            yield from ((inner, times * trips) for runs in taken for inner, times in runs)
+        else:
+            yield op, 1
+
+
+def _total(runs: Iterable[tuple[Op, Size]], shape_env: ShapeEnv) -> Cost:
+    costs = (x * times for op, times in runs for x in costs_inside(op, shape_env).values())
+    return sum(costs, Cost())
 
 
 def cost_by_module(

@@ -11,8 +11,8 @@ from xdsl.ir import Operation, SSAValue
 from fulgurite.analysis.aliasing import is_in_an_argument, memory_of
 from fulgurite.analysis.roles import flattened
 from fulgurite.dialects import fusion, mem
-from fulgurite.dialects.torch import autograd, saving
-from fulgurite.ir import functions
+from fulgurite.dialects.torch import autograd, flow, saving
+from fulgurite.ir import calls, functions
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import TensorType
@@ -81,11 +81,11 @@ def liveness_of(module: ModuleOp) -> Liveness:
     Before `autodiff` there is only forward. Calls and checkpoints are inlined, in a copy.
     """
     module = flattened(module)
-    main, calls = functions.lookup(module, "main"), _ops_of_main(module, autograd.call)
-    ops = list((autograd.callee(calls[0], module) if calls else main).body.block.ops)
+    main, forwards = functions.lookup(module, "main"), _ops_of_main(module, autograd.call)
+    ops = list((autograd.callee(forwards[0], module) if forwards else main).body.block.ops)
     kept, given = list(functions.returned(main)), dict[SSAValue, SSAValue]()
     gradients: dict[SSAValue, SSAValue] = {}
-    for node in reversed(_ops_of_main(module, autograd.attach) if calls else []):
+    for node in reversed(_ops_of_main(module, autograd.attach) if forwards else []):
         backward = autograd.callee(node, module)
         passed = [x.ssa for x in node.argument("saved")] + list(map(gradients.get, node.results))
         pairs = zip(backward.args, passed, strict=True)
@@ -126,7 +126,29 @@ def liveness_along(
     ranges = [
         LiveRange(Value(x), first.get(x, 0), last[x], size)
         for x in dict.fromkeys((*given.values(), *first))
-        if producer(x) and memory(x) is x and x in last and (size := shape_env.bytes_of(x.type))
+        if producer(x)
+        and memory(x) is x
+        and x in last
+        and (size := shape_env.bytes_of(flow.counted_type(x)))
         if not saving.is_offloaded(x)
     ]
+    for time, op in enumerate(ops):
+        if op.regions and op.results and flow.is_flow(op):
+            ranges.append(LiveRange(Value(op.results[0]), time, time, _scratch_of(op, shape_env)))
     return Liveness(ops, ranges)
+
+
+def _scratch_of(op: Op, shape_env: ShapeEnv) -> int:
+    """What a branch or a loop holds beside its results: one trip's peak, or the rows of a stack."""
+    count, peaks = len(flow.operands_of(op).carries), [0]
+    for block in (region.block for region in op.regions):
+        callees = calls.by_callee(calls.calls_in(block))
+        inner = next((func.body.block for func in callees), block)
+        kept = functions.terminator(inner).operands
+        peaks.append(liveness_along(list(inner.ops), {}, kept, shape_env).peak_bytes)
+    sizes = [shape_env.bytes_of(type) for type in op.result_types]
+    return (
+        max(max(peaks) - sum(sizes), 0)
+        if op.operator is flow.cond
+        else max(*peaks, *sizes[count:], 0)
+    )

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from fulgurite.dialects import fusion, prim
-from fulgurite.dialects.torch import autograd, control, outlining
+from fulgurite.dialects.torch import autograd, control, flow, outlining
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import calls, foreign, functions
@@ -38,7 +38,7 @@ def role_of(op: Op) -> Role:
         return Role.LIBRARY
     if isinstance(op.operator, Aten | prim.Prim):
         return Role.UNFUSED
-    is_ours = op.name.startswith(("torch.", "mem."))
+    is_ours = op.name.startswith(("torch.", "mem.", "func."))
     makes_tensor = any(isinstance(type, TensorType) for type in op.result_types)
     return Role.UNFUSED if makes_tensor and not is_ours else Role.PLUMBING
 
@@ -63,4 +63,7 @@ def directions(module: ModuleOp) -> dict[FuncOp, Direction]:
     # What a custom Function runs under `create_graph=True`, and the Functions that it applies then.
     vjps = {functions.lookup(module, x.name) for op in nodes if (x := op.argument("vjp"))}
     unused = vjps | {autograd.callee(op, module) for op in nodes if op.parent_op() in vjps}
+    for holders in (backwards, unused) if (bodies := flow.outlined_bodies(module)) else ():
+        inside = {op for func in holders for op in calls.ops_run_by(func)}
+        holders.update(func for func, op in bodies.items() if op in inside)
     return {f: "backward" if f in backwards else "forward" for f in funcs if f not in unused}

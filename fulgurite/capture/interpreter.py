@@ -27,6 +27,7 @@ from fulgurite.capture.flex_attention import (
     record_flex_attention,
     unread_block_lists,
 )
+from fulgurite.capture.flow import RECORDERS, record_generic_scan
 from fulgurite.capture.gradients import InnerGradients
 from fulgurite.capture.locations import blame, stack_of_node
 from fulgurite.capture.recorder import Recorder
@@ -39,6 +40,7 @@ from fulgurite.ir import sizes
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.ir.origins import origin, stack_in
 from fulgurite.torch_internals import custom_functions, modes, subclasses, transforms
+from fulgurite.torch_internals.faithful.flow import generic_scan
 from fulgurite.torch_internals.faithful.regions import region_of
 from fulgurite.torch_internals.faithful.steps import step_call
 
@@ -181,6 +183,8 @@ class GraphRecorder:
         if applies or (self._has_applied and transforms.runs_backward(target)):
             with recording_applications(self):
                 return target(*args, **kwargs)
+        if target is generic_scan:
+            return record_generic_scan(self, *args)
         if isinstance(target, internals.HigherOrderOperator):
             if internals.in_transform():
                 raise Unsupported(f"it uses {target.name()} inside a transform")
@@ -188,6 +192,8 @@ class GraphRecorder:
                 return record_flex_attention(self._run_modifier, *args, **kwargs)
             if target.name() == "autograd_function_apply":
                 return record_traced_function(self, node, args, kwargs)
+            if record := RECORDERS.get(target.name()):
+                return record(self, *args, **kwargs)
             return self._checkpoint(args[0], args[1:])
         return self.call_function(target, transforms.without_callers_levels(node, args), kwargs)
 

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from fulgurite.dialects import fusion
-from fulgurite.dialects.torch import autograd, control
+from fulgurite.dialects.torch import autograd, control, flow
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.ir import calls, functions
 from fulgurite.ir.op import Op
@@ -42,6 +42,9 @@ class Flow:
         # For each value, the others that it becomes across the edge of a function or region.
         self._same: defaultdict[SSAValue, list[SSAValue]] = defaultdict(list)
         for op in (op for op in module.walk() if isinstance(op, Op)):
+            if flow.is_flow(op):
+                self._enter_regions(op)
+                continue
             if fusion.is_fused(op):
                 block, passed = fusion.own_body(op), op.operands
             elif op.operator is control.checkpoint:
@@ -58,6 +61,14 @@ class Flow:
                 pairs += zip(functions.terminator(block).operands, op.results, strict=True)
             for outer, inner in pairs:
                 self._same[outer].append(inner)
+
+    def _enter_regions(self, op: Op) -> None:
+        for region in op.regions:
+            for x, arg in zip(flow.operands_of(op).flat, region.block.args, strict=True):
+                self._same[x.ssa].append(arg)
+        for block in flow.bodies_of(op):
+            for x, y in zip(functions.terminator(block).operands, op.results, strict=True):
+                self._same[x].append(y)
 
     def readers(self, start: SSAValue) -> Iterator[Reader]:
         """Only integers are followed through arithmetic."""

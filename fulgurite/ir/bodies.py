@@ -72,7 +72,7 @@ class Body:
 def infer_grad(op: Op) -> None:
     """Give `grad` to the results that have it by the type rule, after the operands have changed."""
     reads_grad = any(map(has_grad, op.operand_types))
-    if not reads_grad or isinstance(op, foreign.ForeignOp):
+    if not reads_grad or isinstance(op, foreign.ForeignOp) or op.regions:
         flags = [reads_grad] * len(op.results)
     else:
         flags = list(map(has_grad, op.operator.result_types(op.arguments)))

@@ -122,9 +122,18 @@ def repeated_calls(module: ModuleOp) -> dict[FuncOp, list[Op]]:
 
 
 def ops_run_by(func: FuncOp) -> list[Op]:
-    """The ops of a function, and those of each function that it calls."""
-    callees = by_callee(calls_in(func.body.block))
-    return [*functions.body(func), *(op for inner in callees for op in ops_run_by(inner))]
+    """The ops of a function and of their regions, and those of each function that it calls."""
+    return _ops_run_in(functions.blocks(func))
+
+
+def ops_in_regions(op: Op) -> list[Op]:
+    """Likewise for the regions of a branch or a loop."""
+    return _ops_run_in([x for region in op.regions for x in functions.blocks_in(region.block)])
+
+
+def _ops_run_in(blocks: Sequence[Block]) -> list[Op]:
+    own = (op for block in blocks for op in functions.ops_of(block))
+    return [*own, *(op for inner in by_callee(calls_in(*blocks)) for op in ops_run_by(inner))]
 
 
 def from_xdsl(op: CallOp) -> Op:

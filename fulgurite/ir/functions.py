@@ -62,8 +62,12 @@ def bodies(module: ModuleOp) -> list[Op]:
 
 def blocks(func: FuncOp) -> list[Block]:
     """The block of a function, and those inside it that are no kernel's, such as a checkpoint's."""
-    inner = (block for op in _nested_ops(func.body.block) for block in _program_blocks(op))
-    return [func.body.block, *inner]
+    return blocks_in(func.body.block)
+
+
+def blocks_in(block: Block) -> list[Block]:
+    holding = (op for op in _nested_ops(block) if op.regions)
+    return [block, *(inner for op in holding for inner in _program_blocks(op))]
 
 
 def _nested_ops(block: Block) -> Iterator[Op]:

@@ -12,6 +12,7 @@ from fulgurite.passes.cuda_graphs import CudaGraphs
 from fulgurite.passes.dce import DCE
 from fulgurite.passes.decompose import Decompose
 from fulgurite.passes.default import Default
+from fulgurite.passes.flow import gradients as gradients
 from fulgurite.passes.fusion.fuse import Fuse
 from fulgurite.passes.inlining import Inline, Outline
 from fulgurite.passes.kernels import (

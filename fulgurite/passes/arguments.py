@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, OpResult, SSAValue
 
 from fulgurite.analysis.aliasing import in_callee
-from fulgurite.dialects.torch import autograd, constants, control, saving
+from fulgurite.dialects.torch import autograd, constants, control, flow, saving
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import calls, functions
 from fulgurite.ir.binding import current_binding, depend_on_names
@@ -85,6 +85,8 @@ def _same_as(value: SSAValue) -> SSAValue | None:
 def _passed_for(arg: BlockArgument) -> SSAValue | None:
     """The operand that a region's or a function's argument gets."""
     owner = arg.owner.parent_op()
+    if flow.is_flow(owner):
+        return flow.invariant_for(arg)
     if isinstance(owner, Op):
         takes_operands = owner.operator in (control.checkpoint, constants.derive)
         return owner.operands[arg.index] if takes_operands else None

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.passes import ModulePass
 
 from fulgurite.dialects import prim
+from fulgurite.dialects.torch import flow
 from fulgurite.dialects.torch.aten import Aten, aten, view
 from fulgurite.dialects.torch.library import MATMULS, is_costly
 from fulgurite.ir import functions, sizes
@@ -44,7 +45,7 @@ class ChunkLoss(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         shape_env = ShapeEnv(op)
         for matmul in [x for x in functions.bodies(op) if x.operator in MATMULS]:
-            if _is_worthwhile(matmul, shape_env):
+            if not flow.is_inside(matmul) and _is_worthwhile(matmul, shape_env):
                 _without_dropped_rows(matmul).attributes[CHUNKED] = UnitAttr()
 
 

@@ -32,6 +32,7 @@ from fulgurite.ir.types import ScalarType, TensorType, has_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.chunking import chunk_marked_matmuls, ops_on_logits
 from fulgurite.passes.expansion import expand_for_kernels
+from fulgurite.passes.flow.outlining import outline_regions
 from fulgurite.passes.narrow_indices import READS_INDICES, narrow_indices
 from fulgurite.runtime.functions import flatten
 
@@ -61,7 +62,8 @@ class Decompose(ModulePass):
 
     An op with `grad` is rewritten only if its rule keeps the gradient exactly. With `target`
     (a name, or `auto`), an op stays unless that target can fuse it: unfused `prim` ops are slow.
-    It then forms the loops that `chunk-loss` has asked for.
+    It first makes a function of each region of a branch or a loop, and last forms the loops that
+    `chunk-loss` has asked for.
     """
 
     name = "decompose"
@@ -71,11 +73,13 @@ class Decompose(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         expand_for_kernels(op)
+        outline_regions(op)
         for func in functions.all_functions(op):
             # A reference stays as captured, except that it must sample what forward does.
             is_reference = functions.REFERENCE in func.attributes
-            decompose_ops(op, functions.body(func), self.target, only_random=is_reference)
-            functions.erase_dead_ops(func.body.block)
+            for block in functions.blocks(func) if is_reference else [func.body.block]:
+                decompose_ops(op, functions.ops_of(block), self.target, only_random=is_reference)
+                functions.erase_dead_ops(block)
         # Chunks save their memory even where no target fuses their ops.
         decompose_ops(op, [x for x in ops_on_logits(op) if x.name in DECOMPOSITIONS], None)
         chunk_marked_matmuls(op)
@@ -91,7 +95,7 @@ def decompose_ops(
             op.erase()
         elif (only_random and op.effect is not Effect.RANDOM) or LIBRARY_CALL in op.attributes:
             continue
-        elif (reason := decompose_op(module, op, target)) and not prim.kind_of(op):
+        elif (reason := decompose_op(module, op, target)) and not (prim.kind_of(op) or op.regions):
             remark(op, reason, unfused=True)
             if op.operator is READS_INDICES:
                 narrow_indices(op, target)

@@ -1,13 +1,13 @@
-"""Replaces ops of other dialects, and `prim.reduce`, by their expansions."""
+"""Expands ops of other dialects, `prim.reduce` and `torch.associative_scan`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.combining import as_tree
-from fulgurite.dialects.torch import outlining
+from fulgurite.dialects.torch import flow, outlining
 from fulgurite.dialects.torch.custom.definitions import Defined
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder, Provenance
@@ -16,13 +16,30 @@ from fulgurite.ir.operator import GRADIENTS
 from fulgurite.ir.rewrite import apply_patterns
 from fulgurite.ir.rules import call_rule
 from fulgurite.ir.types import has_grad
-from fulgurite.ir.value import OPERATORS
+from fulgurite.ir.value import OPERATORS, Value
+from fulgurite.passes.flow.residuals import yield_residuals
 
 
 def expand_for_gradients(module: ModuleOp) -> None:
     """An op without a gradient rule is differentiated through its expansion."""
+    expand_associative_scans(module)
     expand(module, lambda op: _has_grad(op) and op.name not in GRADIENTS, lambda new: True)
-    expand_reductions(op for op in functions.bodies(module) if _has_grad(op))
+    ops = [op for op in functions.bodies(module) if _has_grad(op)]
+    expand_reductions(ops)
+    for op in reversed(list(filter(flow.is_flow, ops))):
+        yield_residuals(op)
+
+
+def expand_associative_scans(module: ModuleOp) -> None:
+    for op in [op for op in functions.bodies(module) if op.operator is flow.associative_scan][::-1]:
+        with Builder.before(op):
+            functions.replace_op(op, [y.ssa for y in associative_scan_of(op, *op.arguments)])
+
+
+def associative_scan_of(op: Op, *arguments: Any) -> Sequence[Value]:
+    from fulgurite.passes.flow import associative  # It needs `vmap`, which imports this module.
+
+    return associative.expansion(op, *arguments)
 
 
 def expand_reductions(ops: Iterable[Op]) -> None:
@@ -35,6 +52,7 @@ def expand_reductions(ops: Iterable[Op]) -> None:
 
 def expand_for_kernels(module: ModuleOp) -> None:
     """A random op stays inside: once decomposed, it would not sample what `@reference` does."""
+    expand_associative_scans(module)
     expand(
         module,
         lambda op: not _has_grad(op) or op.name not in GRADIENTS,

@@ -20,6 +20,7 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 from fulgurite.lowering.host.codegen import write_function
 from fulgurite.passes.autodiff.reference import alone
+from fulgurite.passes.expansion import expand_associative_scans
 from fulgurite.pipelines.derivable import Derivable, Origin
 from fulgurite.runtime import transforms
 from fulgurite.runtime.functions import Function
@@ -28,6 +29,7 @@ from fulgurite.runtime.functions import Function
 def in_pieces(module: ModuleOp, origin: Origin) -> Function:
     module = foreign.wrapped(module)
     module = alone(functions.lookup(module, "main").clone(), module)
+    expand_associative_scans(module)
     # A transform may put other ops in the place of one that has a user's rule.
     tie(module, rules_of_the_process())
     main = functions.lookup(module, "main")

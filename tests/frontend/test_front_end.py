@@ -23,7 +23,7 @@ def through_backend(model, **options):
 
 def unsupported(x):
     x = x.sin()
-    return torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,))
+    return torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x[:1] - 1, (x,))
 
 
 def broken(x):
@@ -40,7 +40,7 @@ def test_eager_graph_is_named_with_its_line():
     program = compiled(unsupported)
     program(torch.ones(2))
     (entry,) = program.explain().in_eager
-    assert entry.startswith(f"a graph at {line(unsupported, 2)} in eager: it uses")
+    assert entry.startswith(f"a graph at {line(unsupported, 2)} in eager: the branches")
 
 
 def test_backward_under_a_dispatch_mode_is_named():

@@ -180,7 +180,7 @@ def test_what_cannot_be_expressed_is_named():
     use_cube = fulgurite.rewrite(aten("sin"), keeps_values=True)(lambda op, x: cube(x))
     with pytest.raises(fulgurite.Diagnostic, match=r"to_export\.py:\d+: .* express mine\.cube"):
         exported_with(use_cube, lambda x: x.sin(), x)
-    with pytest.raises(fulgurite.Diagnostic, match="uses the higher-order operator cond"):
+    with pytest.raises(fulgurite.Diagnostic, match=r"cannot express torch\.cond"):
         exported_with(use_cube, lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), x)
     with pytest.raises(Exception, match="has to run its own passes"):
         exported_with(use_cube, lambda x: x.sin(), x, strict=True)

@@ -117,7 +117,7 @@ def test_shapes_that_depend_on_values_in_one_graph(compile, device):
     return select_positive(compile, device, fullgraph=True)
 
 
-@parity(fallback=True)
+@parity
 def test_cond_takes_each_branch(compile, device):
     f = compile(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
     return [f(torch.full((2,), k, device=device)) for k in (1.0, -1.0)]

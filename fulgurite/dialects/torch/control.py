@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, Block
 
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Effect, Op, Parameter
@@ -22,21 +22,23 @@ pullback = Operator("torch.pullback", (), None, effect=Effect.OBSERVABLE, region
 
 @operator("torch.yield", variadic=True, is_terminator=True)
 def yield_(*values: Value) -> Sequence[Attribute]:
-    """Ends the block of a `torch.checkpoint`, a `torch.derive` or a `torch.pullback`."""
+    """Ends a region of an op of the `torch` dialect."""
     return ()
 
 
-@verifier(pullback)
-def _verify_end(op: Op, module: ModuleOp) -> None:
-    last = op.regions[0].block.last_op
-    if not isinstance(last, Op) or last.operator is not yield_:
+def require_yield(op: Op, block: Block) -> None:
+    if not isinstance(last := block.last_op, Op) or last.operator is not yield_:
         raise InvalidIR(f"{op.name} must end in torch.yield")
+
+
+@verifier(pullback)
+def _(op: Op, module: ModuleOp) -> None:
+    require_yield(op, op.regions[0].block)
 
 
 @verifier(checkpoint)
 def _(op: Op, module: ModuleOp) -> None:
-    _verify_end(op, module)
-    block = op.regions[0].block
+    require_yield(op, block := op.regions[0].block)
     assert block.last_op is not None
     owner = "the block of torch.checkpoint"
     require_types(f"{owner} takes", block.arg_types, op.operand_types)

@@ -20,7 +20,7 @@ from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.fusion.outlining import erase_unused_kernels
-from fulgurite.dialects.torch import control, scalars
+from fulgurite.dialects.torch import control, flow, scalars
 from fulgurite.ir import calls, foreign, functions
 from fulgurite.ir.builder import CHECKPOINT, Builder
 from fulgurite.ir.errors import InvalidIR
@@ -173,9 +173,20 @@ def _equal_function(module: ModuleOp, body: Block) -> FuncOp | None:
 def inline(module: ModuleOp, keep: Callable[[Op], bool] = lambda call: False) -> None:
     """Replace each call by its callee's ops, and each checkpoint by its own, marked as such."""
     wanted = control.checkpoint, calls.call
-    ops = [op for func in functions.all_functions(module) for op in functions.body(func)]
-    waiting = [x for x in ops if x.operator in wanted and (x.regions or not keep(x))][::-1]
-    if not waiting:
+
+    def to_inline(ops: Iterable[Op], is_in_region: bool = False) -> list[Op]:
+        found: list[Op] = []
+        for op in ops:
+            if op.operator in wanted:
+                # The region of a branch or a loop keeps the function that has been made of it.
+                stays = not op.regions and (keep(op) or (is_in_region and calls.is_repeated(op)))
+                found += [] if stays else [op]
+            elif op.regions and flow.is_flow(op):
+                found += to_inline((x for r in op.regions for x in functions.ops_of(r.block)), True)
+        return found
+
+    funcs = functions.all_functions(module)
+    if not (waiting := to_inline(op for func in funcs for op in functions.body(func))[::-1]):
         return
     marks = (op.attributes.get(CHECKPOINT) for op in module.walk())
     taken = [mark.value.data for mark in marks if isinstance(mark, IntegerAttr)]
@@ -192,7 +203,7 @@ def inline(module: ModuleOp, keep: Callable[[Op], bool] = lambda call: False) ->
                 copy.attributes[CHECKPOINT] = renumbered[copy.attributes[CHECKPOINT]]
         else:
             copies = splice(op, func.body.block, mark)
-        waiting += (x for x in copies[::-1] if x.operator in wanted and (x.regions or not keep(x)))
+        waiting += to_inline(copies)[::-1]
     erase_unused_functions(module)
 
 

@@ -1,15 +1,16 @@
-"""Prints a bufferized block as straight-line Python, a line for each op.
+"""Prints a bufferized block as Python: a line for each op, under `if`, `while` and `for`.
 
 Nothing from the module becomes code except numbers, size expressions, and the letters and digits
 of the names of ops and functions. Every other constant reaches the function through its globals.
 """
 
+import contextlib
 import functools
 import itertools
 import keyword
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
@@ -18,13 +19,14 @@ from xdsl.ir import Block, SSAValue
 
 from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion, mem
-from fulgurite.dialects.torch import boundary, constants, scalars
+from fulgurite.dialects.torch import boundary, constants, flow, scalars
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.ir import calls, definitions, functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.literals import FunctionRef
 from fulgurite.ir.op import Op
-from fulgurite.runtime import host, memory, pool, scatters
+from fulgurite.ir.value import Value
+from fulgurite.runtime import host, loops, memory, pool, scatters
 from fulgurite.runtime.functions import ERRORS_OF_OPS, FailedWithoutEffect
 from fulgurite.runtime.later import Part
 from fulgurite.runtime.launchers import Launcher
@@ -205,6 +207,8 @@ class _Writer:
             return self._hand_over(op.operands)
         if operator is calls.call:
             return self._emit_call(op)
+        if op.regions and flow.is_flow(op):
+            return self._emit_cond(op) if operator is flow.cond else self._emit_loop(op)
         operands = list(map(self._in_layout, op.operands, layouts.operand_strides(op)))
         remaining = iter(operands)
         arguments = op.substitute(lambda _: next(remaining))
@@ -254,6 +258,56 @@ class _Writer:
         self._locals.difference_update(given)
         callee = self._constant(self._link(op), op.literals[0].name)
         self._lines.append(f"{self._targets(op.results)} = {callee}(symbols, arguments)")
+
+    def _emit_region(self, block: Block, borrowed: Sequence[Value]) -> Sequence[SSAValue]:
+        """Its last arguments are the variables of `borrowed`. Gives what it yields."""
+        names = [self._names[x.ssa] for x in borrowed]
+        self._names.update(zip(block.args[len(block.args) - len(names) :], names, strict=True))
+        for op in functions.ops_of(block):
+            self._emit(op)
+        return functions.terminator(block).operands
+
+    @contextlib.contextmanager
+    def _under(self, head: str) -> Iterator[None]:
+        self._lines.append(f"{head}:")
+        start = len(self._lines)
+        yield
+        self._lines[start:] = [f"    {line}" for line in self._lines[start:]]
+
+    def _emit_cond(self, op: Op) -> None:
+        results, (pred, invariants) = self._targets(op.results), op.arguments
+        for head, region in zip((f"if {self._names[pred.ssa]}", "else"), op.regions, strict=True):
+            with self._under(head):
+                yielded = self._emit_region(region.block, invariants)
+                self._lines.append(f"{results} = {self._list(yielded)}")
+                self._free(yielded)
+
+    def _emit_loop(self, op: Op) -> None:
+        """The carries are in the variables of the body's arguments, and other yields in lists."""
+        operands, (body,) = flow.operands_of(op), flow.bodies_of(op)
+        args, count = operands.split(body.args), len(operands.carries)
+        first, carries = self._list([x.ssa for x in operands.carries]), self._targets(args.carries)
+        results, lists = self._targets(op.results), [self._names[y] for y in op.results[count:]]
+        self._lines += [f"{carries} = {first}", *(f"{name} = []" for name in lists)]
+        if op.operator is flow.while_loop:
+            head, reverse = "while True", False
+        else:
+            xs, reverse = [self._names[x.ssa] for x in operands.xs], op.argument("reverse")
+            head = f"for {self._targets(args.xs)} in {self._call(loops.rows, [xs, bool(reverse)])}"
+        with self._under(head):
+            if op.operator is flow.while_loop:
+                tested = [*map(Value, args.carries), *operands.invariants]
+                (goes_on,) = self._emit_region(op.regions[0].block, tested)
+                self._lines += [f"if not {self._names[goes_on]}:", "    break"]
+            yielded = self._emit_region(body, operands.invariants)
+            for name, y in zip(lists, yielded[count:], strict=True):
+                self._lines.append(f"{name}.append({self._names[y]})")
+            self._lines.append(f"{carries} = {self._list(yielded[:count])}")
+            self._free([y for y in yielded if y not in args.carries])
+        stacks = flow.trip_count(op) is not None
+        ended = [_Code(first), _Code(carries), lists, bool(reverse), stacks]
+        self._lines.append(f"{results} = {self._call(loops.results, ended)}")
+        self._free(args.carries)
 
     def _emit_writes(self, ops: Sequence[Op]) -> None:
         """One call for all the arguments of a dtype, such as a network's running statistics."""

@@ -93,7 +93,7 @@ def _is_vouched_for(x: Value, depth: int = 2) -> bool:
         if calls.REPEATED in func.attributes:
             own = calls.repeated_calls(module_of(func)).get(func, ()) if depth else ()
             given = (Value(op.operands[x.ssa.index]) for op in own)
-            return depth > 0 and all(_is_vouched_for(y, depth - 1) for y in given)
+            return bool(own) and all(_is_vouched_for(y, depth - 1) for y in given)
         return func.sym_name.data in ("main", "forward") or x.ssa.index < _saved_count(func)
     if calls.is_repeated(owner):
         return _is_vouched_for(Value(calls.returned_for(x.ssa)), depth)

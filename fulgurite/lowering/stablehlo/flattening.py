@@ -10,7 +10,7 @@ from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import Rewriter
 
 from fulgurite.dialects import fusion
-from fulgurite.dialects.torch import autograd, boundary, constants, outlining, saving, updates
+from fulgurite.dialects.torch import autograd, boundary, constants, flow, outlining, saving, updates
 from fulgurite.dialects.torch.aten import aten, map_arguments, zeros
 from fulgurite.ir import calls, foreign, functions, layouts
 from fulgurite.ir.builder import Builder
@@ -22,7 +22,7 @@ from fulgurite.ir.value import Value, tensor_type_of
 from fulgurite.lowering.stablehlo import symbols
 from fulgurite.lowering.stablehlo.refusals import refuse
 from fulgurite.passes.autodiff.inner import expand_inner_gradients
-from fulgurite.passes.expansion import expand
+from fulgurite.passes.expansion import expand, expand_associative_scans
 from fulgurite.passes.memory.bufferize import unbufferize
 
 # They talk to PyTorch's runtime, or keep alive a check of values, and an export has neither.
@@ -43,6 +43,9 @@ def flatten(module: ModuleOp, fixed: Mapping[str, Any]) -> Flat:
     unbufferize(module)
     outlining.inline(module)
     expand_inner_gradients(module)
+    expand_associative_scans(module)
+    if left := list(filter(flow.is_flow, functions.bodies(module))):
+        raise refuse([(op, "branches and loops are not exported") for op in left])
     expand(module, lambda op: True, lambda new: True)
     main = functions.lookup(module, "main")
     for func in functions.functions(module):

@@ -50,7 +50,7 @@ def why_only_once(backward: FuncOp) -> str:
 
 def keep_as_references(module: ModuleOp, reference: FuncOp) -> None:
     """Only `reference` still names those backwards, and it needs them as they are now."""
-    for op in functions.body(reference):
+    for op in (op for block in functions.blocks(reference) for op in functions.ops_of(block)):
         if op.operator is autograd.attach:
             for name in filter(None, (op.argument("backward"), op.argument("vjp"))):
                 func = functions.lookup(module, name.name)

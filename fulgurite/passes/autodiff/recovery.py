@@ -46,7 +46,8 @@ def suffice(
     """
     own = {y for op in node.ops for y in op.results}
     for op in node.ops:
-        if op.operator is calls.call or is_custom(op) or communicates(op) or _counts_zeros(op):
+        is_opaque = op.operator is calls.call or op.regions or is_custom(op)
+        if is_opaque or communicates(op) or _counts_zeros(op):
             return False
         for x in op.operands:
             is_outside = has_grad(x.type) and x not in own and x not in node.inputs

@@ -11,12 +11,14 @@ from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir import foreign
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, argument_for, source_line
-from fulgurite.ir.operator import GRADIENTS
+from fulgurite.ir.operator import GRADIENTS, Operator
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value, tensor_type_of
 from fulgurite.passes.autodiff.custom_functions import inline_backward
 
 Partials = Iterator[tuple[SSAValue, Any]]
+# For an op with regions: `rule(op, cotangents, read, is_wanted, formulas)` gives its `Partials`.
+THROUGH_REGIONS: dict[Operator, Callable[..., Partials]] = {}
 
 
 class Rules:
@@ -45,6 +47,8 @@ class Rules:
         if isinstance(op, foreign.ForeignOp):
             foreign.require_gradient(op)
         read = self._read
+        if op.regions and (rule := THROUGH_REGIONS.get(op.operator)):
+            return rule(op, cotangents, read, self._is_wanted, self._formulas)
         if rule := GRADIENTS.get(op.name):
             outs = [Value(read(result)) for result in op.results]
             leading = (

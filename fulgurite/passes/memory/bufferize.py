@@ -12,7 +12,7 @@ from fulgurite import targets
 from fulgurite.analysis.aliasing import memory_of
 from fulgurite.analysis.liveness import last_uses
 from fulgurite.dialects import fusion, mem
-from fulgurite.dialects.torch import autograd, boundary, constants, outlining
+from fulgurite.dialects.torch import autograd, boundary, constants, flow, outlining
 from fulgurite.ir import calls, functions, layouts
 from fulgurite.ir.contracts import Property
 from fulgurite.ir.op import Op
@@ -22,6 +22,7 @@ from fulgurite.passes.autodiff.partition import Partitioned
 from fulgurite.passes.autodiff.saved_by_eager import snapshot_unshared
 from fulgurite.passes.autodiff.steps import merge_step
 from fulgurite.passes.cuda_graphs import RECORDINGS
+from fulgurite.passes.expansion import expand_associative_scans
 from fulgurite.passes.memory import copies, in_place
 from fulgurite.passes.memory.calls import hoist_views
 from fulgurite.passes.memory.partial_writes import write_parts_in_place
@@ -50,6 +51,7 @@ class Bufferize(ModulePass):
 def bufferize(module: ModuleOp) -> None:
     merge_step(module)
     outlining.inline(module, keep=calls.is_repeated)
+    expand_associative_scans(module)
     hoist_views(module)
     if partitioned := Partitioned.of(module):
         snapshot_unshared(partitioned)
@@ -57,6 +59,8 @@ def bufferize(module: ModuleOp) -> None:
     for op in functions.bodies(module):
         if op.operator in (autograd.call, autograd.attach):
             callers[autograd.callee(op, module)].append(op)
+        elif op.regions and flow.is_flow(op):
+            _bufferize_regions(op)
     # @main has to know which of forward's results are copies.
     for func in sorted(functions.functions(module), key=lambda f: f.sym_name.data == "main"):
         block, updates = func.body.block, set[SSAValue]()
@@ -93,6 +97,17 @@ def unbufferize(module: ModuleOp) -> None:
         elif mem.is_memory_op(op):
             op.detach()
             op.erase()
+
+
+def _bufferize_regions(op: Op) -> None:
+    """What a region yields becomes a result as it is, unless it is stacked."""
+    for block in flow.bodies_of(op):
+        shared = copies.shared_returns(block)
+        if flow.trip_count(op) is not None:
+            shared.intersection_update(range(len(op.argument("carries"))))
+        copies.copy_returned(block, shared, functions.terminator(block))
+    for region in op.regions:
+        insert_frees(region.block)
 
 
 def _update_in_place(main: FuncOp) -> set[SSAValue]:

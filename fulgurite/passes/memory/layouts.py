@@ -17,7 +17,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.analysis.lookups import is_worth_packing
 from fulgurite.analysis.strides import natural_strides, strides_inside
 from fulgurite.dialects import fusion, prim
-from fulgurite.dialects.torch import autograd, boundary, saving, scalars
+from fulgurite.dialects.torch import autograd, boundary, flow, saving, scalars
 from fulgurite.dialects.torch.aten import Aten, aten, map_arguments, signature_of
 from fulgurite.dialects.torch.fakes import expression_of
 from fulgurite.dialects.torch.updates import update_view
@@ -119,7 +119,27 @@ class _Planner:
             if strides is not None:
                 self._known.setdefault(arg, strides)
         wanted = self._wanted.get(func) or self._preferences(func, self._returned)
-        for op in functions.body(func):
+        self._plan_ops(functions.body(func), wanted)
+
+    def _plan_regions(self, op: Op) -> None:
+        """Carries and results are contiguous. Other operands come as they are."""
+        operands = flow.operands_of(op)
+        for block in (region.block for region in op.regions):
+            for arg, x in zip(block.args, operands.flat, strict=True):
+                dense = layouts.dense_strides(Value(arg).shape)
+                given = (
+                    self._known[x.ssa]
+                    if x.is_tensor and arg.index >= len(operands.carries)
+                    else dense
+                )
+                self._known[arg] = given[len(given) - len(dense) :]
+            for func in calls.by_callee(calls.calls_in(block)):
+                dense = {y: layouts.dense_strides(Value(y).shape) for y in functions.returned(func)}
+                self._wanted[func] = self._preferences(func, dense)
+            self._plan_ops(functions.ops_of(block), {})
+
+    def _plan_ops(self, ops: Sequence[Op], wanted: dict[SSAValue, Strides]) -> None:
+        for op in ops:
             for result, strides in zip(op.results, self._result_strides(op, wanted), strict=True):
                 if isinstance(result.type, TensorType):
                     dense = layouts.dense_strides(result.type.shape)
@@ -187,6 +207,8 @@ class _Planner:
             outputs = [y and self.dense_like(y.ssa, known[y.ssa]) for y in op.argument("outputs")]
             self._pass_to(op, [known.get(x.ssa) for x in op.argument("saved")] + outputs)
             return outputs
+        if flow.is_flow(op):
+            self._plan_regions(op)
         return [None] * len(op.results)
 
     def _pass_to(self, op: Op, strides: list[Strides | None]) -> FuncOp:

@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from fulgurite.dialects.torch import flow
 from fulgurite.dialects.torch.outlining import free_values, inline_layers
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT
@@ -60,9 +61,9 @@ class Rematerialize(ModulePass):
         if self.budget is not None:
             inline_layers(op)  # Under a budget, the layers give way one at a time.
         inline_if_compared_across_calls(op)
-        if not (found := Partitioned.all_in(op)):
-            for func in functions.functions(op):
-                pin_compared_values([func.body.block])
+        found = Partitioned.all_in(op)
+        for func in flow.outlined_bodies(op) if found else functions.functions(op):
+            pin_compared_values([func.body.block])
         for partitioned in found:
             self._rewrite(op, partitioned)
 

@@ -7,7 +7,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from fulgurite.analysis import cost_of
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch import boundary, collectives, saving
+from fulgurite.dialects.torch import boundary, collectives, flow, saving
 from fulgurite.dialects.torch.outlining import is_known_everywhere
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT
@@ -52,7 +52,7 @@ class Costs:
         original = storage_root(value) if saving.is_snapshot(value) else value
         if self.is_saved_argument(original) or value in self._pinned or saving.is_offloaded(value):
             return 0
-        return self.shape_env.bytes_of(value.type)
+        return self.shape_env.bytes_of(flow.counted_type(value))
 
     def can_repeat(self, op: Op) -> bool:
         if not self._pinned.isdisjoint(op.results) or gives_a_size(op):

@@ -14,7 +14,7 @@ from xdsl.passes import ModulePass
 from fulgurite.capture.formulas import Formulas
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.combining import as_tree
-from fulgurite.dialects.torch import autograd, tangents
+from fulgurite.dialects.torch import autograd, flow, tangents
 from fulgurite.dialects.torch.aten import Aten, map_arguments, zeros
 from fulgurite.dialects.torch.custom.definitions import Defined
 from fulgurite.ir import functions, layouts
@@ -29,6 +29,7 @@ from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.attention.plain import write_out_attention
 from fulgurite.passes.autodiff.inner import ops_between
+from fulgurite.passes.flow.transforms import push_through
 from fulgurite.passes.transforms import rewriting
 from fulgurite.passes.transforms.recording import Recordings
 from fulgurite.passes.transforms.sketches import dense_layouts
@@ -141,6 +142,8 @@ class _ForwardMode:
     def differentiate(self, op: Op) -> None:
         if not any(Value(x) in self.tangents for x in op.operands):
             return
+        if flow.is_flow(op):
+            return push_through(op, self.tangents, with_tangents)
         methods = self._by_rule, self._by_linearity, self._by_gradient_rule, self._by_formula
         attempts = (method(op) for method in (*methods, self._by_transposing))
         found = next(found for found in attempts if found is not NotImplemented)

@@ -1,5 +1,6 @@
 """What both transforms do before and after they rewrite the ops of a function."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
 from xdsl.dialects.func import FuncOp
 
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch import autograd, boundary, control, outlining
+from fulgurite.dialects.torch import autograd, boundary, control, flow, outlining
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.custom import gradients
 from fulgurite.dialects.torch.custom.kernels import Emittable
@@ -20,6 +21,7 @@ from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.operator import Operator, Rule
 from fulgurite.ir.rules import call_rule
 from fulgurite.passes.autodiff.inner import expand_inner_gradients
+from fulgurite.passes.expansion import associative_scan_of
 from fulgurite.runtime.functions import flatten
 
 
@@ -58,6 +60,8 @@ def flatten_ops(
         elif op.operator is control.checkpoint:
             mark = IntegerAttr(next(numbers), i64) if mark is None else mark
             new = outlining.splice(op, op.regions[0].block, mark)
+        elif op.operator is flow.associative_scan:
+            new = _expand(op, functools.partial(associative_scan_of, op))
         else:
             op = gradients.tied_if_it_differs(op, module)
             with blaming(transform, op):

@@ -1,5 +1,6 @@
 """Vectorization over a batch, from function to function."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from fulgurite.dialects import prim
-from fulgurite.dialects.torch import autograd, batching, boundary
+from fulgurite.dialects.torch import autograd, batching, boundary, flow
 from fulgurite.dialects.torch.aten import Aten, aten, view
 from fulgurite.dialects.torch.custom.definitions import Defined
 from fulgurite.ir import calls, functions, layouts, sizes
@@ -28,6 +29,7 @@ from fulgurite.ir.transforms import BATCHING, Batch
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.autodiff.inner import as_stated
+from fulgurite.passes.flow.transforms import batch_through
 from fulgurite.passes.transforms import rewriting
 from fulgurite.passes.transforms.recording import Recordings, can_batch
 from fulgurite.passes.transforms.sketches import specialized
@@ -194,6 +196,9 @@ class _Batcher:
         differs = is_random and self._randomness == "different"
         if not differs and not any(Value(x) in self._batch for x in op.operands):
             return
+        if flow.is_flow(op):
+            inside = functools.partial(with_batches, randomness=self._randomness)
+            return functions.replace_op(op, [y.ssa for y in batch_through(op, self._batch, inside)])
         for y in op.results:
             if not isinstance(y.type, TensorType | NoneType):
                 raise Unsupported(f"it gives a {y.type}, which cannot differ between examples")

@@ -11,6 +11,7 @@ from fulgurite.torch_internals.faithful import (
     custom_functions,
     flex,
     floats,
+    flow,
     gradients,
     identity,
     methods,
@@ -28,7 +29,16 @@ from fulgurite.torch_internals.faithful import (
 def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         kinds = python, containers, floats, numpy_code, ops, custom_functions, regions, methods
-        for module in (*kinds, flex, identity, gradients, steps, transforms, under_transforms):
+        for module in (
+            *kinds,
+            flex,
+            flow,
+            identity,
+            gradients,
+            steps,
+            transforms,
+            under_transforms,
+        ):
             for correction in module.corrections():
                 stack.enter_context(correction)
         yield

@@ -1,0 +1,189 @@
+"""`jvp` and `vmap` of a branch or a loop, which is a like op of the transformed regions."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Region
+
+from fulgurite.dialects.torch import boundary, flow
+from fulgurite.dialects.torch.aten import aten, view, zeros
+from fulgurite.dialects.torch.batching import repeated
+from fulgurite.ir import functions
+from fulgurite.ir.bodies import Body
+from fulgurite.ir.builder import Builder, current_builder
+from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.op import Op
+from fulgurite.ir.sizes import Size
+from fulgurite.ir.transforms import Batch
+from fulgurite.ir.types import has_grad
+from fulgurite.ir.value import Value
+from fulgurite.runtime.functions import flatten
+
+# `with_batches` or `with_tangents`: a new function, and the positions of the results it concerns.
+Transform = Callable[..., tuple[FuncOp, list[int]]]
+
+
+def _transformed(
+    module: ModuleOp, body: Block, transform: Transform, *options: Any
+) -> tuple[Block, list[int]]:
+    block = flow.copy_of(body)
+    block.add_op(ReturnOp(*(end := functions.terminator(block)).operands))
+    block.erase_op(end)
+    func = functions.add_function(module, "region", block)
+    try:
+        new, positions = transform(module, func, *options)
+    finally:
+        module.body.block.erase_op(func)
+    block = new.body.detach_block(0)
+    module.body.block.erase_op(new)
+    for op in functions.ops_of(block):
+        if op.operator is boundary.result:
+            functions.replace_op(op, op.operands)
+    flow.end_block(block, functions.terminator(block).operands)
+    return block, positions
+
+
+def inlined(block: Block, given: Sequence[Value]) -> list[Value]:
+    """Emit the ops of a block, and give what it yields."""
+    return flatten(Body(Region(block), {})(*given))
+
+
+def batched_block(
+    module: ModuleOp,
+    body: Block,
+    is_batched: Sequence[bool],
+    size: Size,
+    with_batches: Transform,
+    wanted: Collection[int],
+) -> tuple[Block, set[int]]:
+    """It yields the batch at the `wanted` positions. Also gives all those at which it does."""
+    dims = [0 if flag else None for flag in is_batched]
+    if any(is_batched):
+        block, positions = _transformed(module, body, with_batches, dims, size)
+    else:
+        block, positions = flow.copy_of(body), []
+    end = functions.terminator(block)
+    with Builder(module, end):
+        for at in (at for at in wanted if at not in positions):
+            end.operands[at] = repeated(Value(end.operands[at]), size).ssa
+    return block, {*positions, *wanted}
+
+
+def batch_through(op: Op, batch: Batch, with_batches: Transform) -> Sequence[Value]:
+    """The op's results, each with the batch or without it. Those that have it join `batch`."""
+    module, operands = current_builder().module, flow.operands_of(op)
+    if not all(y.is_tensor for y in op.values):
+        raise Unsupported("its backward reads a tape, which cannot hold a batch")
+    flags, count = [x in batch for x in operands.flat], len(operands.carries)
+
+    def batched(body: Block, wanted: Collection[int]) -> tuple[Block, set[int]]:
+        return batched_block(module, body, flags, batch.size, with_batches, wanted)
+
+    if op.operator is flow.cond:
+        positions = range(len(op.results))
+        blocks = [batched(region.block, positions)[0] for region in op.regions]
+        results = _batched_branches(op, batch, blocks)
+    else:
+        (body,), carried = flow.bodies_of(op), None
+        while carried != (carried := [at for at in range(count) if flags[at]]):
+            block, positions = batched(body, carried)
+            flags[:count] = (at in positions for at in range(count))
+        carries = [
+            batch.of(x) if has else x for x, has in zip(operands.carries, flags, strict=False)
+        ]
+        if op.operator is flow.while_loop:
+            condition, differs = batched(op.regions[0].block, ())
+            if differs:
+                raise Unsupported("its condition differs between the examples")
+            new = flow.emit(op.operator, [carries, operands.invariants], [condition, block])
+        else:
+            xs = [_swapped(x) if x in batch else x for x in operands.xs]
+            new = flow.emit(op.operator, [carries, xs, *op.arguments[2:]], [block])
+        results = [
+            _swapped(y) if at >= count and at in positions else y for at, y in enumerate(new.values)
+        ]
+    batch.members.update(results[at] for at in positions)
+    return results
+
+
+def _batched_branches(op: Op, batch: Batch, blocks: Sequence[Block]) -> Sequence[Value]:
+    pred, invariants = op.arguments
+    if pred not in batch:
+        return flow.emit(flow.cond, op.arguments, blocks).values
+    # As under PyTorch's own `vmap`, both branches run.
+    pairs = zip(*(inlined(block, invariants) for block in blocks), strict=True)
+    chosen = aten("where.self")
+    return [chosen(view(pred, (batch.size, *[1] * (a.ndim - 1))), a, b) for a, b in pairs]
+
+
+def _swapped(x: Value) -> Value:
+    type = x.type.replace(shape=(x.shape[1], x.shape[0], *x.shape[2:]))
+    return aten("transpose.int").emit([x, 0, 1], [type]).values[0]
+
+
+def push_through(op: Op, tangents: dict[Value, Value], with_tangents: Transform) -> None:
+    """Replace the op by one that also carries and gives tangents, and add those to `tangents`."""
+    module, operands = current_builder().module, flow.operands_of(op)
+    count, bodies = len(operands.carries), flow.bodies_of(op)
+    wrt = [
+        arg.index
+        for arg, x in zip(bodies[0].args, operands.flat, strict=True)
+        if x in tangents or (arg.index < count and has_grad(arg.type))
+    ]
+    given = [tangents.get(operands.flat[at]) or zeros(operands.flat[at].type) for at in wrt]
+    # Each tangent goes behind the other operands of its group.
+    groups = operands.split(range(len(operands.flat)))
+    order = [
+        [*xs, *(len(operands.flat) + n for n, at in enumerate(wrt) if at in xs)] for xs in groups
+    ]
+    carried = [at for at in wrt if at < count]
+    further = [y.index for y in op.results[count:] if has_grad(y.type)]
+    blocks = [flow.copy_of(region.block) for region in op.regions[: -len(bodies)]]
+    for block in blocks:
+        for at in wrt:
+            block.insert_arg(bodies[0].args[at].type, len(block.args))
+    for body in bodies:
+        block, positions = _transformed(module, body, with_tangents, wrt)
+        end, length = functions.terminator(block), len(op.results)
+        primals, found = (
+            end.operands[:length],
+            dict(zip(positions, end.operands[length:], strict=True)),
+        )
+        with Builder(module, end):
+            made = {
+                at: found.get(at) or zeros(Value(primals[at]).type).ssa
+                for at in (*carried, *further)
+            }
+        yielded = [
+            *primals[:count],
+            *map(made.get, carried),
+            *primals[count:],
+            *map(made.get, further),
+        ]
+        flow.end_block(block, yielded)
+        blocks.append(block)
+    for block in blocks:
+        _reorder_arguments(block, flatten(order))
+    values = [*operands.flat, *given]
+    named = dict(zip(op.operator.positions, op.arguments, strict=True))
+    named |= {
+        name: [values[at] for at in xs]
+        for name, xs in zip(operands._fields, order, strict=True)
+        if name in named
+    }
+    new = flow.emit(op.operator, list(named.values()), blocks).values
+    first = count + len(carried)
+    results = [*new[:count], *new[first : len(new) - len(further)]]
+    pushed = [*new[count:first], *new[len(new) - len(further) :]]
+    tangents.update(zip((results[at] for at in (*carried, *further)), pushed, strict=True))
+    functions.replace_op(op, [y.ssa for y in results])
+
+
+def _reorder_arguments(block: Block, order: Sequence[int]) -> None:
+    old = list(block.args)
+    for at in order:
+        old[at].replace_all_uses_with(block.insert_arg(old[at].type, len(block.args)))
+    for arg in old:
+        block.erase_arg(arg)
