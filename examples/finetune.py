@@ -1,4 +1,4 @@
-"""Fine-tunes DistilGPT2 on a short text twice, in eager and compiled, on the same batches."""
+"""Fine-tunes DistilGPT2 on a short text twice, in eager and with the whole step compiled."""
 
 import argparse
 import copy
@@ -14,19 +14,23 @@ import fulgurite
 
 
 class Trainer:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, *, compiles: bool) -> None:
         self.model = model.train()
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+        self.step = fulgurite.lower(self.learn).run_passes("default") if compiles else self.learn
         self.losses: list[float] = []
         self.seconds: list[float] = []
 
-    def step(self, batch: torch.Tensor) -> str:
-        start = time.perf_counter()
+    def learn(self, batch: torch.Tensor) -> torch.Tensor:
         loss = self.model(input_ids=batch, labels=batch, use_cache=False).loss
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.losses.append(loss.item())
+        return loss
+
+    def timed_step(self, batch: torch.Tensor) -> str:
+        start = time.perf_counter()
+        self.losses.append(self.step(batch).item())
         self.seconds.append(time.perf_counter() - start)
         return f"{self.losses[-1]:10.4f} {1000 * self.seconds[-1]:7.0f} ms"
 
@@ -61,8 +65,8 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(options.model, use_kernels=False, **dropout)
     model = model.to(device)
 
-    program = fulgurite.lower(copy.deepcopy(model)).run_passes("default")
-    eager, compiled = Trainer(model), Trainer(program)
+    compiled = Trainer(copy.deepcopy(model), compiles=True)
+    eager = Trainer(model, compiles=False)
 
     torch.manual_seed(0)
     windows = tokens.unfold(0, options.length, 1)
@@ -70,12 +74,12 @@ def main() -> None:
     print(f"step {'eager loss':>10} {'time':>10} {'fulgurite':>10} {'time':>10}")
     for step in tqdm(range(1, options.steps + 1), leave=False, disable=None):
         batch = windows[torch.randint(len(windows), (options.batch,))].to(device)
-        tqdm.write(f"{step:4} {eager.step(batch)} {compiled.step(batch)}")
+        tqdm.write(f"{step:4} {eager.timed_step(batch)} {compiled.timed_step(batch)}")
 
     before, after = (1000 * statistics.median(run.seconds[1:]) for run in (eager, compiled))
     gap = max(abs(a - b) for a, b in zip(eager.losses, compiled.losses, strict=True))
     print(f"Median step: eager {before:.0f} ms, fulgurite {after:.0f} ms ({before / after:.2f}x)")
-    print(f"Largest gap between the losses: {gap:.1e}\n\n{program.explain()}")
+    print(f"Largest gap between the losses: {gap:.1e}\n\n{compiled.step.explain()}")
 
 
 if __name__ == "__main__":

@@ -53,6 +53,7 @@ def assert_shows(shown, output):
         "derivatives.md",
         "control-flow.md",
         "startup.md",
+        "steps.md",
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

@@ -14,7 +14,7 @@ def test_fine_tuning_follows_eagers_loss(monkeypatch, capsys):
     runpy.run_path(str(ROOT / "examples" / "finetune.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert float(re.search(r"gap between the losses: (\S+)", printed)[1]) < 1e-3
-    assert "fallbacks: 0" in printed and "graph breaks: 0" in printed
+    assert all(x in printed for x in ("compilations: 1 ", "fallbacks: 0", "graph breaks: 0"))
 
 
 def train_pinn(monkeypatch, capsys, *options):

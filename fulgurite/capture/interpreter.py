@@ -42,7 +42,7 @@ from fulgurite.ir.origins import origin, stack_in
 from fulgurite.torch_internals import custom_functions, modes, subclasses, transforms
 from fulgurite.torch_internals.faithful.flow import generic_scan
 from fulgurite.torch_internals.faithful.regions import region_of
-from fulgurite.torch_internals.faithful.steps import step_call
+from fulgurite.torch_internals.faithful.steps.nodes import step_call
 
 # On a module whose code has chosen the kernels for attention by `sdpa_kernel`.
 CHOSEN_ATTENTION = "torch.chosen_attention"

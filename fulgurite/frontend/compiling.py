@@ -47,7 +47,7 @@ from fulgurite.runtime.subclasses.cotangents import SeenCotangents
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo, sources
 from fulgurite.torch_internals.faithful.data_dependence import retrace_with_breaks
-from fulgurite.torch_internals.faithful.steps import trace_again_in_parts
+from fulgurite.torch_internals.faithful.steps.nodes import trace_again_in_parts
 from fulgurite.torch_internals.guards import Revisit, guard
 from fulgurite.torch_internals.modes import outside_of_transforms
 

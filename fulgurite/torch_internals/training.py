@@ -76,8 +76,11 @@ def obstacle_in_parameters(optimizer: Any) -> str | None:
     return None
 
 
-def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
+def parameters_of(owner: Any) -> list[Tensor]:
+    """An optimizer's or a module's."""
+    if isinstance(owner, torch.nn.Module):
+        return list(owner.parameters())
+    return [p for group in owner.param_groups for p in group["params"]]
 
 
 def uses_foreach(group: dict[str, Any], parameters: list[Tensor]) -> bool:

@@ -299,3 +299,27 @@ def test_backend_compiles_a_step_and_keeps_no_optimizer():
     del pair
     gc.collect()
     assert [x() for x in held] == [None, None]
+
+
+def test_step_around_a_program_whose_custom_function_gives_no_gradient():
+    class Doubling(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, unused: x + unused.sum())
+        backward = staticmethod(lambda ctx, grad: (grad * 2, None))
+
+    def step(run, x, _):
+        Doubling.apply(run.called(x), run.model.unused).square().mean().backward()
+        nn.utils.clip_grad_norm_(run.called.parameters(), 1.0)
+        run.optimizer.step()
+        run.called.zero_grad()
+
+    pair = Pair(step)
+    pair.eager.called, pair.ours.called = pair.eager.model, in_parts(pair.ours.model)
+    pair.train(steps=2)
+    assert pair.graphs == 1
+
+
+@pytest.mark.cuda
+def test_other_optimizer_keeps_its_options_on_a_device():
+    pair = Pair(plain, optim.RMSprop, lower=in_parts, device="cuda")
+    pair.train(steps=2)
+    assert pair.graphs

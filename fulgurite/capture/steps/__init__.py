@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, fx
 
 from fulgurite import torch_internals as internals
-from fulgurite.capture.steps.leaves import Condition, Leaves
-from fulgurite.capture.steps.optimizers import leaves_of, record_step
+from fulgurite.capture.steps.leaves import Condition, Leaf, Leaves
+from fulgurite.capture.steps.optimizers import record_step
 from fulgurite.capture.steps.outside import Outside
 from fulgurite.capture.steps.scaling import Scaler
 from fulgurite.ir.errors import Unsupported
 from fulgurite.runtime.exchange import Exchange, used_up
 from fulgurite.torch_internals import training
-from fulgurite.torch_internals.faithful.steps import step_call
+from fulgurite.torch_internals.faithful.steps.nodes import step_call
 from fulgurite.torch_internals.gradients import is_used_up, leaves_behind
 
 if TYPE_CHECKING:
@@ -43,7 +43,6 @@ def is_step(graph: fx.GraphModule) -> bool:
 class StepRecorder:
     def __init__(self, graphs: "GraphRecorder", outside: Outside) -> None:
         self._graphs, self._outside, self._leaves = graphs, outside, Leaves(outside)
-        self._first = len(outside.examples)
         self._scalers: dict[Any, Scaler] = {}
         self._has_backward = False
 
@@ -59,10 +58,9 @@ class StepRecorder:
             case ["set_grad"]:
                 return leaves.assign(leaves.of(args[0]), args[1])
             case ["zero_grad"]:
-                return leaves.zero(list(map(leaves.of, args[0])), args[1])
+                return leaves.zero(self._members(owners, args[0]), args[1])
             case ["optimizer", "zero_grad"]:
-                groups = leaves_of(self._outside, leaves, *owners)
-                return leaves.zero([leaf for group in groups for leaf in group], *args)
+                return leaves.zero(leaves.of_owner(*owners), *args)
             case ["optimizer", "step"]:
                 return record_step(self._outside, leaves, *owners, *args, skips=None)
             case ["scheduler", "step"]:
@@ -70,7 +68,11 @@ class StepRecorder:
             case ["scaler", method]:
                 scaler = self._scaler(owners[0], args[0].device if method == "scale" else None)
                 return getattr(scaler, method)(*owners[1:], *args)
-        return _as_expected(self._clip(getattr(torch.nn.utils, call.name), *args), node)
+        clip, members = getattr(torch.nn.utils, call.name), self._members(owners, args[0])
+        return _as_expected(self._clip(clip, members, args[1]), node)
+
+    def _members(self, modules: Sequence[Any], tensors: Sequence[Tensor]) -> list[Leaf]:
+        return self._leaves.of_owner(*modules) if modules else [*map(self._leaves.of, tensors)]
 
     def _backward(self, outputs: Any, cotangents: Any, inputs: Any, keeps: bool) -> None:
         if not all(y.requires_grad for y in outputs) or (
@@ -94,8 +96,8 @@ class StepRecorder:
                 leaves.accumulate(leaves.of(x), partial)
         self._has_backward = True
 
-    def _clip(self, clip: Any, parameters: Sequence[Tensor], options: dict[str, Any]) -> Any:
-        holders = [SimpleNamespace(grad=self._leaves.grad(self._leaves.of(x))) for x in parameters]
+    def _clip(self, clip: Any, members: Sequence[Leaf], options: dict[str, Any]) -> Any:
+        holders = [SimpleNamespace(grad=self._leaves.grad(leaf)) for leaf in members]
         if all(holder.grad is None for holder in holders):
             raise Unsupported("it clips no gradient")
         return clip(holders, **{**options, "foreach": False})
@@ -108,10 +110,7 @@ class StepRecorder:
     def _schedule(self, scheduler: Any, *, is_last: bool) -> None:
         """It steps after the graph, which must therefore not run if that would raise."""
         outside, held = self._outside, self._outside.hold(scheduler)
-        rates = {id(group["lr"]) for group in scheduler.optimizer.param_groups}
-        given = (x for x in outside.examples[: self._first] if isinstance(x, Tensor))
-        if not rates.isdisjoint(map(id, given)):
-            raise Unsupported("it computes with a learning rate that a scheduler writes to")
+        outside.require_unread([group["lr"] for group in scheduler.optimizer.param_groups])
         outside.afterwards(lambda *_: held().step())
         if not is_last:
             outside.exchange.trials.append(functools.partial(_try_step, held))
@@ -133,7 +132,9 @@ class StepRecorder:
         returned = [*outputs, *outside.results]
         if not any(isinstance(y, Tensor) and not y.is_leaf for y in (*returned, *outside.fakes)):
             self._graphs.saved.forget()
-        step = Step(outside.exchange, outside.examples[self._first :], outside.guard(), conditions)
+        step = Step(
+            outside.exchange, outside.examples[outside.first :], outside.guard(), conditions
+        )
         return returned, step
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fulgurite import torch_internals as internals
 from fulgurite.capture.steps.outside import Outside, layout_of
 from fulgurite.ir.errors import Unsupported
+from fulgurite.torch_internals.training import parameters_of
 
 Condition = Callable[[Tensor], bool]
 
@@ -20,7 +21,7 @@ class Leaf:
     # Among the arguments. None if the graph does not take it, or has made it.
     position: int | None
     fake: Tensor | None
-    # The real tensor, if an optimizer has it.
+    # The real tensor, if an optimizer or a module of the step has it.
     held: Callable[[], Tensor] | None = None
     # Whether `grad` is known. The one before the call is taken only if it is read.
     is_known: bool = False
@@ -41,14 +42,22 @@ class Leaves:
         tensors = [(index, fake, x) for index, (fake, x) in pairs if isinstance(fake, Tensor)]
         self._of_fake = {id(fake): Leaf(index, fake) for index, fake, _ in tensors}
         self._of_real = {id(x): self._of_fake[id(fake)] for _, fake, x in tensors}
+        self._owners: set[int] = set()
 
     def of(self, fake: Tensor) -> Leaf:
         if not fake.is_leaf:
             raise Unsupported("it uses the .grad of a tensor that is no leaf")
         return self._of_fake.setdefault(id(fake), Leaf(None, fake, is_known=True))
 
+    def of_owner(self, owner: Any) -> list[Leaf]:
+        """The parameters of an optimizer or a module."""
+        outside, held = self._outside, self._outside.hold(owner)
+        if id(owner) not in self._owners:
+            self._owners.add(id(owner))
+            outside.keep(lambda: list(map(id, parameters_of(held()))))
+        return list(map(self.of_parameter, parameters_of(owner)))
+
     def of_parameter(self, parameter: Tensor) -> Leaf:
-        """An optimizer's."""
         leaf = self._of_real.setdefault(id(parameter), Leaf(None, None))
         leaf.held = leaf.held or self._outside.hold(parameter)
         return leaf
@@ -91,10 +100,12 @@ class Leaves:
             grad.add_(partial)
             return
         # A gradient gets the strides of its leaf, unless those have gaps or overlap.
-        own = self.value(leaf)
-        like = torch.empty_like(own)
-        is_dense = like.stride() == own.stride()
-        self.assign(leaf, (like if is_dense else own.new_empty(own.shape)).copy_(partial))
+        own, recorder = self.value(leaf), self._outside.recorder
+        with recorder.rehearsing():
+            grad = torch.empty_like(own)
+            grad = grad if grad.stride() == own.stride() else own.new_empty(own.shape)
+        recorder.slots.add_owner(grad, recorder.read(partial))
+        self.assign(leaf, grad)
 
     @torch.no_grad()
     def zero(self, leaves: Sequence[Leaf], to_none: bool) -> None:
@@ -116,7 +127,7 @@ class Leaves:
                 holds = functools.partial(_all_hold, leaf.conditions)
                 outside.require(lambda held=held, holds=holds: holds(held()), "a leaf has changed")
             elif leaf.position is not None and (held or leaf.is_known):
-                # Whether the optimizer has an input must not change.
+                # Whether one of those has an input must not change.
                 same = (lambda x, held=held: x is held()) if held else None
                 conditions = [same or (lambda x: id(x) not in parameters), *leaf.conditions]
                 found[leaf.position] = functools.partial(_all_hold, conditions)

@@ -5,7 +5,6 @@ eager does. They are arguments of the graph, so a schedule never recompiles it.
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,11 @@ from torch import Tensor
 from fulgurite import torch_internals as internals
 from fulgurite.capture.steps.leaves import Leaf, Leaves
 from fulgurite.capture.steps.outside import Outside, layout_of
+from fulgurite.dialects import prim
+from fulgurite.dialects.torch.autograd import detach
+from fulgurite.dialects.torch.scalars import ARITHMETIC
 from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.value import Value
 from fulgurite.torch_internals import training
 
 _FLAGS = "amsgrad", "maximize", "nesterov", "decoupled_weight_decay", "foreach", "fused"
@@ -29,26 +32,19 @@ def _traits(optimizer: Any) -> object:
             *map(group.get, _FLAGS),
             *(group.get(name, 0) != 0 for name in ("weight_decay", "momentum")),
             "betas" in group and group["betas"][0] > 0.5,
-            layout_of(group["lr"]),
+            len(group["params"]),
         )
         for group in optimizer.param_groups
     ]
 
 
-def leaves_of(outside: Outside, leaves: Leaves, optimizer: Any) -> list[list[Leaf]]:
-    """By group."""
-    found = [list(map(leaves.of_parameter, group["params"])) for group in optimizer.param_groups]
-    held = outside.hold(optimizer)
-    outside.keep(lambda: [list(map(id, group["params"])) for group in held().param_groups])
-    return found
-
-
-@torch.no_grad()
 def record_step(
     outside: Outside, leaves: Leaves, optimizer: Any, rates: dict[int, Any], skips: Tensor | None
 ) -> None:
     """`rates` replace the learning rates of some groups. If `skips` is true, nothing changes."""
-    grouped, held = leaves_of(outside, leaves, optimizer), outside.hold(optimizer)
+    held, _ = outside.hold(optimizer), leaves.of_owner(optimizer)
+    grouped = [[*map(leaves.of_parameter, group["params"])] for group in optimizer.param_groups]
+    outside.require_unread([group["lr"] for group in optimizer.param_groups])
     outside.keep(lambda: _traits(held()))
     was_skipped = None if skips is None else outside.result(skips)
     kind = _SGD if isinstance(optimizer, torch.optim.SGD) else _Adam
@@ -82,15 +78,14 @@ class _Update:
         skips: Tensor | None,
     ) -> None:
         self._outside, self._leaves, self._optimizer = outside, leaves, optimizer
-        self._skips, self._numbers = skips, dict[object, Any]()
+        self._skips = None if skips is None else outside.recorder.read(skips)
+        self._numbers: dict[str, Any] = {}
         self._group = group = lambda: optimizer().param_groups[index]
         self.options: Group = group()
-        if rate is None and isinstance(self.options["lr"], Tensor):
-            rate = outside.tensor("lr", lambda _: group()["lr"]).reshape(()).double()
-        # None unless the graph has to compute with it.
-        self._rate = rate
-        # The age of the parameter that is being updated, now and at any later call.
-        self._age: tuple[float, Callable[[], float]] = 0, float
+        # None unless the graph has computed it.
+        self._rate = outside.recorder.read(rate)
+        # The first parameter of the same age as the one that is being updated, and that age.
+        self._age: tuple[int, Callable[[], float]] = 0, float
 
     def keys(self) -> list[str]:
         """Of the tensors in a parameter's state that have its shape."""
@@ -101,7 +96,7 @@ class _Update:
         """Parameters of one age share their numbers."""
         raise NotImplementedError
 
-    def updated(self, parameter: Tensor, grad: Tensor, *state: Tensor) -> Sequence[Tensor]:
+    def updated(self, parameter: Value, grad: Value, *state: Value) -> Sequence[Value]:
         """The new parameter and state, and maybe a new gradient."""
         raise NotImplementedError
 
@@ -112,14 +107,17 @@ class _Update:
         return self._numbers[name]
 
     def aged(self, name: str, compute: Callable[[Group, float], Any]) -> Any:
-        now, later = self._age
-        return self.number(f"{name}_{now:.0f}", lambda group: compute(group, later()))
+        first, age = self._age
+        return self.number(f"{name}_{first}", lambda group: compute(group, age()))
 
     def by_rate(self, name: str, factor: Callable[[Group, float], Any], offset: int = 0) -> Any:
         """`offset + lr * factor`."""
         if self._rate is None:
-            return self.aged(name, lambda group, age: offset + group["lr"] * factor(group, age))
-        return offset + self._rate * self.aged(name, factor)
+            return self.aged(
+                name, lambda group, age: offset + float(group["lr"]) * factor(group, age)
+            )
+        product = ARITHMETIC["mul"](self._rate, self.aged(name, factor))
+        return ARITHMETIC["add"](product, offset) if offset else product
 
     def record(self, trained: Sequence[Leaf]) -> Callable[[Sequence[Any], bool], None]:
         """This gives what has to follow a call."""
@@ -132,15 +130,12 @@ class _Update:
         )
         with internals.on_real_tensors():
             ages = count()
-        peers = defaultdict[float, list[int]](list)
-        for index, age in enumerate(ages):
-            peers[age].append(index)
-        firsts = [peers[age][0] for age in ages]
+        firsts = list(map(ages.index, ages))
         outside.require(lambda: _are_as(count(), firsts), "a count of steps is no number")
         positions = []
-        for leaf, age, first in zip(trained, ages, firsts, strict=True):
+        for leaf, first in zip(trained, firsts, strict=True):
             one = functools.partial(_ages, type(self), optimizer, [parameters[first]])
-            self._age = age, lambda one=one: one()[0]
+            self._age = first, lambda one=one: one()[0]
             written = [self._leaves.value(leaf), *(self._state(leaf, key) for key in keys)]
             positions.append(range(len(outside.fakes) - len(keys), len(outside.fakes)))
             self._write([*written, self._leaves.grad(leaf)])
@@ -164,17 +159,18 @@ class _Update:
         return fake
 
     def _write(self, tensors: Sequence[Any]) -> None:
-        parameter, *state, grad = tensors
-        if not all(x.dtype == parameter.dtype and x.shape == parameter.shape for x in tensors):
+        parameter = tensors[0]
+        if len({(x.shape, x.dtype, x.device) for x in tensors}) > 1:
             raise Unsupported("a parameter, its gradient and its state differ in their types")
         dtype = torch.promote_types(parameter.dtype, torch.float32)
-        wide = [x.to(dtype) for x in (parameter, grad, *state)]
-        if self.options["maximize"]:
-            wide[1] = -wide[1]
-        for old, new in zip(tensors, self.updated(*wide), strict=False):
-            old.copy_(new if self._skips is None else torch.where(self._skips, old, new))
+        olds = [detach(self._outside.recorder.read(x)).to(dtype) for x in tensors]
+        given = -olds[-1] if self.options["maximize"] else olds[-1]
+        news = self.updated(olds[0], given, *olds[1:-1])
+        for fake, old, new in zip(tensors, olds, news, strict=False):
+            kept = new if self._skips is None else prim.where(self._skips, old, new)
+            self._outside.overwrite(fake, kept)
 
-    def with_decay(self, parameter: Tensor, grad: Tensor) -> Tensor:
+    def with_decay(self, parameter: Value, grad: Value) -> Value:
         return grad + parameter * self.number("weight_decay", lambda group: group["weight_decay"])
 
 
@@ -190,7 +186,7 @@ class _Adam(_Update):
         found = map(Tensor.item, counts) if is_near else iter(torch.stack(counts).tolist())
         return [next(found) if state else 0 for state in states]
 
-    def updated(self, parameter: Tensor, grad: Tensor, *state: Tensor) -> Sequence[Tensor]:
+    def updated(self, parameter: Value, grad: Value, *state: Value) -> Sequence[Value]:
         options, (mean, square, *peak) = self.options, state
         if options["weight_decay"] != 0 and options["decoupled_weight_decay"]:
             parameter = parameter * self.by_rate("decay", lambda g, _: -g["weight_decay"], 1)
@@ -202,9 +198,9 @@ class _Adam(_Update):
             mean = grad - (grad - mean) * self.number("beta1", lambda g: g["betas"][0])
         square = square * self.number("beta2", lambda g: g["betas"][1])
         square = square + grad * self.number("rest2", lambda g: 1 - g["betas"][1]) * grad
-        peak = [torch.maximum(x, square) for x in peak]
+        peak = [prim.maximum(x, square) for x in peak]
         unbias = self.aged("unbias", lambda g, age: (1 - g["betas"][1] ** (age + 1)) ** -0.5)
-        spread = (*peak, square)[0].sqrt() * unbias + self.number("eps", lambda g: g["eps"])
+        spread = prim.sqrt((*peak, square)[0]) * unbias + self.number("eps", lambda g: g["eps"])
         size = self.by_rate("step_size", lambda g, age: 1 / (1 - g["betas"][0] ** (age + 1)))
         return parameter - mean * size / spread, mean, square, *peak
 
@@ -217,7 +213,7 @@ class _SGD(_Update):
     def ages(states: Sequence[Any]) -> list[float]:
         return [state.get("momentum_buffer") is not None for state in states]
 
-    def updated(self, parameter: Tensor, grad: Tensor, *state: Tensor) -> Sequence[Tensor]:
+    def updated(self, parameter: Value, grad: Value, *state: Value) -> Sequence[Value]:
         options, new = self.options, []
         if options["weight_decay"] != 0:
             grad = self.with_decay(parameter, grad)

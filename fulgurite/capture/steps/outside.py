@@ -11,6 +11,7 @@ from xdsl.ir import Block
 from fulgurite import torch_internals as internals
 from fulgurite.capture.inputs import Input, Symbols
 from fulgurite.capture.recorder import Recorder
+from fulgurite.dialects.torch.aten import aten
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.types import scalar_type, tensor_type
 from fulgurite.ir.value import Value
@@ -18,6 +19,8 @@ from fulgurite.runtime.exchange import Exchange
 
 # From the arguments of @main.
 Fetch = Callable[[Sequence[Any]], Any]
+# With its real value as a number's hint, a resumed run would miss the cache.
+_HINT = 0.5
 
 
 def layout_of(x: Any) -> object:
@@ -36,9 +39,10 @@ class Outside:
         examples: Sequence[Any],
     ) -> None:
         """It extends `inputs` and `fakes`, which have an item for each argument."""
-        self._recorder, self._symbols, self._inputs = recorder, symbols, inputs
+        self.recorder, self._symbols, self._inputs = recorder, symbols, inputs
         self.fakes, self.examples = fakes, list(examples)
-        self.exchange = Exchange()
+        # The position of the first argument that it adds.
+        self.first, self.exchange = len(examples), Exchange()
         # The results that follow the graph's own.
         self.results: list[Tensor] = []
         self._conditions: list[Callable[[], bool]] = []
@@ -62,6 +66,14 @@ class Outside:
             answer = ask()
         self._conditions.append(lambda: ask() == answer)
 
+    def require_unread(self, values: Sequence[Any]) -> None:
+        """Python reads or writes them, before the graph or after it."""
+        given = [x for x in self.examples[: self.first] if isinstance(x, Tensor)]
+        with internals.on_real_tensors():
+            for value in (x for x in values if isinstance(x, Tensor)):
+                if any(internals.shares_storage(value, x) for x in given):
+                    raise Unsupported("it computes with the tensor that is a learning rate")
+
     def guard(self) -> Callable[[], bool]:
         owners, conditions = self._owners, self._conditions
         return lambda: all(x() is not None for x in owners) and all(x() for x in conditions)
@@ -74,27 +86,32 @@ class Outside:
             raise Unsupported(f"its {name} is no plain tensor")
         type = tensor_type(x.shape, x.dtype, x.device, x.requires_grad)
         value = self._add(Input(name, type, x.stride()), fetch, x)
-        self.fakes.append(self._recorder.bind(value, x.stride()))
+        self.fakes.append(self.recorder.bind(value, x.stride()))
         return self.fakes[-1]
 
-    def number(self, name: str, compute: Callable[[], Any]) -> Any:
+    def number(self, name: str, compute: Callable[[], Any]) -> Value:
         """A float that may change from call to call."""
         with internals.on_real_tensors():
             example = float(compute())
-        symbol = self._symbols.new_float(example)
-        self._recorder.builder.facts.set_hints(self._symbols.hints)
+        symbol = self._symbols.new_float(_HINT)
+        self.recorder.builder.facts.set_hints(self._symbols.hints)
         described = Input(name, scalar_type(torch.float64, static=False), expression=symbol)
         value = self._add(described, lambda _: float(compute()), example)
-        self.fakes.append(self._recorder.bind_scalar(value, symbol))
-        return self.fakes[-1]
+        self.fakes.append(self.recorder.bind_scalar(value, symbol))
+        return value
 
     def _add(self, described: Input, fetch: Fetch, example: Any) -> Value:
-        block = self._recorder.builder.place
+        block = self.recorder.builder.place
         assert isinstance(block, Block)
         self._inputs.append(described)
         self.examples.append(example)
         self.exchange.fetches.append(fetch)
         return Value(block.insert_arg(described.type, len(block.args)))
+
+    def overwrite(self, fake: Tensor, value: Value) -> None:
+        """As `copy_` does without grad."""
+        self.recorder.slots.write(aten("copy_"), [fake], fake, value.to(fake.dtype), False)
+        torch.autograd.graph.increment_version(fake)
 
     def result(self, fake: Tensor) -> Callable[[Sequence[Any]], Tensor]:
         """Return a tensor too. This gives a function that finds it among the results."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.steps.leaves import Leaves
-from fulgurite.capture.steps.optimizers import leaves_of, record_step
+from fulgurite.capture.steps.optimizers import record_step
 from fulgurite.capture.steps.outside import Outside, layout_of
 from fulgurite.ir.errors import Unsupported
 from fulgurite.torch_internals import training
@@ -44,14 +44,14 @@ class Scaler:
 
     @torch.no_grad()
     def unscale_(self, optimizer: Any, *, is_fused: bool = False) -> None:
-        members = (leaf for x in leaves_of(self._outside, self._leaves, optimizer) for leaf in x)
+        members = self._leaves.of_owner(optimizer)
         grads = [grad for leaf in members if (grad := self._leaves.grad(leaf)) is not None]
         is_refused = not is_fused and any(x.dtype == torch.float16 for x in grads)
         if optimizer in self._optimizers or is_refused or not grads:
             raise Unsupported("the scaler is asked for what it refuses")
         if any(x.device != self._scale.device for x in grads):
             raise Unsupported("the scaler's gradients are on several devices")
-        found = torch.stack([(~x.isfinite()).any() for x in grads]).any()
+        found = functools.reduce(torch.logical_or, ((~x.isfinite()).any() for x in grads))
         inverse = self._scale.double().reciprocal().float()
         for x in grads:
             x.copy_(torch.where(found, x, x / self._scale) if is_fused else x * inverse)
