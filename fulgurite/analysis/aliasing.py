@@ -5,9 +5,9 @@ from typing import overload
 from xdsl.ir import BlockArgument, OpResult, SSAValue
 
 from fulgurite.dialects import fusion, mem
-from fulgurite.dialects.torch import autograd, boundary
+from fulgurite.dialects.torch import autograd, boundary, collectives
 from fulgurite.ir import calls
-from fulgurite.ir.op import producer
+from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 
 
@@ -25,6 +25,13 @@ def memory_of(value: SSAValue | Value) -> SSAValue | Value:
     while (source := _aliased(value)) is not None:
         value = source
     return value
+
+
+def memory_read_by(op: Op) -> list[SSAValue]:
+    """A view reads none, and a collective goes on reading until its wait."""
+    start = collectives.start_of(op)
+    operands = () if op.operator.is_view else (*op.operands, *(start.operands if start else ()))
+    return list(map(memory_of, operands))
 
 
 def may_alias(a: Value, b: Value) -> bool:

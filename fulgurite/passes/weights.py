@@ -34,7 +34,7 @@ def parameter(name: str, initial: torch.Tensor | None = None) -> Value:
     builder, name = current_builder(), name.removeprefix(".")  # The root module's path is empty.
     main = functions.lookup(builder.module, "main")
     block = builder.place if isinstance(builder.place, Block) else builder.place.parent
-    if any(op.operator is autograd.call for op in functions.body(main)):
+    if autograd.is_differentiated(builder.module):
         raise PassFailed(f"the parameter {name} has to be added before autodiff")
     if block is not main.body.block:
         raise PassFailed(f"a call or a region cannot see the parameter {name}; run 'inline' first")

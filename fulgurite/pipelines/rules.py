@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from fulgurite.capture.expansions import captured_operators, require_whole
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.custom.gradients import UserRule, tie
-from fulgurite.ir import functions, transforms
+from fulgurite.ir import transforms
 from fulgurite.ir.defined import note_defined
 from fulgurite.ir.errors import PassFailed
 from fulgurite.ir.foreign import Foreign
@@ -60,7 +60,7 @@ def gradient(
 
 
 def _apply(rules: Sequence[UserRule], module: ModuleOp) -> None:
-    if any(op.operator is autograd.call for op in functions.bodies(module)):
+    if autograd.is_differentiated(module):
         raise PassFailed("a gradient rule has to come before autodiff")
     require_whole(module, [rule.operator for rule in rules if not rule.keeps_values])
     tie(module, rules)

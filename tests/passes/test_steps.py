@@ -178,3 +178,24 @@ def test_second_step_of_a_graph_reads_the_updated_weights():
 @pytest.mark.parametrize("pipeline", ["default", "autodiff,default", "default,default"])
 def test_any_pipeline_gives_the_step(pipeline):
     trained(Trainer(mlp(1)), torch.randn(4, WIDTH), pipeline=pipeline, check=pipeline == "default")
+
+
+def test_gradient_rule_behind_a_step_is_refused():
+    @fulgurite.gradient(fulgurite.aten("tanh"), scope="pipeline")
+    def straight_through(grad, out, x):
+        return grad
+
+    program = fulgurite.lower(Trainer(mlp(1)).step).run_passes(["default", straight_through])
+    with pytest.raises(fulgurite.PassFailed, match="before autodiff"):
+        program(torch.randn(4, WIDTH))
+
+
+def test_library_result_goes_into_its_argument_at_once():
+    def project(x, *targets):
+        for number, target in enumerate(targets):
+            target.copy_(x[number:].T @ x[number:])
+
+    x, targets = torch.randn(4, WIDTH), torch.zeros(4, WIDTH, WIDTH).unbind()
+    (program := fulgurite.lower(project).run_passes("default"))(x, *targets)
+    assert_close(targets[1], x[1:].T @ x[1:])
+    assert peak(program, x, *targets) < 1.5 * targets[0].nbytes

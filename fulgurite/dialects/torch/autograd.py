@@ -131,6 +131,16 @@ attach = Operator(
 )
 
 
+# On @main: it holds the ops of a step's forward and backward.
+MERGED = "torch.merged"
+
+
+def is_differentiated(module: ModuleOp) -> bool:
+    """Whether `autodiff` has emitted a backward."""
+    is_merged = any(MERGED in func.attributes for func in functions.functions(module))
+    return is_merged or any(op.operator is call for op in functions.bodies(module))
+
+
 # On the backward of a custom Function.
 ONCE_DIFFERENTIABLE = "torch.once_differentiable"
 

@@ -199,6 +199,7 @@ def merge_step(module: ModuleOp) -> list[Op]:
     with Builder(module, functions.body(main)[0]) as builder:
         builder.provenance = Provenance()
         plain = {x: autograd.detach(Value(x)).ssa for x in main.args}
+    main.attributes[autograd.MERGED] = UnitAttr()
     spliced: list[Op] = []
     for op in functions.body(main):
         if op.operator is aten("detach") and op.results[0] is not plain.get(op.operands[0]):

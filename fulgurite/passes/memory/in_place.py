@@ -1,14 +1,15 @@
 """Which ops may write straight into what their result replaces: an argument of @main, or a sum."""
 
+import itertools
 from collections import Counter
 from typing import NamedTuple
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, OpResult, SSAValue
 
-from fulgurite.analysis.aliasing import memory_of
+from fulgurite.analysis.aliasing import memory_of, memory_read_by
 from fulgurite.analysis.failures import can_raise
-from fulgurite.dialects import fusion
+from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.torch import boundary, scalars
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.autograd import undetached
@@ -33,7 +34,7 @@ def _handed_out(main: FuncOp) -> Counter[SSAValue]:
 class Updates(NamedTuple):
     # The results that their kernels write straight into the argument.
     direct: set[SSAValue]
-    # Any other large ones, by their kernels, if the function has more to compute.
+    # Any other large ones, by their ops, if the function has more to compute.
     stored: dict[Op, list[SSAValue]]
 
 
@@ -46,10 +47,12 @@ def kernel_updates(main: FuncOp) -> Updates:
     for op in reversed(boundary.computation(main) if _writes(main) else ()):
         if can_raise(op):
             break
-        read = list(map(memory_of, op.operands))
-        allowed = fusion.overwrites(op) or [None] * len(op.results)
-        for y, index in zip(op.results, allowed if fusion.is_fused(op) else (), strict=False):
-            if (target := boundary.destination_of(y)) is None or target in read_later:
+        if op.operator.is_view:
+            continue
+        read = memory_read_by(op)
+        for y, index in itertools.zip_longest(op.results, fusion.overwrites(op)):
+            target = None if mem.IN_PLACE in op.attributes else boundary.destination_of(y)
+            if target is None or target in read_later:
                 continue
             assert isinstance(target, BlockArgument)
             overwrites = index is not None and undetached(op.operands[index]) is target
@@ -58,9 +61,8 @@ def kernel_updates(main: FuncOp) -> Updates:
                 found.direct.add(y)
             elif not is_last and shape_env.bytes_of(y.type) >= MIN_BYTES:
                 found.stored.setdefault(op, []).append(y)
-        if not op.operator.is_view:
-            read_later.update(read)
-            is_last &= op.operator in (boundary.result, scalars.constant)
+        read_later.update(read)
+        is_last &= op.operator in (boundary.result, scalars.constant)
     return found
 
 

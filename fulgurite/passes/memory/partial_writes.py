@@ -6,9 +6,9 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue, Use
 
-from fulgurite.analysis.aliasing import memory_of
+from fulgurite.analysis.aliasing import memory_of, memory_read_by
 from fulgurite.dialects import mem
-from fulgurite.dialects.torch import autograd, boundary
+from fulgurite.dialects.torch import autograd, boundary, collectives
 from fulgurite.dialects.torch.autograd import undetached
 from fulgurite.dialects.torch.outlining import is_known_everywhere
 from fulgurite.ir import functions
@@ -53,6 +53,9 @@ def _write_in_place(main: FuncOp, chain: Sequence[Op]) -> None:
     is_returned = any(functions.storage_root(y).owner in chain for y in functions.returned(main))
     if is_returned or 2 * sum(size(x.type) for x in values) > size(chain[0].results[0].type):
         return
+    waits = (op for op in functions.body(main) if collectives.start_of(op))
+    if any(_is_in_flight(wait, op, places) for wait in waits for op in chain):
+        return
     if not all(_can_precede(x, op, places) for x, op in values.items()):
         return
     copies = {x: copy_before(_moved_before(x, op), op) for x, op in values.items()}
@@ -75,6 +78,10 @@ def _stale_reads(write: Op, places: dict[Operation, int]) -> Iterator[Use]:
             is_exempt = (op is write and index == 0) or (is_link and not _is_computed(x))
             if not is_exempt and memory_of(x) is old and not is_result(x):
                 yield Use(op, index)
+
+
+def _is_in_flight(wait: Op, write: Op, places: dict[Operation, int]) -> bool:
+    return places[wait] > places[write] and memory_of(write.operands[0]) in memory_read_by(wait)
 
 
 def _is_computed(x: SSAValue) -> bool:

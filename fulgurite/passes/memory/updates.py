@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from fulgurite.analysis.aliasing import memory_of
+from fulgurite.analysis.aliasing import memory_read_by
 from fulgurite.analysis.failures import can_raise
 from fulgurite.dialects.torch import boundary, scalars
 from fulgurite.ir import functions
@@ -61,8 +61,8 @@ class _Order:
             for argument in filter(None, map(boundary.destination_of, op.results)):
                 self._needs[op] += readers[argument]
                 self._updates.add(op)
-            for x in () if _is_free(op) else op.operands:
-                readers[memory_of(x)].append(op)
+            for memory in memory_read_by(op):
+                readers[memory].append(op)
         self._placed: dict[Op, None] = {}
 
     def run(self) -> list[Op]:
@@ -81,10 +81,12 @@ class _Order:
         return list(self._placed)
 
     def _slots(self, first_update: int) -> dict[Op, int]:
-        """After how many of the fixed ops each op can run."""
+        """After how many of the fixed ops each op can run. None enters forward."""
         slots = {op: at for at, op in enumerate(self._fixed, 1)}
+        start = sum(op not in self._backward for op in self._fixed)
         for op in (op for op in self._ops if op not in slots):
             least = first_update if op in self._updates else 0
+            least = least if _is_free(op) else max(least, start)
             slots[op] = max([least, *(slots[x] for x in self._needs[op])])
         return slots
 
