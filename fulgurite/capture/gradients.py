@@ -53,7 +53,7 @@ class InnerGradients:
         if create_graph := bool(named.get("create_graph")):
             lend_attention_a_derivative(outputs)
         ys, cs = (list(map(recorder.read, some)) for some in (outputs, cotangents))
-        xs = list(map(self._history_of, inputs))
+        xs = list(map(self.history_of, inputs))
         if not all(x.grad for x in (*ys, *xs)):
             raise Unsupported("it differentiates a history that is not traced")
         # With one thread, the engine runs here, where the recorder is.
@@ -77,13 +77,13 @@ class InnerGradients:
         fitted = [fit_gradient(c, y.type) for c, y in zip(cs, ys, strict=True)]
         op = grad.emit([ys, [x for x, _ in new.values()], fitted, create_graph], types)
         for x, _ in new.values():
-            self._keep_apart(x)
+            self.keep_apart(x)
         for (_, y), value in zip(new.values(), op.values, strict=True):
             recorder.slots.add_owner(y, value)
         self._note_shared([*cotangents, *(y for _, y in new.values())])
         return results
 
-    def _history_of(self, tensor: Tensor) -> Value:
+    def history_of(self, tensor: Tensor) -> Value:
         """The value that all uses of a tensor lead to, also those before an untracked write."""
         slot = self._recorder.slot(tensor)
         if slot.view and slot.view.passes_gradient and slot.memory.hidden_writes:
@@ -93,7 +93,7 @@ class InnerGradients:
             x = written[0]
         return x
 
-    def _keep_apart(self, x: Value) -> None:
+    def keep_apart(self, x: Value) -> None:
         """A rewrite might give some uses of `x` an equal value, which has another gradient."""
         if made_by(x, requires_grad):
             return

@@ -29,6 +29,7 @@ from fulgurite.capture.flex_attention import (
 )
 from fulgurite.capture.flow import RECORDERS, record_generic_scan
 from fulgurite.capture.gradients import InnerGradients
+from fulgurite.capture.hooks import HookSites
 from fulgurite.capture.locations import blame, stack_of_node
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.saved import SavedTensors
@@ -39,7 +40,7 @@ from fulgurite.dialects.torch.outlining import OUTLINE
 from fulgurite.ir import sizes
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.ir.origins import origin, stack_in
-from fulgurite.torch_internals import custom_functions, modes, subclasses, transforms
+from fulgurite.torch_internals import custom_functions, hooks, modes, subclasses, transforms
 from fulgurite.torch_internals.faithful.flow import generic_scan
 from fulgurite.torch_internals.faithful.regions import region_of
 from fulgurite.torch_internals.faithful.steps.nodes import step_call
@@ -72,6 +73,7 @@ class GraphRecorder:
         self.saved, self.gradients = SavedTensors(recorder), InnerGradients(recorder)
         self.steps: StepRecorder | None = None
         self.edges: EdgeValues | None = None
+        self.hooks = HookSites(recorder, self.gradients)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -130,6 +132,7 @@ class GraphRecorder:
                             env[node] = edges.call(node, args, kwargs, run) if edges else run()
                         with modes.outside_of_transforms():
                             self.recorder.end_node()
+                        self.hooks.note_result(node, env[node])
                 except Unsupported as reason:
                     blame(reason, node)
                     raise
@@ -179,6 +182,10 @@ class GraphRecorder:
             return None
         if target is torch.autograd.grad:
             return self.gradients.record(args, kwargs, node.meta["example_value"])
+        if target is hooks.hook_site:
+            return self.hooks.record(node, *args)
+        if target is hooks.junction and len(args) == 1:
+            return self.hooks.junction_of_one(*args)
         self._has_applied |= (applies := custom_functions.APPLIES in node.meta)
         if applies or (self._has_applied and transforms.runs_backward(target)):
             with recording_applications(self):

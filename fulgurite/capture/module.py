@@ -119,7 +119,9 @@ def _capture(
         graphs.gradients.check(outputs)
         if graphs.edges:
             graphs.edges.check_sharing(outputs)
-        returned = emit_outputs(recorder, leaves, edge.results(outputs))
+        results = edge.results(outputs)
+        shown = [*results, *graphs.hooks.views_behind(results)]
+        returned = emit_outputs(recorder, leaves, shown)[: len(results)]
         if torch.is_grad_enabled() != grad_mode:
             boundary.set_grad_enabled(not grad_mode)
         if seen is not None:
@@ -130,6 +132,7 @@ def _capture(
         convention = edge.convention()
     recorder.fakes.on_assertion = None
     block.add_op(ReturnOp(*(value.ssa for value in returned)))
+    graphs.hooks.finish(block)
     keep_what_may_fail(module, block)
     functions.erase_dead_ops(block)
     write_out_backwards(module, block)

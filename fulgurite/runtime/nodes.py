@@ -161,6 +161,7 @@ def _as_saved(
     return x if x.dtype is dtype and x.device == device else x.to(device, dtype)
 
 
+@internals.for_compiled_autograd
 class Compiled(internals.FreeingFunction):
     @staticmethod
     def forward(ctx: Any, state: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from fulgurite.runtime.aten import Overload, find_overload
+from fulgurite.runtime.links import with_data
+from fulgurite.torch_internals.hooks import has_site
 
 
 def first(x: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -36,4 +38,6 @@ def alias(
         arguments = (*arguments[:2], base.storage_offset() + (arguments[2] or 0))
     with torch.set_grad_enabled(tracked):
         aliases = _view(view).dispatch(base, *arguments)
-    return aliases if item is None else aliases[item]
+    y = aliases if item is None else aliases[item]
+    # Without `autodiff`, nothing else leads the caller's gradient past a hook on `same`.
+    return with_data(same, y) if same is not None and has_site(same) else y

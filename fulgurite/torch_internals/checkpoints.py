@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import OpOverload
 from torch.utils import checkpoint
+
+CHECKPOINT = tag_activation_checkpoint
 
 
 def checkpoint_contexts(body: torch.fx.GraphModule) -> Callable[[], Any] | None:

@@ -392,7 +392,7 @@ def guard_choice_of_attention(graph: torch.fx.GraphModule) -> None:
     names = (
         str(getattr(node.target, "__name__", "")) for subgraph in graphs for node in subgraph.nodes
     )
-    if not any("attention" in name or "transformer" in name for name in names):
+    if not any(re.search("attention|transformer|sdpa", name) for name in names):
         return
     holds = functools.partial(_chooses_attention, choice_of_attention())
     guard(holds, "sdpa_kernel allows the same kernels")

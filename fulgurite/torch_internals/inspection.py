@@ -74,6 +74,7 @@ class Inspection:
             if not isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
             and not _is_put_back(variable, effects)
         ]
+        sources += ["a tensor's backward hooks"] * bool(effects.tensor_hooks)
         changed = [(x, value_of(x) if x.endswith("._buffers") else None) for x in sources]
         fakes = [(tracked.source.name, tracked.fake) for tracked in output.tracked_fakes]
         # No op reads the base of a view, so it may have any sizes.

@@ -73,6 +73,13 @@ class FreeingFunction(torch.autograd.Function):
         ctx.maybe_clear_saved_tensors()
 
 
+def for_compiled_autograd(function: Any) -> Any:
+    """That refuses a `FreeingFunction`. So it is shown one that takes its gradients one by one."""
+    twin = type(function)(function.__name__, (function,), {"boxed_grads_call": False})
+    function._backward_cls._forward_cls = twin
+    return function
+
+
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without the wrapper for `torch.func`, under which no compiled graph runs."""
     return super(torch.autograd.Function, function).apply  # pyright: ignore

@@ -45,8 +45,8 @@ def under(context):
 
 
 def hooked(program, x):
-    program[0].register_full_backward_hook(lambda *_: None)
-    return program(x)
+    program[0].register_backward_hook(lambda *_: None)
+    return program(x.requires_grad_())
 
 
 def inside(wrap, method="__call__"):

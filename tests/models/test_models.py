@@ -6,6 +6,8 @@ import transformers
 from models.architectures import ARCHITECTURES, build, without_dropout
 from models.comparison import Trio
 
+import fulgurite
+
 pytestmark = [pytest.mark.one_torch, pytest.mark.models]
 PUBLISHED = {
     "gpt2": "openai-community/gpt2",
@@ -59,7 +61,6 @@ def test_published_weights(name, dtype):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "llama", "qwen2", "whisper"])
-@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 @pytest.mark.parametrize("way", ["left", "autocast", "plain attention", "checkpointing"])
 def test_other_ways_to_train(name, way):
     model, batch = build(name, attn_implementation="eager" if way == "plain attention" else None)
@@ -70,6 +71,23 @@ def test_other_ways_to_train(name, way):
     check_lengths(trio := Trio(model), batch, padding=padding, autocast=autocast)
     if (name, way) != ("t5", "checkpointing"):  # It sets requires_grad, which breaks the graph.
         assert_one_graph(trio.program, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "reentrant"),
+    [
+        *(("llama", False), ("qwen2", True)),
+        *(pytest.param(*x, marks=pytest.mark.sweep) for x in (("llama", True), ("qwen2", False))),
+    ],
+)
+def test_checkpointing_is_one_graph_that_saves_less(name, reentrant):
+    model, batch = build(name)
+    plain = fulgurite.lower(model).run_passes("autodiff,decompose,rematerialize")
+    plain(**batch(model.config, 3, 11, "right"))
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    check_lengths(trio := Trio(model), batch, lengths=[11])
+    assert_one_graph(trio.program, 1)
+    assert trio.program.explain().saved_bytes < plain.explain().saved_bytes / 2
 
 
 @pytest.mark.parametrize(

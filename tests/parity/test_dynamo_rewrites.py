@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from parity.harness import compiled_at_most, graph_breaks, leaf, parity, raised, torch_before
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fulgurite.torch_internals.modes import choice_of_attention
+
 
 @parity
 def test_numpy_arrays_are_computed_by_numpy(compile, device):
@@ -209,6 +211,33 @@ def test_sdpa_kernel_inside_of_the_model(compile, device):
     error = device == "cpu" and raised(lambda: f(q, torch.tensor([1])))
     is_restored = torch.backends.cuda.flash_sdp_enabled()
     return torch.autograd.grad(slope.square().sum(), q), error, is_restored, graph_breaks(f)
+
+
+@pytest.mark.filterwarnings("ignore:.*sdp_kernel")
+@parity
+def test_kernels_by_priority_and_by_the_older_flags(compile, device):
+    def model(q):
+        with sdpa_kernel([SDPBackend.MATH, *[SDPBackend.FLASH_ATTENTION] * 2], set_priority=True):
+            first = F.scaled_dot_product_attention(q, q, q)
+        with torch.backends.cuda.sdp_kernel(False, enable_mem_efficient=False, enable_cudnn=False):
+            return F.scaled_dot_product_attention(first, q, q)
+
+    f, q = compile(model), leaf(1, 2, 4, 8, device=device)
+    before = choice_of_attention()
+    slopes = torch.autograd.grad(f(q).sum(), q)
+    torch._C._set_sdp_priority_order(before[-1])
+    for graph in getattr(f, "graphs", ()):  # Only CUDA goes by the priority.
+        assert str(graph.captured).count("_scaled_dot_product") == (device == "cpu")
+    return slopes, choice_of_attention() == before, graph_breaks(f)
+
+
+@parity(devices=["cpu"])
+def test_priority_of_kernels_outlasts_a_graph_break(compile, device):
+    def model(q):
+        with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], set_priority=True):
+            return q.sin(), torch.compiler.disable(choice_of_attention)(), q.cos()
+
+    return compile(model)(torch.ones(2)), choice_of_attention()
 
 
 @parity

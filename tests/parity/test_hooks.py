@@ -1,18 +1,16 @@
 """Hooks on tensors, on autograd nodes and on saved tensors."""
 
+import pytest
 import torch
-from parity.harness import (
-    leaf,
-    parity,
-    raised,
-    torch_before,
-)
+from parity.harness import leaf, parity, raised
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from fulgurite.passes.memory import stages
 
-@parity(fallback=not torch_before("2.13"))
+
+@parity
 def test_hook_on_intermediate(compile, device):
     """A hook registered inside the function changes the gradient."""
 
@@ -146,7 +144,7 @@ def test_hook_registered_inside_on_an_input_outlives_the_call(compile, device):
     return x.grad
 
 
-@parity(fallback=not torch_before("2.13"))
+@parity
 def test_hook_registered_inside_on_an_output_sees_outside_uses(compile, device):
     def f(x):
         hidden = x.sin()
@@ -159,7 +157,7 @@ def test_hook_registered_inside_on_an_output_sees_outside_uses(compile, device):
     return x.grad
 
 
-@parity(fallback=True)
+@parity
 def test_retain_grad_inside_the_function(compile, device):
     def f(x):
         hidden = x.sin()
@@ -272,3 +270,20 @@ def test_hooks_on_saved_tensors_may_be_prohibited(compile, device):
         y = compile(lambda x: x.sin())(x)
         is_refused = raised(torch.autograd.graph.save_on_cpu().__enter__)
     return y, is_refused, torch.autograd.grad(y.sum(), x)
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.sweep)])
+@parity
+def test_backward_under_compiled_autograd(compile, device, backend, monkeypatch):
+    def f(x, first, second, unused):
+        hidden = (x @ first).tanh()
+        hidden.register_hook(lambda grad: grad * 2)
+        return ((hidden @ second).sin() @ x.t()).sum(), hidden @ unused
+
+    monkeypatch.setattr(stages, "MIN_BYTES", 1)
+    leaves = [leaf(3, 3, device=device) for _ in range(4)]
+    loss, _ = compile(f)(*leaves)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend)):
+        loss.backward(retain_graph=True)
+        loss.backward()
+    return [x.grad for x in leaves]

@@ -99,13 +99,3 @@ def test_nan_at_a_position_that_a_causal_mask_hides_stays_hidden():
     assert (
         attend(q, k)[..., 0, :].isnan().all() and compile(attend)(q, k)[..., 0, :].isfinite().all()
     )
-
-
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="gradients are not boxed yet")
-def test_compiled_autograd_refuses_a_compiled_backward():
-    loss = compile(torch.sin)(leaf(2)).sum()
-    with (
-        torch._dynamo.compiled_autograd._enable(dynamo_alone),
-        pytest.raises(RuntimeError, match="not supported with compiled autograd"),
-    ):
-        loss.backward()

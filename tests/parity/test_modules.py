@@ -169,7 +169,7 @@ def test_forward_hook_added_after_first_call(compile, device):
     return before, during, compiled(x)
 
 
-@parity(fallback=True)
+@parity
 def test_module_backward_hook(compile, device):
     """A submodule's full backward hook rewrites the gradient of its input."""
     model = nn.Sequential(nn.Linear(3, 3), nn.Tanh()).to(device)

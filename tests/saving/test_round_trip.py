@@ -375,6 +375,7 @@ def refusals():
         "it has 2 graphs": lambda: called(torch.sin, x, x.double()),
         "a graph break": lambda: called(lambda x: print(x.sin(), end=""), x),
         "changes a Python object": lambda: lower(lambda x: log.append(x.sin())),
+        "backward hooks": lambda: lower(lambda x: (y := net(x), y.register_hook(print))[0]),
         r"args\[0\] is a Report": lambda: called(lambda x: x.total.sin(), Report(x)),
         r"result\[1\] is a Sequential": lambda: lower(lambda x: (x.sin(), net)),
         "outside of the graph": lambda: lower(lambda x: (x.sin(), x.data)),

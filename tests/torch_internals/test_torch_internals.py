@@ -48,6 +48,18 @@ def test_old_torch_is_refused_with_the_versions_that_work(monkeypatch):
         runpy.run_path(internals.version.__file__)
 
 
+def test_function_for_compiled_autograd_still_gets_its_gradients_in_a_list():
+    @internals.for_compiled_autograd
+    class Boxed(internals.FreeingFunction):
+        forward = staticmethod(lambda ctx, x: x + 0)
+        backward = staticmethod(lambda ctx, given: seen.append(type(given)))
+
+    seen, y = [], Boxed.apply(torch.ones((), requires_grad=True))
+    y.backward()
+    assert seen == [list if torch.__version__ >= "2.13" else torch.Tensor]
+    assert not y.grad_fn._forward_cls.boxed_grads_call
+
+
 def test_saved_tensor_is_given_other_data():
     class Same(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: ctx.save_for_backward(y := x + 0) or y)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
@@ -16,9 +17,10 @@ from fulgurite.ir.op import Effect, Op, Parameter, producer
 from fulgurite.ir.op_verifier import verifier
 from fulgurite.ir.operator import Operator, gradient, operator
 from fulgurite.ir.transforms import Batch, batched_alike, batching, linear
-from fulgurite.ir.types import TensorType
+from fulgurite.ir.types import TensorType, tensor_type
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.runtime import memory, ops
+from fulgurite.torch_internals import hooks
 
 
 @operator("torch.result", memory.as_result, has_identity=True)
@@ -114,6 +116,22 @@ def set_grad_enabled(enabled: bool) -> Sequence[Attribute]:
     return ()
 
 
+@operator("torch.hook_site", hooks.hook_site, effect=Effect.OBSERVABLE)
+def hook_site(tensors: Sequence[Value], on_node: bool = False) -> TensorType:
+    """An empty tensor, by which the caller puts backward hooks on a value that it is not given.
+
+    With `on_node` they are for all the results of one op together. `autodiff` ends a node there.
+    """
+    are_tensors = isinstance(tensors, tuple | list) and all(map(is_tensor, tensors))
+    require(are_tensors and len(tensors) > 0, "needs a list of tensors")
+    require(on_node or len(tensors) == 1, "takes several tensors only with on_node")
+    return tensor_type((0,), torch.float32, torch.device("cpu"))
+
+
+def sites_of(value: SSAValue) -> list[Op]:
+    return [op for op in users(value) if isinstance(op, Op) and op.operator is hook_site]
+
+
 @operator("torch.evaluate", ops.evaluate, effect=Effect.OBSERVABLE)
 def evaluate(x: Value) -> Sequence[Attribute]:
     """Keeps a value that nothing uses, since computing it may raise an error."""
@@ -125,7 +143,7 @@ batched_alike(evaluate)
 
 def is_epilogue(op: Operation) -> bool:
     """Whether an op belongs at the end of @main, after everything has been computed."""
-    return isinstance(op, Op) and op.operator in (write_back, alias, set_grad_enabled)
+    return isinstance(op, Op) and op.operator in (write_back, alias, set_grad_enabled, hook_site)
 
 
 def computation(func: FuncOp) -> list[Op]:
@@ -148,6 +166,7 @@ def _verify_placement(op: Op, module: ModuleOp) -> None:
 
 
 verifier(set_grad_enabled)(_verify_placement)
+verifier(hook_site)(_verify_placement)
 
 
 @verifier(write_back)

@@ -21,6 +21,7 @@ from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.backpropagation import Node
 from fulgurite.passes.autodiff.custom_functions import keep_as_references
 from fulgurite.passes.autodiff.escaping import Escaping
+from fulgurite.passes.autodiff.hooks import Sites
 from fulgurite.passes.autodiff.inner import expand_inner_gradients, has_inner_gradients
 from fulgurite.passes.autodiff.joint import Joint
 from fulgurite.passes.autodiff.partition import Partitioned, copy_forward
@@ -71,12 +72,12 @@ class Autodiff(ModulePass):
 
 
 def _differentiate(module: ModuleOp, main: FuncOp) -> None:
-    escaping = Escaping(main)
+    sites, escaping = Sites(main), Escaping(main)
     outputs = _outputs(module, main)
     ops = boundary.computation(main)
     block, in_forward = copy_forward(main, ops, outputs)
     backprop = ThroughCalls(module, block, in_forward)
-    nodes = backprop.run(ops, outputs, main.args, escaping.viewed_outputs())
+    nodes = backprop.run(ops, outputs, main.args, escaping.viewed_outputs(), sites.hooked)
     parts = Joint.of(module, block, [node.block for node in nodes]).partition()
     forward = functions.add_function(module, "forward", parts.forward)
     forward.arg_attrs = main.arg_attrs
@@ -106,20 +107,25 @@ def _differentiate(module: ModuleOp, main: FuncOp) -> None:
         data: dict[SSAValue, SSAValue] = dict(zip(outputs, call.results, strict=False))
         linked: dict[SSAValue, SSAValue] = {arg: escaping.before_writes(arg) for arg in main.args}
         attached, index = {}, 0
+
+        def tensor_for(x: SSAValue) -> SSAValue:
+            return escaping.tensor(x, backprop.seeds.get(x)) or linked[x]
+
         for node, backward, positions in zip(nodes, backwards, parts.saved, strict=True):
+            sites.put_back(tensor_for, before=node.ops[0])
             seeds = [backprop.seeds.get(value) for value in node.outputs]
             values = [None if seed is None else Value(data[seed]) for seed in seeds]
-            inputs = [
-                Value(escaping.tensor(x, backprop.seeds.get(x)) or linked[x]) for x in node.inputs
-            ]
+            inputs = [Value(tensor_for(x)) for x in node.inputs]
             saved, read = [results[x] for x in positions], {in_block[x] for x in positions}
-            own = [i for i, y in enumerate(node.outputs) if seeds[i] and in_forward[y] in read]
+            seen = (i for i, y in enumerate(node.outputs) if seeds[i] or y in sites.hooked)
+            own = [i for i in seen if in_forward[node.outputs[i]] in read]
             arguments = [reference_to(backward), values, inputs, saved, tape, index, own, None]
             arguments += [[places[x] for x in residuals[node]] if node in residuals else None, None]
             op = autograd.attach.emit(arguments, [value.type for value in node.outputs])
             linked.update(zip(node.outputs, op.results, strict=True))
             data.update((s, r) for s, r in zip(seeds, op.results, strict=True) if s is not None)
             attached[backward], index = op, index + len(node.outputs) + len(node.inputs)
+        sites.put_back(tensor_for, before=None)
     for output, value in data.items():
         output.replace_all_uses_with(value)
     for op in reversed(ops):

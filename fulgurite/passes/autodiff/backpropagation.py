@@ -1,7 +1,7 @@
 """The walk from outputs to arguments that emits the ops of backward."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
@@ -20,6 +20,26 @@ from fulgurite.passes.autodiff.rules import Rules, accumulated
 
 # A set of outputs, as bits. The `reach` of an op is the set of those that depend on it.
 OutputSet = int
+
+
+class _Stretches:
+    """Parts the ops around each hooked value, as they are met from the last to the first.
+
+    The engine runs the latest node first. So with no node in two stretches, a hook runs after the
+    gradients of all later ops and before those of all earlier ones, as in eager.
+    """
+
+    def __init__(self, first_bit: int) -> None:
+        self._first_bit, self._count, self._awaited = first_bit, 0, 0
+
+    def mark(self, reach: OutputSet, own: Sequence[OutputSet]) -> OutputSet:
+        """`reach` with a bit for each stretch so far. `own` has those of an op's hooked results."""
+        if own or (reach and self._awaited and not reach & self._awaited):
+            self._count, self._awaited = self._count + 1, max(own, default=0)
+        return reach and reach | ((1 << self._count) - 1) << self._first_bit
+
+    def order(self, reach: OutputSet) -> tuple[int, int]:
+        return -(reach >> self._first_bit), -reach.bit_count()
 
 
 @attrs.define(eq=False)
@@ -47,6 +67,8 @@ class Backpropagation:
         self._zeros: set[Value] = set()
         # For a value that the caller sees, its `torch.result`.
         self.seeds: dict[SSAValue, SSAValue] = {}
+        # Those values, and the others that have a hook.
+        self._ends: set[SSAValue] = set()
 
     def run(
         self,
@@ -54,17 +76,22 @@ class Backpropagation:
         outputs: Sequence[SSAValue],
         arguments: Sequence[SSAValue],
         views: Mapping[SSAValue, SSAValue | None],
+        hooked: Collection[SSAValue] = (),
         *,
         as_one_node: bool = False,
     ) -> list[Node]:
         """The nodes, each before those that take its outputs.
 
         PyTorch's autograd takes the gradient of each of `views` on, to the output that it views.
+        It also sums that of each value that is `hooked`, which the caller need not see.
         """
         for output in outputs:
             if has_grad(output.type):
                 self._add_seed(output)
-        bits = {value: 1 if as_one_node else 1 << index for index, value in enumerate(self.seeds)}
+        self._ends = {*self.seeds, *(x for x in hooked if x not in views)}
+        ends = dict.fromkeys(x for x in (*self.seeds, *hooked) if x in self._ends)
+        bits = {value: 1 if as_one_node else 1 << index for index, value in enumerate(ends)}
+        stretches, own_bits = _Stretches(len(bits)), bits.copy()
         seed_of = {output: value for value, output in self.seeds.items()}
         for op in reversed(ops):
             reach = 0
@@ -76,11 +103,14 @@ class Backpropagation:
                     self._return_partials(result)
                 for reached in (bits.get(result, 0), *self._partials.get(result, ())):
                     reach |= reached
+            if hooked:
+                own = [own_bits.get(y, 0) for y in op.results if y in hooked]
+                reach = stretches.mark(reach, own)
             if reach:
                 self._differentiate(op, reach)
         for argument in arguments:
             self._return_partials(argument)
-        nodes = [self._nodes[reach] for reach in sorted(self._nodes, key=lambda r: -r.bit_count())]
+        nodes = [self._nodes[reach] for reach in sorted(self._nodes, key=stretches.order)]
         for node in nodes:
             node.block.add_op(control.yield_.create([list(node.inputs.values())], ()))
         return nodes
@@ -127,7 +157,7 @@ class Backpropagation:
 
     def _cotangent(self, result: SSAValue, node: Node, reach: OutputSet) -> Value | None:
         own = self._partials[result].pop(reach, None)
-        if not self._return_partials(result) and result not in self.seeds:
+        if not self._return_partials(result) and result not in self._ends:
             return own
         node.outputs.append(result)
         incoming = node.block.insert_arg(without_grad(result.type), len(node.block.args))

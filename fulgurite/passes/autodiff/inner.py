@@ -41,7 +41,8 @@ def expand_inner_gradients(module: ModuleOp, keep: Collection[Op] = ()) -> None:
         with Builder(module, op):
             functions.replace_op(op, [x.ssa for x in map(as_stated, found, op.values)])
     for op in functions.bodies(module):
-        if op.operator is requires_grad and has_grad(op.operands[0].type):
+        is_mark = op.operator is requires_grad and has_grad(op.operands[0].type)
+        if is_mark and not boundary.sites_of(op.results[0]):
             functions.replace_op(op, op.operands)
     for func in functions.functions(module):
         functions.erase_dead_ops(func.body.block)

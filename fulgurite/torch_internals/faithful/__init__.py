@@ -7,12 +7,15 @@ import contextlib
 from collections.abc import Iterator
 
 from fulgurite.torch_internals.faithful import (
+    attention,
+    checkpoints,
     containers,
     custom_functions,
     flex,
     floats,
     flow,
     gradients,
+    hooks,
     identity,
     methods,
     numpy_code,
@@ -29,16 +32,8 @@ from fulgurite.torch_internals.faithful import (
 def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         kinds = python, containers, floats, numpy_code, ops, custom_functions, regions, methods
-        for module in (
-            *kinds,
-            flex,
-            flow,
-            identity,
-            gradients,
-            steps,
-            transforms,
-            under_transforms,
-        ):
+        kinds += attention, checkpoints, hooks, flex, flow, identity
+        for module in (*kinds, gradients, steps, transforms, under_transforms):
             for correction in module.corrections():
                 stack.enter_context(correction)
         yield

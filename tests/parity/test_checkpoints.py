@@ -1,0 +1,121 @@
+"""What the function of a checkpoint may do besides computing, and the reentrant kind."""
+
+import contextlib
+import types
+
+import pytest
+from parity.harness import graph_breaks, leaf, names_of, parity
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+in_eager = parity(fallback=True, devices=["cpu"])
+SCALE = 1
+
+
+class Scope(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.active = None
+
+    @contextlib.contextmanager
+    def using(self, value):
+        outer, self.active = self.active, value
+        try:
+            yield
+        finally:
+            self.active = outer
+
+
+def by_an_attribute(scope):
+    def block(x):
+        with scope.using({"factor": x.cos()}):
+            return x.sin() * scope.active["factor"]
+
+    return block
+
+
+def by_a_global(scope):
+    def block(x):
+        global SCALE
+        outer, SCALE = SCALE, [3]
+        y = x.sin() * SCALE[0]
+        SCALE = outer
+        return y
+
+    return block
+
+
+def by_a_cell(scope):
+    factor = scope
+
+    def block(x):
+        nonlocal factor
+        outer, factor = factor, x.exp()
+        y = x.sin() * factor
+        factor = outer
+        return y
+
+    return block
+
+
+SET_BACK = {make.__name__: make for make in (by_an_attribute, by_a_global, by_a_cell)}
+
+
+@names_of(SET_BACK, *SET_BACK)
+@parity
+def test_what_is_set_and_set_back_is_compiled(compile, device, name):
+    block, x = SET_BACK[name](scope := Scope()), leaf(3, device=device)
+
+    def f(x):
+        with scope.using([x]):
+            x = checkpoint(block, x, use_reentrant=True)
+        return checkpoint(block, x, use_reentrant=False)
+
+    program = compile(f)
+    program(x).sum().backward()
+    return x.grad, scope.active, SCALE, graph_breaks(program)
+
+
+@pytest.mark.parametrize("how", ["count", "keep", "append"])
+@in_eager
+def test_what_stays_changed_changes_again_in_backward(compile, device, how):
+    state = types.SimpleNamespace(count=0, keep=None, append=[])
+
+    def block(x):
+        if how == "append":
+            state.append.append(1)
+        else:
+            setattr(state, how, state.count + 1 if how == "count" else x.detach())
+        return x.sin()
+
+    y = compile(lambda x: checkpoint(block, x, use_reentrant=False))(leaf(3, device=device))
+    state.keep = None
+    y.sum().backward()
+    return vars(state)
+
+
+@in_eager
+def test_hook_on_the_input_of_a_checkpoint_is_registered_again(compile, device):
+    def block(x):
+        x.register_hook(lambda gradient: gradient * 2)
+        return x.sin()
+
+    x = leaf(3, device=device)
+    compile(lambda x: checkpoint(block, x, use_reentrant=False))(x).sum().backward()
+    return x.grad
+
+
+REENTRANT = {
+    "no argument with grad": lambda x, w: checkpoint(lambda k: w * k, 2, use_reentrant=True),
+    "a constant result": lambda x, w: checkpoint(
+        lambda x: (x * w, x.detach() + 1), x, use_reentrant=True
+    ),
+    "a list": lambda x, w: checkpoint(lambda x: [x * w], x, use_reentrant=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@names_of(REENTRANT, *REENTRANT)
+@in_eager
+def test_reentrant_checkpoint_gives_grad_as_a_function_does(compile, device, name):
+    return compile(REENTRANT[name])(leaf(3, device=device), leaf(3, device=device))
