@@ -1,6 +1,7 @@
 """A user's pass or gradient rule is applied, or the call raises."""
 
 import types
+import warnings
 
 import pytest
 import torch
@@ -46,7 +47,8 @@ def under(context):
 
 def hooked(program, x):
     program[0].register_backward_hook(lambda *_: None)
-    return program(x.requires_grad_())
+    with warnings.catch_warnings(action="ignore"):  # It is deprecated.
+        return program(x.requires_grad_())
 
 
 def inside(wrap, method="__call__"):

@@ -4,7 +4,7 @@ import contextlib
 import types
 
 import pytest
-from parity.harness import graph_breaks, leaf, names_of, parity
+from parity.harness import SLOW_DEVICES, graph_breaks, leaf, names_of, parity
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -62,7 +62,7 @@ SET_BACK = {make.__name__: make for make in (by_an_attribute, by_a_global, by_a_
 
 
 @names_of(SET_BACK, *SET_BACK)
-@parity
+@parity(devices=SLOW_DEVICES)
 def test_what_is_set_and_set_back_is_compiled(compile, device, name):
     block, x = SET_BACK[name](scope := Scope()), leaf(3, device=device)
 

@@ -272,7 +272,9 @@ def test_hooks_on_saved_tensors_may_be_prohibited(compile, device):
     return y, is_refused, torch.autograd.grad(y.sum(), x)
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    "backend", [None, *(pytest.param(x, marks=pytest.mark.sweep) for x in ("eager", "aot_eager"))]
+)
 @parity
 def test_backward_under_compiled_autograd(compile, device, backend, monkeypatch):
     def f(x, first, second, unused):
@@ -283,7 +285,8 @@ def test_backward_under_compiled_autograd(compile, device, backend, monkeypatch)
     monkeypatch.setattr(stages, "MIN_BYTES", 1)
     leaves = [leaf(3, 3, device=device) for _ in range(4)]
     loss, _ = compile(f)(*leaves)
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend)):
+    compiler = torch.compile(backend=backend) if backend else lambda graph: graph
+    with torch._dynamo.compiled_autograd._enable(compiler):
         loss.backward(retain_graph=True)
         loss.backward()
     return [x.grad for x in leaves]

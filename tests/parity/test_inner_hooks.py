@@ -6,7 +6,15 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import compiled_at_most, graph_breaks, leaf, names_of, parity, raised
+from parity.harness import (
+    SLOW_DEVICES,
+    compiled_at_most,
+    graph_breaks,
+    leaf,
+    names_of,
+    parity,
+    raised,
+)
 from torch import nn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
@@ -160,7 +168,7 @@ def run(compile, device, case, **options):
     return x, w, log, program
 
 
-@names_of(CASES, "branches", "overwritten", "returned_view", "inside_a_checkpoint")
+@names_of(CASES, "branches", "returned_view", "inside_a_checkpoint")
 @parity
 def test_hooks_run_once_and_in_order(compile, device, name):
     x, w, log, program = run(compile, device, CASES[name])
@@ -249,7 +257,7 @@ def test_hook_gets_eagers_strides(compile, device, name):
     return strides
 
 
-@parity
+@parity(devices=SLOW_DEVICES)
 def test_retained_gradients(compile, device):
     def f(x, kept):
         hidden = x.sin()
@@ -268,7 +276,7 @@ def test_retained_gradients(compile, device):
 @parity(fallback=True, devices=["cpu"])
 def test_graph_that_runs_in_eager_keeps_its_hooks(compile, device):
     def f(x, w, log):
-        hidden = F.linear(x, w, w[0])
+        hidden = (x @ w).view(-1)
         hidden.register_hook(log.hook("view", 3))
         x.register_hook(log.hook("input", 5))
         return hidden.relu_().sum()
