@@ -4,6 +4,8 @@ import importlib
 import time
 from typing import TYPE_CHECKING, Any
 
+from fulgurite.runtime.garbage import importing
+
 if TYPE_CHECKING:
     from fulgurite import analysis, passes
     from fulgurite.capture.emitting import emit
@@ -134,11 +136,16 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name in ("analysis", "explain", "passes"):
-        return importlib.import_module(f"{__name__}.{name}")
+        return _imported(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            return getattr(_imported(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _imported(module: str) -> Any:
+    with importing():
+        return importlib.import_module(module)
 
 
 def __dir__() -> list[str]:

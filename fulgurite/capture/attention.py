@@ -14,6 +14,8 @@ from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import has_grad
 
+# On a module whose code has chosen the kernels for attention by `sdpa_kernel`.
+CHOSEN_ATTENTION = "torch.chosen_attention"
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 FUSED = {aten(f"_scaled_dot_product_{kernel}") for kernel in _KERNELS}
 _BACKWARDS = {aten(f"_scaled_dot_product_{kernel}_backward") for kernel in _KERNELS}

@@ -14,7 +14,6 @@ from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block, BlockArgument
 
 from fulgurite import torch_internals as internals
-from fulgurite.capture.interpreter import GraphRecorder
 from fulgurite.capture.locations import innermost
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.torch import constants, control
@@ -94,6 +93,8 @@ class _Tracer(TorchFunctionMode):
 
     def __init__(self, module: ModuleOp) -> None:
         super().__init__()
+        from fulgurite.capture.interpreter import GraphRecorder  # It imports Dynamo.
+
         self._block, self._operands = Block(), list[Value]()
         self._builder = Builder(ModuleOp([], dict(module.attributes)), self._block)
         self._recorder = Recorder(self._builder, tracks_grad=True)

@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import IntegerAttr, LocationAttr, StringAttr, UnitAtt
 from xdsl.ir import Block
 
 from fulgurite import torch_internals as internals
+from fulgurite.capture.attention import CHOSEN_ATTENTION
 from fulgurite.capture.copies import Copies
 from fulgurite.capture.custom_function import (
     Application,
@@ -45,8 +46,6 @@ from fulgurite.torch_internals.faithful.flow import generic_scan
 from fulgurite.torch_internals.faithful.regions import region_of
 from fulgurite.torch_internals.faithful.steps.nodes import step_call
 
-# On a module whose code has chosen the kernels for attention by `sdpa_kernel`.
-CHOSEN_ATTENTION = "torch.chosen_attention"
 _FLOAT_ARITHMETIC = {
     getattr(operator, name): name
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")

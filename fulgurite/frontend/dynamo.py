@@ -24,6 +24,7 @@ from fulgurite.frontend.graph import Restart
 from fulgurite.frontend.reuse import Reuse
 from fulgurite.frontend.warm.frames import WarmFrames
 from fulgurite.ir.errors import Location
+from fulgurite.runtime.garbage import importing
 from fulgurite.torch_internals import dynamo, traces
 from fulgurite.torch_internals.exporting import is_exporting, is_recording
 
@@ -59,7 +60,8 @@ class Frontend:
         others = attrs.evolve(options, passes=(), example=None)
         self._warm = WarmFrames(self.frame_hook, options.passes, others)
         if options.passes != () and not self._warm.may_restore():
-            importlib.import_module("fulgurite.frontend.compiling")  # Not in the first step.
+            with importing():  # Not in the first step.
+                importlib.import_module("fulgurite.frontend.compiling")
         # Dynamo keeps a backend and what it returns for good, so neither may keep a Program.
         backend = weakref.WeakMethod(self._backend)
         self._weak_backend = lambda graph, examples: backend()(graph, examples)  # pyright: ignore[reportOptionalCall]

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, cast
 
 import attrs
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr, UnregisteredOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr, UnregisteredOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 from xdsl.traits import IsTerminator, MemoryEffectKind, get_effects
@@ -21,7 +21,7 @@ from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.literals import OPERAND, FunctionRef, LiteralAttr
 from fulgurite.ir.op import Effect, Op, Parameter, is_foreign, location_of
 from fulgurite.ir.operator import GRADIENTS, Operator
-from fulgurite.ir.types import has_grad, without_grad
+from fulgurite.ir.types import TensorType, has_grad, without_grad
 from fulgurite.ir.value import OPERATORS
 
 
@@ -142,6 +142,8 @@ def symbols_named(op: Operation) -> Iterator[str]:
 def _references(nested: Any) -> Iterator[str]:
     if isinstance(nested, SymbolRefAttr):
         yield nested.root_reference.data
+    elif type(nested) in (TensorType, StringAttr):  # A function has these for each weight.
+        return
     elif isinstance(nested, tuple):
         yield from (name for item in nested for name in _references(item))
     elif hasattr(nested, "values"):

@@ -41,9 +41,11 @@ def functions(module: ModuleOp) -> list[FuncOp]:
 
 
 def lookup(module: ModuleOp, name: str) -> FuncOp:
-    for func in listed(module.body.block):
-        if type(func) is FuncOp and func.sym_name.data == name:
+    func = module.regions[0].block.first_op
+    while func is not None:
+        if type(func) is FuncOp and func.properties["sym_name"].data == name:  # pyright: ignore
             return func
+        func = func.next_op
     message = f"the module has no function @{name}"
     if name == "main":
         message += ", which is where running and autodiff start; name the entry so"

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from fulgurite.ir.operator import Operator
 
 REQUIRED: Any = object()
+# From here on an op remembers its arguments, as an autograd node with all of a model's weights.
+_MANY_OPERANDS = 32
 _ATTRIBUTES = re.compile(r'\{\s*[\w."]+\s*[=,}]')
 
 
@@ -73,7 +75,14 @@ class Op(Node):
     @property
     def arguments(self) -> list[Any]:
         """The arguments as rules take them: `Value`s, and numbers for static scalars."""
-        return self.substitute(argument_for)
+        if len(operands := self.operands) < _MANY_OPERANDS:
+            return self.substitute(argument_for)
+        literals, known = self.properties["args"], vars(self).get("_arguments")
+        if known is None or known[0] is not operands or known[1] is not literals:
+            known = operands, literals, self.substitute(argument_for)
+            if not any(map(is_static, self.operand_types)):  # A pass may change a constant.
+                self._arguments = known
+        return list(known[2])
 
     def argument(self, name: str) -> Any:
         """The argument for the parameter of that name."""

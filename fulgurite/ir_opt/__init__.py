@@ -13,6 +13,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Imported late, so that `--help` does not wait for torch.
     is_first = "torch" not in sys.modules
     with without_collection():
+        from fulgurite.torch_internals.deferring import defer_dynamo
+
+        if is_first and not options.load:  # A file of the user's may trace.
+            defer_dynamo()
         from fulgurite.ir_opt.driver import run
 
         if is_first:  # Looking for garbage among all that was imported takes half a second.

@@ -1,6 +1,7 @@
 """Holds the garbage collector back for a while."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -31,3 +32,15 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, *older)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For imports, whose objects last. They would set off a sweep of all of torch's too."""
+    modules = len(sys.modules)
+    with without_collection():
+        yield
+        if len(sys.modules) > modules and not gc.get_freeze_count():
+            # This moves all objects to the oldest generation, and looks at none.
+            gc.freeze()
+            gc.unfreeze()

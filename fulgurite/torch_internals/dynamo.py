@@ -40,7 +40,7 @@ from fulgurite.torch_internals.faithful.patching import add_guard
 from fulgurite.torch_internals.guards import guard
 from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active, in_transform
 from fulgurite.torch_internals.siblings import copying_siblings
-from fulgurite.torch_internals.sparing import sparing_dynamo
+from fulgurite.torch_internals.sparing import sparing_dynamo, without_minifier
 from fulgurite.torch_internals.varying import chooses_symbols
 
 __all__ = ["BackendCompilerFailed", "GraphBreak", "SkipFrame", "TorchRuntimeError"]
@@ -55,6 +55,8 @@ _SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     # and, in torch 2.10, two objects that have become one.
     "use_recursive_dict_tags_for_guards": False,
+    # Without those tags, it needs no Python function to tell that two ways lead to one object.
+    "use_lamba_guard_for_object_aliasing": False,
     # Dynamo counts all Programs of one model class together. Each Program counts for itself.
     "recompile_limit": 1 << 30,
     "accumulated_recompile_limit": 1 << 30,
@@ -187,9 +189,10 @@ def compile_with_hook(
     reuse: Callable[[Any, Any, Callable[[], Any]], Any] | None = None,
 ) -> Callable[..., Any]:
     """Like `torch.compile`. A call that finds its compiled code pays nothing for the frame hook."""
-    context: Any = torch._dynamo.optimize(
-        backend, nopython=fullgraph, dynamic=dynamic, guard_fail_fn=failed_guards
-    )
+    with without_minifier(backend):
+        context: Any = torch._dynamo.optimize(
+            backend, nopython=fullgraph, dynamic=dynamic, guard_fail_fn=failed_guards
+        )
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
     _install_hook(context.callback, frame_hook, duck_sizing=duck_sizing, reuse=reuse)

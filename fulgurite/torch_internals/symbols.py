@@ -4,7 +4,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -17,6 +16,8 @@ NEEDS_REAL_DATA = (
 
 def new_symbol(env: ShapeEnv, name: str, hint: int | float, *, is_size: bool) -> Any:
     """A SymInt or SymFloat whose comparisons follow `hint` and leave guards in `env`."""
+    from torch._dynamo.source import ConstantSource  # Not before `defer_dynamo`.
+
     source = ConstantSource(name)
     create = env.create_symbol if is_size else env.create_unspecified_symbol
     expr = create(hint, source, DimDynamic.DYNAMIC)  # pyright: ignore

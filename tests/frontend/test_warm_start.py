@@ -198,6 +198,19 @@ def test_patch_of_a_private_helper_is_seen(name, monkeypatch):
     assert start(function) == NOTHING
 
 
+def test_hook_on_a_copied_layer_is_seen():
+    def function(x):
+        for layer in layers:
+            x = layer(x)
+        return x
+
+    layers = [nn.Sequential(*(nn.Tanh() for _ in range(8))) for _ in range(3)]
+    program = stored(function)
+    layers[2][7].register_forward_hook(lambda *given: -given[2])
+    torch.testing.assert_close(observe(program, x := torch.ones(2, 3)), observe(function, x))
+    assert start(function) != ALL
+
+
 def test_restored_guards_tell_objects_apart():
     def function(x):
         return x * (2 if pair[0] is pair[1] else 3)

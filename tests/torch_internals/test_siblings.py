@@ -102,10 +102,10 @@ def mostly_swept(cases, kept):
 
 CHANGES = {
     "number": lambda layer: setattr(layer, "scale", 3.0),
-    "item": lambda layer: layer.options.update(shift=1.0),
-    "function": lambda layer: setattr(layer, "act", F.gelu),
-    "mode": lambda layer: layer.eval(),
     "hook": lambda layer: layer.linear.register_forward_hook(lambda _, x, y: y * 2),
+    "function": lambda layer: setattr(layer, "act", F.gelu),
+    "item": lambda layer: layer.options.update(shift=1.0),
+    "mode": lambda layer: layer.eval(),
     "method": lambda layer: setattr(layer, "extra", lambda x: x * 2),
     "no bias": lambda layer: setattr(layer.linear, "bias", None),
     "class": lambda layer: setattr(layer, "linear", nn.Identity()),
@@ -120,7 +120,7 @@ def test_a_layer_that_differs_is_traced(copied, name):
     assert copied == [3]
 
 
-@pytest.mark.parametrize("name", mostly_swept(CHANGES, 1))
+@pytest.mark.parametrize("name", mostly_swept(CHANGES, 2))
 def test_a_copy_is_guarded(copied, name):
     program = agrees(model := Stack())
     assert copied == [2, 3]

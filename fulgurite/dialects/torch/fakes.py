@@ -27,6 +27,7 @@ from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType, tensor_type
 from fulgurite.ir.value import Value
 from fulgurite.torch_internals import unbacked
+from fulgurite.torch_internals.tracing import empty_fake
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -195,9 +196,9 @@ class Fakes:
         shape, steps = (
             [self.number(size) for size in extents] for extents in (type.shape, strides)
         )
-        with self.mode:
-            fake = torch.empty_strided(shape, steps, dtype=type.dtype, device=type.device)
-        return fake.requires_grad_(type.grad)
+        return empty_fake(self.mode, shape, steps, type.dtype, type.device).requires_grad_(
+            type.grad
+        )
 
     def type(self, fake: torch.Tensor, grad: bool = False) -> TensorType:
         if fake.layout is not torch.strided or fake.is_nested or fake.is_quantized:

@@ -27,8 +27,10 @@ from fulgurite.runtime.later import Later
 from fulgurite.runtime.launchers import Launcher
 from fulgurite.targets import KernelFunction, KernelRefused
 
+_Calls = Callable[[ModuleOp], dict[FuncOp, list[Op]]]
 
-def launcher_for(op: Op) -> Launcher:
+
+def launcher_for(op: Op, calls_of: _Calls = calls.repeated_calls) -> Launcher:
     """It runs the `prim` ops until it is given something built."""
     name = fusion.label(fusion.body_of(op))
     on_cpu = all(y.device.type == "cpu" for y in op.values if y.is_tensor)
@@ -37,14 +39,18 @@ def launcher_for(op: Op) -> Launcher:
     extents = {n for type in types if isinstance(type, TensorType) for n in type.shape}
     if doubtful := sorted(filter(sizes.depends_on_data, extents), key=sizes.format_size):
         launcher.doubtful_sizes = sizes.evaluator(doubtful)
-    _serve(launcher, op)
+    _serve(launcher, op, calls_of)
     return launcher
 
 
-def _serve(launcher: Launcher, op: Op) -> None:
+def _serve(launcher: Launcher, op: Op, calls_of: _Calls) -> None:
     """Have it check the operands whose types, at this launch, are only someone else's word."""
     for index, operand in enumerate(map(Value, fusion.inputs_of(op))):
-        if operand.is_tensor and index not in launcher.checked and not _is_vouched_for(operand):
+        if (
+            operand.is_tensor
+            and index not in launcher.checked
+            and not _is_vouched_for(operand, calls_of)
+        ):
             launcher.checked[index] = operand.dtype, sizes.evaluator(operand.shape)
 
 
@@ -79,7 +85,7 @@ class Fused:
         return successor.name, successor.build([targets.retargeted(kernel, successor.name)])[0]
 
 
-def _is_vouched_for(x: Value, depth: int = 2) -> bool:
+def _is_vouched_for(x: Value, calls_of: _Calls, depth: int = 2) -> bool:
     """Whether our own kernel made it, or a guard or an autograd node has checked it.
 
     A shape function may be wrong.
@@ -91,21 +97,21 @@ def _is_vouched_for(x: Value, depth: int = 2) -> bool:
             return False
         assert isinstance(x.ssa, BlockArgument)
         if calls.REPEATED in func.attributes:
-            own = calls.repeated_calls(module_of(func)).get(func, ()) if depth else ()
+            own = calls_of(module_of(func)).get(func, ()) if depth else ()
             given = (Value(op.operands[x.ssa.index]) for op in own)
-            return bool(own) and all(_is_vouched_for(y, depth - 1) for y in given)
+            return bool(own) and all(_is_vouched_for(y, calls_of, depth - 1) for y in given)
         return func.sym_name.data in ("main", "forward") or x.ssa.index < _saved_count(func)
     if calls.is_repeated(owner):
-        return _is_vouched_for(Value(calls.returned_for(x.ssa)), depth)
+        return _is_vouched_for(Value(calls.returned_for(x.ssa)), calls_of, depth)
     if isinstance(owner, Op) and owner.operator in (mem.copy, prim.reshape):
-        return _is_vouched_for(Value(owner.operands[0]), depth)
+        return _is_vouched_for(Value(owner.operands[0]), calls_of, depth)
     if isinstance(owner, Op) and Fact.CHANNELS_LAST in facts_of(owner.operator):
         # The shapes of these follow from their operands' in the same way on every backend.
         given = (y for y in map(Value, owner.operands) if y.is_tensor)
         return (
             x.device.type == "cpu"
             and depth > 0
-            and all(_is_vouched_for(y, depth - 1) for y in given)
+            and all(_is_vouched_for(y, calls_of, depth - 1) for y in given)
         )
     return fusion.is_fused(owner)
 
@@ -152,15 +158,15 @@ def load_kernels(module: ModuleOp) -> dict[Op, Launcher]:
     """A launcher for each region and each launch. The launches of one kernel share theirs."""
     launchers: dict[Op, Launcher] = {}
     shared: dict[fusion.Kernel, Launcher] = {}
-    buildable = functools.cache(targets.buildable)
+    buildable, calls_of = functools.cache(targets.buildable), functools.cache(calls.repeated_calls)
     overwritable = functools.cache(lambda kernel: targets.overwritable(buildable(kernel)))
     for op in fusion.fused_ops(module):
         if op.operator is fusion.region:
             launchers[op] = launcher_for(op)
             continue
         kernel = fusion.kernel_of(op)
-        launchers[op] = shared[kernel] = shared.get(kernel) or launcher_for(op)
-        _serve(shared[kernel], op)
+        launchers[op] = shared[kernel] = shared.get(kernel) or launcher_for(op, calls_of)
+        _serve(shared[kernel], op, calls_of)
         if kernel.target and fusion.overwrites(op):
             _check_overwrites(op, overwritable(kernel))
     by_target: defaultdict[str, list[fusion.Kernel]] = defaultdict(list)

@@ -14,7 +14,7 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from fulgurite import torch_internals as internals
-from fulgurite.capture.interpreter import CHOSEN_ATTENTION
+from fulgurite.capture.attention import CHOSEN_ATTENTION
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.torch.aten import aten, view
 from fulgurite.dialects.torch.random import keeps_eager_rng

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence, Set
 from typing import Any
 
-import networkx
 from xdsl.ir import SSAValue
 
 from fulgurite.ir.op import Op, producer
+from fulgurite.passes.rematerialize.flows import side_of_sink
 
 # What a cut puts on backward's side: the ops that run there, and the values that it has.
 Side = Set[Op | SSAValue]
@@ -63,14 +63,7 @@ class Network:
                 connect(None, op, of_repeating(op))
             for operand in op.operands:
                 connect(operand, op, None)
-        graph = networkx.DiGraph()
-        graph.add_nodes_from(range(2 + len(undecided)))
-        for edge, capacity in capacities.items():
-            if capacity is None:  # An edge without a capacity cannot be cut.
-                graph.add_edge(*edge)
-            else:
-                graph.add_edge(*edge, capacity=capacity)
-        _, (_, late) = networkx.minimum_cut(graph, _SOURCE, _SINK)
+        late = side_of_sink(capacities, _SOURCE, _SINK)
         return {item for item, node in nodes.items() if node in late}
 
     def walk(self, side: Side) -> tuple[list[SSAValue], list[Op]]:

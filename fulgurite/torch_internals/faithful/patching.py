@@ -29,6 +29,9 @@ def is_given(kwargs: dict[str, Any], name: str) -> bool:
 
 
 def add_guard(manager: Any, holds: Callable[[Any], bool], text: str) -> None:
-    # The last argument came amid the pre-releases of torch 2.11, so no version tells.
-    user_stack = (None,) if "arg2" in manager.add_lambda_guard.__doc__ else ()
-    manager.add_lambda_guard(holds, [text], *user_stack)
+    manager.add_lambda_guard(holds, [text], *without_stack(manager.add_lambda_guard))
+
+
+def without_stack(add: Any) -> tuple[None, ...]:
+    """A guard's last argument came amid the pre-releases of torch 2.11, so no version tells."""
+    return (None,) if "arg2" in add.__doc__ else ()

@@ -17,6 +17,8 @@ from torch.utils import _pytree as pytree
 from fulgurite.torch_internals import dynamo, guards
 from fulgurite.torch_internals.fingerprints import Fingerprints, NotStorable
 from fulgurite.torch_internals.frames.watching import Watched
+from fulgurite.torch_internals.siblings.hooks import no_hooks
+from fulgurite.torch_internals.sparing import compiled
 
 # Takes the fingerprints, a guard's object and its options.
 Question = Callable[[Fingerprints, Any, Mapping[str, Any]], object]
@@ -53,10 +55,12 @@ _KINDS: dict[Question, str] = {
     _keys: "DICT_KEYS_MATCH MAPPING_KEYS_CHECK ORDERED_DICT_KEYS_MATCH ORDERED_DICT_ORDER_MATCH",
     _sizes: "TENSOR_MATCH",
     lambda _, x, options: len(x): "SEQUENCE_LENGTH EMPTY_NN_MODULE_HOOKS_DICT",
+    lambda _, x, options: [len(vars(x)[name]) for name in options["tables"]]: "_no_hooks",
     lambda _, x, options: hasattr(x, options["attr"]): "HASATTR",
 }
 _QUESTIONS = {kind: question for question, kinds in _KINDS.items() for kind in kinds.split()}
 _OURS = {"_ambient": guards.ambient, "_same_sign_of_zero": dynamo.same_sign_of_zero}
+_OURS["_no_hooks"] = no_hooks
 _OURS["_identity"] = lambda builder, guard: builder.ID_MATCH(guard)
 
 
@@ -120,11 +124,6 @@ def _extents(stated: Any) -> dict[str, Any]:
     }
 
 
-@functools.lru_cache(maxsize=1 << 12)
-def _step(template: str) -> Any:
-    return compile(template.format("base"), "<source>", "eval")
-
-
 class Values:
     """The objects that Dynamo's sources lead to from one frame."""
 
@@ -140,7 +139,7 @@ class Values:
                 base = self.of(source.base)
                 if name not in self._known:  # Some sources only mark their base.
                     self._known[name] = eval(
-                        _step(source._name_template), self.scope, {"base": base}
+                        compiled(source._name_template.format("base")), self.scope, {"base": base}
                     )
                     self.read.append(source)
             else:

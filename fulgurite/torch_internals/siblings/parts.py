@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.guards import _get_closure_vars
-from torch._dynamo.source import LocalSource, NNModuleSource
+from torch._dynamo.source import AttrSource, LocalSource, NNModuleSource
 from torch._dynamo.variables import SymNodeVariable, TensorVariable
 from torch._guards import Guard, Source
 
 from fulgurite.torch_internals.siblings.calls import Unlike
+from fulgurite.torch_internals.siblings.hooks import no_hooks
 from fulgurite.torch_internals.siblings.ledger import is_a, is_of_the_caller, ledger_of
 
 # The guards that look only at an object's class, and at which attributes it has.
@@ -89,6 +90,12 @@ class Parts:
             is_shared = not all(map(self.holds, filter(None, ways)))
             self._parts.append(_Part(source, code, _value(code, scope), own, is_shared))
         self._require_unchanged(tx, root, [part.value for part in self._parts])
+        # Half of all guards say that a module has no hooks. A sibling gets one for each module.
+        self._hooks, self._others = defaultdict[Any, list[_Part]](list), list[_Part]()
+        for part in self._parts:
+            kinds = {guard.create_fn_name() for guard in part.guards}
+            is_table = kinds == {"EMPTY_NN_MODULE_HOOKS_DICT"} and type(part.source) is AttrSource
+            (self._hooks[part.source.base] if is_table else self._others).append(part)
         # The tensors that are inputs of the graph, by their sources.
         tensors = (x for x in built.values() if is_a(x, TensorVariable))
         self.tensors = {x.source: x for x in tensors if self.holds(x.source)}
@@ -132,7 +139,11 @@ class Parts:
 
     def guard(self, tx: Any, rebase: Callable[[Any], Any]) -> None:
         """Give a sibling all our guards. A tensor has got its own as it became an input."""
-        for part in self._parts:
+        for module, tables in self._hooks.items():
+            create = functools.partial(no_hooks, tables=tuple(x.source.member for x in tables))
+            new = Guard(rebase(module), create, user_stack=tables[0].guards[0].user_stack)
+            tx.output.guards.add(new, collect_debug_stack=False)
+        for part in self._others:
             source = rebase(part.source)
             for guard in part.guards:
                 if guard.create_fn_name() == "TENSOR_MATCH":
@@ -176,8 +187,13 @@ def _may_replace(part: _Part, theirs: Any) -> bool:
     ours, kinds = part.value, {guard.create_fn_name() for guard in part.guards}
     if not _is_alike(ours, theirs) or not kinds <= _ON_DATA:
         return False
-    asked = (x.create_fn.keywords["attr"] for x in part.guards if x.create_fn_name() == "HASATTR")  # pyright: ignore
-    if any(hasattr(ours, name) != hasattr(theirs, name) for name in asked):
+    # In torch 2.10 the guard may be on the attribute itself, which both then have.
+    asked = (
+        getattr(x.create_fn, "keywords", {}).get("attr")
+        for x in part.guards
+        if x.create_fn_name() == "HASATTR"
+    )
+    if any(hasattr(ours, name) != hasattr(theirs, name) for name in asked if name):
         return False
     is_data = isinstance(ours, (*_CONSTANTS, tuple, list, dict, set, frozenset, torch.Tensor))
     return is_data or kinds <= _ON_OBJECTS
