@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks import derivatives, layers
+from benchmarks import derivatives, layers, loops
 
 
 @attrs.frozen
@@ -161,6 +161,27 @@ def graph_attention(large: bool) -> Workload:
     source, target = torch.randint(nodes, (2, nodes * 16))
     inputs = activations((nodes, 64), "x") | {"source": source, "target": target}
     return Workload(layers.GraphAttention(), inputs)
+
+
+@workload
+def experts(large: bool) -> Workload:
+    rows, width = (16384, 2048) if large else (4096, 128)
+    return Workload(loops.Experts(width), activations((rows, width), "x"))
+
+
+@workload
+def cell_loop(large: bool) -> Workload:
+    """A layer-normalized LSTM, as a Python loop over 64 steps."""
+    batch, width = (64, 512) if large else (16, 128)
+    return Workload(loops.NormalizedLSTM(width), activations((64, batch, width), "x"))
+
+
+@workload
+def mamba(large: bool) -> Workload:
+    options: dict[str, Any] = {"hidden_size": 768 if large else 128, "use_cache": False}
+    config = transformers.MambaConfig(vocab_size=2048, num_hidden_layers=2, **options)
+    inputs = tokens(config.vocab_size, *((8, 1024) if large else (2, 128)))
+    return Workload(transformers.MambaForCausalLM(config), inputs)
 
 
 @workload

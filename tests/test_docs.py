@@ -40,6 +40,7 @@ def assert_shows(shown, output):
         "weights.md",
         "kernels.md",
         "scatters.md",
+        "loops.md",
         "dialects.md",
         "patterns.md",
         "checking.md",

@@ -32,7 +32,7 @@ def other_flops(op: Op, shape_env: ShapeEnv) -> Size:
     if not isinstance(op.operator, Aten | prim.Prim):
         return sizes.normalize(cost(op) * next((y.numel for y in op.values if y.is_tensor), 0))
     if kind := prim.kind_of(op):
-        computing = prim.Kind.POINTWISE, prim.Kind.REDUCTION, prim.Kind.SCATTER
+        computing = prim.Kind.POINTWISE, prim.Kind.REDUCTION, prim.Kind.SCATTER, prim.Kind.SCAN
         computes = kind in computing and cost(op) > 0
     else:
         only_moves = facts_of(op.operator) & (Fact.MOVES | Fact.ONLY_SHAPES)

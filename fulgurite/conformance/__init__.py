@@ -10,6 +10,7 @@ from fulgurite.conformance.edges import EDGES, FAILURES
 from fulgurite.conformance.generated import generated_case
 from fulgurite.conformance.ops import OPS
 from fulgurite.conformance.programs import PROGRAMS, VARIANTS
+from fulgurite.conformance.scans import SCANS
 from fulgurite.conformance.scatters import SCATTERS
 from fulgurite.conformance.structures import STRUCTURES
 from fulgurite.conformance.tilings import TILINGS
@@ -23,6 +24,7 @@ CASES: dict[str, Case] = {
     **EDGES,
     **TILINGS,
     **SCATTERS,
+    **SCANS,
     **{f"generated-{seed}": generated_case(seed) for seed in range(12)},
 }
 # Each takes a target and a device. It raises `Skipped` if the target takes no part of it.

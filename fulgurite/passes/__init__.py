@@ -36,6 +36,8 @@ from fulgurite.passes.memory.updates import ScheduleUpdates
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
 from fulgurite.passes.repeats import OutlineRepeats
+from fulgurite.passes.steps import BatchSteps
+from fulgurite.passes.sums import MergeSums
 from fulgurite.passes.tiling import TileScores
 from fulgurite.passes.transforms.jvp import JVP
 from fulgurite.passes.transforms.vmap import Vmap
@@ -46,6 +48,7 @@ __all__ = [
     "JVP",
     "VJP",
     "Autodiff",
+    "BatchSteps",
     "BlockSoftmax",
     "Bufferize",
     "Canonicalize",
@@ -66,6 +69,7 @@ __all__ = [
     "LowerToC",
     "LowerToNvFuser",
     "LowerToTriton",
+    "MergeSums",
     "Outline",
     "OutlineKernels",
     "OutlineRepeats",

@@ -25,6 +25,8 @@ from fulgurite.passes.memory.updates import ScheduleUpdates
 from fulgurite.passes.pad_matmuls import PadProducts
 from fulgurite.passes.rematerialize import Rematerialize
 from fulgurite.passes.repeats import OutlineRepeats
+from fulgurite.passes.steps import BatchSteps
+from fulgurite.passes.sums import MergeSums
 from fulgurite.passes.tiling import TileScores
 
 
@@ -47,9 +49,11 @@ class Default(ModulePass):
             Inline(),
             Canonicalize(),
             RecoverAttention(),
+            BatchSteps(self.target),
             ChunkLoss(),
             OutlineRepeats(),
             Autodiff(),
+            MergeSums(),
             UpdateSlices(),
             Decompose(self.target),
             Canonicalize(),

@@ -1,11 +1,14 @@
-"""Expands ops of other dialects, `prim.reduce` and `torch.associative_scan`."""
+"""Expands ops of other dialects, `prim.reduce`, and the scans that run as trees."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from xdsl.dialects.builtin import ModuleOp
 
+from fulgurite import targets
 from fulgurite.dialects import prim
+from fulgurite.dialects.prim import scans
 from fulgurite.dialects.prim.combining import as_tree
 from fulgurite.dialects.torch import flow, outlining
 from fulgurite.dialects.torch.custom.definitions import Defined
@@ -48,6 +51,19 @@ def expand_reductions(ops: Iterable[Op]) -> None:
             builder.provenance = Provenance.of(op)
             tree = as_tree(*op.arguments)
         functions.replace_op(op, [y.ssa for y in tree])
+
+
+def expand_scans(ops: Iterable[Op], target: str) -> None:
+    """Those that `target` has no serial loop for."""
+    for op in [op for op in ops if op.operator is prim.linear_scan]:
+        if not runs_scans(target, op.values[0].device):
+            with Builder.before(op):
+                functions.replace_op(op, [scans.as_tree(*op.arguments).ssa])
+
+
+def runs_scans(target: str, device: torch.device) -> bool:
+    chosen = targets.choose(target, device)
+    return not isinstance(chosen, str) and prim.linear_scan.name in chosen.optional_ops
 
 
 def expand_for_kernels(module: ModuleOp) -> None:

@@ -62,6 +62,7 @@ from fulgurite.dialects.prim.pointwise import (
     xor,
 )
 from fulgurite.dialects.prim.reductions import amax, amin, sum
+from fulgurite.dialects.prim.scans import linear_scan
 from fulgurite.dialects.prim.views import broadcast, permute, reshape, slice
 
 __all__ = [
@@ -69,8 +70,8 @@ __all__ = [
     "atan2", "broadcast", "cast", "cat", "ceil", "copysign", "cos", "cosh", "div",
     "dot_general", "eq",
     "erf", "exp", "exp2", "expm1", "floor", "full", "full_like", "gather", "ge", "gt", "iota",
-    "is_exact",
-    "kind_of", "le", "log", "log1p", "log2", "log10", "lt", "maximum", "minimum", "mul", "ne",
+    "is_exact", "kind_of", "le", "linear_scan",
+    "log", "log1p", "log2", "log10", "lt", "maximum", "minimum", "mul", "ne",
     "neg", "not_", "or_", "pad", "permute", "pointwise_op",
     "pow", "reduce", "rem", "reshape", "round", "rsqrt", "scatter", "sign",
     "sin", "sinh", "slice", "sqrt", "sub", "sum", "tan", "tanh", "trunc", "uniform", "where", "xor",

@@ -34,6 +34,7 @@ class Kind(enum.Enum):
     MOVEMENT = enum.auto()
     REDUCTION = enum.auto()
     SCATTER = enum.auto()
+    SCAN = enum.auto()
     CONTRACTION = enum.auto()
     CREATION = enum.auto()
 

@@ -26,6 +26,7 @@ from fulgurite.ir import sizes
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.literals import literal_key
+from fulgurite.ir.sizes import Size
 from fulgurite.ir.transforms import batched_alike
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import OPERATORS, Number, Value, is_tensor
@@ -123,19 +124,10 @@ def as_tree(
     operands: Sequence[Value], dim: int, identities: Sequence[Number], combiner: Sequence[Formula]
 ) -> list[Value]:
     """What `reduce` computes, in other ops. For a symbolic length, it assumes a bound."""
-    level, hint = list(operands), shape_env().hint
+    level = list(operands)
     while True:
         shape, length = level[0].shape, level[0].shape[dim]
-        if sizes.is_symbolic(length):
-            # The last level has room for a length that is larger than in the example.
-            is_last = hint(length) <= LAST_FAN_IN // _FAN_IN and shape_env().at_most(
-                length, LAST_FAN_IN
-            )
-            fan_in = LAST_FAN_IN if is_last else _FAN_IN
-        else:
-            is_last = length <= LAST_FAN_IN
-            fan_in = max(length, 2) if is_last else _FAN_IN
-        groups = 1 if is_last else sizes.call("floordiv", length + fan_in - 1, fan_in)
+        groups, fan_in = level_of_tree(length)
         if (missing := sizes.normalize(groups * fan_in - length)) != 0:
             level = [pad(x, dim, 0, missing, y) for x, y in zip(level, identities, strict=True)]
         level = [reshape_to(x, (*shape[:dim], groups, fan_in, *shape[dim + 1 :])) for x in level]
@@ -143,5 +135,16 @@ def as_tree(
         for terms in later:
             totals = _combine(combiner, lambda op, *given: op(*given), totals, terms)
         level = [reshape_to(x, with_size(shape, dim, groups)) for x in totals]
-        if is_last:
+        if groups == 1:
             return level
+
+
+def level_of_tree(length: Size) -> tuple[Size, int]:
+    """Into how many groups it cuts `length` elements, and how many each has room for."""
+    if not sizes.is_symbolic(length) and length <= LAST_FAN_IN:
+        return 1, max(length, 2)
+    # The last level has room for a length that is larger than in the example.
+    is_short = shape_env().hint(length) <= LAST_FAN_IN // _FAN_IN
+    if is_short and shape_env().at_most(length, LAST_FAN_IN):
+        return 1, LAST_FAN_IN
+    return sizes.call("floordiv", length + _FAN_IN - 1, _FAN_IN), _FAN_IN

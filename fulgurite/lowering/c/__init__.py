@@ -52,7 +52,7 @@ class CTarget(Target):
     priority = 1
     takes_outs = True
     takes_tiles = True
-    optional_ops = ("prim.scatter",)
+    optional_ops = ("prim.scatter", "prim.linear_scan")
     passes = (
         KernelPass("convert-to-loops", _convert),
         KernelPass("distribute", threads.distribute),

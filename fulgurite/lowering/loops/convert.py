@@ -6,7 +6,7 @@ cache or on chip.
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from typing import NamedTuple
 
 import attrs
@@ -55,6 +55,16 @@ class _Loop(NamedTuple):
     variables: Sequence[Variable]
     scalars: Sequence[Scalar]
     writes: Sequence[Write]
+    # The variables that count the steps of a scan, whose loops run in order.
+    serial: Collection[Variable] = ()
+
+
+def _step_of(planned: _Loop, write: Write) -> Variable | None:
+    """The outermost of the inner loops that visit all terms of one total, and no others."""
+    statement, moving = write.statement, set(write.offset.atoms())
+    inner = list(itertools.takewhile(lambda x: x not in moving, reversed(planned.variables)))
+    terms = sizes.product(statement.shape[dim] for dim in statement.reduced)
+    return inner[-1] if sizes.product(x.extent for x in inner) == terms else None
 
 
 class _Conversion:
@@ -76,7 +86,7 @@ class _Conversion:
         arranged = self._description.loop_fusion.arranged
         statements = [
             arranged(statement, self._shape_env)
-            if statement.kind is Kind.ACROSS_ROWS
+            if statement.kind is Kind.ACROSS_ROWS and not statement.is_by_steps
             else statement
             for statement in self._work.statements
         ]
@@ -108,9 +118,13 @@ class _Conversion:
         stored = {
             value: place for value, place in self._work.stored.items() if place not in at_hand
         }
-        column = self._variable(statements[0].width(statements[0].split))
+        first, loops = statements[0], list[_Loop]()
+        column = self._variable(first.width(first.split))
         waiting = [_Span((column,) if column.extent != 1 else (), indexing.of(column))]
-        loops: list[_Loop] = []
+        if step := first.kind is Kind.SCAN and first.width(first.split + 1):
+            outer, inner = map(self._variable, (first.shape[first.order[first.split]], step))
+            nested = indexing.of(outer) * step + indexing.of(inner)
+            waiting = [waiting[0].replace(column, (outer, inner), nested)]
         while waiting:
             span, elements = waiting.pop(0), Elements(stored)
             writes = [each.write(elements, each.position(row, span.column)) for each in needed]
@@ -119,9 +133,11 @@ class _Conversion:
             if not self._description.is_gpu and (finer := next(refinements, None)):
                 waiting[:0] = finer
             else:
-                loops.append(_Loop(span.variables, elements.scalars, writes))
+                strides = span.column.terms.items() if step else ()
+                serial = [x for x, stride in strides if sizes.quotient(stride, step) is not None]
+                loops.append(_Loop(span.variables, elements.scalars, writes, serial))
                 self._needed |= {buffer for buffer, _ in loads_in(elements.scalars)}
-        return loops
+        return loops[::-1] if first.reverse else loops
 
     def _variable(self, extent: Size) -> Variable:
         return Variable(f"i{next(self._names)}", sizes.normalize(extent))
@@ -158,9 +174,7 @@ class _Conversion:
             Block(),
             [write.statement for loops in passes for write in loops[0].writes],
         )
-        is_divisible = len(passes) == 1 and all(
-            statement.kind is not Kind.WITHIN_ROWS for statement in statements
-        )
+        is_divisible = len(passes) == 1 and not any(x.needs_whole_rows for x in statements)
         is_divisible = is_divisible and all(part.variables for part in passes[0])
         if row.extent == 1 and is_divisible and not self._description.is_gpu:
             # Threads share the one long row.
@@ -174,38 +188,55 @@ class _Conversion:
         return nest
 
     def _pass(self, block: Block, loops: Sequence[_Loop], row: Index) -> None:
-        reducing = [w.statement for w in loops[0].writes if w.statement.kind is Kind.WITHIN_ROWS]
-        reductions = [statement.reduction for statement in reducing]
-        parts: list[Sequence[SSAValue]] = []
+        statements = [write.statement for write in loops[0].writes]
+        reducing = [x for x in statements if x.kind is Kind.WITHIN_ROWS]
+        # Unless a step is cut in two, the loops over it give a whole total.
+        by_steps = {
+            statement
+            for at, statement in enumerate(statements)
+            if statement.is_by_steps and all(_step_of(part, part.writes[at]) for part in loops)
+        }
+        parts: list[dict[Statement, SSAValue]] = []
         for part in loops:
             # Even a single term passes through a loop, which makes a sum of -0.0 positive.
             variables = part.variables or [self._variable(1)] * bool(reducing)
-            parts.append(self._loop(block, part, variables, reductions))
+            parts.append(self._loop(block, part, variables, by_steps))
         body = Body(block, self._values, self._description)
-        for statement, *totals in zip(reducing, *parts, strict=True):
-            total = functools.reduce(
-                functools.partial(body.apply, COMBINERS[statement.reduction]), totals
-            )
-            offset = body.affine(statement.offset(statement.position(row, ZERO)))
-            buffer = self._values[statement.buffer]
-            body.op(loop.store, buffer, offset, body.cast(total, statement.buffer.dtype))
+        for statement in reducing:
+            combine = functools.partial(body.apply, COMBINERS[statement.reduction])
+            total = functools.reduce(combine, (totals[statement] for totals in parts))
+            self._store(body, statement, statement.offset(statement.position(row, ZERO)), total)
+
+    def _store(self, body: Body, statement: Statement, offset: Index, total: SSAValue) -> None:
+        buffer, index = self._values[statement.buffer], body.affine(offset)
+        body.op(loop.store, buffer, index, body.cast(total, statement.buffer.dtype))
 
     def _loop(
-        self, block: Block, planned: _Loop, variables: Sequence[Variable], reductions: list[str]
-    ) -> Sequence[SSAValue]:
-        """Returns a value for each reduction within the row."""
+        self, block: Block, planned: _Loop, variables: Sequence[Variable], by_steps: Set[Statement]
+    ) -> dict[Statement, SSAValue]:
+        """Returns a value for each reduction that goes on in the loop around it."""
+        body = Body(block, self._values, self._description)
         if not variables:
-            return self._innermost(Body(block, self._values, self._description), planned)
-        inner, self._values[variables[0]] = loop_body()
-        terms = self._loop(inner, planned, variables[1:], reductions)
-        extent = variables[0].extent
-        made = Emitter(block).loop(loop.parallel, extent, inner, terms, reductions=reductions)
-        return [named(result, "total") for result in made.results]
+            return self._innermost(body, planned, by_steps)
+        (inner, counter), variable = loop_body(), variables[0]
+        is_serial, self._values[variable] = variable in planned.serial, counter
+        if is_serial and planned.writes[0].statement.reverse:
+            self._values[variable] = Emitter(inner).index((variable.high, (counter, -1)))
+        terms = self._loop(inner, planned, variables[1:], by_steps)
+        kind, reductions = loop.for_ if is_serial else loop.parallel, [x.reduction for x in terms]
+        made = body.loop(kind, variable.extent, inner, [*terms.values()], reductions=reductions)
+        totals = {x: named(y, "total") for x, y in zip(terms, made.results, strict=True)}
+        for write in planned.writes:
+            if write.statement in by_steps and _step_of(planned, write) is variable:
+                self._store(body, write.statement, write.offset, totals.pop(write.statement))
+        return totals
 
-    def _innermost(self, body: Body, planned: _Loop) -> list[SSAValue]:
+    def _innermost(
+        self, body: Body, planned: _Loop, by_steps: Set[Statement]
+    ) -> dict[Statement, SSAValue]:
         """Every load comes before the first store, so a result may overwrite an operand."""
         body.compute(planned.scalars, [write.value for write in planned.writes])
-        terms: list[SSAValue] = []
+        terms: dict[Statement, SSAValue] = {}
         for statement, offset, scalar, chosen in planned.writes:
             buffer, value = self._values[statement.buffer], body.computed[scalar]
             if statement.scatter and chosen:
@@ -215,8 +246,8 @@ class _Conversion:
             if statement.reduction == "sum" and scalar.dtype.is_floating_point:
                 # Long sums then stay accurate, whatever their order.
                 value = value if self._description.is_gpu else body.cast(value, torch.float64)
-            if statement.kind is Kind.WITHIN_ROWS:
-                terms.append(value)
+            if statement.kind is Kind.WITHIN_ROWS or statement in by_steps:
+                terms[statement] = value
             elif statement.kind is Kind.ACROSS_ROWS:
                 body.op(loop.accumulate, buffer, body.affine(offset), value, statement.reduction)
             else:

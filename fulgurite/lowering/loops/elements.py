@@ -29,8 +29,16 @@ Mask = Scalar | None
 
 
 def address(buffer: Buffer, position: Position) -> Index:
-    offset = indexing.dot(position, buffer.strides)
-    return offset.divide(buffer.length)[1] if buffer.scope is Scope.ROW else offset
+    if buffer.scope is Scope.ROW:
+        return row_and_column(buffer, position, buffer.length)[1]
+    return indexing.dot(position, buffer.strides)
+
+
+def row_and_column(buffer: Buffer, position: Position, length: Size) -> tuple[Index, Index]:
+    """For a dense buffer whose inner dimensions make up rows of `length`."""
+    steps = [sizes.quotient(stride, length) for stride in buffer.strides]
+    within = (0 if step is not None else n for step, n in zip(steps, buffer.strides, strict=True))
+    return indexing.dot(position, (step or 0 for step in steps)), indexing.dot(position, within)
 
 
 class Elements:
@@ -43,6 +51,8 @@ class Elements:
         self._addresses: dict[Any, Index] = {}
         # The tests `index < bound` that the ranges of the variables do not decide.
         self.open_tests: list[tuple[Index, Size]] = []
+        # The position of each load, by its buffer and offset.
+        self.positions: dict[tuple[Buffer, Index], Position] = {}
 
     @property
     def scalars(self) -> Sequence[Scalar]:
@@ -73,6 +83,7 @@ class Elements:
         if (scalar := self._known.get(key)) is None:
             if isinstance(buffer := self._stored.get(value), Buffer):
                 detail = buffer, self.address(buffer, position)
+                self.positions[detail] = position
                 scalar = self._make("load", buffer.dtype, *_present(mask), detail=detail)
             else:
                 scalar = self._compute(value, position, mask)
@@ -167,6 +178,23 @@ class Elements:
 
     def _gather(self, op: Op, position: Position, mask: Mask) -> Scalar:
         return self.read(op.operands[0], self.chosen(op, position, mask)[0], mask)
+
+    def _linear_scan(self, op: Op, position: Position, mask: Mask) -> Scalar:
+        """It loads the element that the step before has stored."""
+        a, b, dim, reverse = op.arguments
+        term, index = self.read(b.ssa, position), position[dim]
+        bound = a.shape[dim] if reverse else 1
+        if index.is_at_least(bound) if reverse else index.is_below(bound):
+            return term
+        follows = None
+        if not (index.is_below(bound) if reverse else index.is_at_least(bound)):
+            below = self._is_below(index, bound)
+            follows = below if reverse else self._test("not", below)
+        previous = _moved(position, dim, index + (1 if reverse else -1))
+        factor = self.read(a.ssa, position if reverse else previous, follows)
+        kept = self._make("mul", b.dtype, factor, self.read(op.results[0], previous, follows))
+        state = self._make("add", b.dtype, kept, term)
+        return state if follows is None else self._make("where", b.dtype, follows, state, term)
 
     def _cat(self, op: Op, position: Position, mask: Mask) -> Scalar:
         parts, dim = op.arguments

@@ -14,7 +14,7 @@ from fulgurite.ir import sizes
 from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Shape, Size
-from fulgurite.lowering.loops.elements import Elements, Position, address
+from fulgurite.lowering.loops.elements import Elements, Position, address, row_and_column
 from fulgurite.lowering.loops.form import Buffer, Scalar, ScalarOperand, loads_in
 
 # In elements: less work than this is not worth a second thread.
@@ -28,6 +28,8 @@ class Kind(enum.Enum):
     ACROSS_ROWS = enum.auto()
     # It reduces into a buffer that an earlier statement has filled.
     SCATTER = enum.auto()
+    # It steps along the first dimension of a row, and reads what the step before has stored.
+    SCAN = enum.auto()
 
 
 @attrs.define(eq=False)
@@ -48,6 +50,12 @@ class Statement:
     # Whether `split` was chosen together with `order`, and so cannot change.
     is_pinned: bool = False
     scatter: Op | None = None
+    # Whether a scan steps from the last element to the first.
+    reverse: bool = False
+    # Whether it reduces each step of a scan by itself, in the scan's nest.
+    is_by_steps: bool = False
+    # Whether it is a scan, or may share a row with one, or reads what those have stored.
+    follows_scans: bool = False
 
     def rows(self, split: int) -> Size:
         return sizes.product(self.shape[dim] for dim in self.order[:split])
@@ -58,6 +66,10 @@ class Statement:
     @property
     def splits(self) -> Sequence[int]:
         return [self.split] if self.is_pinned else range(len(self.order) + 1)
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        return self.kind in (Kind.WITHIN_ROWS, Kind.SCAN) or self.is_by_steps
 
     def pinned(self, kind: Kind, *, reduced_first: bool = False) -> "Statement":
         """This reduction, with the kept dimensions as its rows, or else the reduced ones."""
@@ -125,8 +137,16 @@ class LoopFusion:
         # The nests that read each buffer.
         self.readers: dict[Buffer, set[int]] = {}
         self._reads: dict[tuple[Buffer, Kind, int], list[tuple[Buffer, Index]]] = {}
+        self._positions: dict[tuple[Buffer, Index], Position] = {}
+        self._has_scans = any(statement.kind is Kind.SCAN for statement in statements)
+        # Scans come last and start a nest, in which all that they need is ready.
         for statement in statements:
-            self._place(statement)
+            if not statement.follows_scans:
+                self._place(statement, 0)
+        start = len(self.nests)
+        for statement in statements:
+            if statement.follows_scans:
+                self._place(statement, start)
 
     @staticmethod
     def arranged(reduction: Statement, shape_env: ShapeEnv) -> Statement:
@@ -140,7 +160,7 @@ class LoopFusion:
     def is_large(self, statement: Statement) -> bool:
         return self._shape_env.hint(statement.width(0)) >= PARALLEL_WORK
 
-    def _place(self, statement: Statement) -> None:
+    def _place(self, statement: Statement, start: int) -> None:
         preferred = self._split_of_reduction(statement)
         if preferred is None:
             preferred = self.preferred_split(statement)
@@ -154,7 +174,7 @@ class LoopFusion:
             first = max(first, self.homes[statement.buffer][1] + 1)
         # In a scatter's own nest, each row's values need no more than a row's memory.
         is_on_edges = statement.rows(preferred) in self._edge_counts
-        for number in range(first, len(self.nests)):
+        for number in range(max(first, start), len(self.nests)):
             split = next(
                 (s for s in statement.splits if statement.rows(s) == self.nests[number].rows), None
             )
@@ -220,6 +240,7 @@ class LoopFusion:
             elements = Elements(self._stored)
             statement.write(elements, statement.position(*self._variables(statement)))
             self._reads[key] = loads_in(elements.scalars)
+            self._positions |= elements.positions
         return self._reads[key]
 
     def _loads(self, statement: Statement) -> list[tuple[Buffer, Index]]:
@@ -239,16 +260,19 @@ class LoopFusion:
             written = source.offset(source.position(*self._variables(source)))
             if nest.rows != 1:
                 length = sizes.quotient(buffer.length, nest.rows)
-                if length is None or any(x.divide(length)[0] != row for x in (offset, written)):
+                if length is None or written.divide(length)[0] != row:
+                    return False
+                if self._row_of(buffer, offset, length) != row:
                     return False
             # In the pass that stores an element, it is still at hand.
             same_element = offset == written and source.width(source.split) == width
             at_hand = source.kind is Kind.POINTWISE and same_element
             earliest = max(earliest, row_pass if at_hand else row_pass + 1)
-        row_pass = self._pass_for(nest, width, earliest)
+        is_scan = statement.kind is Kind.SCAN
+        row_pass = len(nest.passes) if is_scan else self._pass_for(nest, width, earliest)
         # Threads can divide a row only while it takes a single pass and has no row reduction.
         statements = [statement, *(other for others in nest.passes for other in others)]
-        divisible = row_pass == 0 and all(t.kind is not Kind.WITHIN_ROWS for t in statements)
+        divisible = row_pass == 0 and not any(t.needs_whole_rows for t in statements)
         if not (divisible and len(nest.passes) == 1) and not self.may_share(nest.rows, statements):
             return False
         if row_pass == len(nest.passes):
@@ -257,9 +281,17 @@ class LoopFusion:
         self.homes[statement.buffer] = statement, number, row_pass
         return True
 
+    def _row_of(self, buffer: Buffer, offset: Index, length: Size) -> Index:
+        """The offset of a step's neighbour seems to leave the row, but then a mask is false."""
+        if self._has_scans:
+            return row_and_column(buffer, self._positions[buffer, offset], length)[0]
+        return offset.divide(length)[0]
+
     @staticmethod
     def _pass_for(nest: PlannedNest, width: Size, earliest: int) -> int:
-        widths = (statements[0].width(statements[0].split) for statements in nest.passes[earliest:])
+        """A scan has its pass to itself."""
+        firsts = (statements[0] for statements in nest.passes[earliest:])
+        widths = (None if x.kind is Kind.SCAN else x.width(x.split) for x in firsts)
         return next(
             (number for number, w in enumerate(widths, earliest) if w == width), len(nest.passes)
         )

@@ -34,7 +34,7 @@ def is_looped_reduction(op: Op) -> bool:
 
 
 def _has_own_loop(op: Op) -> bool:
-    return is_looped_reduction(op) or op.operator is prim.scatter
+    return is_looped_reduction(op) or op.operator in (prim.scatter, prim.linear_scan)
 
 
 def _indices_among(ops: Sequence[Op]) -> set[SSAValue]:
@@ -139,6 +139,7 @@ def values_to_store(
             own = {stage[value] - 1 if _has_own_loop(op) else stage[value]}
             sweeps[value] = {sweep[value] - (op.operator is prim.scatter)}
         stands_alone = not description.is_gpu and is_sparse_scatter(op, shape_env)
+        stands_alone |= op.operator is prim.linear_scan
         in_place = prim.kind_of(op) is prim.Kind.POINTWISE or op.operator is prim.reshape
         if not in_place and (not _has_own_loop(op) or stands_alone):
             own = {(op, reader) for reader in own}

@@ -26,6 +26,7 @@ from fulgurite.lowering.loops.form import (
     loads_in,
 )
 from fulgurite.lowering.loops.loop_fusion import Kind, Statement
+from fulgurite.lowering.loops.scans import follow_scans, mark_statements
 from fulgurite.lowering.loops.storing import is_looped_reduction, values_to_store
 
 
@@ -43,6 +44,7 @@ class Work:
         self.statements: list[Statement] = []
 
         ops = list(filter(prim.kind_of, functions.ops_of(block)))
+        beside_scans = follow_scans(ops, self._strides, shape_env)
         wanted = values_to_store(kernel, ops, description)
         pairs = list(zip(yielded, self.results, strict=True))
         # A value that is yielded twice lives in the first of its results.
@@ -52,10 +54,14 @@ class Work:
             buffer = self.stored[value] = homes.get(value) or self.temporary(value)
             if op.operator is prim.scatter:
                 self._add_scatter(op, buffer)
+            elif op.operator is prim.linear_scan:
+                self.statements.append(self._scan(op, buffer))
             else:
                 self.statements.append(self._statement(op, buffer))
         # An operand that is yielded, or a value that is yielded twice, is copied.
         self.statements += [self.copy(y, out) for y, out in pairs if self.stored[y] is not out]
+        if beside_scans:
+            mark_statements(self.statements, ops, beside_scans, self.stored)
 
     def temporary(self, value: SSAValue) -> Buffer:
         """A buffer for the next statement."""
@@ -78,6 +84,12 @@ class Work:
         x, dims = op.arguments
         name = op.name.removeprefix("prim.")
         return Statement(buffer, x.ssa, x.shape, self.order(x.ssa), Kind.ACROSS_ROWS, name, dims)
+
+    def _scan(self, op: Op, buffer: Buffer) -> Statement:
+        """Its rows are the dimensions outside of the steps."""
+        (states,), order = op.values, self.order(op.results[0])
+        how = {"split": order.index(op.argument("dim")), "reverse": op.argument("reverse")}
+        return Statement(buffer, states.ssa, states.shape, order, Kind.SCAN, is_pinned=True, **how)
 
     def _add_scatter(self, op: Op, buffer: Buffer) -> None:
         """One statement copies its first operand, and another reduces into the copy."""

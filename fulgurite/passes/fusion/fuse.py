@@ -17,7 +17,7 @@ from fulgurite.ir.op import Op, module_of, producer
 from fulgurite.ir.remarks import remark
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.value import Value
-from fulgurite.passes.expansion import expand_reductions
+from fulgurite.passes.expansion import expand_reductions, expand_scans
 from fulgurite.passes.fusion.edge_sums import split_edge_sums
 from fulgurite.passes.fusion.grouping import Group, Grouping, is_free, needs_a_kernel, sources
 from fulgurite.passes.fusion.sparse_adds import merge_sparse_adds
@@ -53,6 +53,7 @@ class Fuse(ModulePass):
                 # A kernel may evaluate an op twice, also in a pipeline without `rematerialize`.
                 pin_compared_values([func.body.block])
                 expand_reductions(functions.body(func))
+                expand_scans(functions.body(func), self.target or "auto")
                 functions.erase_dead_ops(func.body.block)
                 self._mark_unsupported(func)
                 _Rebuild(func, self._cost).run()

@@ -118,7 +118,7 @@ def _transform(
                     x, stated[index] = _with_batch(block.args[index], stated[index], dim, size)
                     batch.members.add(x)
         functions.set_argument_attributes(new, stated)
-        batcher = _Batcher(batch, randomness)
+        batcher = Batcher(batch, randomness)
         for op in ops:
             with rewriting.blaming("vmap", op), Builder.before(op):
                 batcher.rewrite(op)
@@ -182,7 +182,7 @@ def _expansion_of(op: Op) -> Rule | None:
     return None if has_own_gradient else op.operator.expansion
 
 
-class _Batcher:
+class Batcher:
     """It goes in order, so an op's operands have the batch already, and its results do not."""
 
     def __init__(self, batch: Batch, randomness: Randomness) -> None:
@@ -211,6 +211,14 @@ class _Batcher:
                 y.ssa.replace_all_uses_with(new.ssa)
         assert op.parent is not None
         op.parent.erase_op(op)
+
+    def without_a_loop(self, op: Op) -> Value | None:
+        """The one result of a pure ATen op, with the batch. The op stays."""
+        assert isinstance(op.operator, Aten)
+        found = self._by_rule(op)
+        if found is NotImplemented and can_batch(op.operator):
+            found = self._recordings.batched(op, self._batch, (True,), "different")
+        return None if found is NotImplemented else self._fit(found[0], op.values[0])
 
     def _fit(self, value: Any, y: Value) -> Value:
         type = y.type.replace(shape=(self._batch.size, *y.shape))

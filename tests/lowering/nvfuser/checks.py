@@ -5,13 +5,14 @@ import pytest
 from fulgurite.conformance import CHECKS
 from fulgurite.conformance.edges import FAILURES
 from fulgurite.conformance.ops import OPS
+from fulgurite.conformance.scans import SCANS
 from fulgurite.conformance.structures import STRUCTURES
 from fulgurite.dialects import fusion
 from fulgurite.lowering.nvfuser import TARGET
 
 PIPELINE = "default{target=nvfuser}"
 
-each_check = pytest.mark.parametrize("name", [name for name in CHECKS if name not in FAILURES])
+each_check = pytest.mark.parametrize("name", [x for x in CHECKS if x not in FAILURES | SCANS])
 
 
 def fused_cases():

@@ -11,6 +11,7 @@ import fulgurite
 from fulgurite import ir_opt, targets
 from fulgurite.conformance import CASES
 from fulgurite.conformance.cases import Input, case, s0
+from fulgurite.conformance.scans import SCANS
 from fulgurite.dialects import prim
 from fulgurite.ir.value import OPERATORS
 from fulgurite.lowering.triton import TARGET, table, target
@@ -31,7 +32,8 @@ def test_every_pointwise_op_is_in_the_table():
 
 def test_every_prim_is_printed(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    regions = [each.part_for(TARGET).kernel(TARGET) for each in CASES.values()]
+    parts = (each.part_for(TARGET) for name, each in CASES.items() if name not in SCANS)
+    regions = [part.kernel(TARGET) for part in parts]
     ast.parse(TARGET.source(regions))
     seen = {op.name for region in regions for op in region.body.walk()}
     prims = {name: op for name, op in OPERATORS.items() if isinstance(op, prim.Prim)}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fulgurite.dialects import prim
+from fulgurite.dialects.prim import scans
 from fulgurite.dialects.prim.combining import as_tree
 from fulgurite.dialects.prim.views import broadcast_to, reshape_to
 from fulgurite.dialects.torch.aten import aten
@@ -44,6 +45,7 @@ _extremum("min", prim.amin)
 
 
 expansion(prim.reduce)(lambda outs, *arguments: as_tree(*arguments))
+expansion(prim.linear_scan)(lambda out, *arguments: scans.as_tree(*arguments))
 
 
 @expansion("sort")

@@ -1,0 +1,128 @@
+"""Emits for all steps at once what one step computes. The steps are the first dimension."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xdsl.ir import SSAValue
+
+from fulgurite.dialects import prim
+from fulgurite.dialects.prim.base import FLOATS, HALVES
+from fulgurite.dialects.prim.views import broadcast_to, reshape_to
+from fulgurite.dialects.torch import batching
+from fulgurite.dialects.torch.aten import Aten, aten
+from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
+from fulgurite.dialects.torch.decompositions.base import compute_dtype
+from fulgurite.dialects.torch.library import Fact, facts_of
+from fulgurite.dialects.torch.outlining import is_known_everywhere
+from fulgurite.ir import layouts
+from fulgurite.ir.builder import current_builder
+from fulgurite.ir.interfaces import may_fail
+from fulgurite.ir.op import Effect, Op, producer
+from fulgurite.ir.sizes import Size
+from fulgurite.ir.transforms import Batch
+from fulgurite.ir.types import TensorType
+from fulgurite.ir.value import Value
+from fulgurite.passes.transforms.vmap import Batcher
+
+# Fewer steps are about as quick one by one.
+MIN_STEPS = 5
+_ADD, _MUL, _ADDCMUL = map(aten, ("add.Tensor", "mul.Tensor", "addcmul"))
+
+
+def is_matmul(op: Op) -> bool:
+    return Fact.MATMUL in facts_of(op.operator)
+
+
+def is_marked(op: Op) -> bool:
+    """As by a checkpoint or a pass, whose mark would be lost."""
+    return bool(op.attributes.keys() - {layouts.STRIDES})
+
+
+def can_batch(op: Op) -> bool:
+    if len(op.results) != 1 or is_marked(op):
+        return False
+    if not isinstance(op.operator, Aten):
+        return is_known_everywhere(op.results[0])
+    is_known = op.name.startswith("torch.aten.") and (op.name in DECOMPOSITIONS or is_matmul(op))
+    return is_known and op.effect is Effect.NONE and not op.operator.written and not may_fail(op)
+
+
+class LinearStep(NamedTuple):
+    """`factor * previous + term`. A factor of None is 1, and a term of None is 0."""
+
+    previous: SSAValue
+    factor: SSAValue | None
+    term: SSAValue | None
+
+
+def linear_steps(state: SSAValue) -> list[LinearStep]:
+    """Each way to read the ops that give a value as such a step."""
+    op, found = producer(state), list[tuple[Any, Any, Any]]()
+    if op is None or op.attributes or op.operator not in (_ADD, _MUL, _ADDCMUL):
+        return []
+    x, y, *rest = op.operands
+    if op.operator is _MUL:
+        found += (x, y, None), (y, x, None)
+    elif op.arguments[-1] != 1:
+        return []
+    elif op.operator is _ADDCMUL:
+        found += (y, rest[0], x), (rest[0], y, x)
+    else:
+        for kept, term in ((x, y), (y, x)):
+            found.append((kept, None, term))
+            if (product := producer(kept)) and product.operator is _MUL and not product.attributes:
+                a, b = product.operands
+                found += [(a, b, term), (b, a, term)] if _are_alike(kept, state) else []
+    if Value(state).dtype not in (*FLOATS, *HALVES):
+        return []
+    return [
+        LinearStep(*step) for step in found if _are_alike(step[0], state) and _fits(step, state)
+    ]
+
+
+def _are_alike(x: SSAValue, state: SSAValue) -> bool:
+    return isinstance(x.type, TensorType) and x.type.data[:3] == Value(state).type.data[:3]
+
+
+def _fits(operands: Sequence[SSAValue | None], state: SSAValue) -> bool:
+    given = [Value(x) for x in operands if x is not None]
+    return all(x.device == Value(state).device for x in given if x.is_tensor)
+
+
+class AllSteps:
+    def __init__(self, count: Size) -> None:
+        self.batch = Batch(count, batching.repeated)
+        self._batcher = Batcher(self.batch, "error")
+
+    def member(self, x: Value) -> Value:
+        self.batch.members.add(x)
+        return x
+
+    def apply(self, op: Op, operands: Sequence[Value]) -> Value | None:
+        """`op` of one step, on operands that have all steps or are the same in each."""
+        copy = current_builder().insert(op.clone_without_regions(clone_operands=False))
+        copy.operands = [x.ssa for x in operands]
+        if not any(x in self.batch for x in operands):
+            return copy.values[0]
+        found = self._batcher.without_a_loop(copy)
+        copy.detach()
+        copy.erase()
+        return found and self.member(found)
+
+    def spread(self, x: Value | None, otherwise: int, state: TensorType) -> Value:
+        """A factor or a term, with an element for each of the state's in each step."""
+        shape, dtype = (self.batch.size, *state.shape), compute_dtype(state.dtype)
+        if x is None or not x.is_tensor:
+            return prim.full(x or otherwise, shape, dtype, state.device)
+        leading, own = (x.shape[0], x.shape[1:]) if x in self.batch else (1, x.shape)
+        ones = [1] * (len(state.shape) - len(own))
+        return broadcast_to(reshape_to(x.to(dtype), (leading, *ones, *own)), shape)
+
+    def states(
+        self, first: Value, factors: Value | None, terms: Value | None, *, reverse: bool = False
+    ) -> Value:
+        """`first`, and the state after each step. In `reverse`, the steps run from the last."""
+        a, b = self.spread(factors, 1, first.type), self.spread(terms, 0, first.type)
+        parts = [reshape_to(first.to(b.dtype), (1, *first.shape)), b]
+        b = prim.cat(parts[::-1] if reverse else parts, 0)
+        return prim.linear_scan(a, b, 0, reverse).to(first.dtype)

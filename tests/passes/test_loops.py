@@ -1,0 +1,168 @@
+"""Loops over time steps: what `batch-steps` and `merge-sums` take out of them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from parity.harness import DEVICES
+from passes.stepping import assert_close, compile, gradients
+from torch import nn
+
+import fulgurite
+
+STEPS = 7
+
+
+def count(program, name):
+    """In what runs. The reference keeps the ops that were there before `autodiff`."""
+    module = program.graphs[-1].ir
+    parts = (part for part in module.ops if "torch.reference" not in part.attributes)
+    return sum(op.name == name for part in parts for op in part.walk())
+
+
+def leaves(*shapes, device="cpu", dtype=torch.float32):
+    return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+
+
+def check(function, inputs, pipeline="default", **options):
+    program = compile(function, pipeline, fallback=False, **options)
+    got, want = program(*inputs), function(*inputs)
+    assert_close(got, want)
+    assert got.stride() == want.stride()
+    assert_close(*(torch.autograd.grad(y.sin().sum(), inputs) for y in (got, want)))
+    return program
+
+
+def selective_scan(a, b, c):
+    h, ys = a.new_zeros(a[:, :, 0].shape), []
+    for t in range(a.shape[2]):
+        h = a[:, :, t].sigmoid() * h + b[:, :, t]
+        ys.append((h @ c[:, t, :, None])[:, :, 0])
+    return torch.stack(ys, -1)
+
+
+def written_in_place(gate, x):
+    h, out = x.new_zeros(x[:, 0].shape), torch.zeros_like(x)
+    for t in range(x.shape[1]):
+        z = gate[:, t].sigmoid()
+        out[:, t] = h = (1 - z) * h + z * x[:, t]
+    return out
+
+
+def discounted(rewards):
+    total, returns = 0, []
+    for reward in reversed(rewards.unbind()):
+        returns.insert(0, total := reward + 0.9 * total)
+    return torch.stack(returns)
+
+
+def last_state(decay, x):
+    h = x[0]
+    for step in x[1:]:
+        h = torch.addcmul(step, h, decay)
+    return h * 1
+
+
+SELECTIVE = (2, 3, STEPS, 4), (2, 3, STEPS, 4), (2, STEPS, 4)
+LINEAR = {
+    "selective": (selective_scan, SELECTIVE),
+    "in place": (written_in_place, [(2, STEPS, 3)] * 2),
+    "discounted": (discounted, [(STEPS,)]),
+    "last state": (last_state, [(3,), (STEPS, 2, 3)]),
+}
+
+
+@pytest.mark.parametrize(("function", "shapes"), LINEAR.values(), ids=LINEAR)
+def test_linear_recurrence_becomes_a_scan(function, shapes):
+    program = check(function, leaves(*shapes))
+    assert count(program, "prim.linear_scan") >= 2
+    assert not count(program, "torch.aten.bmm.default")
+
+
+def test_scan_of_halves_is_as_accurate_as_the_loop():
+    inputs = leaves(*[(2, 9, 3)] * 2, dtype=torch.bfloat16)
+    program = compile(written_in_place, "batch-steps", fallback=False)
+    exact = written_in_place(*(x.double() for x in inputs))
+    got, want = program(*inputs), written_in_place(*inputs)
+    assert got.dtype == want.dtype and count(program, "prim.linear_scan") == 1
+    assert (got - exact).norm() <= 1.5 * (want - exact).norm()
+
+
+def test_scan_has_second_derivatives_and_passes_the_check():
+    inputs = leaves(*SELECTIVE)
+
+    def second(function):
+        (slope, *_) = torch.autograd.grad(function(*inputs).sin().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), inputs)
+
+    assert_close(second(compile(selective_scan)), second(selective_scan))
+    program = fulgurite.lower(selective_scan, inputs).run_passes("default", check=True)
+    assert count(program, "prim.linear_scan")
+
+
+def states_and_last(a, b):
+    h, states = b.new_zeros(b.shape[1:]), []
+    for factor, term in zip(a, b, strict=True):
+        states.append(h := factor * h + term)
+    return torch.stack(states), h
+
+
+def test_caller_may_hook_the_last_state_and_overwrite_the_stack():
+    inputs, program = leaves((STEPS, 3), (STEPS, 3)), compile(states_and_last, fallback=False)
+
+    def run(function):
+        states, last = function(*inputs)
+        return torch.autograd.grad(states.mul_(2).sin().sum(), [*inputs, last])
+
+    assert_close(run(program), run(states_and_last))
+    assert count(program, "prim.linear_scan")
+
+
+def test_output_of_an_early_step_is_not_reached_by_later_ones():
+    def early_and_late(x, weight):
+        ys = [F.linear(step, weight) for step in x]
+        return ys[0].sin(), torch.stack(ys[1:]).cos()
+
+    x, weight = leaves((STEPS, 2, 3), (3, 3))
+    x.data[-1] = torch.nan
+    (got,) = torch.autograd.grad(compile(early_and_late)(x, weight)[0].sum(), weight)
+    assert_close(got, torch.autograd.grad(early_and_late(x, weight)[0].sum(), weight)[0])
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.LSTMCell(16, 16), nn.Linear(16, 24)
+
+    def forward(self, x):
+        state, ys = (x.new_zeros(len(x), 16),) * 2, []
+        for t in range(x.shape[1]):
+            state = self.cell(x[:, t], state)
+            ys.append(self.head(state[0]).tanh())
+        return torch.stack(ys, 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_only_the_matmul_on_the_carry_stays_in_the_loop(device):
+    model, (x,) = Decoder().to(device), leaves((2, 9, 16), device=device)
+    program = compile(model, fallback=False)
+    assert_close(
+        *(gradients(lambda x, f=f: f(x), x, leaves=model.parameters()) for f in (program, model))
+    )
+    # One a step in each direction, and three for each layer that is not in the loop.
+    with torch.profiler.profile() as profile:
+        gradients(program, x)
+    calls = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
+    assert len(calls) == 9 + 8 + 1 + 2 * 3
+
+
+def test_slices_with_gaps_overlaps_and_repeats_are_joined():
+    def read(x):
+        parts = [x[:, t] * t for t in (1, 2, 2, 4, -1)] + [
+            x[:, t : t + 2].sum(1) for t in (5, 6, 8)
+        ]
+        return sum(part.sin() for part in parts)
+
+    program = check(read, leaves((3, 12)), "autodiff,merge-sums")
+    assert count(program, "torch.aten.cat.default") == 1
+    assert count(program, "torch.aten.select_backward.default") == 0
+    assert count(program, "torch.aten.slice_backward.default") == 1
