@@ -18,6 +18,7 @@ from fulgurite.lowering.host.kernels import launcher_for
 from fulgurite.program import lower
 from fulgurite.runtime import memory
 from fulgurite.runtime.launchers import Launcher
+from fulgurite.runtime.strides import last_offset
 from fulgurite.targets import KernelFunction, KernelRefused, Target
 
 Symbols = Mapping[str, Any]
@@ -108,7 +109,8 @@ def _check_outs(
 ) -> None:
     """Each result goes over an operand where the target allows that, and else into a buffer."""
     expected, outs = interpreted(kernel)(symbols, *operands), kernel.empty_results(symbols)
-    free = set(range(len(operands)))
+    tensors = ((at, x) for at, x in enumerate(operands) if torch.is_tensor(x))
+    free = {at for at, x in tensors if last_offset(x.shape, x.stride()) + 1 == x.numel()}
     for position, allowed in enumerate(target.overwritable(kernel)):
         if choices := free.intersection(allowed):
             free.remove(index := min(choices))

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from parity.harness import DEVICES
 from passes.stepping import assert_close, compile, gradients
 from torch import nn
+from torch._higher_order_ops import associative_scan, scan
 
 import fulgurite
 
@@ -166,3 +167,47 @@ def test_slices_with_gaps_overlaps_and_repeats_are_joined():
     assert count(program, "torch.aten.cat.default") == 1
     assert count(program, "torch.aten.select_backward.default") == 0
     assert count(program, "torch.aten.slice_backward.default") == 1
+
+
+def combine(left, right):
+    return left[0] * right[0], right[0] * left[1] + right[1]
+
+
+def by_associative_scan(a, b, c):
+    mode = "pointwise" if a.is_cuda else "generic"
+    _, states = associative_scan(combine, (a.sigmoid(), b), 2, combine_mode=mode)
+    return (states.transpose(1, 2) @ c[..., None]).sum(-1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_linear_associative_scan_takes_any_length(device):
+    program = compile(by_associative_scan, fallback=False, dynamic=True)
+    for steps in (11, 6):
+        inputs = leaves((2, 3, steps, 4), (2, 3, steps, 4), (2, steps, 4), device=device)
+        got, want = program(*inputs), selective_scan(*inputs).mT
+        assert_close(got, want)
+        assert_close(*(torch.autograd.grad(y.sin().sum(), inputs) for y in (got, want)))
+    assert len(program.graphs) == 1 and not count(program, "torch.aten.bmm.default")
+
+
+def test_both_results_of_an_associative_scan_and_factors_without_grad():
+    def function(b):
+        a = torch.linspace(-1, 1, b.numel()).view_as(b)
+        return torch.mul(*associative_scan(combine, (a, b), 0, True, "generic"))
+
+    assert count(check(function, leaves((5, 3)), "inline,batch-steps"), "prim.linear_scan") == 2
+
+
+@pytest.mark.one_torch
+@pytest.mark.parametrize("reverse", [False, True])
+def test_linear_scan_operator_loses_its_loop(reverse):
+    def function(start, xs, decay):
+        def step(h, x):
+            new = h * (decay * x).sigmoid() + x
+            return new, new * h
+
+        last, ys = scan(step, start, xs, reverse=reverse)
+        return ys + last
+
+    program = check(function, leaves((3,), (4, 3), (3,)), "inline,batch-steps,autodiff")
+    assert not count(program, "torch.scan")

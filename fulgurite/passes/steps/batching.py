@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
 
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import FLOATS, HALVES
@@ -11,16 +12,16 @@ from fulgurite.dialects.prim.views import broadcast_to, reshape_to
 from fulgurite.dialects.torch import batching
 from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.dialects.torch.decompositions import DECOMPOSITIONS
-from fulgurite.dialects.torch.decompositions.base import compute_dtype
+from fulgurite.dialects.torch.decompositions.base import compute_dtype, widen
 from fulgurite.dialects.torch.library import Fact, facts_of
 from fulgurite.dialects.torch.outlining import is_known_everywhere
-from fulgurite.ir import layouts
+from fulgurite.ir import layouts, sizes
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.transforms import Batch
-from fulgurite.ir.types import TensorType
+from fulgurite.ir.types import TensorType, without_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.transforms.vmap import Batcher
 
@@ -38,8 +39,14 @@ def is_marked(op: Op) -> bool:
     return bool(op.attributes.keys() - {layouts.STRIDES})
 
 
+def has_sizes(op: Op) -> bool:
+    """Whether it has elements, in a number that does not depend on data."""
+    shapes = [x.shape for x in map(Value, (*op.operands, *op.results)) if x.is_tensor]
+    return not any(0 in shape or sizes.depends_on_data(shape) for shape in shapes)
+
+
 def can_batch(op: Op) -> bool:
-    if len(op.results) != 1 or is_marked(op):
+    if len(op.results) != 1 or is_marked(op) or not has_sizes(op):
         return False
     if not isinstance(op.operator, Aten):
         return is_known_everywhere(op.results[0])
@@ -73,7 +80,7 @@ def linear_steps(state: SSAValue) -> list[LinearStep]:
             if (product := producer(kept)) and product.operator is _MUL and not product.attributes:
                 a, b = product.operands
                 found += [(a, b, term), (b, a, term)] if _are_alike(kept, state) else []
-    if Value(state).dtype not in (*FLOATS, *HALVES):
+    if Value(state).dtype not in (*FLOATS, *HALVES) or not has_sizes(op):
         return []
     return [
         LinearStep(*step) for step in found if _are_alike(step[0], state) and _fits(step, state)
@@ -102,6 +109,8 @@ class AllSteps:
         """`op` of one step, on operands that have all steps or are the same in each."""
         copy = current_builder().insert(op.clone_without_regions(clone_operands=False))
         copy.operands = [x.ssa for x in operands]
+        if copy.values[0].grad and not any(x.grad for x in operands):
+            Rewriter.replace_value_with_new_type(copy.results[0], without_grad(op.result_types[0]))
         if not any(x in self.batch for x in operands):
             return copy.values[0]
         found = self._batcher.without_a_loop(copy)
@@ -109,7 +118,7 @@ class AllSteps:
         copy.erase()
         return found and self.member(found)
 
-    def spread(self, x: Value | None, otherwise: int, state: TensorType) -> Value:
+    def _spread(self, x: Value | None, otherwise: int, state: TensorType) -> Value:
         """A factor or a term, with an element for each of the state's in each step."""
         shape, dtype = (self.batch.size, *state.shape), compute_dtype(state.dtype)
         if x is None or not x.is_tensor:
@@ -122,7 +131,12 @@ class AllSteps:
         self, first: Value, factors: Value | None, terms: Value | None, *, reverse: bool = False
     ) -> Value:
         """`first`, and the state after each step. In `reverse`, the steps run from the last."""
-        a, b = self.spread(factors, 1, first.type), self.spread(terms, 0, first.type)
-        parts = [reshape_to(first.to(b.dtype), (1, *first.shape)), b]
-        b = prim.cat(parts[::-1] if reverse else parts, 0)
-        return prim.linear_scan(a, b, 0, reverse).to(first.dtype)
+        later = self._spread(terms, 0, first.type)
+        parts = [reshape_to(widen(first), (1, *first.shape)), later]
+        terms = prim.cat(parts[::-1] if reverse else parts, 0)
+        return self.scan(factors, terms, reverse=reverse).to(first.dtype)
+
+    def scan(self, factors: Value | None, terms: Value, *, reverse: bool = False) -> Value:
+        """Like `states`, where the terms have the first state among them."""
+        factors = self._spread(factors, 1, terms.type.replace(shape=terms.shape[1:]))
+        return prim.linear_scan(factors, widen(terms), 0, reverse).to(terms.dtype)

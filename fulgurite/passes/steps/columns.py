@@ -153,4 +153,4 @@ class Columns(AllSteps):
 
 def permuted(x: Value, dims: Sequence[int]) -> Value:
     type = x.type.replace(shape=[x.shape[dim] for dim in dims])
-    return aten("permute").emit([x, dims], [type]).values[0]
+    return aten("permute").emit([x, list(dims)], [type]).values[0]

@@ -12,7 +12,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
-from fulgurite.passes.steps.batching import is_marked
+from fulgurite.passes.steps.batching import has_sizes, is_marked
 
 _BMM = aten("bmm")
 _KEEP_THE_ORDER = tuple(map(aten, ("view", "expand", "clone")))
@@ -35,7 +35,7 @@ def write_out_readouts(scan: Op) -> None:
 
 def _readers(x: SSAValue) -> Iterator[tuple[Op, int]]:
     for use in x.uses:
-        if not isinstance(op := use.operation, Op) or is_marked(op):
+        if not isinstance(op := use.operation, Op) or is_marked(op) or not has_sizes(op):
             continue
         if op.operator is _BMM:
             yield op, use.index

@@ -17,7 +17,13 @@ from fulgurite.ir.remarks import remark
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.inner import reached_outputs
 from fulgurite.passes.expansion import runs_scans
-from fulgurite.passes.steps.batching import MIN_STEPS, LinearStep, is_marked, linear_steps
+from fulgurite.passes.steps.batching import (
+    MIN_STEPS,
+    LinearStep,
+    has_sizes,
+    is_marked,
+    linear_steps,
+)
 from fulgurite.passes.steps.columns import Columns, Slice, permuted, takes_too_much
 
 _STACK = aten("stack")
@@ -112,7 +118,11 @@ class Unrolled:
     def _batch_stack(self, op: Op) -> None:
         """The first or the last step may be unlike the others."""
         (parts, dim), (out,) = op.arguments, op.values
-        if not isinstance(dim, int) or any(part.dtype != out.dtype for part in parts):
+        if (
+            not isinstance(dim, int)
+            or not has_sizes(op)
+            or any(part.dtype != out.dtype for part in parts)
+        ):
             return
         dim %= out.ndim
         for start, stop in ((0, len(parts)), (0, len(parts) - 1), (1, len(parts))):

@@ -28,6 +28,8 @@ def _shallow_matmul(term: Op | None, shape_env: ShapeEnv) -> Op | None:
         term = producer(term.operands[0])
     if term is None or not is_plain(term, "mm") or not term.values[0].dtype.is_floating_point:
         return None
+    if sizes.depends_on_data([x.shape for x in term.arguments]):
+        return None
     a, b, out = (shape_env.hint(x.numel) for x in (*term.arguments, *term.values))
     is_deep = shape_env.hint(term.arguments[0].shape[1]) * MIN_TERMS > _MAX_DEPTH
     return term if 0 < 2 * (a + b) <= out and not is_deep else None
