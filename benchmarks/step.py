@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from benchmarks.compilers import compile_with
 from benchmarks.workloads import WORKLOADS
 from fulgurite.runtime.pool import POOL
+from fulgurite.torch_internals.subclasses import leaves
 
 MIB = 2**20
 GENERATED_TOKENS = 32
@@ -41,6 +42,11 @@ def peak_bytes(function: Callable[[], object], device: str) -> int:
     return max(itertools.accumulate(event.nbytes() for event in events), default=0)
 
 
+def _address(storage: torch.UntypedStorage) -> int:
+    """`data_ptr()` would copy memory that is shared until it is written to."""
+    return torch._C._data_address(torch.empty(0, device=storage.device).set_(storage))
+
+
 def _as_leaf(x: Tensor, dtype: torch.dtype) -> Tensor:
     if not x.is_floating_point():
         return x
@@ -55,7 +61,9 @@ class Step:
         torch.manual_seed(0)
         with torch.device(device):
             self.workload = workload = WORKLOADS[name](device == "cuda")
-        model = workload.model.to(dtype).train(workload.task in ("train", "optimize", "whole_step"))
+        model = workload.model if workload.is_quantized else workload.model.to(dtype)
+        model.train(workload.task in ("train", "optimize", "whole_step"))
+        self._weights = list(model.parameters())
         self.inputs = {key: _as_leaf(x, dtype) for key, x in workload.inputs.items()}
         if workload.symbolic:
             for x in self.inputs.values():
@@ -137,12 +145,15 @@ class Step:
         sizes: dict[int, int] = {}
 
         def note(x: Tensor) -> Tensor:
-            sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            for storage in (leaf.untyped_storage() for leaf in leaves([x])):
+                sizes[_address(storage)] = storage.nbytes()
             return x.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
             self.run()
-        given = {leaf.untyped_storage().data_ptr() for leaf in self.leaves}
+        given = {
+            _address(leaf.untyped_storage()) for leaf in leaves([*self.leaves, *self._weights])
+        }
         saved = sum(size for address, size in sizes.items() if address not in given)
         self._clear_gradients()
         return {"saved_mib": saved / MIB} | self._peak()

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks import derivatives, layers, loops
+from benchmarks import derivatives, layers, loops, quantized
 
 
 @attrs.frozen
@@ -25,6 +25,8 @@ class Workload:
     is_random: bool = False
     # `torch.func` refuses the hooks by which saved tensors are counted.
     has_transform: bool = False
+    # Its weights have their dtype already. Converting would dequantize them.
+    is_quantized: bool = False
     # For a memory-bound step: how many tensors of its first input's size have to be moved.
     tensors_moved: int = 0
 
@@ -298,3 +300,31 @@ def llama_generation(large: bool) -> Workload:
     mask = (torch.arange(16) >= 3 * torch.arange(4)[:, None]).long()
     inputs = {"input_ids": torch.randint(vocabulary, (4, 16)) * mask, "attention_mask": mask}
     return Workload(transformers.LlamaForCausalLM(config), inputs, "generate")
+
+
+def _quantized_llama(large: bool, change: Callable[[nn.Linear], nn.Module]) -> Workload:
+    """On CUDA, four layers of Llama 3 8B with its head and loss, at 4,096 tokens."""
+    sizes = (128256, 4096, 14336, 32, 8) if large else (2048, 256, 704, 4, 2)
+    names = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads")
+    options: dict[str, Any] = dict(zip((*names, "num_key_value_heads"), sizes, strict=True))
+    config = transformers.LlamaConfig(num_hidden_layers=4, use_cache=False, **options)
+    model = transformers.LlamaForCausalLM(config).to(torch.bfloat16 if large else torch.float32)
+    model.requires_grad_(change is quantized.float8)
+    quantized.convert(model.model.layers, change)
+    inputs = tokens(config.vocab_size, *((1, 4096) if large else (2, 256)))
+    return Workload(model, inputs, is_quantized=True)
+
+
+@workload
+def int8_lora(large: bool) -> Workload:
+    return _quantized_llama(large, quantized.int8_lora)
+
+
+@workload
+def nf4_lora(large: bool) -> Workload:
+    return _quantized_llama(large, quantized.nf4_lora)
+
+
+@workload
+def float8(large: bool) -> Workload:
+    return _quantized_llama(large, quantized.float8)

@@ -96,14 +96,12 @@ class CustomBackward:
     def record(self, inputs: Sequence[Value | None], *, is_once: bool) -> dict[str, Any]:
         """The arguments of `torch.attach`, but for its outputs."""
         block, reached = self._record(inputs, with_history=False)
-        func = self._add("custom_backward", block)
+        func = self._add("custom_backward", block, is_once=is_once)
         named = {
             "backward": reference_to(func),
             "inputs": [inputs[index] for index in reached],
             "saved": [value for _, value in self._saved],
         }
-        if is_once:
-            func.attributes[ONCE_DIFFERENTIABLE] = UnitAttr()
         if is_once or self._graphs.nesting == _MAX_NESTING:
             return named
         try:
@@ -116,9 +114,17 @@ class CustomBackward:
             named["own_results"] = tuple(self._own_results)
         return named
 
-    def _add(self, name: str, block: Block) -> FuncOp:
+    def _add(self, name: str, block: Block, *, is_once: bool = False) -> FuncOp:
+        """Equal layers share the function, so that they stay equal."""
         functions.erase_dead_ops(block)
-        return functions.add_function(self._outer.builder.module, name, block)
+        known = self._graphs.backwards[name, is_once, *block.arg_types]
+        for func in known:
+            if func.body.block.is_structurally_equivalent(block):
+                return func
+        known.append(func := functions.add_function(self._outer.builder.module, name, block))
+        if is_once:
+            func.attributes[ONCE_DIFFERENTIABLE] = UnitAttr()
+        return func
 
     def _record(
         self, inputs: Sequence[Value | None], *, with_history: bool

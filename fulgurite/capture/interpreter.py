@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 from xdsl.dialects.builtin import IntegerAttr, LocationAttr, StringAttr, UnitAttr, i64
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block
 
 from fulgurite import torch_internals as internals
@@ -64,6 +66,8 @@ class GraphRecorder:
         """`nesting` counts the backwards of custom Functions that are being recorded."""
         self.recorder, self.module_of, self.nesting = recorder, module_of, nesting
         self.applications: list[Application] = []
+        # The functions that have been made of their backwards, by kind and arguments.
+        self.backwards: defaultdict[Any, list[FuncOp]] = defaultdict(list)
         # The fake for each tensor that the graph holds as an attribute, by its id.
         self.bound: dict[int, torch.Tensor] = {}
         self._in_modifier = self._has_applied = False

@@ -4,6 +4,7 @@ This runs first, since some of those calls would leave PyTorch changed even on f
 """
 
 import operator
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -75,6 +76,8 @@ def _why_unsupported(node: fx.Node) -> str | None:
         return f"it calls {name}, which acts on autograd's graph"
     if _has_value(node.meta.get("example_value")) or target in _WITHOUT_VALUE:
         return None
+    if isinstance(target, type) and (issubclass(target, tuple) or is_dataclass(target)):
+        return None  # It puts together an argument for a function that Dynamo takes on trust.
     on_tensor = node.op == "call_method" and name.endswith("_")
     return None if on_tensor or name.startswith(_WITHOUT_VALUE_PREFIXES) else f"it calls {name}"
 

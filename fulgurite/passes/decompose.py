@@ -32,6 +32,7 @@ from fulgurite.ir.types import ScalarType, TensorType, has_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.chunking import chunk_marked_matmuls, ops_on_logits
 from fulgurite.passes.expansion import expand_for_kernels
+from fulgurite.passes.float8 import expand_float8
 from fulgurite.passes.flow.outlining import outline_regions
 from fulgurite.passes.narrow_indices import READS_INDICES, narrow_indices
 from fulgurite.runtime.functions import flatten
@@ -77,12 +78,17 @@ class Decompose(ModulePass):
         for func in functions.all_functions(op):
             # A reference stays as captured, except that it must sample what forward does.
             is_reference = functions.REFERENCE in func.attributes
+            if not is_reference:
+                expand_float8(func, self._can_fuse)
             for block in functions.blocks(func) if is_reference else [func.body.block]:
                 decompose_ops(op, functions.ops_of(block), self.target, only_random=is_reference)
                 functions.erase_dead_ops(block)
         # Chunks save their memory even where no target fuses their ops.
         decompose_ops(op, [x for x in ops_on_logits(op) if x.name in DECOMPOSITIONS], None)
         chunk_marked_matmuls(op)
+
+    def _can_fuse(self, device: torch.device) -> bool:
+        return self.target is None or not isinstance(targets.choose(self.target, device), str)
 
 
 def decompose_ops(

@@ -102,8 +102,8 @@ def _may_move(x: Tensor, source: Source, users: Callable[[], Users]) -> bool:
     if source is Source.RESULT:
         return True
     base = x if (viewed := internals.view_base(x)) is None else viewed
-    is_weight = isinstance(base, nn.Parameter)
-    if source is Source.ARGUMENT and (is_weight or not base.requires_grad):
+    is_weight = isinstance(base, nn.Parameter) or not base.requires_grad
+    if source is Source.ARGUMENT and is_weight:
         return False
     # Sharded training frees a weight by resizing its storage.
     may_be_resized = is_weight and distributed.is_available() and distributed.is_initialized()

@@ -125,7 +125,14 @@ rem = _binary(
     dtypes=NUMBERS,
     exact=True,
 )
-may_fail.of(div, rem)(lambda op: not op.values[0].dtype.is_floating_point)
+
+
+@may_fail.of(div, rem)
+def _(op: Op) -> bool:
+    dtype, divisor = op.values[0].dtype, op.arguments[1]
+    return not (dtype.is_floating_point or (type(divisor) is int and converted(divisor, dtype)))
+
+
 pow = _binary("pow", "`a ** b`.", torch.pow, _pow_gradient)
 atan2 = _binary(
     "atan2",

@@ -1,5 +1,6 @@
 """Ops that change no value, and say how a tensor is kept."""
 
+import torch
 from xdsl.ir import SSAValue
 
 from fulgurite.ir.errors import require
@@ -37,6 +38,14 @@ AS_SAVED = (pin, snapshot)
 
 def is_snapshot(value: SSAValue) -> bool:
     return (op := producer(value)) is not None and op.operator is snapshot
+
+
+def is_packed(value: SSAValue) -> bool:
+    """Whether it is an argument of bytes, as a quantized weight is."""
+    x = Value(root := storage_root(value))
+    return (
+        producer(root) is None and x.is_tensor and x.dtype.itemsize == 1 and x.dtype != torch.bool
+    )
 
 
 def is_offloaded(value: SSAValue) -> bool:

@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.aten import zeros
 from fulgurite.dialects.torch.grad import requires_grad
-from fulgurite.ir import functions
+from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.op import Op, source_line
@@ -50,7 +50,9 @@ def why_only_once(backward: FuncOp) -> str:
 
 def keep_as_references(module: ModuleOp, reference: FuncOp) -> None:
     """Only `reference` still names those backwards, and it needs them as they are now."""
-    for op in (op for block in functions.blocks(reference) for op in functions.ops_of(block)):
+    funcs = (reference, *calls.by_callee(calls.calls_in(reference.body.block)))
+    blocks = (block for func in funcs for block in functions.blocks(func))
+    for op in (op for block in blocks for op in functions.ops_of(block)):
         if op.operator is autograd.attach:
             for name in filter(None, (op.argument("backward"), op.argument("vjp"))):
                 func = functions.lookup(module, name.name)

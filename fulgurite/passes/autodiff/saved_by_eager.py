@@ -10,7 +10,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, SSAValue
 
 from fulgurite.dialects.torch import boundary
-from fulgurite.dialects.torch.saving import is_snapshot, snapshot
+from fulgurite.dialects.torch.saving import is_packed, is_snapshot, snapshot
 from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import CHECKPOINT, Builder
 from fulgurite.ir.functions import storage_root
@@ -39,7 +39,9 @@ def mark_what_eager_saves(partitioned: Partitioned, main: FuncOp) -> None:
     overwritten = {op.operands[0] for op in writes}
     attributes = functions.argument_attributes(forward)
     for outer, arg, stated in zip(main.args, forward.args, attributes, strict=True):
-        if arg in saved and outer not in overwritten and isinstance(arg.type, TensorType):
+        # Eager saves what a quantized weight unpacks to. We recompute that from a snapshot.
+        is_saved = arg in saved or (functions.PARAMETER in stated and is_packed(arg))
+        if is_saved and outer not in overwritten and isinstance(arg.type, TensorType):
             stated[functions.SAVED] = UnitAttr()
     functions.set_argument_attributes(forward, attributes)
     # What is only copied into an argument never reaches the caller.

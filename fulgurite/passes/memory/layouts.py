@@ -77,6 +77,11 @@ def _return_in(x: SSAValue, strides: Strides) -> None:
     end.operands = [result.results[0] if y is x else y for y in end.operands]
 
 
+def _renames_dtype(op: Op) -> bool:
+    is_view = op.name == "torch.aten.view.dtype"
+    return is_view and op.values[0].shape == op.arguments[0].shape
+
+
 class _Planner:
     def __init__(self, module: ModuleOp) -> None:
         self._module, self._shape_env = module, ShapeEnv(module)
@@ -180,7 +185,7 @@ class _Planner:
                 )
             elif merges_dimensions(op) or op.name == "torch.aten.linear.default":
                 preference = layouts.dense_strides(Value(x).shape)
-            elif op.operator not in (prim.slice, saving.pin):
+            elif op.operator not in (prim.slice, saving.pin) and not _renames_dtype(op):
                 preference = None
             pairs = ((x, preference), *zip(op.operands, layouts.operand_strides(op), strict=True))
             wanted.update((value, strides) for value, strides in pairs if strides is not None)

@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from fulgurite.dialects.torch import flow
 from fulgurite.dialects.torch.outlining import free_values, inline_layers
+from fulgurite.dialects.torch.saving import is_packed
 from fulgurite.ir import functions
 from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.op import module_of
@@ -81,6 +82,8 @@ class Rematerialize(ModulePass):
         # Backward has to notice a write to a tensor that eager saves, as eager's does.
         is_watched = costs.is_saved_by_eager if self.budget is None else costs.is_saved_argument
         partitioned.replace(joint.partition(watched_tensors(given, is_watched)))
+        # A copy of each quantized weight would take as much as the model does.
+        make_snapshots_movable(partitioned.forward.body.block, is_packed)
         mark_shared(partitioned)
 
     def _choose(

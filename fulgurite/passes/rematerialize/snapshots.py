@@ -29,10 +29,10 @@ from fulgurite.passes.autodiff.saved_by_eager import (
 Reads = list[tuple[Op, int]]
 
 
-def make_snapshots_movable(block: Block) -> None:
-    """For those that an earlier pass has taken without knowing of the budget."""
+def make_snapshots_movable(block: Block, of: Callable[[SSAValue], bool] = lambda _: True) -> None:
+    """For those that an earlier pass has taken without knowing that a copy would not do."""
     for op in functions.ops_of(block):
-        if op.operator is saving.snapshot:
+        if op.operator is saving.snapshot and of(op.operands[0]):
             with Builder.before(op):
                 functions.replace_op(op, [saving.snapshot(op.arguments[0], True).ssa])
 

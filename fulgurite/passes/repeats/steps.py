@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, OpResult, SSAValue
 
-from fulgurite.dialects.torch import boundary, scalars
+from fulgurite.dialects.torch import autograd, boundary, scalars
 from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.dialects.torch.library import is_custom
 from fulgurite.dialects.torch.outlining import is_known_everywhere
-from fulgurite.ir import functions
+from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.types import TensorType, has_grad
@@ -32,7 +32,9 @@ class Steps:
         self.labels = list(map(self.label, self.ops))
 
     def _can_move(self, op: Op) -> bool:
-        if op in self._fixed or not isinstance(op.operator, Aten) or is_custom(op):
+        is_function = op.operator is autograd.attach and op.argument("tape") is None
+        is_atens = isinstance(op.operator, Aten) and not is_custom(op)
+        if op in self._fixed or not (is_atens or (is_function and _is_pure(op))):
             return False
         if CHUNKED in op.attributes:  # Its loop takes ops of both directions of @main.
             return False
@@ -87,6 +89,12 @@ class Steps:
             _pattern([op.attributes.get(CHECKPOINT) for op in stretch]),
             _pattern([id(op.location) for op in stretch]),
         )
+
+
+def _is_pure(node: Op) -> bool:
+    """Whether the backward of a custom Function is ops that could move by themselves."""
+    ops = functions.body(calls.callee(node))
+    return all(op.effect is Effect.NONE and not (is_custom(op) or op.regions) for op in ops)
 
 
 def _pattern(items: Sequence[Hashable]) -> tuple[int, ...]:

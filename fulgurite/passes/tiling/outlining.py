@@ -97,8 +97,19 @@ class Outliner:
         if reader.operator is prim.broadcast:
             is_own = any(op.results[0] in self._own for op in ops)
             return not is_own and sum(map(cost, ops)) > _MAX_REPEATED_COST
+        if self._reads_more_than_it_gives(ops):
+            return True
         # Eager finds a bad index also in the elements that go unread.
         return reader.operator is prim.slice and any(map(may_fail, ops))
+
+    def _reads_more_than_it_gives(self, ops: Collection[Op]) -> bool:
+        """Whether forward would have to save several whole matrices in place of one."""
+        sink = self._sinks[0]
+        if any(op.parent is sink.op.parent or op.results[0] in self._scores for op in ops):
+            return False
+        given = {functions.storage_root(x) for op in ops for x in op.operands}
+        matrices = (x for x in map(Value, given) if x.is_tensor and producer(x) not in ops)
+        return sum(x.numel == Value(sink.scores).numel for x in matrices) > 1
 
     def _bring(self, value: SSAValue) -> SSAValue:
         if (key := self._number(value)) in self._inside:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fulgurite.dialects import prim
-from fulgurite.dialects.prim.base import HALVES, converted
+from fulgurite.dialects.prim.base import HALVES, INTEGERS, converted
 from fulgurite.dialects.torch.decompositions.base import (
     as_tensor,
     common_dtype,
@@ -112,6 +112,25 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 _logic("and", prim.and_)
 _logic("or", prim.or_)
 _logic("xor", prim.xor)
+
+
+def _power_of_two(out: TensorType, x: Operand, count: Any) -> int:
+    """For a shift by a constant. Any other count might be out of range."""
+    decline_if(out.dtype not in INTEGERS or not is_tensor(x) or type(count) is not int)
+    decline_if(not 0 <= count < torch.iinfo(out.dtype).max.bit_length())
+    return 1 << count
+
+
+@decomposition(*_overloads("__lshift__"), "bitwise_left_shift.Tensor_Scalar")
+def _(out: TensorType, x: Value, count: Any) -> Value:
+    factor = _power_of_two(out, x, count)
+    return x.to(out.dtype) * factor
+
+
+@decomposition(*_overloads("__rshift__"), "bitwise_right_shift.Tensor_Scalar")
+def _(out: TensorType, x: Value, count: Any) -> Value:
+    divisor, x = _power_of_two(out, x, count), x.to(out.dtype)
+    return (x & -divisor if out.dtype.is_signed else x) / divisor
 
 
 @decomposition("logical_not")

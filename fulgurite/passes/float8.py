@@ -1,0 +1,148 @@
+"""Writes casts to and from float8 in `prim` ops, which have no such dtype, to the very bit.
+
+Kernels round in float32, and store the bits as bytes. A cast that is undone again stores nothing.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from fulgurite import torch_internals as internals
+from fulgurite.dialects import prim
+from fulgurite.dialects.prim.base import STORED
+from fulgurite.dialects.torch.aten import Aten, aten
+from fulgurite.ir import functions
+from fulgurite.ir.builder import Builder
+from fulgurite.ir.op import Op, producer
+from fulgurite.ir.value import Value
+
+_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+# They only say which element goes where.
+_MOVES = {"view", "t", "transpose", "permute", "expand", "slice", "select", "clone", "alias"}
+_MOVES |= {"squeeze", "unsqueeze"}
+_SIGN, _NAN = 0x80, 0x7F
+
+
+class Format(NamedTuple):
+    mantissa: int
+    # The least normal number, and the greatest finite one with its bits.
+    tiny: float
+    largest: float
+    largest_bits: int
+    # What a cast makes of a greater magnitude. That depends on the release of PyTorch.
+    overflow: float
+    overflow_bits: int
+    has_infinity: bool
+
+    def on_grid(self, magnitude: Value) -> Value:
+        """The nearest number with so few bits, and a tie to even. A huge one stays above all."""
+        x = prim.minimum(magnitude, 2 * self.largest)
+        # Veltkamp's splitting. The product is exact, so a fused multiply-add would do no harm.
+        spread = x + x * 2.0 ** (23 - self.mantissa)
+        # In a sum with this, the last bit is worth one step between subnormal numbers.
+        offset = self.tiny * 2.0 ** (23 - self.mantissa)
+        return prim.where(x < self.tiny, (x + offset) - offset, spread - (spread - x))
+
+    def rounded(self, x: Value) -> Value:
+        y = self.on_grid(prim.abs(x))
+        return prim.copysign(prim.where(y > self.largest, self.overflow, y), x)
+
+    def encoded(self, x: Value) -> Value:
+        y, steps = self.on_grid(prim.abs(x)), 2.0**self.mantissa
+        # `log2` and `exp2` are not exact, but the grid is coarse.
+        exponent = prim.floor(prim.log2(prim.maximum(y, self.tiny) / self.tiny) + 1 / 32)
+        bits = exponent * steps + prim.round(y * prim.exp2(-exponent) * (steps / self.tiny))
+        bits = prim.where(y > self.largest, float(self.overflow_bits), bits)
+        bits = prim.where(prim.eq(x, x), bits, float(_NAN))
+        return prim.where(prim.copysign(1.0, x) < 0, bits + _SIGN, bits).to(torch.uint8)
+
+    def decoded(self, byte: Value) -> Value:
+        bits, steps = (byte & _NAN).to(torch.float32), 2.0**self.mantissa
+        exponent = prim.maximum(prim.floor(bits / steps) - 1, 0.0)
+        y = self.on_grid((bits - exponent * steps) * prim.exp2(exponent) * (self.tiny / steps))
+        y = prim.where(bits > self.largest_bits, math.nan, y)
+        if self.has_infinity:
+            y = prim.where(prim.eq(bits, self.largest_bits + 1), math.inf, y)
+        return prim.where(byte >= _SIGN, -y, y)
+
+
+@functools.cache
+def _format(dtype: torch.dtype) -> Format:
+    limits = torch.finfo(dtype)
+    with internals.on_real_tensors():
+        ends = torch.tensor([limits.max, math.inf], dtype=torch.float32, device="cpu").to(dtype)
+        (largest, overflow), bits = ends.float().tolist(), ends.view(torch.uint8).tolist()
+    mantissa = round(-math.log2(limits.eps))
+    has_infinity = dtype == torch.float8_e5m2
+    return Format(mantissa, limits.tiny, largest, bits[0], overflow, bits[1], has_infinity)
+
+
+def expand_float8(func: FuncOp, can_fuse: Callable[[torch.device], bool]) -> None:
+    casts = [op for op in functions.body(func) if _is_cast(op) and can_fuse(op.values[0].device)]
+    for op in casts:
+        if (y := op.values[0]).dtype not in _DTYPES:
+            with Builder.before(op):
+                functions.replace_op(op, [_numbers(op.arguments[0]).to(y.dtype).ssa])
+    for op in casts:
+        if op.parent is not None:
+            _store_as_bytes(op.results[0])
+
+
+def _is_cast(op: Op | None) -> bool:
+    if op is None or op.operator is not aten("_to_copy"):
+        return False
+    x, y = op.arguments[0], op.values[0]
+    if not isinstance(x, Value) or not x.is_tensor or {x.dtype, y.dtype}.isdisjoint(_DTYPES):
+        return False
+    is_plain = x.device == y.device and not (x.grad or y.grad or op.argument("pin_memory"))
+    other = y.dtype if x.dtype in _DTYPES else x.dtype
+    return is_plain and x.numel != 0 and other in STORED and other.is_floating_point
+
+
+def _is_move(op: object) -> bool:
+    if not (isinstance(op, Op) and isinstance(op.operator, Aten)):
+        return False
+    name = op.operator.overload.overloadpacket.__name__
+    return name in _MOVES and op.operator is not aten("view.dtype") and not op.values[0].grad
+
+
+def _moved(op: Op, x: Value) -> Value:
+    type = op.values[0].type.replace(dtype=x.dtype)
+    return op.operator.emit([x, *op.arguments[1:]], [type]).values[0]
+
+
+def _numbers(x: Value) -> Value:
+    """The elements of a float8 tensor, in float32."""
+    if (op := producer(x)) and _is_move(op):
+        return _moved(op, _numbers(op.arguments[0]))
+    if op and _is_cast(op):
+        return _format(x.dtype).rounded(op.arguments[0].to(torch.float32))
+    return _format(x.dtype).decoded(_viewed(x, torch.uint8))
+
+
+def _bytes(x: Value) -> Value:
+    op = producer(x)
+    assert op is not None
+    if _is_move(op):
+        return _moved(op, _bytes(op.arguments[0]))
+    return _format(x.dtype).encoded(op.arguments[0].to(torch.float32))
+
+
+def _viewed(x: Value, dtype: torch.dtype) -> Value:
+    return aten("view.dtype").emit([x, dtype], [x.type.replace(dtype=dtype)]).values[0]
+
+
+def _store_as_bytes(x: SSAValue) -> None:
+    """For whatever needs real float8, such as a matmul. The moves before that join the kernel."""
+    users = list(dict.fromkeys(functions.users(x)))
+    for move in filter(_is_move, users):
+        _store_as_bytes(move.results[0])
+    if not all(map(_is_move, users)):
+        with Builder.before(x.owner):  # pyright: ignore[reportArgumentType]
+            stored = _viewed(_bytes(Value(x)), Value(x).dtype)
+        x.replace_uses_with_if(stored.ssa, lambda use: not _is_move(use.operation))
