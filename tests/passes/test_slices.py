@@ -89,6 +89,7 @@ def test_queue_is_written_beside_a_gradient(reads):
         keys = x * weight
         loss = keys.sin().sum() + queue[0, :8].sum()
         queue[0, 2:4] = keys.detach()
+        queue.index_copy_(1, x[0, :1].gt(9).long(), keys.detach()[:1].expand(8, 1, 32))
         return loss + (keys * queue[0, 1:3]).sum() if reads else loss
 
     queue, weight, x = torch.randn(SHAPE), torch.randn(32, requires_grad=True), torch.randn(2, 32)

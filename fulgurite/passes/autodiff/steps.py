@@ -198,7 +198,7 @@ def merge_step(module: ModuleOp) -> list[Op]:
         return []
     with Builder(module, functions.body(main)[0]) as builder:
         builder.provenance = Provenance()
-        plain = {x: autograd.detach(Value(x)).ssa for x in main.args}
+        plain: dict[SSAValue, SSAValue] = {x: autograd.detach(Value(x)).ssa for x in main.args}
     main.attributes[autograd.MERGED] = UnitAttr()
     spliced: list[Op] = []
     for op in functions.body(main):

@@ -31,7 +31,7 @@ def _outlives_the_call(memory: SSAValue) -> bool:
     return producer(memory) is None or constants.is_constant(memory)
 
 
-def is_result(value: SSAValue) -> bool:
+def _is_result(value: SSAValue) -> bool:
     op = producer(functions.storage_root(value))
     return op is not None and op.operator in (boundary.result, autograd.attach, boundary.write_back)
 
@@ -43,7 +43,7 @@ def _is_another_arguments(memory: SSAValue, result: Op) -> bool:
 
 def copy_shared_results(block: Block) -> None:
     """Give each `torch.result` memory that no argument, other result or saved value has."""
-    saved = {memory_of(x) for x in functions.terminator(block).operands if not is_result(x)}
+    saved = {memory_of(x) for x in functions.terminator(block).operands if not _is_result(x)}
     claimed: set[SSAValue] = set()
     for op in functions.ops_of(block):
         if op.operator is boundary.result:

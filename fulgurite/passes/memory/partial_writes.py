@@ -1,12 +1,12 @@
 """Part of `bufferize`: the ops that change a part of an argument do so in place."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue, Use
 
-from fulgurite.analysis.aliasing import memory_of, memory_read_by
+from fulgurite.analysis.aliasing import memory_of
 from fulgurite.dialects import mem
 from fulgurite.dialects.torch import autograd, boundary, collectives
 from fulgurite.dialects.torch.autograd import undetached
@@ -14,11 +14,13 @@ from fulgurite.dialects.torch.outlining import is_known_everywhere
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op, module_of, producer
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.passes.memory.copies import copy_before, is_result
+from fulgurite.passes.memory.copies import copy_before
 from fulgurite.runtime import scatters
 
 # These take an argument for its history, and not for its elements.
 _LINKS = autograd.attach, autograd.history
+# Where each op stood before any copy was made.
+Places = Mapping[Operation, int]
 
 
 def chain_to(value: SSAValue, names: Collection[str]) -> list[Op]:
@@ -34,62 +36,65 @@ def write_parts_in_place(main: FuncOp) -> None:
     ops = boundary.computation(main)
     if any(y.grad for op in ops if op.operator not in _LINKS for y in op.values):
         return  # PyTorch's autograd may save what they read.
+    places: Places = {op: at for at, op in enumerate(main.body.block.ops)}
+    returned = {functions.storage_root(y).owner for y in functions.returned(main)}
     for write in filter(boundary.is_plain_write, functions.body(main)):
         target, result = write.operands[0], producer(write.operands[1])
         if result is None or result.operator is not boundary.result:
             continue
         chain = chain_to(new := result.operands[0], scatters.IN_PLACE)
-        is_own = boundary.result_written(new) is result
+        is_own = boundary.result_written(new) is result and returned.isdisjoint(chain)
         if chain and is_own and undetached(chain[0].operands[0]) is target:
-            _write_in_place(main, chain)
+            _write_in_place(chain, places)
 
 
-def _write_in_place(main: FuncOp, chain: Sequence[Op]) -> None:
+def _write_in_place(chain: Sequence[Op], places: Places) -> None:
     """What is read of the old contents after a write is copied before it, unless that is much."""
-    places = {op: at for at, op in enumerate(main.body.block.ops)}
-    size = ShapeEnv(module_of(main)).bytes_of
-    stale = {op: list(_stale_reads(op, places)) for op in chain}
-    values = {use.operation.operands[use.index]: op for op in chain for use in stale[op]}
-    is_returned = any(functions.storage_root(y).owner in chain for y in functions.returned(main))
-    if is_returned or 2 * sum(size(x.type) for x in values) > size(chain[0].results[0].type):
+    size = ShapeEnv(module_of(chain[0])).bytes_of
+    stale = {op: _stale_reads(op, places) for op in chain}
+    values = {_operand(use): op for op in chain for use in stale[op]}
+    if 2 * sum(size(x.type) for x in values) > size(chain[0].results[0].type):
         return
-    waits = (op for op in functions.body(main) if collectives.start_of(op))
-    if any(_is_in_flight(wait, op, places) for wait in waits for op in chain):
-        return
-    if not all(_can_precede(x, op, places) for x, op in values.items()):
+    in_flight = (places[use.operation] < places[op] for op in chain for use in stale[op])
+    if any(in_flight) or not all(_can_precede(x, op, places) for x, op in values.items()):
         return
     copies = {x: copy_before(_moved_before(x, op), op) for x, op in values.items()}
     for op, uses in stale.items():
         op.attributes[mem.IN_PLACE] = UnitAttr()
         for use in uses:
-            use.operation.operands[use.index] = copies[use.operation.operands[use.index]]
+            use.operation.operands[use.index] = copies[_operand(use)]
 
 
-def _stale_reads(write: Op, places: dict[Operation, int]) -> Iterator[Use]:
-    """A `torch.result` reads its operand, of which it gets a copy."""
-    old = memory_of(write.operands[0])
-    for op, place in places.items():
-        if place < places[write] or boundary.is_epilogue(op):
+def _operand(use: Use) -> SSAValue:
+    return use.operation.operands[use.index]
+
+
+def _stale_reads(write: Op, places: Places) -> list[Use]:
+    def is_late(use: Use) -> bool:
+        if use.operation is write:
+            return use.index > 0
+        # A collective goes on reading until its wait.
+        waits = collectives.waits_of(use.operation) if isinstance(use.operation, Op) else ()
+        return any(places.get(op, -1) > places[write] for op in (use.operation, *waits))
+
+    return list(filter(is_late, dict.fromkeys(_reads(memory_of(write.operands[0])))))
+
+
+def _reads(x: SSAValue) -> Iterator[Use]:
+    """Of `x` and of its views. A `torch.result` reads, since it gets a copy."""
+    for use in x.uses:
+        op = use.operation
+        is_link = not isinstance(op, Op) or op.operator in _LINKS or boundary.is_epilogue(op)
+        if is_link and producer(x) is None:
             continue
-        if isinstance(op, Op) and op.operator.is_view:
-            continue
-        is_link = not isinstance(op, Op) or op.operator in _LINKS
-        for index, x in enumerate(op.operands):
-            is_exempt = (op is write and index == 0) or (is_link and not _is_computed(x))
-            if not is_exempt and memory_of(x) is old and not is_result(x):
-                yield Use(op, index)
+        if not (isinstance(op, Op) and op.operator.is_view) or is_link:
+            yield use
+        if isinstance(op, Op) and not is_link and op.operator is not boundary.result:
+            for y in (y for y in op.results if memory_of(y) is memory_of(x)):
+                yield from _reads(y)
 
 
-def _is_in_flight(wait: Op, write: Op, places: dict[Operation, int]) -> bool:
-    return places[wait] > places[write] and memory_of(write.operands[0]) in memory_read_by(wait)
-
-
-def _is_computed(x: SSAValue) -> bool:
-    op = producer(x)
-    return op is not None and op.operator not in _LINKS and not boundary.is_epilogue(op)
-
-
-def _can_precede(x: SSAValue, write: Op, places: dict[Operation, int]) -> bool:
+def _can_precede(x: SSAValue, write: Op, places: Places) -> bool:
     op = producer(x)
     if op is None or places.get(op, -1) < places[write] or is_known_everywhere(x):
         return True

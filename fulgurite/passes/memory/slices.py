@@ -16,6 +16,7 @@ from fulgurite.dialects.torch.updates import VIEWS, update_view
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.op import Op, argument_for, producer
+from fulgurite.ir.operator import Operator
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import is_static
 from fulgurite.ir.value import Value
@@ -25,7 +26,9 @@ from fulgurite.passes.memory.partial_writes import chain_to
 from fulgurite.passes.memory.reuse import MIN_BYTES
 from fulgurite.runtime import scatters
 
-_VIEW_OF = {scatter: (name, view) for name, (view, scatter) in VIEWS.items()}
+_VIEW_OF: dict[Operator, tuple[str, Operator]] = {
+    scatter: (name, view) for name, (view, scatter) in VIEWS.items()
+}
 _WRITES = {*scatters.IN_PLACE, *(scatter.name for scatter in _VIEW_OF)}
 
 
