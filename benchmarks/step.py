@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -45,6 +45,21 @@ def peak_bytes(function: Callable[[], object], device: str) -> int:
 def _address(storage: torch.UntypedStorage) -> int:
     """`data_ptr()` would copy memory that is shared until it is written to."""
     return torch._C._data_address(torch.empty(0, device=storage.device).set_(storage))
+
+
+def saved_bytes(function: Callable[[], object], given: Iterable[Tensor]) -> int:
+    """Each storage that autograd saves counts once, but for those of the `given` tensors."""
+    sizes: dict[int, int] = {}
+
+    def note(x: Tensor) -> Tensor:
+        for storage in (leaf.untyped_storage() for leaf in leaves([x])):
+            sizes[_address(storage)] = storage.nbytes()
+        return x.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        function()
+    known = {_address(leaf.untyped_storage()) for leaf in leaves(given)}
+    return sum(size for address, size in sizes.items() if address not in known)
 
 
 def _as_leaf(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -137,24 +152,11 @@ class Step:
             self.compiled.generate(**self.inputs, **lengths, use_cache=True, pad_token_id=0)
 
     def memory(self) -> dict[str, float]:
-        """`saved` counts each storage that autograd saves once, but for parameters and leaves."""
         if self.workload.task == "whole_step":
             return self._peak()
         if self.workload.task != "train" or self.workload.has_transform:
             return {}
-        sizes: dict[int, int] = {}
-
-        def note(x: Tensor) -> Tensor:
-            for storage in (leaf.untyped_storage() for leaf in leaves([x])):
-                sizes[_address(storage)] = storage.nbytes()
-            return x.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-            self.run()
-        given = {
-            _address(leaf.untyped_storage()) for leaf in leaves([*self.leaves, *self._weights])
-        }
-        saved = sum(size for address, size in sizes.items() if address not in given)
+        saved = saved_bytes(self.run, [*self.leaves, *self._weights])
         self._clear_gradients()
         return {"saved_mib": saved / MIB} | self._peak()
 

@@ -9,6 +9,7 @@ from xdsl.dialects.func import FuncOp
 from fulgurite.dialects import fusion, prim
 from fulgurite.dialects.torch import autograd, control, flow, outlining
 from fulgurite.dialects.torch.aten import Aten
+from fulgurite.dialects.torch.collectives import communicates
 from fulgurite.dialects.torch.library import is_library_call
 from fulgurite.ir import calls, foreign, functions
 from fulgurite.ir.op import Op
@@ -34,7 +35,7 @@ def role_of(op: Op) -> Role:
         return Role.KERNEL
     if op.operator.is_view:
         return Role.VIEW
-    if is_library_call(op):
+    if is_library_call(op) or communicates(op):
         return Role.LIBRARY
     if isinstance(op.operator, Aten | prim.Prim):
         return Role.UNFUSED

@@ -170,7 +170,10 @@ class TracedGraph(Graph):
         if self.around:
             return self.around.capture(graph, examples, self.binding.names)
         known = _SEEN_COTANGENTS.setdefault(self._fallbacks, {})
-        seen = known.setdefault((self.place, len(graph.graph.nodes)), SeenCotangents())
+        # The same with symbols as without: a rank that guessed anew would run forward again alone.
+        made = (x.meta.get("example_value") for x in graph.graph.nodes if x.op != "placeholder")
+        length = sum(isinstance(x, torch.Tensor) for x in made)
+        seen = known.setdefault((self.place, length), SeenCotangents())
         captured, count = capture(graph, examples, self.binding.names, seen=seen), len(seen)
         if captured.subclasses and captured.subclasses.backward:
             guard(lambda: len(seen) == count, "its backward gets the cotangents it was traced for")

@@ -84,12 +84,16 @@ class Builder:
             self.place.parent.insert_op_before(op, self.place)
         return op
 
-    def inline(self, block: Block, arguments: Mapping[SSAValue, SSAValue]) -> list[SSAValue]:
+    def inline(
+        self, block: Block, arguments: Mapping[SSAValue, SSAValue], *, keeps_locations: bool = False
+    ) -> list[SSAValue]:
         """Copy a block's ops here, and return what its terminator returns."""
         mapping = dict(arguments)
         *body, terminator = block.ops
         for op in body:
-            self.insert(op.clone(mapping))
+            copy = self.insert(op.clone(mapping))
+            if keeps_locations:
+                copy.location = op.location
         return [mapping[value] for value in terminator.operands]
 
 

@@ -36,7 +36,7 @@ def merge_equal_ops(block: Block, histories: Mapping[Op, Hashable] | None = None
     kept_apart = {op for op in with_grad if op not in histories}
     if with_grad:
         # Merged with a value that backward needs, a result could no longer be overwritten.
-        results = (op for op in ops if op.operator.has_identity)
+        results = (op for op in ops if op.operator.has_identity and op.operands)
         kept_apart |= {functions.storage_root(op.operands[0]).owner for op in results}
     first: dict[Hashable, Op] = {}
     for op in ops:

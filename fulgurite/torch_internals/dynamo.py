@@ -35,6 +35,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.parallel import DistributedDataParallel
 
 from fulgurite.torch_internals.compiled import Compiled
+from fulgurite.torch_internals.dtensor import is_one_step_of_dtensor
 from fulgurite.torch_internals.faithful import data_dependence, tracing_faithfully
 from fulgurite.torch_internals.faithful.patching import add_guard
 from fulgurite.torch_internals.guards import guard
@@ -83,6 +84,8 @@ class HookedCallback(CatchErrorsWrapper):
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         if (use := (frame.f_code, in_transform())) in self.skipped:
             return self.skipped[use]
+        if is_one_step_of_dtensor(frame):
+            return in_eager()
         # DDP would cut graphs into buckets, for the sake of backends whose backward is one step.
         under_ddp = DistributedDataParallel._get_active_ddp_module() is not None
         with torch._dynamo.config.patch({"optimize_ddp": False} if under_ddp else {}):

@@ -16,6 +16,8 @@ from torch._library import opaque_object
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 
+from fulgurite.torch_internals.dtensor import is_dtensor
+
 _PLAIN = (Tensor, torch.nn.Parameter, FakeTensor)
 _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 _is_opaque_type = getattr(opaque_object, "is_custom_class", opaque_object.is_opaque_type)
@@ -86,14 +88,9 @@ def map_leaves(change: Callable[[Any], Any], x: Any) -> Any:
 
 def comparable(x: Any, metadata: Any) -> Any:
     """The part of a wrapper's metadata that says what its leaves mean."""
-    if type(x).__name__ == "DTensor":  # The rest is its strides and `requires_grad`.
+    if is_dtensor(x):  # The rest is its strides and `requires_grad`.
         return x.device_mesh, x.placements, x._spec.shard_order
     return metadata
-
-
-def settled(cotangent: Tensor) -> Tensor:
-    """The tensor for which a cotangent only stands in."""
-    return cotangent
 
 
 def usual_cotangent(y: Any) -> Tensor:

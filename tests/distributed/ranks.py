@@ -1,11 +1,14 @@
-"""What each rank does. `test_two_ranks.py` launches this file once, with `torchrun`."""
+"""What each rank does. `test_ranks.py` launches this file with `torchrun`."""
 
 import datetime
 import functools
 import json
+import os
 import sys
+import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,17 +17,24 @@ import torch.distributed._functional_collectives as collectives
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import fulgurite
+from examples import tensor_parallel
 from fulgurite.dialects.text import format_module, parse_module
 from fulgurite.runtime import cache
 
 CASES = {}
 WIDTH, LAYERS = 32, 4
+TIME_LIMIT = 120
 
 
 def case(**variants):
@@ -37,10 +47,10 @@ def case(**variants):
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, hidden=2 * WIDTH):
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH)
 
     def forward(self, x):
         return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
@@ -352,31 +362,145 @@ def nothing_else_repeats_a_collective():
 
 
 @case()
-def tensor_parallel_is_compiled():
-    def run(compile):
-        model, mesh = new_model(), init_device_mesh("cpu", (dist.get_world_size(),))
-        for block in model.blocks:
-            parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
-        torch.manual_seed(1)
-        compile(model)(torch.randn(6, WIDTH)).square().sum().backward()
-        return [whole(p.grad) for p in model.parameters()]
+def llama():
+    """On four ranks it has FSDP2 as well. `compare` checks each loss and gradient."""
+    sizes, mesh = tensor_parallel.Sizes(), tensor_parallel.mesh_on("cpu")
+    program = tensor_parallel.compare(20, mesh)
+    Programs([program]).assert_compiled()
+    assert len(program.graphs) == 1 or dist.get_world_size() > 2
+    example = next(tensor_parallel.batches(sizes, mesh, 1))
+    steps = map(tensor_parallel.trainer, (program, tensor_parallel.build(sizes, mesh)))
+    ours, eagers = (collectives_of(functools.partial(step, *example)) for step in steps)
+    assert ours == eagers and len(ours) > 20
 
+
+def sharded_block(hidden, sequence_parallel):
+    torch.manual_seed(0)
+    block, between = Block(hidden), Shard(0) if sequence_parallel else Replicate()
+    plan = {
+        "up": ColwiseParallel(input_layouts=between, use_local_output=False),
+        "down": RowwiseParallel(output_layouts=between),
+        **({"norm": SequenceParallel(sequence_dim=0)} if sequence_parallel else {}),
+    }
+    return parallelize_module(block, init_device_mesh("cpu", (2,)), plan)
+
+
+def gradients_of(loss, *tensors):
+    grads = torch.autograd.grad(loss, tensors)
+    return [whole(x) for x in grads], [
+        getattr(x, "placements", None) == (Partial(),) for x in grads
+    ]
+
+
+@case(
+    uneven=(7, False, "default"),
+    one_shard_empty=(1, True, "default"),
+    budget=(7, True, "default{budget=0.6}"),
+)
+def sharded_layers(hidden, sequence_parallel, pipeline):
+    def run(compile):
+        block, x = sharded_block(hidden, sequence_parallel), torch.randn(6, WIDTH).requires_grad_()
+        program = compile(block, pipeline, fullgraph=True, dynamic=dist.get_rank() == 1)
+        y = program(x * (1 + dist.get_rank() * sequence_parallel))
+        orders.append(collectives_of(lambda: program(x * 1).sum().backward()))
+        return y + 0, gradients_of(y.square().sum(), x, *block.parameters())
+
+    orders = []
     (program,) = same_as_eager(run)
-    assert not program.explain().in_eager
+    assert program.explain().fusions and not program.explain().in_eager
+    assert len(orders[1]) > len(orders[0]) if "budget" in pipeline else orders[1] == orders[0]
+
+
+@case()
+def sharded_layers_in_a_checkpoint():
+    def run(compile):
+        block, x = sharded_block(8, True), batch(0).requires_grad_()
+        program = compile(lambda x: checkpoint(block, x, use_reentrant=False), fullgraph=True)
+        step = lambda: gradients_of(program(x).square().sum(), x, *block.parameters())[0]
+        gathers = collectives_of(lambda: program(x).sum().backward()).count(
+            "c10d::_allgather_base_"
+        )
+        return step(), gathers
+
+    same_as_eager(run).assert_compiled()
+
+
+@case()
+def sharded_tensors_in_flight_enter_a_graph():
+    """Rank 1 is late, so a read that did not wait would find nothing there yet."""
+
+    def run(compile):
+        mesh = init_device_mesh("cpu", (2,))
+        first, second = compile(lambda x: x.sin() * 2), compile(lambda x: x.t().cos() + x.t())
+        for _ in range(2):
+            y = first(x := batch(0).requires_grad_())
+            time.sleep(0.1 * dist.get_rank())
+            total = DTensor.from_local(y, mesh, [Partial()])
+            z = second(total.redistribute(mesh, [Replicate()], async_op=True).to_local())
+            z = DTensor.from_local(z, mesh, [Replicate()])
+            z = z.redistribute(mesh, [Shard(0)], async_op=True).to_local()
+            time.sleep(0.1 * dist.get_rank())
+            z.square().sum().backward()
+        return z, x.grad
+
+    same_as_eager(run).assert_compiled()
+
+
+def started(folder):
+    """What the start has skipped. Under this budget, backward gathers again."""
+    settings = {"FULGURITE_WARM_START": "1", "FULGURITE_CACHE_DIR": str(folder)}
+
+    def run(compile):
+        block, x = sharded_block(7, True), batch(0).requires_grad_()
+        loss = compile(block, "default{budget=0.6}")(x).square().sum()
+        return gradients_of(loss, x, *block.parameters())
+
+    with mock.patch.dict(os.environ, settings):
+        (program,) = same_as_eager(run)
+    assert program.graphs[0].artifact.agreements
+    return program.graphs[0].skipped
+
+
+@case()
+def start_with_no_rank_warm():
+    assert started(cache.cache_folder() / "warm") == ()
+
+
+def start_with_all_and_one_warm():
+    """In a later job."""
+    folder, is_first = cache.cache_folder(), dist.get_rank() == 0
+    assert started(folder / "warm") == ("passes",)
+    assert bool(started(folder / ("warm" if is_first else "cold"))) == is_first
+
+
+def fail(cause):
+    """Rank 1 raises between two collectives, and rank 0 waits for it in the second."""
+    block, table = sharded_block(8, True), torch.randn(9, WIDTH)
+
+    def model(x, rows, raises):
+        x = block(x) + table[rows]
+        if raises:
+            raise KeyError("a failure in Python")
+        return block(x)
+
+    program, is_failing = Programs()(model), dist.get_rank() == 1
+    rows = torch.arange(6) + 99 * (is_failing and cause == "data")
+    program(batch(0), rows, is_failing and cause == "python").sum().backward()
 
 
 @case()
 def kernels_that_both_ranks_stored_at_once_are_whole():
     dist.barrier()
-    entries = list(cache.cache_folder().iterdir())
+    entries = [path for path in cache.cache_folder().iterdir() if path.is_file()]
     assert entries and all(cache.load(path.stem) for path in entries)
 
 
-def main(folder, *wanted):
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+def main(folder, ending, *wanted):
+    """`ending` is "none", or the cause of a failure that ends the job."""
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=TIME_LIMIT))
     failures = {}
-    for name, run in CASES.items():
-        if wanted and not any(each in name for each in wanted):
+    for name, run in (CASES | {"later_job": start_with_all_and_one_warm}).items():
+        if not any(each in name for each in wanted) and (wanted or name not in CASES):
             continue
         torch.compiler.reset()
         try:
@@ -387,6 +511,9 @@ def main(folder, *wanted):
                 raise
             failures[name] = traceback.format_exc()
         Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(failures))
+    dist.barrier()
+    if ending != "none":
+        fail(ending)
     dist.destroy_process_group()
 
 

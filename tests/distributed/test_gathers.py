@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 from torch.utils.checkpoint import create_selective_checkpoint_contexts as selective
 
@@ -48,15 +49,22 @@ def in_backward(program):
     return [op.name.split(".")[2] for op in ops if collectives.is_start(op)]
 
 
+@pytest.fixture(autouse=True)
+def _group():
+    dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    yield
+    dist.destroy_process_group()
+
+
 @pytest.fixture
-def store(monkeypatch, mesh):
+def store(monkeypatch):
     """Each Program then compiles as another rank would."""
     store = dist.HashStore()
     monkeypatch.setattr(runtime, "store_of_the_job", lambda: store)
     return store
 
 
-def test_budget_repeats_as_many_as_it_takes(store):
+def test_budget_repeats_as_many_as_it_takes():
     plain, half = (compiled(model, x) for x in ("default", "default{budget=0.5}"))
     assert in_backward(plain) == [SCATTER] * 3
     assert in_backward(half).count(GATHER) == 2
@@ -71,7 +79,7 @@ def test_budget_repeats_as_many_as_it_takes(store):
         (CheckpointPolicy.MUST_SAVE, [SCATTER] * 3),
     ],
 )
-def test_checkpoint_repeats_those_that_its_policy_drops(mesh, policy, expected):
+def test_checkpoint_repeats_those_that_its_policy_drops(policy, expected):
     def contexts():
         return selective(
             lambda _, op, *args, **kwargs: (

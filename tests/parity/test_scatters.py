@@ -75,3 +75,17 @@ def test_bad_index_raises_eagers_exception(compile, device, function):
     return f(x, torch.tensor([1])), [
         raised(lambda i=i: f(x, torch.tensor([i]))) for i in (3, -1, -4, 2**32, 2**62)
     ]
+
+
+@parity(rejects=True)
+def test_puts_that_select(compile, device):
+    def f(x, mask, labels, values):
+        y, z = x.sin(), x.cos()
+        y[mask], y[x > 1] = 0, -torch.inf
+        z[torch.arange(len(z), device=device), labels] = values
+        return y.exp(), z
+
+    x, values, f = leaf(3, 4, device=device), leaf(3, device=device), compile(f)
+    mask, labels = (torch.tensor(x, device=device) for x in ([True, False, False], [3, -1, 0]))
+    refusal = device == "cpu" and raised(lambda: f(x, mask, labels + 1, values))
+    return with_gradients(f(x, mask, labels, values), x, values), refusal

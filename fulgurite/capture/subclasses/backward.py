@@ -129,7 +129,7 @@ class BackwardRecorder:
 
     def _expected(self, position: int) -> Spec:
         y = self._results[position]
-        seen = self._seen.expected(position, self.specs[position])
+        seen = self._seen.expected([*self.specs].index(position), self.specs[position])
         if seen is not None and len(seen.extents({})[0]) == y.ndim:
             return specs.fitted(seen, y, self._fakes)
         if position in self._given:

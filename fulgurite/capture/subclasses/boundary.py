@@ -23,7 +23,7 @@ from fulgurite.runtime.subclasses.cotangents import SeenCotangents
 from fulgurite.runtime.subclasses.nodes import Backward
 from fulgurite.runtime.subclasses.rerun import Recipe
 from fulgurite.runtime.subclasses.specs import Spec
-from fulgurite.torch_internals import subclasses
+from fulgurite.torch_internals import dtensor, subclasses
 from fulgurite.torch_internals.subclasses import is_wrapper_subclass
 
 
@@ -160,7 +160,12 @@ class Boundary:
         }
         versions = ((at, internals.version_of(self._inputs[at])) for at in wrappers)
         written = [at for at, version in versions if version != self._before[at][0]]
-        return SubclassConvention(self._paths, self._results, written, watched, self._backward)
+        given = zip(self._examples, self._paths, strict=True)
+        owners = (subclasses.leaf_at(x, y.rpartition(".")[0]) for x, ys in given for y in ys)
+        in_flight = [at for at, x in enumerate(owners) if dtensor.is_in_flight(x)]
+        return SubclassConvention(
+            self._paths, self._results, written, watched, self._backward, in_flight
+        )
 
 
 def _contents(x: Tensor) -> Any:

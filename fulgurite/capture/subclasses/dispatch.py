@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fulgurite import torch_internals as internals
+from fulgurite.capture.subclasses.dtensor import DTensorDispatch
 from fulgurite.ir.errors import Unsupported
 from fulgurite.torch_internals import subclasses
 
@@ -25,6 +26,7 @@ class SubclassDispatch:
         # Autograd sees nothing of what `__torch_dispatch__` runs, whatever the grad mode.
         self.is_below_autograd = False
         self._is_handing_over = False
+        self._distributed = DTensorDispatch()
 
     def run(
         self, recorder: "Recorder", op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -35,19 +37,22 @@ class SubclassDispatch:
             return NotImplemented
         if internals.in_transform():
             raise Unsupported("it uses a subclass of Tensor inside a transform")
-        if recorder.grad_mode and op.namespace != "prim":
-            given = [
-                x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
-            ]
-            if any(x.requires_grad for x in given):
-                raise SeenByAutograd(next(x for x in given if subclasses.has_subclass([type(x)])))
+        given = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if recorder.grad_mode and op.namespace != "prim" and any(x.requires_grad for x in given):
+            raise SeenByAutograd(next(x for x in given if subclasses.has_subclass([type(x)])))
+        distributed = self._distributed.around(recorder, op, given)
         was_below, self.is_below_autograd, self._is_handing_over = (
             self.is_below_autograd,
             True,
             True,
         )
         try:
-            with recorder, subclasses.without_overrides(), internals.enable_python_dispatcher():
+            with (
+                recorder,
+                distributed,
+                subclasses.without_overrides(),
+                internals.enable_python_dispatcher(),
+            ):
                 return op(*args, **kwargs)
         finally:
             self.is_below_autograd, self._is_handing_over = was_below, False

@@ -14,11 +14,13 @@ from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import TensorType, can_have_grad, tensor_type
 from fulgurite.runtime.subclasses.specs import Extents, Spec
-from fulgurite.torch_internals import subclasses
+from fulgurite.torch_internals import dtensor, subclasses
 
 
 def spec_of(x: Tensor, size: Callable[[Any], Size], measured: Tensor | None = None) -> Spec:
     def measure(y: Tensor) -> Extents:
+        if dtensor.holds_a_mask(y):
+            raise Unsupported("the result of a sharded embedding crosses a graph break unreduced")
         if y.layout is not torch.strided or y.is_nested:
             raise Unsupported("sparse, nested and quantized tensors have no type")
         return sizes.evaluator([[*map(size, y.shape)], [*map(size, y.stride())]])

@@ -12,7 +12,7 @@ from fulgurite.dialects.torch.grad import requires_grad
 from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.errors import Unsupported
-from fulgurite.ir.op import Op, source_line
+from fulgurite.ir.op import Op, location_of, source_line
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value
 
@@ -39,7 +39,9 @@ def inline_backward(
         pairs = zip(func.args, given, strict=True)
         given = [requires_grad(x) if has_grad(a.type) and not x.grad else x for a, x in pairs]
     mapping: dict[SSAValue, SSAValue] = {a: x.ssa for a, x in zip(func.args, given, strict=True)}
-    return list(map(Value, builder.inline(func.body.block, mapping)))
+    # The backward of a whole graph has no one line, but each of its ops has.
+    keeps = location_of(op) is None
+    return list(map(Value, builder.inline(func.body.block, mapping, keeps_locations=keeps)))
 
 
 def why_only_once(backward: FuncOp) -> str:

@@ -36,6 +36,9 @@ _FLAGS = (
         else ("-mcpu=native",)
     ),
 )
+# Threading makes the update of an `omp simd` reduction conditional, and GCC 12 then stores it past
+# the end of its array of lanes.
+_GCC_FLAGS = ("-fno-thread-jumps",)
 # As in a library's matmul.
 FUSED_MULTIPLY_ADD = ("-ffp-contract=fast",)
 
@@ -137,9 +140,10 @@ def _run(command: tuple[str, ...], source: str) -> str:
 def _identify(name: str) -> Compiler | str:
     command = (*shlex.split(name), *_FLAGS)
     try:
-        return Compiler(command, _run((*command, "-dM", "-E", "-x", "c", "-"), ""))
+        macros = _run((*command, "-dM", "-E", "-x", "c", "-"), "")
     except CompilerFailed as error:
         return _lack(error)
+    return Compiler(command if "__clang__" in macros else (*command, *_GCC_FLAGS), macros)
 
 
 def start_trying(compiler: Compiler) -> None:

@@ -30,11 +30,15 @@ class SubclassConvention:
     watched: Mapping[int, Sequence[str]]
     # None if autograd sees no subclass, so that the results of @main have their own histories.
     backward: Backward | None
+    # The arguments of @main that a collective may still be writing.
+    in_flight: Sequence[int]
 
     def arguments(self, inputs: Sequence[Any], convention: Convention) -> list[Any]:
         """Those of @main: the leaves, and then the carriers."""
         pairs = zip(inputs, self.paths, strict=True)
         leaves = [subclasses.as_plain(subclasses.leaf_at(x, y)) for x, ys in pairs for y in ys]
+        for position in self.in_flight:
+            internals.wait_for(leaves[position])
         symbols, carried = (
             convention.symbols(leaves),
             self.backward.carried if self.backward else (),
@@ -97,6 +101,7 @@ def _watch(
     own = ([subclasses.leaf_at(x, path) for path in paths] for x, paths in wrappers)
     watches = [*zip(held, internals.versions_of(held), own, strict=True)]
 
+    @torch.compiler.disable
     def pass_on_versions(_: Any) -> None:
         with subclasses.without_overrides():
             for x, version, leaves in watches:

@@ -11,7 +11,10 @@ _MAX_CHANGES = 4
 
 
 class SeenCotangents:
-    """It outlives the graph, so that the next trace of that code expects them."""
+    """It outlives the graph, so that the next trace of that code expects them.
+
+    A position counts only the results with a history, since that trace may have more symbols.
+    """
 
     def __init__(self) -> None:
         self._seen: list[tuple[int, Spec, Spec]] = []

@@ -121,8 +121,9 @@ class _State(NamedTuple):
         if torch.is_grad_enabled() or levels.has_dual_level():
             return "its backward has subclasses, and is itself differentiated"
         odd = [at for at, found in leaves.items() if found is None and not isinstance(at, Link)]
+        specs = self.backward.specs
         for at in odd:
-            self.backward.seen.note(at, self.backward.specs[at], cotangents[at])
+            self.backward.seen.note([*specs].index(at), specs[at], cotangents[at])
         if not odd:
             return None
         return (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fulgurite import torch_internals as internals
-from fulgurite.torch_internals import subclasses
+from fulgurite.torch_internals import dtensor, subclasses
 
 Symbols = Mapping[str, Any]
 # From the values of the symbols to a shape and its strides.
@@ -49,6 +49,9 @@ class Spec:
         return [leaf for x in self.parts.values() if isinstance(x, Spec) for leaf in x.leaves()]
 
     def resized(self, measure: Callable[["Spec"], Extents]) -> Self:
+        """For a cotangent, which is waited for if it is in flight."""
+        if dtensor.wraps_a_transfer(self.kind):
+            return next(iter(self.parts.values())).resized(measure)
         parts = {k: x.resized(measure) if isinstance(x, Spec) else x for k, x in self.parts.items()}
         return attrs.evolve(self, extents=measure(self), parts=parts)
 
@@ -64,7 +67,7 @@ class Spec:
 
     def take_apart(self, x: Any, symbols: Symbols) -> list[Tensor] | None:
         """The leaves of `x`, or None if it is not made like this. Strides may differ."""
-        x = subclasses.settled(x)
+        x = dtensor.arrived(x)
         if self.kind is None:
             fits = internals.has_plain_storage(x) and (x.dtype, x.device) == (
                 self.dtype,

@@ -22,6 +22,7 @@ from fulgurite.torch_internals.faithful import (
     ops,
     python,
     regions,
+    sharding,
     steps,
     transforms,
     under_transforms,
@@ -32,7 +33,7 @@ from fulgurite.torch_internals.faithful import (
 def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         kinds = python, containers, floats, numpy_code, ops, custom_functions, regions, methods
-        kinds += attention, checkpoints, hooks, flex, flow, identity
+        kinds += attention, checkpoints, hooks, flex, flow, identity, sharding
         for module in (*kinds, gradients, steps, transforms, under_transforms):
             for correction in module.corrections():
                 stack.enter_context(correction)

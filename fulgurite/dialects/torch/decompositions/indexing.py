@@ -14,6 +14,7 @@ from fulgurite.dialects.prim.views import broadcast_to, common_shape, reshape_to
 from fulgurite.dialects.torch.aten import aten
 from fulgurite.dialects.torch.decompositions.base import (
     DECOMPOSITIONS,
+    Declined,
     along,
     as_tensor,
     axis,
@@ -25,6 +26,7 @@ from fulgurite.dialects.torch.decompositions.base import (
 )
 from fulgurite.ir import sizes
 from fulgurite.ir.builder import shape_env
+from fulgurite.ir.interfaces import made_by
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.sizes import Shape
 from fulgurite.ir.types import TensorType
@@ -181,8 +183,30 @@ def _(out: TensorType, x: Value, dim: int, index: Value, source: Value, alpha: A
     return _add_slices(x, dim, index, source, _sum_by_atomics(x))
 
 
+def _put_by_selecting(x: Value, indices: Sequence[Value | None], values: Value) -> Value:
+    """For `x[mask] = number` and `x[arange(len(x)), labels] = values`, which repeat no position."""
+    given = [index for index in indices if index is not None]
+    decline_if(values.dtype != x.dtype or len(given) != len(indices))
+    match given:
+        case [mask] if mask.dtype == torch.bool and values.numel == 1 and values.ndim <= 1:
+            decline_if(not _fits(mask, x.shape[: mask.ndim]))
+            chosen = reshape_to(mask, (*mask.shape, *[1] * (x.ndim - mask.ndim)))
+            return prim.where(chosen, reshape_to(values, ()), x)
+        case [rows, labels] if x.ndim == 2 and made_by(rows, aten("arange"), prim.iota):
+            decline_if(not all(_fits(_as_index(index), x.shape[:1]) for index in given))
+            decline_if(values.shape != () and not _fits(values, x.shape[:1]))
+            columns = prim.iota(x.shape[1], x.device)
+            # Looking each label up raises for one that is out of range.
+            labels = _take(columns, 0, _select(columns, [labels]).places)
+            chosen = prim.eq(along(labels, 0, 2), along(columns, 1, 2))
+            return prim.where(chosen, along(values, 0, 2), x)
+    raise Declined
+
+
 @decomposition("index_put", "_unsafe_index_put", "_index_put_impl")
 def _(out: TensorType, x: Value, indices: Any, values: Value, accumulate: bool, *_: Any) -> Value:
+    if not accumulate and producer(x) is not None:
+        return _put_by_selecting(x, indices, values)
     # A few elements of an argument, such as a cache, are better written in place.
     decline_if(not accumulate or (producer(x) is None and _exceeds(x, values)))
     selection = _select(x, indices)
