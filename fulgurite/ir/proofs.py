@@ -88,7 +88,7 @@ def is_zero(size: Size, assumptions: tuple[Size, ...]) -> bool:
 def is_nonnegative(size: Size, assumptions: tuple[Size, ...]) -> bool:
     solved, _, nonnegative = _known_for(size, assumptions)
     # An integer that is known to be at least 0 has the range of a count.
-    integers = (x for x in nonnegative if getattr(x, "name", "")[:1] == "m")
+    integers = (x for x in nonnegative if isinstance(x, sympy.Symbol) and x.name[0] == "m")
     counts = {x: sizes.symbol(f"d{10**8 + int(x.name[1:])}") for x in integers}
     return any(
         sizes.provably_le(_substituted(least, values), _substituted(size, values))

@@ -18,8 +18,8 @@ PUBLISHED = {
     "whisper": "openai/whisper-tiny",
 }
 IN_CI = (*PUBLISHED, "llama", "qwen2")
-# Dynamo traces Mamba's scan as a higher-order op, and breaks wav2vec2 where it sets requires_grad.
-NOT_ONE_GRAPH = ("mamba", "wav2vec2")
+# Dynamo breaks wav2vec2 where it sets requires_grad.
+NOT_ONE_GRAPH = ("wav2vec2",)
 
 
 def assert_one_graph(program, compilations):
