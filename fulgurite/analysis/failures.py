@@ -4,6 +4,7 @@ from fulgurite.dialects import fusion, mem, prim
 from fulgurite.dialects.torch import autograd, boundary, constants, random, scalars
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.collectives import communicates
+from fulgurite.dialects.torch.custom.gradients import rules_of_the_process
 from fulgurite.dialects.torch.grad import requires_grad
 from fulgurite.dialects.torch.library import is_custom, is_library_call
 from fulgurite.ir import calls, functions
@@ -59,5 +60,7 @@ def has_checked_backward(op: Op) -> bool:
         return all(map(has_checked_backward, functions.body(calls.callee(op))))
     if op.operator is autograd.attach:
         return not any(map(can_raise, functions.body(calls.callee(op))))
+    if any(rule.operator is op.operator for rule in rules_of_the_process()):
+        return False
     is_ours = op.operator in (*_HARMLESS, autograd.with_data, requires_grad)
     return is_ours or _is_atens(op) or prim.kind_of(op) is not None or communicates(op)
