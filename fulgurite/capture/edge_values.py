@@ -49,7 +49,7 @@ class EdgeValues:
         known, earlier = len(data.blocks), self._fakes.shape_env.assumptions
         try:
             result = run()
-        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        except (RuntimeError, ValueError, TypeError, ArithmeticError, AssertionError) as error:
             if not names and len(data.blocks) == known:
                 raise
             reason = str(error).partition("\n")[0]

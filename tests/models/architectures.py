@@ -72,6 +72,7 @@ ARCHITECTURES = {
         BASE | {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]},
     ),
     "mixtral": (CAUSAL, GROUPED | {"num_local_experts": 4}),
+    "jetmoe": (CAUSAL, GROUPED | {"kv_channels": 8, "num_local_experts": 3}),
     "mamba": (CAUSAL, BASE | {"state_size": 4}),
     "clip": (CAPTIONS, {"text_config": BASE, "vision_config": VISION, "projection_dim": 8}),
     "swin": (

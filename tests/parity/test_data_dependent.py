@@ -112,6 +112,7 @@ IN_ONE_GRAPH = {
     "first row": lambda x, mask: x[mask][0] * 2,
     "first rows": lambda x, mask: x[mask][:2] * 2,
     "view with a free size": lambda x, mask: (y := x[mask]).view(y.shape[0], -1) * 2,
+    "view that may not fit": lambda x, mask: x[mask].view(-1, 3) * 2,
     "joined": lambda x, mask: torch.cat([x[mask], x[~mask]]).sin(),
     "unique": lambda x, mask: torch.unique(mask.cumsum(0), return_inverse=True, return_counts=True),
     "unique_consecutive": lambda x, mask: x[torch.unique_consecutive(mask.cumsum(0) // 2)] * 2,

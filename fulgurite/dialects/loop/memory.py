@@ -167,6 +167,8 @@ def _check_bounds(op: LowOp, buffer: SSAValue, index: Affine, mask: SSAValue | N
     extents = [control.extent_of(value) for value in indices.values_in(index)]
     if None in extents or len(dict(terms)) < len(terms) or (length := length_of(buffer)) is None:
         return
+    if sizes.depends_on_data((length, extents, constant)):  # Those have no example, only a guess.
+        return
     hint = ShapeEnv(module_of(op)).hint
     reaches = [hint(n) * (hint(size) - 1) for (_, n), size in zip(terms, extents, strict=True)]
     first = hint(constant) + sum(reach for reach in reaches if reach < 0)

@@ -34,6 +34,8 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 # Each item of a list takes ops of its own.
 _MAX_LISTED = 256
+# Ops on different symbols share no kernel. Hundreds of experts would take minutes to compile.
+_MAX_COUNTS = 128
 
 
 @attrs.define
@@ -47,6 +49,7 @@ class _State:
     # The symbols whose values something has asked for.
     needed: set[Any] = attrs.Factory(set)
     made: int = 0
+    counts: int = 0
     has_seen_data_attribute: bool = False
 
 
@@ -129,12 +132,17 @@ def _run_node(
     state.has_seen_data_attribute |= node.target is GET_DATA
     if state.places and state.has_seen_data_attribute:
         output.fake_mode.epoch += 1  # A fake keeps its symbol after a write that bumps no version.
+    known = state.made
     try:
         result = run(output, node, args, kwargs, *rest)
     finally:
         _note_new_symbols(output, state)
     if state.places:
         state.needed.clear()  # A shape function may ask, and then do without.
+        state.counts += state.made > known and not isinstance(result, _SYMBOLIC)
+        if state.counts > _MAX_COUNTS and not output.root_tx.one_graph:
+            state.needed |= state.places.keys()
+            _leave()
         given = _symbols_in((args, kwargs))
         if given or _symbols_in(result):
             node.meta[_STATE] = True
