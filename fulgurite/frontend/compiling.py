@@ -37,6 +37,7 @@ from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.verifier import verify
 from fulgurite.lowering.host.arguments import convention_of
 from fulgurite.lowering.host.linking import build_artifact
+from fulgurite.passes.cuda_graphs import CudaGraphs
 from fulgurite.pipelines import name_of, run_pipeline
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.runtime import scalars
@@ -145,6 +146,9 @@ class TracedGraph(Graph):
             _guard_step(graph, step, captured.bound)
         if captured.subclasses and (backward := captured.subclasses.backward):
             self.binding.extend([None] * len(backward.carried))
+        # A CUDA graph cannot wait for a number, but those on both sides of a break can be recorded.
+        if any(type(x) is CudaGraphs for x in self.passes) and not self._fallbacks.are_refused:
+            retrace_with_breaks()
         self.binding.name_loose_parameters(_parameter_names(captured.module))
         ops = functions.bodies(captured.module)
         self.calling = Calling(

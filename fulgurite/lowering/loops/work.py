@@ -10,6 +10,7 @@ from fulgurite.dialects import prim
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.prim.lookups import reduction_of
 from fulgurite.ir import functions, layouts
+from fulgurite.ir.interfaces import made_by
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
@@ -51,7 +52,8 @@ class Work:
         homes = dict(reversed(pairs))
         for op in (op for op in ops if op.results[0] in wanted):
             (value,) = op.results
-            buffer = self.stored[value] = homes.get(value) or self.temporary(value)
+            last = _end_of_chain(value)
+            homes[last] = buffer = self.stored[value] = homes.get(last) or self.temporary(last)
             if op.operator is prim.scatter:
                 self._add_scatter(op, buffer)
             elif op.operator is prim.linear_scan:
@@ -95,9 +97,10 @@ class Work:
         """One statement copies its first operand, and another reduces into the copy."""
         x, dim, index, updates, _ = op.arguments
         # As early as can be, so that it does not come between the scatter and its producers.
-        read = {source for source, _ in loads_in(self._scalars_of(x))}
-        ready = (at + 1 for at, other in enumerate(self.statements) if other.buffer in read)
-        self.statements.insert(max(ready, default=0), self.copy(x.ssa, buffer))
+        if self.stored.get(x.ssa) is not buffer:
+            read = {source for source, _ in loads_in(self._scalars_of(x))}
+            ready = (at + 1 for at, other in enumerate(self.statements) if other.buffer in read)
+            self.statements.insert(max(ready, default=0), self.copy(x.ssa, buffer))
 
         places = (scalar.index for scalar in self._scalars_of(index) if scalar.index)
         varying = {atom.key for place in places for atom in place.atoms()}
@@ -117,3 +120,13 @@ class Work:
         variables = (indexing.Variable(str(dim), size) for dim, size in enumerate(x.shape))
         elements.read(x.ssa, tuple(map(indexing.of, variables)))
         return elements.scalars
+
+
+def _end_of_chain(value: SSAValue) -> SSAValue:
+    """Scatters that each reduce into the result of the one before all work on one buffer."""
+    while made_by(value, prim.scatter) and value.has_one_use():
+        (use,) = value.uses
+        if use.operation.name != prim.scatter.name or use.index != 0:
+            break
+        value = use.operation.results[0]
+    return value

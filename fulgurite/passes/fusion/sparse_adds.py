@@ -3,6 +3,8 @@
 So the gradient of an embedding that is tied to the last layer takes no second table.
 """
 
+import math
+
 from xdsl.ir import Block
 
 from fulgurite.analysis.lookups import is_sparse_scatter
@@ -13,7 +15,7 @@ from fulgurite.ir.builder import Builder, Provenance
 from fulgurite.ir.interfaces import made_by
 from fulgurite.ir.op import producer
 from fulgurite.ir.shape_env import ShapeEnv
-from fulgurite.ir.value import is_tensor
+from fulgurite.ir.value import Value, is_tensor
 
 
 def merge_sparse_adds(block: Block, shape_env: ShapeEnv) -> None:
@@ -32,9 +34,19 @@ def merge_sparse_adds(block: Block, shape_env: ShapeEnv) -> None:
             if is_ready and filled and filled[0] == 0 and is_sparse_scatter(scatter, shape_env):
                 with Builder.before(op) as builder:
                     builder.provenance = Provenance.of(scatter)
-                    merged = prim.scatter(other + start, *rest).ssa
+                    total = other if _has_no_negative_zero(other) else other + start
+                    merged = prim.scatter(total, *rest).ssa
                 places[merged.owner] = places[op]
                 functions.replace_op(op, [merged])
                 scatter.detach()
                 scatter.erase()
                 break
+
+
+def _has_no_negative_zero(x: Value) -> bool:
+    """Adding 0.0 then changes nothing. Such is any sum that has started from 0.0."""
+    while (op := producer(x)) and reduction_of(op) == "sum":
+        x = op.arguments[0]
+    terms = made_by(x, prim.add) or [x]
+    filled = filter(None, (made_by(term, prim.full) for term in terms))
+    return any(value == 0 and math.copysign(1, value) > 0 for value, *_ in filled)
