@@ -93,6 +93,13 @@ class Target(Protocol):
         """For each result, the operands that the kernel may write it over."""
         return [() for _ in kernel.results]
 
+    def runs_when_empty(self, body: Block) -> bool:
+        """Whether its kernel for these ops may be launched where a size from data is 0.
+
+        If not, such a call runs the `prim` ops one by one.
+        """
+        return False
+
     def outruns_library(self, dtype: torch.dtype) -> bool:
         """Whether, on this machine, it multiplies tiles of `dtype` quicker than PyTorch does."""
         return False

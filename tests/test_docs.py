@@ -53,6 +53,7 @@ def assert_shows(shown, output):
         "transforms.md",
         "derivatives.md",
         "control-flow.md",
+        "data-dependent.md",
         "startup.md",
         "steps.md",
     ],

@@ -46,7 +46,7 @@ class Launcher:
         self.refusal = refusal
         # The dtype and shape that it checks before each launch, by the operand's position.
         self.checked: dict[int, tuple[torch.dtype, Callable[..., Any]]] = {}
-        # Gives the sizes that depend on data. A kernel is never launched on an empty tensor.
+        # Gives the sizes from data, if the kernel cannot be launched where one of them is 0.
         self.doubtful_sizes: Callable[..., Sequence[int]] | None = None
         # On a GPU, a target may compile or load a kernel only when it is first launched.
         self.first_seconds = 0.0

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fulgurite import torch_internals as internals
-from fulgurite.runtime.pool import POOL
+from fulgurite.runtime.pool import POOL, with_slack
 
 
 def conform(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -77,15 +77,19 @@ def note_partial_update(error: BaseException, targets: Sequence[torch.Tensor]) -
 
 
 def buffer_in(
-    x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], is_certain: bool
+    x: torch.Tensor,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    is_certain: bool,
+    varies: bool = False,
 ) -> torch.Tensor:
     """Implements `mem.reuse`, and without `is_certain`, `mem.reuse_if_unique`."""
     if is_certain and x.is_cpu:  # Also a part of a flat buffer. A GPU's kernel needs it aligned.
         return internals.reinterpret(x, shape, strides, 0)
     size = math.prod(shape) * x.itemsize
     storage = x.untyped_storage() if is_certain else POOL.reclaim(x)
-    if storage is not None and storage.nbytes() == size:
+    if storage is not None and size <= storage.nbytes() <= (with_slack(size) if varies else size):
         return internals.reinterpret(x, shape, strides, -x.storage_offset())
     if x.is_cpu:
-        return POOL.take(size, shape, strides, x.dtype)
+        return POOL.take(size, shape, strides, x.dtype, varies)
     return x.new_empty_strided(shape, strides)

@@ -48,6 +48,12 @@ def _buffer_of(tensor: torch.Tensor) -> _Buffer:
     return _Buffer(storage, internals.handle_of(storage), tensor.data_ptr(), base, kind)
 
 
+def with_slack(size: int) -> int:
+    """For a size that depends on data: at most an eighth more, so that later calls can share it."""
+    step = 1 << max(size.bit_length() - 4, 0)
+    return size if size < SMALLEST_BYTES else -(-size // step) * step
+
+
 class Pool:
     """Holds no more bytes, free or not, than were once in use together, and at most `limit`."""
 
@@ -66,11 +72,17 @@ class Pool:
         self._by_size: dict[int, list[_Buffer]] = {}
 
     def take(
-        self, size: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+        self,
+        size: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        dtype: torch.dtype,
+        varies: bool = False,
     ) -> torch.Tensor:
-        """An uninitialized dense tensor of `size` bytes."""
+        """An uninitialized dense tensor of `size` bytes. If that `varies`, it gets some slack."""
         if size < SMALLEST_BYTES:
             return internals.empty_on_cpu(shape, strides, dtype)
+        size = with_slack(size) if varies else size
         with self._lock:
             if self._is_released:
                 self._empty()
@@ -84,9 +96,8 @@ class Pool:
                     alike[index] = _buffer_of(tensor)
                     return tensor
         self.make_room(size)
-        tensor = internals.empty_on_cpu(shape, strides, dtype)
-        self.adopt(tensor)
-        return tensor
+        self.adopt(whole := internals.empty_on_cpu((size // dtype.itemsize,), (1,), dtype))
+        return internals.reinterpret(whole, shape, strides, 0)
 
     def make_room(self, wanted: int) -> None:
         """Before an allocation, free as much as it would add to the most that was ever in use."""

@@ -51,3 +51,38 @@ func.func @main() {
 func.func @main(%k: !symbolic {torch.symbol = "s0"}) {
   func.return
 }
+
+// -----
+
+func.func @main(%mask: !torch.tensor<[8], bool, "cpu">) {
+  %0 = torch.aten.nonzero.default(%mask) : !torch.tensor<[d0, 1], i64, "cpu">
+  // expected-error@+1 {{prim.iota uses d0 before torch.define}}
+  %1 = prim.iota(d0, "cpu") : !torch.tensor<[d0], i64, "cpu">
+  torch.define(d0, %0, dim = 0)
+  func.return
+}
+
+// -----
+
+// expected-error@+1 {{no torch.define gives a value to the symbol d0}}
+func.func @main() {
+  %0 = prim.iota(d0, "cpu") : !torch.tensor<[d0], i64, "cpu">
+  func.return
+}
+
+// -----
+
+func.func @main(%n: !torch.scalar<i64, symbolic>) {
+  torch.define(m0, %n)
+  // expected-error@+1 {{the symbol m0 is defined twice}}
+  torch.define(m0, %n)
+  func.return
+}
+
+// -----
+
+func.func @main(%n: !torch.scalar<i64, symbolic>) {
+  // expected-error@+1 {{torch.define needs a symbolic scalar of the kind of r0}}
+  torch.define(r0, %n)
+  func.return
+}

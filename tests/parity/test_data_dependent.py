@@ -323,3 +323,23 @@ def test_failure_leaves_eagers_partial_writes(compile, device):
 def test_check_holds_every_pass_to_the_capture():
     model, x = Experts(8, 3), leaf(5, 8, device="cpu")
     assert_same(fulgurite.lower(model).run_passes("default", check=True)(x), model(x))
+
+
+def test_gradients_of_many_gathers_add_up_in_one_buffer():
+    def f(x, chosen):
+        return sum(x[chosen == number].sin().sum() for number in range(3))
+
+    x, chosen = leaf(300, 200, device="cpu"), torch.randint(3, (300,))
+    program = fulgurite.lower(f).run_passes("default")
+    assert_same(*(torch.autograd.grad(each(x, chosen), x) for each in (program, f)))
+    assert f"loop.alloc({x.numel()})" not in str(program)
+
+
+@pytest.mark.cuda
+def test_cuda_graphs_are_recorded_on_both_sides_of_a_break():
+    def f(x):
+        return x.sin() * x.cos().sum().item()
+
+    program, x = fulgurite.lower(f).run_passes("default,cuda-graphs"), torch.ones(4, device="cuda")
+    assert_same(program(x), f(x))
+    assert ["torch.recordings" in str(graph) for graph in program.graphs] == [True, True]

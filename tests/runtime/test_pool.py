@@ -23,6 +23,15 @@ def test_free_buffer_comes_back_as_a_new_tensor():
     assert again._version == 0 and again._base is None
 
 
+def test_sizes_that_vary_share_a_buffer():
+    pool = Pool(64 * MIB)
+    rows = [
+        pool.take(n * 1024, (n, 256), (256, 1), torch.float32, True).shape[0]
+        for n in (1030, 1100, 1152)
+    ]
+    assert (rows, pool.held_bytes) == ([1030, 1100, 1152], 1152 * 1024)
+
+
 def test_buffer_serves_any_dtype_in_and_out_of_inference_mode():
     pool, addresses = Pool(64 * MIB), set()
     for dtype, inference in [

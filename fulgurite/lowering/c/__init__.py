@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 
 import torch
+from xdsl.ir import Block
 
 from fulgurite.analysis.tiles import is_tiled
 from fulgurite.dialects.fusion import Kernel
 from fulgurite.dialects.fusion.ahead import once_while_unchanged
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.library import is_library_call
+from fulgurite.ir import sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op
 from fulgurite.lowering.c import (
@@ -24,6 +26,7 @@ from fulgurite.lowering.c.launch import launcher, with_entry
 from fulgurite.lowering.c.printer import Printed, print_kernel
 from fulgurite.lowering.loops.convert import convert
 from fulgurite.lowering.loops.description import CPU
+from fulgurite.lowering.loops.empty import only_counts_rows
 from fulgurite.lowering.loops.hoisting import hoist
 from fulgurite.lowering.loops.overwriting import overwritable
 from fulgurite.runtime import pool
@@ -89,6 +92,9 @@ class CTarget(Target):
     def overwritable(self, kernel: Kernel) -> Sequence[Collection[int]]:
         return overwritable(kernel)
 
+    def runs_when_empty(self, body: Block) -> bool:
+        return only_counts_rows(body)
+
     def outruns_library(self, dtype: torch.dtype) -> bool:
         return self.missing() is None and matmul_kernel.is_quicker(_compiler(), dtype)
 
@@ -105,6 +111,8 @@ class CTarget(Target):
             is_ours = convolution_calls.is_supported(call)
             return convolution_calls.build(call, _compiler(), in_aten) if is_ours else in_aten
         multiply = matmul_kernel.multiplier(_compiler(), [call.values[0].dtype])
+        if implementation is not matmuls.accumulate and sizes.depends_on_data(call.values[0].shape):
+            return functools.partial(implementation, multiply, varies=True)
         return functools.partial(implementation, multiply)
 
 

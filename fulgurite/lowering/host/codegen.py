@@ -324,12 +324,13 @@ class _Writer:
 
     def _buffer(self, op: Op, *arguments: Any) -> str:
         y, (*reused, strides) = op.values[0], arguments
+        varies = [True] if sizes.depends_on_data(y.shape) else []
         if op.operator is mem.reuse_if_unique:
             # A tensor of our own: whoever else holds the old one then shows in the storage.
             self._lines.append(f"{reused[0]} = {reused[0]}.data")
         if reused:
             return self._call(
-                memory.buffer_in, [*reused, y.shape, strides, op.operator is mem.reuse]
+                memory.buffer_in, [*reused, y.shape, strides, op.operator is mem.reuse, *varies]
             )
         if y.device.type != "cpu":
             named = [f"dtype={self._constant(y.dtype)}", f"device={self._constant(y.device)}"]
@@ -337,7 +338,7 @@ class _Writer:
         size = sizes.normalize(y.numel * y.dtype.itemsize)
         if not sizes.is_symbolic(size) and size < pool.SMALLEST_BYTES:
             return self._call(internals.empty_on_cpu, [y.shape, strides, y.dtype])
-        return self._call(pool.POOL.take, [size, y.shape, strides, y.dtype])
+        return self._call(pool.POOL.take, [size, y.shape, strides, y.dtype, *varies])
 
     def _in_layout(self, operand: SSAValue, strides: layouts.Strides | None) -> _Code:
         name = self._names[operand]

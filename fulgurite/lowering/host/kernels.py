@@ -35,12 +35,19 @@ def launcher_for(op: Op, calls_of: _Calls = calls.repeated_calls) -> Launcher:
     name = fusion.label(fusion.body_of(op))
     on_cpu = all(y.device.type == "cpu" for y in op.values if y.is_tensor)
     launcher = Launcher(Later(Fused, op), name, fusion.target_of(op), _why_unsupported(op), on_cpu)
-    types = (type for x in fusion.body_of(op).ops for type in (*x.operand_types, *x.result_types))
-    extents = {n for type in types if isinstance(type, TensorType) for n in type.shape}
-    if doubtful := sorted(filter(sizes.depends_on_data, extents), key=sizes.format_size):
-        launcher.doubtful_sizes = sizes.evaluator(doubtful)
+    launcher.doubtful_sizes = _doubtful_sizes(op)
     _serve(launcher, op, calls_of)
     return launcher
+
+
+def _doubtful_sizes(op: Op) -> Callable[..., Sequence[int]] | None:
+    body, name = fusion.body_of(op), fusion.target_of(op)
+    types = (type for x in body.ops for type in (*x.operand_types, *x.result_types))
+    extents = {n for type in types if isinstance(type, TensorType) for n in type.shape}
+    doubtful = sorted(filter(sizes.depends_on_data, extents), key=sizes.format_size)
+    if not doubtful or name is None or targets.target(name).runs_when_empty(body):
+        return None
+    return sizes.evaluator(doubtful)
 
 
 def _serve(launcher: Launcher, op: Op, calls_of: _Calls) -> None:

@@ -19,18 +19,24 @@ def _result(a: torch.Size, b: torch.Size, dtype: torch.dtype) -> tuple[Any, ...]
     return math.prod(shape) * dtype.itemsize, shape, dense_strides(shape), dtype
 
 
-def matmul(multiply: Multiply, a: Tensor, b: Tensor, start: Any = None) -> list[Tensor]:
-    out = pool.POOL.take(*_result(a.shape, b.shape, a.dtype))
+def matmul(
+    multiply: Multiply, a: Tensor, b: Tensor, start: Any = None, *, varies: bool = False
+) -> list[Tensor]:
+    out = pool.POOL.take(*_result(a.shape, b.shape, a.dtype), varies)
     multiply(out, a, b, start)
     return [out]
 
 
-def linear(multiply: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
-    return matmul(multiply, x, weight.t(), bias)
+def linear(
+    multiply: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, varies: bool = False
+) -> list[Tensor]:
+    return matmul(multiply, x, weight.t(), bias, varies=varies)
 
 
-def addmm(multiply: Any, bias: Tensor, a: Tensor, b: Tensor, *scales: Any) -> list[Tensor]:
-    return matmul(multiply, a, b, bias)
+def addmm(
+    multiply: Any, bias: Tensor, a: Tensor, b: Tensor, *scales: Any, varies: bool = False
+) -> list[Tensor]:
+    return matmul(multiply, a, b, bias, varies=varies)
 
 
 def accumulate(multiply: Any, total: Tensor, a: Tensor, b: Tensor, *scales: Any) -> list[Tensor]:
