@@ -57,7 +57,7 @@ func.func @main(%k: !symbolic {torch.symbol = "s0"}) {
 func.func @main(%mask: !torch.tensor<[8], bool, "cpu">) {
   %0 = torch.aten.nonzero.default(%mask) : !torch.tensor<[d0, 1], i64, "cpu">
   // expected-error@+1 {{prim.iota uses d0 before torch.define}}
-  %1 = prim.iota(d0, "cpu") : !torch.tensor<[d0], i64, "cpu">
+  %1 = prim.iota(d0, device("cpu")) : !torch.tensor<[d0], i64, "cpu">
   torch.define(d0, %0, dim = 0)
   func.return
 }
@@ -66,7 +66,7 @@ func.func @main(%mask: !torch.tensor<[8], bool, "cpu">) {
 
 // expected-error@+1 {{no torch.define gives a value to the symbol d0}}
 func.func @main() {
-  %0 = prim.iota(d0, "cpu") : !torch.tensor<[d0], i64, "cpu">
+  %0 = prim.iota(d0, device("cpu")) : !torch.tensor<[d0], i64, "cpu">
   func.return
 }
 
