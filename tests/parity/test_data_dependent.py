@@ -235,7 +235,7 @@ class Experts(nn.Module):
         return out
 
 
-@parity
+@parity(devices=SLOW_DEVICES)
 def test_mixture_of_experts(compile, device):
     model, seen = Experts(8, 3).to(device), []
     f = compile(model)
@@ -260,7 +260,7 @@ def test_batch_size_changes(compile, device):
     return seen, graph_breaks(f), compiled_at_most(f, 1)
 
 
-@parity(devices=["cpu"])
+@parity
 def test_each_backward_gets_the_sizes_of_its_own_forward(compile, device):
     f, x = compile(lambda x, mask: x[mask].sin().sum()), leaf(ROWS, device=device)
     losses = [f(x, mask) for mask in masks(device)]
