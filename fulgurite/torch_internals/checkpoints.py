@@ -8,7 +8,10 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import OpOverload
 from torch.utils import checkpoint
 
-CHECKPOINT = tag_activation_checkpoint
+
+def is_only_in_checkpoints(output: Any) -> bool:
+    """Whether all the regions that Dynamo is tracing into its `OutputGraph` are checkpoints."""
+    return all(tracer.source_target is tag_activation_checkpoint for tracer in output.tracers[1:])
 
 
 def checkpoint_contexts(body: torch.fx.GraphModule) -> Callable[[], Any] | None:

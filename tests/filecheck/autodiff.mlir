@@ -108,3 +108,22 @@ func.func @main(%recorded: !g) -> !g {
   %0 = torch.aten.lgamma.default(%recorded) : !g
   func.return %0 : !g
 }
+
+// -----
+
+!g = !torch.tensor<[4], f32, "cpu", grad>
+!site = !torch.tensor<[0], f32, "cpu">
+
+// A node ends at a hooked value, which needs no data. The earlier branch runs after the hook.
+// CHECK-LABEL: @main(%branch
+// CHECK: %[[EARLIER:.*]] = torch.attach(@{{.*}}, [none], [%branch],
+// CHECK-NEXT: %[[HOOKED:.*]] = torch.attach(@{{.*}}, [none], [%hooked],
+// CHECK-NEXT: torch.hook_site([%[[HOOKED]]])
+// CHECK-NEXT: torch.attach(@{{.*}}, [%{{.*}}], [%[[HOOKED]], %[[EARLIER]]],
+func.func @main(%branch: !g, %hooked: !g) -> (!site, !g) {
+  %0 = prim.exp(%branch) : !g
+  %1 = prim.exp(%hooked) : !g
+  %2 = prim.mul(%0, %1) : !g
+  %3 = torch.hook_site([%1]) : !site
+  func.return %3, %2 : !site, !g
+}

@@ -18,7 +18,7 @@ PUBLISHED = {
     "whisper": "openai/whisper-tiny",
 }
 IN_CI = (*PUBLISHED, "llama", "qwen2")
-# Dynamo breaks wav2vec2 where it sets requires_grad.
+# Dynamo breaks wav2vec2 where its first call installs hooks.
 NOT_ONE_GRAPH = ("wav2vec2",)
 
 
@@ -69,8 +69,7 @@ def test_other_ways_to_train(name, way):
     padding = "left" if way == "left" else "right"
     autocast = torch.bfloat16 if way == "autocast" else None
     check_lengths(trio := Trio(model), batch, padding=padding, autocast=autocast)
-    if (name, way) != ("t5", "checkpointing"):  # It sets requires_grad, which breaks the graph.
-        assert_one_graph(trio.program, 2)
+    assert_one_graph(trio.program, 2)
 
 
 @pytest.mark.parametrize(

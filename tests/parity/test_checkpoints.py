@@ -4,6 +4,7 @@ import contextlib
 import types
 
 import pytest
+import torch
 from parity.harness import SLOW_DEVICES, graph_breaks, leaf, names_of, parity
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -58,7 +59,18 @@ def by_a_cell(scope):
     return block
 
 
-SET_BACK = {make.__name__: make for make in (by_an_attribute, by_a_global, by_a_cell)}
+def by_containers(scope):
+    stack, table = [scope], {"scope": scope}
+
+    def block(x):
+        stack.append(x.exp())
+        table["factor"] = 2
+        return x.sin() * stack.pop() * table.pop("factor")
+
+    return block
+
+
+SET_BACK = {x.__name__: x for x in (by_an_attribute, by_a_global, by_a_cell, by_containers)}
 
 
 @names_of(SET_BACK, *SET_BACK)
@@ -76,14 +88,16 @@ def test_what_is_set_and_set_back_is_compiled(compile, device, name):
     return x.grad, scope.active, SCALE, graph_breaks(program)
 
 
-@pytest.mark.parametrize("how", ["count", "keep", "append"])
+@pytest.mark.parametrize("how", ["count", "keep", "append", "table"])
 @in_eager
 def test_what_stays_changed_changes_again_in_backward(compile, device, how):
-    state = types.SimpleNamespace(count=0, keep=None, append=[])
+    state = types.SimpleNamespace(count=0, keep=None, append=[], table={"key": 0})
 
     def block(x):
         if how == "append":
             state.append.append(1)
+        elif how == "table":
+            state.table["key"] += 1
         else:
             setattr(state, how, state.count + 1 if how == "count" else x.detach())
         return x.sin()
@@ -119,3 +133,23 @@ REENTRANT = {
 @in_eager
 def test_reentrant_checkpoint_gives_grad_as_a_function_does(compile, device, name):
     return compile(REENTRANT[name])(leaf(3, device=device), leaf(3, device=device))
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+@parity(devices=["cpu"])
+def test_leaf_that_is_made_inside(compile, device, is_returned):
+    """As T5 makes its bias. A leaf that the caller sees takes a graph break, to get its `.grad`."""
+
+    def block(x):
+        bias = torch.zeros(3)
+        bias.requires_grad = True
+        return x.sin() + bias, bias
+
+    def f(x):
+        y, bias = checkpoint(block, x, use_reentrant=False)
+        return (y * bias.exp()).sum(), bias if is_returned else x
+
+    program = compile(f)
+    loss, other = program(leaf(3, device=device))
+    loss.backward()
+    return loss, other.is_leaf, other.grad, is_returned or graph_breaks(program)

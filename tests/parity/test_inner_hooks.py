@@ -378,3 +378,21 @@ def test_hooks_are_freed_with_the_graph():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_module_hook_cannot_give_a_gradient_where_there_is_none():
+    model = Mixer()
+    model.register_full_backward_hook(
+        lambda _, grads, __: [x if x is None else x + 1 for x in grads]
+    )
+    x = leaf(2, device="cpu")
+    y = fulgurite.lower(lambda x: model(x, x.detach(), 2, x, x)[0] * 2).run_passes("autodiff")(x)
+    with pytest.raises(RuntimeError, match="gives a gradient to an argument or a result that has"):
+        y.sum().backward()
+
+
+def test_export_refuses_a_hook():
+    program = fulgurite.lower(lambda x: ((y := x.sin()).register_hook(print), y)[1].cos())
+    program(leaf(2, device="cpu"))
+    with pytest.raises(fulgurite.Diagnostic, match=r"cannot export torch\.hook_site"):
+        fulgurite.to_stablehlo(program)

@@ -17,15 +17,19 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
 from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstantVariable,
     ListVariable,
     SkipFunctionVariable,
     TensorVariable,
     TorchInGraphFunctionVariable,
     TupleVariable,
+    builtin,
 )
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from fulgurite.torch_internals import siblings
+from fulgurite.torch_internals.checkpoints import is_only_in_checkpoints
 from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
 from fulgurite.torch_internals.gradients import lend_attention_a_derivative
 from fulgurite.torch_internals.modes import in_transform
@@ -33,6 +37,8 @@ from fulgurite.torch_internals.modes import in_transform
 _GRAD = "A call of torch.autograd.grad"
 # On a speculation log, which outlasts the restarts of one frame.
 _LEAF_ESCAPES = "fulgurite_leaf_escapes"
+# On an `OutputGraph`: the fakes that have become leaves, also inside of its checkpoints.
+_LEAVES = "fulgurite_leaves"
 
 
 def corrections() -> Iterator[Correction]:
@@ -45,6 +51,8 @@ def corrections() -> Iterator[Correction]:
     if "requires_grad_" in (table := getattr(TensorVariable, "tp_methods", {})):
         corrected = type(table["requires_grad_"])(TensorVariable.method_requires_grad_)
         yield patch.dict(table, {"requires_grad_": corrected})
+    setter = getattr(builtin, "SetAttrBuiltinVariable", BuiltinVariable)  # From torch 2.13.
+    yield around(setter, "call_function", _set_attribute)
     yield around(OutputGraph, "compile_and_call_fx_graph", _end_graph)
 
 
@@ -117,6 +125,17 @@ def _guarded(placeholder: fx.Node, attribute: str) -> Any:
     return value
 
 
+def _set_attribute(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """For a tensor without grad, `x.requires_grad = True` is `x.requires_grad_()`."""
+    if getattr(function, "fn", setattr) is setattr and len(args) == 3:
+        x, name, flag = args
+        is_flag = name.is_python_constant() and name.as_python_constant() == "requires_grad"
+        if is_flag and isinstance(x, TensorVariable) and not x.requires_grad:
+            x.call_method(tx, "requires_grad_", [flag], {})
+            return ConstantVariable.create(None)
+    return call(function, tx, args, kwargs)
+
+
 def _requires_grad(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """Only a tensor that never leaves the graph can become a leaf there: none reads its `.grad`."""
     proxy, output = tensor.as_proxy(), tensor.as_proxy().tracer.output_graph
@@ -128,18 +147,19 @@ def _requires_grad(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any
     escapes = getattr(output.current_tx.speculation_log, _LEAF_ESCAPES, False)
     if escapes or any(x is _fake(proxy.node) for x in given):
         leave_to_eager("Tensor.requires_grad_()", "The tensor is also seen outside of the graph.")
-    if not is_wanted or not _is_outermost(output):
+    is_local = proxy.tracer is output.current_tracer and is_only_in_checkpoints(output)
+    if not is_wanted or not is_local:
         leave_to_eager("Tensor.requires_grad_()", "It is given False, or is inside of a region.")
     wrap_fx_proxy(
         output.current_tx, output.create_proxy("call_method", "requires_grad_", (proxy,), {})
     )
     tensor.requires_grad = True
+    vars(output).setdefault(_LEAVES, []).append(_fake(proxy.node))
     return tensor
 
 
 def _end_graph(end: Any, output: Any, tx: Any, returned: Any, *rest: Any) -> Any:
-    made = output.graph.find_nodes(op="call_method", target="requires_grad_")
-    leaves = {id(_fake(node)) for node in made}
+    leaves = set(map(id, getattr(output, _LEAVES, ())))
     fakes = [_fake(y.as_proxy().node) for y in returned if leaves and isinstance(y, TensorVariable)]
     if any(id(y) in leaves or id(y._base) in leaves for y in fakes):
         setattr(tx.speculation_log, _LEAF_ESCAPES, True)

@@ -31,10 +31,16 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fulgurite.torch_internals import hooks
-from fulgurite.torch_internals.checkpoints import CHECKPOINT
+from fulgurite.torch_internals.checkpoints import is_only_in_checkpoints
 from fulgurite.torch_internals.custom_functions import APPLIES
 from fulgurite.torch_internals.faithful import registering
-from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
+from fulgurite.torch_internals.faithful.patching import (
+    Correction,
+    around,
+    fake_of,
+    leave_to_eager,
+    requires_grad,
+)
 from fulgurite.torch_internals.modes import in_transform
 
 _HOOK = "A backward hook"
@@ -69,15 +75,10 @@ def _write_calls(effects: Any, code: Any) -> None:
         code.add_cache(handle)
 
 
-def _fake(tensor: Any) -> Any:
-    return tensor.as_proxy().node.meta["example_value"]
-
-
 def _require_site(tx: Any, tensors: Sequence[Any]) -> None:
-    regions = [tracer.source_target for tracer in tx.output.tracers[1:]]
-    if in_transform() or any(region is not CHECKPOINT for region in regions):
+    if in_transform() or not is_only_in_checkpoints(tx.output):
         leave_to_eager(_HOOK, "It is inside of a transform, a custom Function or control flow.")
-    if any(type(_fake(x)) is not FakeTensor for x in tensors):
+    if any(type(fake_of(x)) is not FakeTensor for x in tensors):
         leave_to_eager(_HOOK, "It is on a tensor subclass.")
 
 
@@ -89,7 +90,7 @@ def _site(tx: Any, tensors: Sequence[Any], *, on_node: bool = False) -> Any:
 
 
 def _require_own_history(tx: Any, tensor: Any) -> None:
-    if not _fake(tensor).requires_grad:
+    if not requires_grad(tensor):
         leave_to_eager(_HOOK, "Its tensor does not require grad, so eager raises.")
     tracer = tx.output.current_tracer
     if tracer.parent is not None and tensor.as_proxy().tracer is not tracer:
@@ -100,14 +101,14 @@ def _register_hook(tensor: Any, *args: Any, **kwargs: Any) -> Any:
     *_, method, hook = *args, *kwargs.values()  # From torch 2.13 the translator comes first.
     tx = tensor.as_proxy().tracer.output_graph.current_tx
     _require_own_history(tx, tensor)
-    if tensor.source is not None and _fake(tensor).is_leaf and not in_transform():
+    if tensor.source is not None and fake_of(tensor).is_leaf and not in_transform():
         return _after_graph(
             tx, registering.add_leaf_hook, tensor, ConstantVariable.create(method), hook
         )
     if method != "register_hook":
         leave_to_eager(_HOOK, f"It is given to {method}, for a tensor that the program has made.")
     _require_site(tx, [tensor])
-    has_siblings = len(getattr(_fake(tensor).grad_fn, "_input_metadata", ())) > 1
+    has_siblings = len(getattr(fake_of(tensor).grad_fn, "_input_metadata", ())) > 1
     arguments = _site(tx, [tensor]), hook, ConstantVariable.create(has_siblings)
     return _after_graph(tx, registering.add_hook, *arguments)
 
@@ -125,16 +126,15 @@ def _retain_grad(tensor: Any, tx: Any) -> Any:
 
 def _module_attribute(get: Any, module: Any, tx: Any, name: str) -> Any:
     """Only the number of backward hooks is guarded. Their keys are new at each registration."""
-    is_table = name in ("_backward_hooks", "_backward_pre_hooks") and module.source is not None
-    if not is_table or not (table := getattr(module.value, name)):
-        return get(module, tx, name)
-    if tx.output.side_effects.has_pending_mutation_of_attr(module, name):
+    table = name in ("_backward_hooks", "_backward_pre_hooks") and getattr(module.value, name)
+    effects = tx.output.side_effects
+    if not table or module.source is None or effects.has_pending_mutation_of_attr(module, name):
         return get(module, tx, name)
     source = AttrSource(module.source, name)
     install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
     places = (DictGetItemSource(source, ConstDictKeySource(source, at)) for at in range(len(table)))
     values = map(LazyVariableTracker.create, table.values(), places)
-    items = dict(zip(map(ConstantVariable.create, table), values, strict=True))
+    items: Any = dict(zip(map(ConstantVariable.create, table), values, strict=True))
     return NNModuleHooksDictVariable(items, source=source)
 
 
@@ -149,7 +149,7 @@ class _Joined(NamedTuple):
 
 def _join(tx: Any, given: Sequence[Any]) -> _Joined:
     items, site = [x.realize() for x in given], None
-    tracked = [at for at, x in enumerate(items) if _is_tracked(x)]
+    tracked = [at for at, x in enumerate(items) if requires_grad(x)]
     outline = TupleVariable([_outline(tx, x) for x in items])
     if tracked and torch.is_grad_enabled():
         _require_site(tx, tensors := [items[at] for at in tracked])
@@ -164,14 +164,10 @@ def _join(tx: Any, given: Sequence[Any]) -> _Joined:
     return _Joined(items, side, site is not None)
 
 
-def _is_tracked(item: Any) -> bool:
-    return isinstance(item, TensorVariable) and _fake(item).requires_grad
-
-
 def _outline(tx: Any, item: Any) -> Any:
     if not isinstance(item, TensorVariable):
         return ConstantVariable.create(None)
-    constants = map(ConstantVariable.create, (item.dtype, item.device, _is_tracked(item)))
+    constants = map(ConstantVariable.create, (item.dtype, item.device, requires_grad(item)))
     return TupleVariable([item.call_method(tx, "size", [], {}), *constants])
 
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 from torch._dynamo.exc import unimplemented
+from torch._dynamo.variables import TensorVariable
 
 Correction = contextlib.AbstractContextManager[Any]
 
@@ -26,6 +27,15 @@ def is_given(kwargs: dict[str, Any], name: str) -> bool:
     if (value := kwargs.get(name)) is None:
         return False
     return not value.is_python_constant() or value.as_python_constant() is not None
+
+
+def fake_of(tensor: Any) -> Any:
+    return tensor.as_proxy().node.meta["example_value"]
+
+
+def requires_grad(variable: Any) -> bool:
+    """False for all but a tensor."""
+    return isinstance(variable, TensorVariable) and fake_of(variable).requires_grad
 
 
 def add_guard(manager: Any, holds: Callable[[Any], bool], text: str) -> None:

@@ -60,7 +60,8 @@ class _Wiring(BackwardHook):
         if args.site is None:
             return args, None
         positions = [at for at, item in enumerate(args) if item is not None]
-        fn(_Junction(*vars(args.site)["edges"], [args[at] for at in positions]))
+        node, numbers = vars(args.site)["edges"]
+        fn(_Junction(node, numbers, [args[at] for at in positions]))
         return args, positions
 
 
