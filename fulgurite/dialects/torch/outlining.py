@@ -21,12 +21,14 @@ from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.fusion.outlining import erase_unused_kernels
 from fulgurite.dialects.torch import control, flow, scalars
+from fulgurite.dialects.torch.autograd import copy_without_gradients
 from fulgurite.ir import calls, foreign, functions
 from fulgurite.ir.builder import CHECKPOINT, Builder
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, location_of, module_of, producer
 from fulgurite.ir.origins import listed_in, module_in
 from fulgurite.ir.tags import own_attributes
+from fulgurite.ir.types import without_grad
 from fulgurite.ir.value import Value
 
 # Marks the ops that `outline` moves into one function. That takes its name up to the first dot.
@@ -211,6 +213,16 @@ def inline_layers(module: ModuleOp) -> None:
     """Undo `outline-repeats`, for a pass that has to see each layer by itself."""
     if calls.has_repeated(module):
         inline(module, keep=lambda call: calls.NO_INLINE in calls.callee(call).attributes)
+
+
+def drop_grad(region: Region) -> Block:
+    """Give it a block that has no `grad`, and no op that only steers gradients."""
+    old = region.detach_block(0)
+    region.add_block(new := Block(arg_types=map(without_grad, old.arg_types)))
+    for before, after in zip(old.args, new.args, strict=True):
+        after.name_hint = before.name_hint
+    copy_without_gradients(old.ops, new, dict(zip(old.args, new.args, strict=True)))
+    return new
 
 
 def flat_copy(func: FuncOp) -> FuncOp:

@@ -1,5 +1,6 @@
 """Converts a function whose ops all have a translation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -8,6 +9,7 @@ from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
+from fulgurite.dialects.torch import flow
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.op import Op, argument_for
@@ -16,6 +18,7 @@ from fulgurite.ir.types import ScalarType, TensorType, is_static
 from fulgurite.lowering.stablehlo import dialect
 from fulgurite.lowering.stablehlo.convention import Function
 from fulgurite.lowering.stablehlo.emitter import Emitter, Tensor
+from fulgurite.lowering.stablehlo.flow import translate_flow
 from fulgurite.lowering.stablehlo.refusals import refuse
 from fulgurite.lowering.stablehlo.symbols import symbol_sources
 from fulgurite.lowering.stablehlo.translations import scalars, translation_of
@@ -52,14 +55,8 @@ def convert(function: Function, signature: dict[str, Any]) -> FuncOp:
         )
         return hlo.convert(found, torch.int64)
 
-    hlo = Emitter(block, evaluate)
-    for op in functions.ops_of(source):
-        hlo.location = op.location
-        try:
-            values.update(_translate(hlo, op, values))
-        except Unsupported as error:
-            raise refuse([(op, str(error))]) from error
-    block.add_op(ReturnOp(*(values[y].ssa for y in functions.terminator(source).operands)))
+    returned = _convert_block(Emitter(block, evaluate), source, [values[x] for x in source.args])
+    block.add_op(ReturnOp(*(y.ssa for y in returned)))
     for op in reversed(list(block.ops)):
         if op.results and not any(y.first_use for y in op.results):
             block.erase_op(op)
@@ -68,11 +65,25 @@ def convert(function: Function, signature: dict[str, Any]) -> FuncOp:
     return FuncOp(function.name, types, Region(block), arg_attrs=inputs, res_attrs=outputs)
 
 
+def _convert_block(hlo: Emitter, source: Block, arguments: Sequence[Tensor]) -> list[Tensor]:
+    values: dict[SSAValue, Tensor] = dict(zip(source.args, arguments, strict=True))
+    for op in functions.ops_of(source):
+        hlo.location = op.location
+        try:
+            values.update(_translate(hlo, op, values))
+        except Unsupported as error:
+            raise refuse([(op, str(error))]) from error
+    return [values[y] for y in functions.terminator(source).operands]
+
+
 def _translate(hlo: Emitter, op: Op, values: dict[SSAValue, Tensor]) -> dict[SSAValue, Tensor]:
-    rule, types = translation_of(op), op.result_types
-    assert rule is not None, f"{op.name} was not legalized"
-    arguments = op.substitute(lambda x: argument_for(x) if is_static(x.type) else values[x])
-    made = flatten(rule(hlo, types[0] if len(types) == 1 else types, *arguments))
+    if flow.is_flow(op):
+        made = translate_flow(hlo, op, [values[x] for x in op.operands], _convert_block)
+    else:
+        rule, types = translation_of(op), op.result_types
+        assert rule is not None, f"{op.name} was not legalized"
+        arguments = op.substitute(lambda x: argument_for(x) if is_static(x.type) else values[x])
+        made = flatten(rule(hlo, types[0] if len(types) == 1 else types, *arguments))
     # Equal sizes may be written differently, and from here on they are as the op states them.
     return {
         result: attrs.evolve(

@@ -31,6 +31,9 @@ class Tensor:
         return len(self.shape)
 
 
+Compute = Callable[["Emitter", Sequence[Tensor]], Sequence[Tensor]]
+
+
 def is_static(extents: Sequence[Size]) -> bool:
     return not any(map(sizes.is_symbolic, extents))
 
@@ -52,7 +55,7 @@ class Emitter:
         name: str,
         operands: Sequence[Tensor],
         types: Sequence[tuple[Sequence[Size], torch.dtype]],
-        body: Block | None = None,
+        body: Block | Sequence[Block] = (),
         **attributes: Any,
     ) -> list[Tensor]:
         types = [(tuple(map(sizes.normalize, shape)), dtype) for shape, dtype in types]
@@ -60,7 +63,7 @@ class Emitter:
             operands=[x.ssa for x in operands],
             result_types=[dialect.tensor_type(shape, dtype) for shape, dtype in types],
             attributes={key: dialect.attribute(value) for key, value in attributes.items()},
-            regions=() if body is None else (Region(body),),
+            regions=list(map(Region, [body] if isinstance(body, Block) else body)),
             location=self.location,
         )
         self.block.add_op(op)
@@ -78,10 +81,19 @@ class Emitter:
 
     def body(self, dtypes: Sequence[torch.dtype], compute: Callable[..., Tensor]) -> Block:
         """A block that takes scalars, and returns `compute(emitter, *scalars)`."""
-        block = Block(arg_types=[dialect.tensor_type((), dtype) for dtype in dtypes])
+        return self._region(
+            [((), dtype) for dtype in dtypes], lambda inner, xs: [compute(inner, *xs)]
+        )
+
+    def region(self, like: Sequence[Tensor], compute: Compute) -> Block:
+        """A block that takes tensors `like` these, and returns `compute(emitter, tensors)`."""
+        return self._region([(x.shape, x.dtype) for x in like], compute)
+
+    def _region(self, types: Sequence[tuple[Shape, torch.dtype]], compute: Compute) -> Block:
+        block = Block(arg_types=[dialect.tensor_type(*type) for type in types])
         inner = Emitter(block, self._evaluate)
-        scalars = (Tensor(x, (), dtype) for x, dtype in zip(block.args, dtypes, strict=True))
-        inner.emit("return", [compute(inner, *scalars)], [])
+        given = [Tensor(x, *type) for x, type in zip(block.args, types, strict=True)]
+        inner.emit("return", compute(inner, given), [])
         return block
 
     def once(self, key: Any, make: Callable[[], Tensor]) -> Tensor:

@@ -44,8 +44,6 @@ def flatten(module: ModuleOp, fixed: Mapping[str, Any]) -> Flat:
     outlining.inline(module)
     expand_inner_gradients(module)
     expand_associative_scans(module)
-    if left := list(filter(flow.is_flow, functions.bodies(module))):
-        raise refuse([(op, "branches and loops are not exported") for op in left])
     expand(module, lambda op: True, lambda new: True)
     main = functions.lookup(module, "main")
     for func in functions.functions(module):
@@ -72,8 +70,13 @@ def _splice_nested(block: Block) -> None:
         elif op.operator is updates.update_view:
             with Builder.before(op):
                 replace(op, updates.as_scatters(*op.arguments))
-        elif op.operator is autograd.call:
+        elif op.operator in (autograd.call, calls.call):
             waiting += outlining.splice(op, calls.callee(op).body.block, None)
+        elif flow.is_flow(op):
+            for region in op.regions:
+                waiting += functions.ops_of(outlining.drop_grad(region))
+        elif op.operator is boundary.evaluate and flow.is_inside(op):
+            functions.replace_op(op, ())
 
 
 def retype(func: FuncOp, convert: Callable[[Any], Any]) -> None:

@@ -10,10 +10,11 @@ from xdsl.ir import Block, Operation
 
 from fulgurite.capture.emitting import emit
 from fulgurite.dialects.prim.views import broadcast_to
+from fulgurite.dialects.torch import flow
 from fulgurite.dialects.torch.aten import Aten, map_arguments
 from fulgurite.dialects.torch.decompositions import Declined
 from fulgurite.dialects.torch.library import is_custom
-from fulgurite.ir import functions
+from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import PassFailed, Unsupported
 from fulgurite.ir.op import Effect, Op, module_of
@@ -37,6 +38,13 @@ _MAX_REPEATS = 2
 def legalize(func: FuncOp, blocks: Sequence[Block]) -> None:
     """`blocks` are those of `func`. Each may use the values of those before it."""
     module = module_of(func)
+    regions = [block for block in functions.blocks(func) if flow.is_flow(block.parent_op())]
+    for op in (op for op in (block.parent_op() for block in regions) if isinstance(op, Op)):
+        if not all(y.is_tensor for y in op.values):
+            raise refuse([(op, "its backward needs a row for each trip, whose number is unknown")])
+        if any(x.effect is Effect.RANDOM for x in calls.ops_in_regions(op)):
+            raise refuse([(op, "it holds a random op")])
+    blocks = [*blocks, *regions]
     # The CPU's rules would take a norm's statistics in f64, which accelerators are slow at or lack.
     move_to(func, torch.device("meta"))
     # With an explicit seed, a random op has no effect on the others, unless backward repeats one.

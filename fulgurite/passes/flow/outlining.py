@@ -4,12 +4,12 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
-from fulgurite.dialects.torch import autograd, flow
+from fulgurite.dialects.torch import flow
+from fulgurite.dialects.torch.outlining import drop_grad
 from fulgurite.ir import calls, functions
-from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.rewrite import Rewriter
-from fulgurite.ir.types import has_grad, without_grad
+from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value
 from fulgurite.passes.flow.pruning import drop_unused_results
 
@@ -32,30 +32,28 @@ def outline_regions(module: ModuleOp) -> None:
 
 
 def _outline(module: ModuleOp, op: Op, region: Region, name: str) -> FuncOp | None:
-    old = region.block
-    if any(map(calls.is_repeated, old.ops)):
+    if any(map(calls.is_repeated, region.block.ops)):
         return None
-    body, new = (Block(arg_types=map(without_grad, old.arg_types)) for _ in range(2))
-    copies: dict[SSAValue, SSAValue] = dict(zip(old.args, body.args, strict=True))
-    autograd.copy_without_gradients(functions.ops_of(old), body, copies)
-    yielded = [copies[y] for y in functions.terminator(old).operands]
+    body = region.detach_block(drop_grad(region))
+    region.add_block(block := Block(arg_types=body.arg_types))
+    outside: dict[SSAValue, SSAValue] = dict(zip(body.args, block.args, strict=True))
+    yielded = list((end := functions.terminator(body)).operands)
     # It returns each value once, and no argument, so that it has to copy none of those.
-    body.add_op(ReturnOp(*(made := list(dict.fromkeys(filter(producer, yielded))))))
+    made = list(dict.fromkeys(filter(producer, yielded)))
+    body.erase_op(end)
+    body.add_op(ReturnOp(*made))
+    functions.erase_dead_ops(body)
+    for arg in body.args:
+        outside[arg].name_hint = arg.name_hint
+        if arg.first_use is None:
+            body.erase_arg(arg)
     func = functions.add_function(module, name, body)
     func.attributes |= dict.fromkeys((calls.REPEATED, calls.NO_INLINE), UnitAttr())
-    functions.erase_dead_ops(body)
-    outside: dict[SSAValue, SSAValue] = dict(zip(body.args, new.args, strict=True))
-    for before, inner, outer in zip(old.args, body.args, new.args, strict=True):
-        inner.name_hint = outer.name_hint = before.name_hint
-        if inner.first_use is None:
-            body.erase_arg(inner)
-    func.update_function_type()
-    with Builder(module, new) as builder:
-        builder.provenance = builder.provenance._replace(location=op.location)
-        given = [Value(outside[x]) for x in body.args]
-        call = calls.call.emit([calls.reference_to(func), given], [y.type for y in made])
+    given = [Value(outside[x]) for x in body.args]
+    block.add_op(
+        call := calls.call.create([calls.reference_to(func), given], [y.type for y in made])
+    )
+    call.location = op.location
     outside.update(zip(made, call.results, strict=True))
-    flow.end_block(new, map(outside.__getitem__, yielded))
-    region.erase_block(old, safe_erase=False)
-    region.add_block(new)
+    flow.end_block(block, map(outside.__getitem__, yielded))
     return func

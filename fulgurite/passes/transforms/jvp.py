@@ -8,13 +8,12 @@ from typing import Any
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block
 from xdsl.passes import ModulePass
 
 from fulgurite.capture.formulas import Formulas
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.combining import as_tree
-from fulgurite.dialects.torch import autograd, flow, tangents
+from fulgurite.dialects.torch import autograd, flow, outlining, tangents
 from fulgurite.dialects.torch.aten import Aten, map_arguments, zeros
 from fulgurite.dialects.torch.custom.definitions import Defined
 from fulgurite.ir import functions, layouts
@@ -25,7 +24,7 @@ from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.operator import GRADIENTS, Rule
 from fulgurite.ir.rules import call_rule, checked_results
 from fulgurite.ir.transforms import TANGENTS, linear_in
-from fulgurite.ir.types import has_grad, without_grad
+from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.attention.plain import write_out_attention
 from fulgurite.passes.autodiff.inner import ops_between
@@ -123,13 +122,7 @@ def _expansion_of(op: Op) -> Rule | None:
 
 
 def _drop_grad(func: FuncOp) -> None:
-    old = func.body.detach_block(0)
-    new = Block(arg_types=map(without_grad, old.arg_types))
-    for before, after in zip(old.args, new.args, strict=True):
-        after.name_hint = before.name_hint
-    autograd.copy_without_gradients(old.ops, new, dict(zip(old.args, new.args, strict=True)))
-    func.body.add_block(new)
-    functions.erase_dead_ops(new)
+    functions.erase_dead_ops(outlining.drop_grad(func.body))
     func.update_function_type()
 
 
