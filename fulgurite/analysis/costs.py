@@ -71,7 +71,7 @@ def work_in(module: ModuleOp, *, symbolic: bool = False) -> list[Work]:
     """
     module = flattened(module)
     shape_env, found = ShapeEnv(module), list[Work]()
-    bodies = flow.outlined_bodies(module)
+    bodies = flow.calls_in_regions(module)
     for func, direction in directions(module).items():
         for op, times in _runs([] if func in bodies else functions.body(func), shape_env):
             kernel = op if fusion.is_fused(op) else None

@@ -64,7 +64,7 @@ def directions(module: ModuleOp) -> dict[FuncOp, Direction]:
     # What a custom Function runs under `create_graph=True`, and the Functions that it applies then.
     vjps = {functions.lookup(module, x.name) for op in nodes if (x := op.argument("vjp"))}
     unused = vjps | {autograd.callee(op, module) for op in nodes if op.parent_op() in vjps}
-    for holders in (backwards, unused) if (bodies := flow.outlined_bodies(module)) else ():
+    for holders in (backwards, unused) if (bodies := flow.calls_in_regions(module)) else ():
         inside = {op for func in holders for op in calls.ops_run_by(func)}
-        holders.update(func for func, op in bodies.items() if op in inside)
+        holders.update(func for func, own in bodies.items() if own[0] in inside)
     return {f: "backward" if f in backwards else "forward" for f in funcs if f not in unused}

@@ -65,6 +65,18 @@ def recurrence(ops, x, w, v):
     return ys + h
 
 
+def wide(ops, x, w, v):
+    """Its weights are large beside a row, so their gradients are taken after the loop."""
+    a, b, c = (w.repeat(4, 4) * k for k in (0.1, 0.2, -0.1))
+
+    def step(h, row):
+        h = (F.linear(h, a) + row @ b.t() + h @ c).tanh()
+        return h, h.clone()
+
+    rows = (x * v).repeat(1, 1, 4)
+    return ops.scan(step, rows[0] * 1, rows)[1]
+
+
 def counted(ops, x, w, v, trips=3):
     start = x.new_zeros((), dtype=torch.int64)
     count, y = ops.while_loop(
@@ -140,7 +152,7 @@ def products(ops, x, w, v):
 PROGRAMS = {
     function.__name__: function
     for function in (
-        *(branch, recurrence, counted, mapped, nested, loop_in_a_branch, maximum_of_sines),
+        *(branch, recurrence, wide, counted, mapped, nested, loop_in_a_branch, maximum_of_sines),
         *(custom_function, checkpoint_inside, without_grad_inside, affine, products),
     )
 }
@@ -172,7 +184,7 @@ def assert_like_python(program, function, given, order=1):
 
 
 @pytest.mark.parametrize("device", SLOW_DEVICES)
-@names_of(PROGRAMS, "branch", "recurrence")
+@names_of(PROGRAMS, "branch")
 def test_values_and_gradients(name, device):
     program = compiled(PROGRAMS[name], check=device == "cpu", fallback=False)
     for sign in (1, -1):
@@ -229,6 +241,15 @@ def test_batched_gradients(name):
 
     expected = jacobian(lambda *given: PROGRAMS[name](PYTHON, *given))
     assert_same(jacobian(compiled(PROGRAMS[name])), expected)
+
+
+def test_gradients_of_weights_follow_the_loop():
+    program = compiled(wide, "autodiff,decompose")
+    assert_like_python(program, wide, inputs("cpu"))
+    matmuls = fulgurite.ops(program.graphs[0].executable.module, "mm", direction="backward")
+    assert [op.arguments[1].shape[0] for op in matmuls if op.values[0].shape == (16, 16)] == [
+        15
+    ] * 3
 
 
 def test_while_loop_without_a_trip_gives_a_copy():

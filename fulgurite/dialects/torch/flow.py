@@ -114,13 +114,11 @@ def invariant_for(arg: BlockArgument) -> SSAValue | None:
     return operands.flat[arg.index].ssa if is_invariant else None
 
 
-def outlined_bodies(module: ModuleOp) -> dict[FuncOp, Op]:
-    """The functions that hold the ops of a region, each with an op of that region."""
-    found: dict[FuncOp, Op] = {}
-    for op in filter(is_flow, functions.bodies(module) if calls.has_repeated(module) else ()):
-        for call in calls.calls_in(*(region.block for region in op.regions)):
-            found.setdefault(calls.callee(call, module), op)
-    return found
+def calls_in_regions(module: ModuleOp) -> dict[FuncOp, list[Op]]:
+    """The calls of each function that has been made of a region."""
+    ops = filter(is_flow, functions.bodies(module) if calls.has_repeated(module) else ())
+    found = calls.calls_in(*(region.block for op in ops for region in op.regions))
+    return calls.by_callee(filter(calls.is_repeated, found), module)
 
 
 def copy_of(block: Block) -> Block:

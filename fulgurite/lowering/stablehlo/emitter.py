@@ -49,6 +49,7 @@ class Emitter:
         self.block, self._evaluate = block, evaluate
         self.location: LocationAttr = UnknownLoc()
         self._made: dict[Any, Tensor] = {}
+        self._starts: set[tuple[Any, ...]] = set()
 
     def emit(
         self,
@@ -224,6 +225,11 @@ class Emitter:
             return parts[0]
         shape = list(parts[0].shape)
         shape[dim] = sum(part.shape[dim] for part in parts)
+        # IREE 3.14 builds two that start with the same floats in one buffer.
+        if (start := (parts[0].ssa, dim, *shape)) in self._starts:
+            parts = [self.op("optimization_barrier", parts[:1], parts[0].shape), *parts[1:]]
+        elif is_static(shape) and parts[0].dtype.is_floating_point:
+            self._starts.add(start)
         return self.op("concatenate", parts, shape, dimension=dim)
 
     def slice(self, x: Tensor, dim: int, start: Size, length: Size, step: int = 1) -> Tensor:

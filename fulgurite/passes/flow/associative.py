@@ -65,12 +65,17 @@ def _tree(op: Op, xs: Sequence[Value], invariants: Sequence[Value]) -> Sequence[
     def scan(rows: Sequence[Value]) -> Sequence[Value]:
         if (length := rows[0].shape[0]) < 2:
             return rows
-        even, odd = zip(*map(_parted, rows), strict=True)
-        odd = scan(combine([_rows(x, 0, length // 2) for x in even], odd))
-        if later := (length - 1) // 2:
+        count = length // 2
+        even, odd = zip(*(_parted(_rows(x, 0, 2 * count)) for x in rows), strict=True)
+        odd = scan(combine(even, odd))
+        if later := count - 1:
             rest = combine([_rows(x, 0, later) for x in odd], [_rows(x, 1, later) for x in even])
             even = [_joined([_rows(x, 0, 1), y]) for x, y in zip(even, rest, strict=True)]
-        return list(map(_interleaved, even, odd))
+        found = list(map(_interleaved, even, odd))
+        if length % 2 == 0:
+            return found
+        last = combine([_rows(x, later, 1) for x in odd], [_rows(x, length - 1, 1) for x in rows])
+        return list(map(_joined, zip(found, last, strict=True)))
 
     length = specialized(xs[0].shape[0])
     if length == 1:
@@ -95,19 +100,13 @@ def _joined(parts: Sequence[Value], dim: int = 0) -> Value:
     return _emit("cat", [parts, dim], shape, *parts)
 
 
-def _parted(x: Value) -> tuple[Value, Value]:
-    """The even rows and the odd ones. Unlike those of slices with a step, its gradient fuses."""
-    count, row = x.shape[0] // 2, x.shape[1:]
-    pairs, half = (
-        view(_rows(x, 0, 2 * count), (count, 2, *row)),
-        x.type.replace(shape=(count, *row)),
-    )
-    even, odd = aten("unbind.int").emit([pairs, 1], [half, half]).values
-    return _joined([even, _rows(x, 2 * count, 1)]) if x.shape[0] % 2 else even, odd
+def _parted(x: Value) -> Sequence[Value]:
+    """The even rows and the odd ones. Unlike that of slices with a step, its gradient fuses."""
+    half = x.type.replace(shape=(x.shape[0] // 2, *x.shape[1:]))
+    pairs = view(x, (half.shape[0], 2, *x.shape[1:]))
+    return aten("unbind.int").emit([pairs, 1], [half, half]).values
 
 
 def _interleaved(even: Value, odd: Value) -> Value:
     count, *row = odd.shape
-    pairs = _joined([view(x, (count, 1, *row)) for x in (_rows(even, 0, count), odd)], 1)
-    whole = view(pairs, (2 * count, *row))
-    return whole if even.shape[0] == count else _joined([whole, _rows(even, count, 1)])
+    return view(_joined([view(x, (count, 1, *row)) for x in (even, odd)], 1), (2 * count, *row))

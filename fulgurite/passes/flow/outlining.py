@@ -11,8 +11,14 @@ from fulgurite.ir.op import Op, producer
 from fulgurite.ir.rewrite import Rewriter
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value
-from fulgurite.passes.flow.pruning import drop_unused_results
+from fulgurite.passes.flow.pruning import drop_unused_results, stack_each_row_once
+from fulgurite.passes.flow.sums import sum_after_the_loop
 
+_PATTERNS = {
+    flow.cond: [drop_unused_results],
+    flow.while_loop: [drop_unused_results],
+    flow.scan: [drop_unused_results, sum_after_the_loop, stack_each_row_once],
+}
 _NAMES = {flow.cond: ("then", "otherwise"), flow.while_loop: ("condition", "body")}
 
 
@@ -20,21 +26,27 @@ def outline_regions(module: ModuleOp) -> None:
     """An op that has yet to be differentiated keeps its own."""
     waiting = functions.functions(module)
     for func in waiting:
-        if not any(op.regions and flow.is_flow(op) for op in functions.body(func)):
+        if not (ops := _waiting_in(func)):
             continue
-        patterns = dict.fromkeys((flow.cond, flow.while_loop, flow.scan), (drop_unused_results,))
-        Rewriter(module, patterns).settle(func.body.block)
-        for op in filter(flow.is_flow, functions.body(func)):
-            if not any(map(has_grad, op.operand_types)):
-                names = _NAMES.get(op.operator, ("step",))
-                pairs = zip(op.regions, names, strict=True)
-                waiting += filter(None, (_outline(module, op, *pair) for pair in pairs))
+        for region in (region for op in ops for region in op.regions):
+            drop_grad(region)
+        Rewriter(module, _PATTERNS).settle(func.body.block)
+        for op in _waiting_in(func):
+            for region, name in zip(op.regions, _NAMES.get(op.operator, ["step"]), strict=True):
+                waiting.append(_outline(module, op, region, name))
 
 
-def _outline(module: ModuleOp, op: Op, region: Region, name: str) -> FuncOp | None:
-    if any(map(calls.is_repeated, region.block.ops)):
-        return None
-    body = region.detach_block(drop_grad(region))
+def _waiting_in(func: FuncOp) -> list[Op]:
+    return [
+        op
+        for op in functions.body(func)
+        if op.regions and flow.is_flow(op) and not any(map(has_grad, op.operand_types))
+        if not any(map(calls.is_repeated, op.regions[0].block.ops))
+    ]
+
+
+def _outline(module: ModuleOp, op: Op, region: Region, name: str) -> FuncOp:
+    body = region.detach_block(0)
     region.add_block(block := Block(arg_types=body.arg_types))
     outside: dict[SSAValue, SSAValue] = dict(zip(body.args, block.args, strict=True))
     yielded = list((end := functions.terminator(body)).operands)

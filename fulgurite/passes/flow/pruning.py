@@ -11,6 +11,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.interfaces import fold
 from fulgurite.ir.op import Op
+from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value
 
 
@@ -44,3 +45,22 @@ def drop_unused_results(op: Op, *arguments: Any) -> list[Value | None] | None:
         keep_what_may_fail(current_builder().module, block)
         functions.erase_dead_ops(block)
     return list(map(dict(zip(kept, new.values, strict=True)).get, range(len(op.results))))
+
+
+def stack_each_row_once(op: Op, *arguments: Any) -> list[Value] | None:
+    """A pattern for a scan without `grad`, in which equal results need not stay apart."""
+    if flow.trip_count(op) is None or any(map(has_grad, op.operand_types)):
+        return None
+    operands, (body,) = flow.operands_of(op), flow.bodies_of(op)
+    stacks = dict(zip(operands.split(body.args).xs, operands.xs, strict=True))
+    carried, yielded = len(operands.carries), functions.terminator(body).operands
+    rows = yielded[carried:]
+    if len(new := [x for x in dict.fromkeys(rows) if x not in stacks]) == len(rows):
+        return None
+    block = flow.copy_of(body)
+    copies = dict(zip(yielded, functions.terminator(block).operands, strict=True))
+    flow.end_block(block, map(copies.__getitem__, (*yielded[:carried], *new)))
+    operands = without_unused_arguments(operands, [block])
+    results = flow.emit(flow.scan, [*operands, op.argument("reverse")], [block]).values
+    stacks.update(zip(new, results[carried:], strict=True))
+    return [*results[:carried], *map(stacks.__getitem__, rows)]

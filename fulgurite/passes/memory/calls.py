@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 
 from fulgurite.analysis.aliasing import memory_of
 from fulgurite.analysis.liveness import last_uses
-from fulgurite.dialects.torch import constants
+from fulgurite.dialects.torch import constants, flow
 from fulgurite.dialects.torch.outlining import is_known_everywhere, relocator
 from fulgurite.ir import calls, functions
 from fulgurite.ir.op import Op, producer
@@ -46,7 +46,7 @@ def hoist_views(module: ModuleOp) -> None:
 
     Its callers then make the views, and so know of all memory that is shared.
     """
-    for func, own in calls.repeated_calls(module).items():
+    for func, own in (calls.repeated_calls(module) | flow.calls_in_regions(module)).items():
         returned = functions.returned(func)
         roots = list(dict.fromkeys(x for x in map(_viewed, returned) if producer(x)))
         if roots == list(returned):

@@ -63,7 +63,7 @@ class Rematerialize(ModulePass):
             inline_layers(op)  # Under a budget, the layers give way one at a time.
         inline_if_compared_across_calls(op)
         found = Partitioned.all_in(op)
-        for func in flow.outlined_bodies(op) if found else functions.functions(op):
+        for func in flow.calls_in_regions(op) if found else functions.functions(op):
             pin_compared_values([func.body.block])
         for partitioned in found:
             self._rewrite(op, partitioned)
