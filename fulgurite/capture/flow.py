@@ -26,7 +26,7 @@ from fulgurite.ir.op_verifier import type_mismatch
 from fulgurite.ir.types import TensorType, has_grad, without_grad
 from fulgurite.ir.value import Value
 from fulgurite.runtime.functions import flatten
-from fulgurite.torch_internals.faithful.flow import generic_scan
+from fulgurite.torch_internals.faithful.flow import generic_scan, with_history
 
 if TYPE_CHECKING:
     from fulgurite.capture.interpreter import GraphRecorder
@@ -143,7 +143,10 @@ class _Application:
         if not all(isinstance(y, _Argument | None) for y in body.returned):
             raise Unsupported(f"{self._name} returns a Python number")
         further = [y and next(stacks) for y in body.returned[count:]]
-        return self.results(op, [*body.returned[:count], *further])
+        # Under autograd, a `while_loop` gives the last row of a stack.
+        is_stacked = self._is_tracked and op.operator is flow.while_loop
+        carries = map(_contiguous, op.values) if is_stacked else body.returned[:count]
+        return self.results(op, [*carries, *further])
 
     def combined(self, combine: fx.GraphModule, *, is_opaque: bool) -> tuple[Any, ...]:
         """An associative scan. If autograd sees its ops, only some results may require grad."""
@@ -166,7 +169,7 @@ class _Application:
             pairs = zip(op.result_types, described, strict=True)
             fakes = [recorder.fakes.tensor(without_grad(t), y.strides) for t, y in pairs]
             tracked = [fake for fake, y in zip(fakes, op.values, strict=True) if y.grad]
-            linked = iter(_Opaque.apply(lambda: tracked, *self._tensors) if tracked else ())
+            linked = iter(with_history(tracked, self._tensors) if tracked else ())
             fakes = [next(linked) if y.grad else x for x, y in zip(fakes, op.values, strict=True)]
         for fake, value in zip(fakes, op.values, strict=True):
             recorder.slots.add_owner(fake, value)
@@ -190,24 +193,6 @@ def _bind(recorder: Recorder, block: Block, x: Any) -> Any:
         for name in sorted(sizes.symbols_in(recorder.fakes.size(x))):
             recorder.bind_scalar(scalars.size(sizes.symbol(name)), sizes.symbol(name))
     return x
-
-
-class _Opaque(torch.autograd.Function):
-    """Gives fakes a history, along which a `torch.autograd.grad` in the program finds its types."""
-
-    @staticmethod
-    def forward(ctx: Any, make: Callable[[], Sequence[Tensor]], *inputs: Tensor) -> Any:
-        ctx.save_for_backward(*inputs)
-        return tuple(make())
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        inputs = ctx.saved_tensors
-        found = _Opaque.apply(lambda: list(map(torch.empty_like, inputs)), *inputs, *grads)
-        return None, *(
-            x if is_wanted else None
-            for x, is_wanted in zip(found, ctx.needs_input_grad[1:], strict=True)
-        )
 
 
 def _cond(graphs: "GraphRecorder", pred: Any, *rest: Any) -> Any:

@@ -16,10 +16,11 @@ from fulgurite.capture.transforms import check_callers_modes
 from fulgurite.dialects.torch import collectives
 from fulgurite.ir.errors import UnsoundTrace, Unsupported
 from fulgurite.torch_internals import modes, transforms, unbacked
+from fulgurite.torch_internals.faithful import flow
 from fulgurite.torch_internals.faithful.steps.nodes import step_call
 
 _HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint", "flex_attention")
-_HIGHER_ORDER += ("cond", "while_loop", "scan", "map_impl", "associative_scan")
+_HIGHER_ORDER += flow.OPERATORS
 _AUTOGRAD_CALLS = ("retain_grad", "register_hook", "backward")
 # Calls without a tensor or number as a result, whose effects are recorded or do not matter.
 _WITHOUT_VALUE = (

@@ -16,6 +16,7 @@ from parity.harness import (
     assert_same,
     check_explanations,
     compiled_at_most,
+    graph_breaks,
     layout,
     leaf,
     names_of,
@@ -102,6 +103,15 @@ def loop_in_a_branch(ops, x, w, v):
     return ops.cond(x.sum() > 0, lambda x: counted(ops, x, w, v), lambda x: x * 2, (x,))
 
 
+def loops_in_turn(ops, x, w, v):
+    """PyTorch itself cannot differentiate a `while_loop` in a `scan`."""
+
+    def step(h, row):
+        return counted(ops, h + row, w, v, trips=2) / 3, h * 2
+
+    return ops.scan(step, x[0] * 1, counted(ops, x, w, v))[1]
+
+
 def maximum_of_sines(ops, x, w, v):
     return ops.scan(lambda h, row: (h + row, (h @ w * v).sin().amax(-1)), x[0] * 1, x)[1]
 
@@ -152,7 +162,17 @@ def products(ops, x, w, v):
 PROGRAMS = {
     function.__name__: function
     for function in (
-        *(branch, recurrence, wide, counted, mapped, nested, loop_in_a_branch, maximum_of_sines),
+        *(
+            branch,
+            recurrence,
+            wide,
+            counted,
+            mapped,
+            nested,
+            loop_in_a_branch,
+            loops_in_turn,
+            maximum_of_sines,
+        ),
         *(custom_function, checkpoint_inside, without_grad_inside, affine, products),
     )
 }
@@ -203,7 +223,7 @@ def test_branch_and_loop_on_a_device(device):
 def test_second_derivatives(name):
     program = compiled(PROGRAMS[name])
     assert_like_python(program, PROGRAMS[name], inputs("cpu"), order=2)
-    check_explanations([program], fallback=name in ("counted", "loop_in_a_branch"))
+    check_explanations([program], fallback=name in ("counted", "loop_in_a_branch", "loops_in_turn"))
 
 
 @names_of(PROGRAMS, "counted")
@@ -438,3 +458,40 @@ def test_gradient_inside_the_program():
 def test_vmap_around_a_branch(compile, device):
     program = compile(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
     return torch.vmap(program)(torch.randn(6, 3))
+
+
+@pytest.mark.sweep
+@parity(devices=["cpu"])
+def test_whole_step(compile, device):
+    x, *weights = inputs(device)
+    optimizer = torch.optim.SGD(weights, 0.01, momentum=0.9)
+
+    def step(x):
+        branch(OPERATORS, counted(OPERATORS, x, *weights), *weights).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    program = compile(step)
+    for sign in (1, -1):
+        program(x * sign)
+    return weights, graph_breaks(program)
+
+
+@pytest.mark.sweep
+@parity(devices=["cpu"])
+def test_branch_on_rows_that_the_data_selects(compile, device):
+    def model(x, w, v):
+        rows = x[0][x[0, :, 0] > 0]
+        return branch(OPERATORS, rows, w, v).sum(0)
+
+    program = compile(model)
+    return derivatives(program, inputs(device)), graph_breaks(program)
+
+
+@pytest.mark.sweep
+def test_saved_and_measured(tmp_path):
+    program, given = compiled(loops_in_turn, fallback=False), inputs("cpu")
+    report = program.explain(measure=lambda: derivatives(program, given))
+    assert max(call.runs for call in report.calls) >= 10
+    program.save(tmp_path / "program")
+    assert_like_python(fulgurite.load(tmp_path / "program"), loops_in_turn, given)

@@ -11,15 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo import config
+from torch._dynamo import config, utils
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, higher_order_ops
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from fulgurite.torch_internals.faithful.patching import Correction, around
 from fulgurite.torch_internals.modes import in_transform
 
+OPERATORS = ("cond", "while_loop", "scan", "map_impl", "associative_scan")
 # The package has a function of the same name.
 _scans: Any = importlib.import_module("torch._higher_order_ops.associative_scan")
 
@@ -29,6 +32,43 @@ def corrections() -> Iterator[Correction]:
     for name in ("Cond", "WhileLoop", "Scan", "Map", "AssociativeScan"):
         kind = getattr(higher_order_ops, f"{name}HigherOrderVariable")
         yield around(kind, "call_function", _with_fixed_floats)
+    yield around(utils, "run_node", _run_node)
+
+
+def _run_node(run: Any, output: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
+    """Under autograd PyTorch would trace a backward, and make a symbol for a number of trips."""
+    is_ours = isinstance(node.target, HigherOrderOperator) and node.target.name() in OPERATORS
+    if not is_ours or not torch.is_grad_enabled() or in_transform():
+        return run(output, node, args, *rest)
+    inputs = tree_leaves(args)
+    if not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        return run(output, node, args, *rest)
+    with torch.no_grad():
+        results = list(run(output, node, args, *rest))
+    tensors = [y for y in results if isinstance(y, Tensor)]
+    if node.target.name() == "while_loop":  # It would give the last row of a stack.
+        tensors = [y.contiguous() for y in tensors]
+    linked = iter(with_history(tensors, [x for x in inputs if isinstance(x, Tensor)]))
+    return tuple(next(linked) if isinstance(y, Tensor) else y for y in results)
+
+
+def with_history(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """For fakes. A `torch.autograd.grad` in the program finds the types of its results along it."""
+    return _Opaque.apply(lambda: results, *inputs)
+
+
+class _Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Callable[[], Sequence[Tensor]], *inputs: Tensor) -> Any:
+        ctx.save_for_backward(*inputs)
+        return tuple(results())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        inputs = ctx.saved_tensors
+        found = with_history([torch.empty_like(x) for x in inputs], [*inputs, *grads])
+        pairs = zip(found, ctx.needs_input_grad[1:], strict=True)
+        return None, *(x if is_wanted else None for x, is_wanted in pairs)
 
 
 def _with_fixed_floats(trace: Any, *args: Any, **kwargs: Any) -> Any:
