@@ -56,11 +56,13 @@ class _Application:
     ) -> None:
         self._graphs, self._recorder, self._name = graphs, graphs.recorder, name
         if not _can_hold_regions(self._recorder):
-            raise Unsupported(f"{name} is in a selective checkpoint, or in an inner backward")
+            raise Unsupported(
+                f"{name} is beside a subclass, in a selective checkpoint or in a backward"
+            )
         if not all(isinstance(x, Tensor) for x in carries):
             raise Unsupported(f"{name} carries a Python number; carry a tensor")
         self._tensors = [x for x in (*carries, *xs, *invariants) if isinstance(x, Tensor)]
-        self._is_tracked = self._recorder.tracks_grad and torch.is_grad_enabled()
+        self._is_tracked = torch.is_grad_enabled()
         groups = carries, xs, [x for x in invariants if isinstance(x, Tensor)]
         self.operands = flow.Operands(*(list(map(self.read, group)) for group in groups))
         self._is_tracked &= any(x.grad for x in self.operands.flat)
@@ -178,7 +180,9 @@ class _Application:
 
 
 def _can_hold_regions(recorder: Recorder) -> bool:
-    return not recorder.is_rehearsing and recorder.keeps is None
+    """Not where PyTorch has to see each op: for a checkpoint's policy, or for its own backward."""
+    hides_grad = torch.is_grad_enabled() and not recorder.tracks_grad
+    return not (hides_grad or recorder.is_rehearsing or recorder.keeps is not None)
 
 
 def _contiguous(y: Value) -> _Argument:

@@ -231,7 +231,7 @@ def test_symbolic_sizes(name):
     program = compiled(PROGRAMS[name], dynamic=True, fallback=False)
     for length in (5, 7):
         assert_like_python(program, PROGRAMS[name], inputs("cpu", length))
-    assert program.explain().compilations == 1 + (name in ("affine", "products"))
+    assert program.explain().compilations == 1 + (name == "products")
 
 
 @names_of({"recurrence": recurrence, "counted": counted, "nested": nested})
@@ -399,6 +399,10 @@ REFUSED = {
         lambda x: torch.cond(x.sum() > 0, lambda x: x[:1] * 1, torch.sin, (x,)),
         "differ in a size",
     ),
+    "item": (
+        lambda x: torch.cond(x.sum() > 0, lambda x: x * x.sum().item(), torch.sin, (x,)),
+        "needs the data",
+    ),
     "number": (
         lambda x: while_loop(lambda i, x: i < 2, lambda i, x: (i + 1, x * 2), (0, x))[1],
         "carries a Python number",
@@ -427,7 +431,7 @@ def test_refusals(name):
 def test_associative_scan_gives_grad_only_where_it_flows(compile, device, shape):
     def model(a, b):
         def combine(left, right):
-            return left[0] * right[0], left[1] * right[0] + right[1]
+            return left[0] + right[0], torch.logaddexp(left[1] + right[0], right[1])
 
         return associative_scan(combine, (a, b), 1, combine_mode="generic")
 
@@ -473,7 +477,7 @@ def test_whole_step(compile, device):
 
     program = compile(step)
     for sign in (1, -1):
-        program(x * sign)
+        program((x * sign).detach().requires_grad_())
     return weights, graph_breaks(program)
 
 

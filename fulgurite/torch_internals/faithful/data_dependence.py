@@ -118,6 +118,15 @@ def retrace_with_breaks() -> None:
         raise TensorifyScalarRestartAnalysis(restart_reason="what depends on data stays outside")
 
 
+@contextlib.contextmanager
+def without_breaks() -> Iterator[None]:
+    """For a construct in which a graph break is an error, and so is never tried."""
+    known = dict(state.places) if (state := _present()) else {}
+    yield
+    if state:
+        state.places = known
+
+
 def _note_needed(make: Any, env: ShapeEnv, expression: Any, *args: Any, **kwargs: Any) -> Any:
     if (state := _present()) and env is tls.current_tx.output.shape_env:
         state.needed |= expression.free_symbols

@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from fulgurite.torch_internals.faithful.data_dependence import without_breaks
 from fulgurite.torch_internals.faithful.patching import Correction, around
 from fulgurite.torch_internals.modes import in_transform
 
@@ -31,7 +32,7 @@ def corrections() -> Iterator[Correction]:
     yield around(UserFunctionVariable, "call_function", functools.partial(_call, []))
     for name in ("Cond", "WhileLoop", "Scan", "Map", "AssociativeScan"):
         kind = getattr(higher_order_ops, f"{name}HigherOrderVariable")
-        yield around(kind, "call_function", _with_fixed_floats)
+        yield around(kind, "call_function", _trace_subgraphs)
     yield around(utils, "run_node", _run_node)
 
 
@@ -71,9 +72,9 @@ class _Opaque(torch.autograd.Function):
         return None, *(x if is_wanted else None for x, is_wanted in pairs)
 
 
-def _with_fixed_floats(trace: Any, *args: Any, **kwargs: Any) -> Any:
+def _trace_subgraphs(trace: Any, *args: Any, **kwargs: Any) -> Any:
     """Dynamo fails if a subgraph is the first to read a float that changes."""
-    with config.patch(specialize_float=True):
+    with config.patch(specialize_float=True), without_breaks():
         return trace(*args, **kwargs)
 
 
@@ -109,7 +110,7 @@ def _trace_whole(tx: Any, combine: Any, leaves: Any) -> Any:
     with higher_order_ops.discard_graph_changes(tx):
         rows = [x.call_method(tx, "select", [zero, zero], {}) for x in xs * 2]
         rows = [row.call_method(tx, "clone", [], {}) for row in rows]
-    _, graph, lifted = _with_fixed_floats(
+    _, graph, lifted = _trace_subgraphs(
         *(higher_order_ops.speculate_subgraph, tx, combine, rows, {}, "associative_scan"),
         set_subgraph_inputs="flatten_manual",
         should_flatten_outputs=True,

@@ -42,9 +42,14 @@ def test_nested():
     check({"nested": case(nested)}, symbolic=False, runtime=on_xla, atol=1e-4)
 
 
+@pytest.mark.sweep
 def test_symbolic_sizes():
     cases = {x.__name__: case(x) for x in (branch, without_grad)}
     check(cases, symbolic=True, passes="default", runtime=on_xla, atol=1e-4)
+
+
+def test_branch():
+    check({"branch": case(branch)}, symbolic=False, runtime=on_xla, atol=1e-4)
 
 
 def dropping(ops, x, w, v):
