@@ -42,7 +42,7 @@ from fulgurite.torch_internals.guards import guard
 from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active, in_transform
 from fulgurite.torch_internals.siblings import copying_siblings
 from fulgurite.torch_internals.sparing import sparing_dynamo, without_minifier
-from fulgurite.torch_internals.varying import chooses_symbols
+from fulgurite.torch_internals.varying import chooses_symbols, fixing_floats
 
 __all__ = ["BackendCompilerFailed", "GraphBreak", "SkipFrame", "TorchRuntimeError"]
 
@@ -151,6 +151,7 @@ def _our_settings(breaks: set[data_dependence.Place]) -> Iterator[None]:
         our_config(),
         tracing_faithfully(),
         data_dependence.keeping_in_the_graph(breaks),
+        fixing_floats(),
         sparing_dynamo(),
         copying_siblings(),
     ):

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.source import is_from_global_source
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import builder
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from fulgurite.torch_internals.faithful.patching import around
+from fulgurite.torch_internals.faithful.patching import Correction, around
 
 
 class Symbol(enum.Enum):
@@ -75,3 +76,23 @@ def expecting(find: Callable[[Mapping[str, Any]], Varying]) -> Iterator[None]:
         around(builder, "is_dynamic_source", is_dynamic),
     ):
         yield
+
+
+def fixing_floats() -> Correction:
+    """A global or a module's float becomes a symbol once it has changed, also with `dynamic=True`.
+
+    Otherwise each layer would have its own symbol for `eps`, and no two would be alike.
+    """
+    return around(builder.VariableBuilder, "wrap_symfloat", _wrap_float)
+
+
+def _wrap_float(wrap: Any, builder: Any, value: float) -> Any:
+    config: Any = torch._dynamo.config
+    is_a_modules = builder.source.guard_source.is_unspecialized_nn_module()
+    if (
+        not (is_a_modules or is_from_global_source(builder.source))
+        or not config.automatic_dynamic_shapes
+    ):
+        return wrap(builder, value)
+    with config.patch(assume_static_by_default=True):
+        return wrap(builder, value)

@@ -1,6 +1,7 @@
 """Equal layers, and the iterations of a loop, become one function that host code calls."""
 
 import copy
+import math
 from collections import Counter
 
 import pytest
@@ -163,6 +164,21 @@ class Scaled(Gated):
         return x + 0.5 * self.inner(
             x * (self.scale * 1.0)
         )  # Eager saves the product, not the scale.
+
+
+class WithFloats(Gated):
+    def forward(self, x):
+        return x + self.inner(x) * self.norm.eps**0.1 / math.pi
+
+
+def test_floats_of_layers_are_no_symbols_until_they_change():
+    model = stack(WithFloats)
+    program = agrees(model, leaf(4, 8), pipeline="outline-repeats", dynamic=True)
+    assert counts(program) == [6]
+    for eps, rows, compilations in (1e-5, 5, 1), (0.1, 5, 2):
+        model[3].norm.eps = eps
+        assert_close(gradients(program, x := leaf(rows, 8)), gradients(model, x))
+        assert len(program.graphs) == compilations
 
 
 def test_a_write_to_a_weight_before_backward_is_as_in_eager():

@@ -23,6 +23,7 @@ _TOKEN = re.compile(
     r'"(?:[^"\\]++|\\.)*"|(?P<open>[\[({])|(?P<close>[\])}])|(?P<gap>, | (?=[:{].|-> ))'
 )
 _SPELLED = str.maketrans({"*": "", " ": "", "+": "p", "-": "m"})
+_NEEDS_ESCAPE = re.compile(rb'[^ -~]|["\\]')
 _UNBREAKABLE = "\0"
 _HEADER = re.compile(r" *(func\.func @|\^)")
 
@@ -72,6 +73,13 @@ class _AliasingPrinter(Printer):
             super().print_string(text, indent=indent)
         else:
             self._text.write(text)
+
+    def print_bytes_literal(self, bytestring: bytes) -> None:
+        """xDSL writes it a byte at a time."""
+        if _NEEDS_ESCAPE.search(bytestring):
+            super().print_bytes_literal(bytestring)
+        else:
+            self._text.write(f'"{bytestring.decode()}"')
 
     def print_attribute(self, attribute: Attribute) -> None:
         if isinstance(attribute, (TensorType, ScalarType)):
