@@ -21,6 +21,7 @@ from fulgurite.ir.defined import NoNewRule
 from fulgurite.ir.errors import Location
 from fulgurite.runtime.c.pending import loading_late
 from fulgurite.runtime.garbage import collecting_rarely
+from fulgurite.runtime.stack import with_deep_stack
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo, varying
 from fulgurite.torch_internals.guards import guarding
@@ -165,7 +166,7 @@ class FrameHook:
         outer, _any.at_work = _any.at_work, self.identity
         try:
             with self.compiling(code, name):
-                return convert()
+                return with_deep_stack(convert)
         finally:
             _any.at_work = outer
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fulgurite.ir_opt.options import parse_options
 from fulgurite.runtime.garbage import collecting_rarely, without_collection
+from fulgurite.runtime.stack import with_deep_stack
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,4 +23,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         if is_first:  # Looking for garbage among all that was imported takes half a second.
             gc.freeze()
     with collecting_rarely():
-        return run(options)
+        return with_deep_stack(lambda: run(options))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx.experimental import symbolic_shapes
 
-_NAME = "torch._dynamo"
+_NAME = f"{torch.__name__}._dynamo"
 
 
 class FilesOfTorch:

@@ -10,8 +10,6 @@ from typing import Any
 from torch._guards import tracing
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
-from fulgurite.torch_internals.faithful.patching import around
-
 _OWN_HANDLERS = re.compile(r"torch\.distributed\.tensor\.(_\w+|parallel\.loss)")
 _LAYERS = (
     "torch.nn.functional",
@@ -94,6 +92,8 @@ def propagating_apart_from(mode: object) -> Iterator[None]:
         # It would take Dynamo's fake mode, which does not know our symbols.
         with _pop_mode_temporarily(), tracing(None):
             return propagate(*arguments)
+
+    from fulgurite.torch_internals.faithful.patching import around  # It imports Dynamo.
 
     patch = functools.partial(around, type(_dispatcher().sharding_propagator), replacement=apart)
     with patch("propagate_op_sharding_non_cached"), patch("_propagate_tensor_meta_non_cached"):

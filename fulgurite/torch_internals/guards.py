@@ -11,8 +11,6 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext, tracing
 
-from fulgurite.torch_internals.faithful.patching import add_guard, around
-
 # A condition on the variables of a frame, and its text.
 FrameGuard = tuple[Callable[[Mapping[str, Any]], bool], str]
 
@@ -67,11 +65,14 @@ def guard(holds: Callable[[], bool], text: str) -> None:
 
 
 def ambient(builder: Any, _: Any, holds: Callable[[], bool], text: str) -> None:
+    from fulgurite.torch_internals.faithful.patching import add_guard  # Its package imports us.
+
     add_guard(builder.guard_manager.root, lambda _: holds(), text)
 
 
 def guarding(holds: Callable[[], bool], text: str) -> contextlib.AbstractContextManager[Any]:
     """Meanwhile each frame gets the guard, also one that yields no graph for a backend."""
+    from fulgurite.torch_internals.faithful.patching import around
 
     def extended(add_dynamos: Any, output: Any) -> None:
         add_dynamos(output)

@@ -1,7 +1,6 @@
 """PyTorch's symbols for numbers that depend on data. It calls them unbacked: they have no hint."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,6 +24,12 @@ _MEMOS = ("nonzero_memo", "item_memo", "unique_memo", "unique_consecutive_memo")
 class KeepingSymbols(ShapeEnv):
     """Once it has asserted `u0 == 5`, PyTorch would write 5 for `u0`, in some shapes only."""
 
+    allow_scalar_outputs = allow_dynamic_output_shape_ops = False  # pyright: ignore
+
+    def __init__(self) -> None:
+        # The settings are a part of the key under which PyTorch keeps what Dynamo has inferred.
+        super().__init__(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True)
+
     def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
         if not (free_unbacked_symbols(a) or free_unbacked_symbols(sympy.sympify(tgt))):
             super()._set_replacement(a, tgt, msg)
@@ -39,15 +44,15 @@ def new_number(env: ShapeEnv, kind: type, *, is_size: bool) -> Any:
 
 
 @contextlib.contextmanager
-def making_symbols(env: ShapeEnv) -> Iterator[list[sympy.Symbol]]:
+def making_symbols(env: KeepingSymbols) -> Iterator[list[sympy.Symbol]]:
     """Meanwhile an op such as `nonzero` runs on fakes. The list then gets the new symbols."""
-    settings, fresh = env.settings, list[sympy.Symbol]()
-    env.settings = dataclasses.replace(settings, allow_dynamic_output_shape_ops=True)
+    before, fresh = env.allow_dynamic_output_shape_ops, list[sympy.Symbol]()
+    env.allow_dynamic_output_shape_ops = True
     env.pending_fresh_unbacked_symbols.clear()
     try:
         yield fresh
     finally:
-        env.settings = settings
+        env.allow_dynamic_output_shape_ops = before
     fresh += env.pending_fresh_unbacked_symbols
 
 

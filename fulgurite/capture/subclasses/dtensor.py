@@ -6,7 +6,6 @@ from typing import Any
 
 from fulgurite.ir.errors import Unsupported
 from fulgurite.torch_internals import dtensor
-from fulgurite.torch_internals.guards import guard
 
 
 class DTensorDispatch:
@@ -20,6 +19,8 @@ class DTensorDispatch:
         if (x := next(filter(dtensor.is_dtensor, given), None)) is None:
             return contextlib.nullcontext()
         if not self._is_guarded:
+            from fulgurite.torch_internals.guards import guard  # It imports Dynamo.
+
             self._is_guarded, state = True, dtensor.dispatch_state()
             text = "loss_parallel() and implicit_replication() are as they were"
             guard(lambda: dtensor.dispatch_state() == state, text)

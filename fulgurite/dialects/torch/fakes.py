@@ -76,10 +76,7 @@ class Fakes:
 
     def __init__(self, module: ModuleOp) -> None:
         self._module = weakref.ref(module)
-        # With the settings that Dynamo has, PyTorch reuses what it inferred while tracing.
-        self._env = unbacked.KeepingSymbols(
-            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
-        )
+        self._env = unbacked.KeepingSymbols()
         self.mode = internals.FakeTensorMode(shape_env=self._env)
         self._numbers: dict[Size, Any] = {}
         self._symbols: dict[Any, Size] = {}
