@@ -337,15 +337,30 @@ def test_scan_of_a_tree_along_another_dimension(compile, device):
 
 
 @pytest.mark.sweep
-@parity(devices=["cpu"])
-def test_changing_float_and_autocast_in_a_branch(compile, device):
-    def model(x, w, scale):
+def test_changing_float_and_autocast_in_a_branch():
+    def model(ops, x, w, scale):
         with torch.autocast("cpu"):
-            return torch.cond(x.sum() > 0, lambda x: (x @ w) * scale, lambda x: x @ w, (x,))
+            return ops.cond(x.sum() > 0, lambda x: (x @ w) * scale, lambda x: x @ w, (x,))
 
-    program, (x, w, _) = compile(model), inputs(device)
-    results = [program(x, w, scale) for scale in (0.5, 1.5, 2.5)]
-    return results, [torch.autograd.grad(y.sum(), x)[0].bfloat16() for y in results]
+    program, (x, w, _) = compiled(model, fallback=False), inputs("cpu")
+    for scale in (0.5, 1.5, 2.5):
+        results = program(x, w, scale), model(PYTHON, x, w, scale)
+        assert_same(*([y, torch.autograd.grad(y.sum(), x)[0].bfloat16()] for y in results))
+
+
+@pytest.mark.sweep
+@parity(devices=["cpu"], rejects=True)
+def test_associative_scan_that_stays_plain_ops(compile, device):
+    def count(a, b):
+        calls.append(None)
+        return a + b
+
+    def model(combine, x):
+        return associative_scan(combine, x, 0, combine_mode="generic")
+
+    calls, x = [], torch.arange(4)
+    kinds = count, lambda a, b: a + b / 2, lambda a, b: b
+    return [compile(model)(combine, x) for combine in kinds], len(calls)
 
 
 @pytest.mark.sweep

@@ -112,6 +112,7 @@ def _trace_whole(tx: Any, combine: Any, leaves: Any) -> Any:
         rows = [row.call_method(tx, "clone", [], {}) for row in rows]
     _, graph, lifted = _trace_subgraphs(
         *(higher_order_ops.speculate_subgraph, tx, combine, rows, {}, "associative_scan"),
+        source_target=_scans.associative_scan_op,
         set_subgraph_inputs="flatten_manual",
         should_flatten_outputs=True,
         supports_input_mutation=False,
