@@ -1,7 +1,6 @@
 """Records the calls whose sizes or numbers depend on data, and defines a symbol for each."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -35,28 +34,14 @@ _COUNTING = {
 _GUESSED_NUMBER = 16
 # How many ops deep two masks are compared, to find that they have one count.
 _MAX_DEPTH = 4
-# What Python does with numbers, by its name among `sizes.FUNCTIONS`.
-_ARITHMETIC: dict[Any, str] = {
-    **{
-        getattr(operator, name): name
-        for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs")
-    },
-    **{getattr(math, name): name for name in ("trunc", "floor", "ceil")},
-    **{abs: "abs", round: "round", torch.sym_float: "float", torch.sym_int: "trunc"},
-    **{torch.sym_max: "max", torch.sym_min: "min", torch.sym_sqrt: "sqrt"},
-}
 
 
 class DataSymbols:
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder, self._fakes = recorder, recorder.fakes
-        self._shape_env, self._fakes.on_assertion = recorder.builder.facts, self._assert
-        # The block in which each symbol is defined, in order.
-        self.blocks: dict[str, object] = {}
-        # For a symbol that is computed from others: how.
-        self.formulas: dict[str, Size] = {}
-        # What shape functions have taken for granted since this was last emptied.
-        self.asserted: list[Size] = []
+        self._shape_env = recorder.builder.facts
+        # In the order of their definitions. With a formula, for one that is computed from others.
+        self.symbols: dict[str, Size | None] = {}
         self._known: dict[Hashable, Any] = {}
 
     def record(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -70,25 +55,15 @@ class DataSymbols:
     def _dispatch(self, name: str, *arguments: Any) -> Any:
         return self._recorder.__torch_dispatch__(aten(name).overload, (), arguments)
 
-    def _new(self, letter: str, guess: float) -> Size:
-        name = f"{letter}{len(self.blocks)}"
-        self.blocks[name] = self._recorder.builder.place
+    def _new(self, letter: str, guess: float, formula: Size | None = None) -> Size:
+        name = f"{letter}{len(self.symbols)}"
+        self.symbols[name] = formula
         self._shape_env.set_hint(name, guess)
         return sizes.symbol(name)
 
-    def _assert(self, condition: Size) -> None:
-        self.asserted.append(condition)
-        self._check(condition)
-
-    def _check(self, condition: Size) -> None:
-        place = self._recorder.builder.place
-        if any(self.blocks[name] is not place for name in sizes.data_symbols_in(condition)):
-            raise Undecided("a region that may not run relies on a size that depends on data")
-        self._shape_env.check_at_run_time(condition)
-
     def require(self, relation: str, a: Size, b: Size) -> None:
         """For what has to hold, or else eager raises."""
-        self._check(condition := sizes.call(relation, a, b))
+        self._shape_env.check_at_run_time(condition := sizes.call(relation, a, b))
         self._fakes.take_as_true(condition)
 
     def _count(self, called: Aten, *arguments: Any) -> Any:
@@ -111,8 +86,6 @@ class DataSymbols:
         slots = [recorder.slot(y) for y in flatten(returned)]
         for symbol in made:
             define(symbol, first := slots[0].read(), first.shape.index(symbol))
-        fakes.collect_assertions()
-        self.asserted[:] = [x for x in self.asserted if not any(map(x.has, made))]
         kind = type(returned) if isinstance(returned, tuple) else operator.itemgetter(0)
         self._known[key] = kind, [(slot, slot.read()) for slot in slots]
         return returned
@@ -126,7 +99,7 @@ class DataSymbols:
         """The same for calls on equal values, such as a mask that is written out twice."""
         given = flatten(map_arguments(self._recorder.read, arguments))
         numbered = (_numbered(x, _MAX_DEPTH) if isinstance(x, Value) else x for x in given)
-        return called, self._recorder.builder.place, *numbered
+        return called, *numbered
 
     def _item(self, called: Aten, x: torch.Tensor) -> Any:
         if unbacked.is_constant(x) or x.is_complex():
@@ -142,37 +115,18 @@ class DataSymbols:
             self._known[key] = number != 0 if x.dtype is torch.bool else number
         return self._known[key]
 
-    def _computed(self, letter: str, formula: Size) -> Any:
+    def computed(self, letter: str, formula: Size) -> Any:
         """A new symbol, which is evaluated here and once, and which PyTorch cannot look into."""
         formula = sizes.normalize(formula)
-        if (key := (letter, formula, self._recorder.builder.place)) not in self._known:
+        if (key := (letter, formula)) not in self._known:
             guess = 1.0 if letter == "r" else _GUESSED_NUMBER
             if letter == "d":
                 guess = max(self._shape_env.hint(formula), 2)
-            symbol = self._new(letter, guess)
-            self.formulas[symbol.name] = formula
+            symbol = self._new(letter, guess, formula)
             self._recorder.settle()
             define(symbol, scalars.size(formula))
             self._known[key] = self._fakes.number(symbol)
         return self._known[key]
-
-    def arithmetic(self, target: Any, operands: Sequence[Any], result: Any) -> Any:
-        """Python's, on numbers that depend on data. Sympy would reorder it, and drop its errors."""
-        name, given = _ARITHMETIC.get(target), [self._fakes.size(x) for x in operands]
-        floats = [isinstance(x, float | torch.SymFloat) for x in operands]
-        is_float = isinstance(result, float | torch.SymFloat)
-        is_partial = name in ("floordiv", "mod", "pow") and sizes.depends_on_data(given[-1])
-        if not (is_float or any(floats) or is_partial):
-            return result
-        # Otherwise the type of the result depends on the values.
-        is_typed = {"max": all(floats), "min": all(floats)}.get(name or "", name is not None)
-        if name == "pow":
-            base, power = given
-            is_whole = type(power) is int or (type(power) is float and power.is_integer())
-            is_typed = (floats[0] and is_whole) or (type(base) is float and base > 0)
-        if not is_typed or name is None or any(map(_has_no_text, given)):
-            raise Undecided(f"it applies {getattr(target, '__name__', target)} to such a number")
-        return self._computed("r" if is_float else "m", sizes.call(name, *given))
 
     def _positions(self, x: torch.Tensor, indices: Sequence[Any]) -> list[Any]:
         """The indices, with each mask replaced by its true positions, as eager does."""
@@ -225,7 +179,7 @@ class DataSymbols:
         if not sizes.depends_on_data((size, at)):
             return NotImplemented
         if sizes.depends_on_data(at) and not self._shape_env.proves_at_most(0, at):
-            index = self._computed("d", _from_start(at, size))
+            index = self.computed("d", _from_start(at, size))
             at = self._fakes.size(index)
         is_forward = sizes.depends_on_data(at) or self._shape_env.at_most(0, at)
         self.require("le", at + 1 if is_forward else -at, size)
@@ -248,7 +202,7 @@ class DataSymbols:
         first, last = clamped(first), clamped(last)
         length = last - first if proves(first, last) else sizes.call("max", last - first, 0)
         start, count = (
-            self._computed("d", n) if sizes.depends_on_data(n) else self._fakes.number(n)
+            self.computed("d", n) if sizes.depends_on_data(n) else self._fakes.number(n)
             for n in (first, length)
         )
         for bound in (start, start + count):
@@ -273,13 +227,6 @@ def _handler(func: internals.OpOverload) -> Callable[..., Any] | None:
 
 def _is_mask(index: Any) -> bool:
     return isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
-
-
-def _has_no_text(number: Any) -> bool:
-    """Sympy has no negative zero, and its NaN and infinities are no floats."""
-    if isinstance(number, bool):
-        return True
-    return isinstance(number, float) and (not math.isfinite(number) or repr(number) == "-0.0")
 
 
 def _from_start(index: Size, size: Size) -> Size:

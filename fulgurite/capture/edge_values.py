@@ -14,16 +14,19 @@ import torch
 from torch import fx
 
 from fulgurite import torch_internals as internals
-from fulgurite.capture.data_symbols import DataSymbols
+from fulgurite.capture.data_numbers import arithmetic
 from fulgurite.capture.functionalize.slots import Memory
 from fulgurite.capture.recorder import Recorder
 from fulgurite.dialects.torch.fakes import SYMBOLIC
 from fulgurite.ir import layouts, sizes
 from fulgurite.ir.errors import Undecided
+from fulgurite.ir.sizes import Size
 from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.torch_internals.gradients import storage_of
 
 _EDGES = {"d": (0, 1), "m": (-1, 0, 1)}
+_AUTOGRAD_CALLS = (torch.autograd.grad, "backward", "register_hook", "retain_grad")
+_MAY_BE_A_VIEW = "a copy is a view where a size that depends on data is 1"
 
 
 class _Tensor(NamedTuple):
@@ -35,83 +38,101 @@ class _Tensor(NamedTuple):
     base: int | None = None
 
 
+class _Call(NamedTuple):
+    node: fx.Node
+    # The positional and the named ones.
+    arguments: tuple[Any, Any]
+    result: Any
+    # The module's assumptions before the call, and those that it has added.
+    earlier: Sequence[Size]
+    added: Sequence[Size]
+    # How the symbols follow from others that it has defined on its way.
+    formulas: Mapping[str, Size]
+
+
 class EdgeValues:
-    def __init__(self, recorder: Recorder, data: DataSymbols) -> None:
-        self._recorder, self._data, self._fakes = recorder, data, recorder.fakes
+    """Where the recorder has no `data`, as in a branch of `cond`, nothing may be assumed."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._fakes = recorder, recorder.fakes
         self._outcomes: dict[Hashable, list[Any] | None] = {}
         # Memories that are one only at some sizes, and how many writes they had seen by then.
         self._maybe_shared: list[tuple[Memory, Memory, int]] = []
 
     def call(self, node: fx.Node, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         """What `run` gives for a node, once that is shown to hold for every value."""
-        data, given = self._data, internals.tree_leaves((args, kwargs))
-        names = sizes.data_symbols_in(list(map(self._extents, given))) if data.blocks else ()
-        known, earlier = len(data.blocks), self._fakes.shape_env.assumptions
+        fakes, data = self._fakes, self._recorder.data
+        known, earlier = len(data.symbols) if data else 0, fakes.shape_env.assumptions
+        asserted: list[Size] = []
+        outer, fakes.on_assertion = fakes.on_assertion, asserted.append if data else None
         try:
             result = run()
+            fakes.collect_assertions()
         except (RuntimeError, ValueError, TypeError, ArithmeticError, AssertionError) as error:
-            if not names and len(data.blocks) == known:
+            has_made = data is not None and len(data.symbols) > known
+            if not (has_made or (fakes.has_data_symbols and self._symbols_in(args, kwargs))):
                 raise
             reason = str(error).partition("\n")[0]
             raise Undecided(f"it cannot take a size that depends on data: {reason}") from None
-        if not data.blocks or isinstance(node.target, internals.HigherOrderOperator):
+        finally:
+            fakes.on_assertion = outer
+        if not fakes.has_data_symbols:
             return result
-        self._fakes.collect_assertions()
-        asserted, data.asserted = data.asserted, []
-        counted = set(list(data.blocks)[known:]) - data.formulas.keys()
-        if counted & sizes.data_symbols_in(asserted):
+        made = dict(list(data.symbols.items())[known:]) if data else {}
+        if any(made.get(name, 0) is None for name in sizes.data_symbols_in(asserted)):
             raise Undecided("it relies on a count that it has just made")
-        if not any(map(torch.is_tensor, given)) and isinstance(result, (*SYMBOLIC, int, float)):
-            is_arithmetic = names and all(isinstance(x, (*SYMBOLIC, int, float)) for x in args)
-            return data.arithmetic(node.target, args, result) if is_arithmetic else result
-        for values in _assignments(sorted(x for x in names if x[0] in _EDGES)):
-            self._compare(node, args, kwargs, result, values, earlier, known)
+        for condition in asserted:
+            fakes.shape_env.check_at_run_time(condition)
+        given, names = internals.tree_leaves((args, kwargs)), self._symbols_in(args, kwargs)
+        if names and all(isinstance(x, (*SYMBOLIC, int, float)) for x in (*given, result)):
+            return arithmetic(self._recorder, node.target, given, result)
+        if names and node.target == "stride":
+            raise Undecided("it reads strides, which may be others where a size is 0 or 1")
+        if _is_plain(node):
+            formulas = {name: x for name, x in made.items() if x is not None}
+            added = fakes.shape_env.assumptions[len(earlier) :]
+            call = _Call(node, (args, kwargs), result, earlier, added, formulas)
+            for edges in _assignments(sorted(x for x in names if x[0] in _EDGES)):
+                self._compare(call, edges)
         return result
 
-    def _extents(self, leaf: Any) -> Any:
+    def _symbols_in(self, *arguments: Any) -> frozenset[str]:
+        return sizes.data_symbols_in(list(map(self._extents, internals.tree_leaves(arguments))))
+
+    def _extents(self, leaf: Any) -> list[Size]:
         numbers = leaf.shape if isinstance(leaf, torch.Tensor) else (leaf,)
         if isinstance(leaf, slice):
             numbers = leaf.start, leaf.stop, leaf.step
         return [self._fakes.size(x) for x in numbers if isinstance(x, SYMBOLIC)]
 
-    def _compare(
-        self,
-        node: fx.Node,
-        args: Any,
-        kwargs: Any,
-        result: Any,
-        edges: Mapping[str, int | None],
-        earlier: Sequence[sizes.Size],
-        known: int,
-    ) -> None:
-        shape_env, data = self._fakes.shape_env, self._data
-        values = {name: shape_env[name] if x is None else x for name, x in edges.items()}
-        for name in list(data.blocks)[known:]:
-            if (
-                name in data.formulas
-                and sizes.data_symbols_in(data.formulas[name]) <= values.keys()
-            ):
-                values[name] = self._at(data.formulas[name], values)
+    def _compare(self, call: _Call, edges: Mapping[str, int | None]) -> None:
+        values = self._values(call, edges)
 
-        def hold(conditions: Sequence[sizes.Size]) -> bool:
+        def hold(conditions: Sequence[Size]) -> bool:
             return all(self._at(x, values) in (None, True) for x in conditions)
 
-        tensors = list(filter(torch.is_tensor, internals.tree_leaves((args, kwargs))))
-        described = fx.node.map_aggregate((args, kwargs), lambda x: self._described(x, values))
+        tensors = list(filter(torch.is_tensor, internals.tree_leaves(call.arguments)))
         shapes = (self._described(x, values).shape for x in tensors)
-        if not hold(earlier) or any(size < 0 for shape in shapes for size in shape):
+        if not hold(call.earlier) or any(size < 0 for shape in shapes for size in shape):
             return
-        if (key := (node.target, repr(described))) not in self._outcomes:
-            self._outcomes[key] = _outcome(node, *described)
-        is_let_through = hold(shape_env.assumptions[len(earlier) :])
-        is_let_through = is_let_through and all(x >= 0 for n, x in values.items() if n[0] == "d")
-        if (outcome := self._outcomes[key]) is None:
+        counts = (x for name, x in values.items() if name[0] == "d")
+        is_let_through = hold(call.added) and min(counts, default=0) >= 0
+        if (outcome := self._outcome(call, values)) is None:
             if is_let_through:
-                self._exclude(node, described, edges)
-        elif not is_let_through or not self._agree(result, outcome, tensors, values):
+                self._exclude(call, edges)
+        elif not is_let_through or not self._agree(call.result, outcome, tensors, values):
             raise Undecided("it does something else where a size that depends on data is 0 or 1")
 
-    def _at(self, size: sizes.Size, values: Mapping[str, Any]) -> Any:
+    def _values(self, call: _Call, edges: Mapping[str, int | None]) -> dict[str, Any]:
+        values = {
+            name: self._fakes.shape_env[name] if x is None else x for name, x in edges.items()
+        }
+        for name, formula in call.formulas.items():
+            if (value := self._at(formula, values)) is not None:
+                values[name] = value
+        return values
+
+    def _at(self, size: Size, values: Mapping[str, Any]) -> Any:
         """None if it depends on a count that is not among `values`. Floats have their hints."""
         names, shape_env = sizes.symbols_in(size), self._fakes.shape_env
         if any(name[0] in _EDGES and name not in values for name in names):
@@ -127,12 +148,17 @@ class EdgeValues:
         if type(leaf) is not internals.FakeTensor:
             raise Undecided(f"a size of a {type(leaf).__name__} depends on data")
         # A stride may mention the size of another tensor, such as that of a slice's base.
-        strides = map(self._fakes.size, leaf.stride())
-        steps = (
-            self._fakes.shape_env.hint(x) if self._at(x, values) is None else self._at(x, values)
-            for x in strides
-        )
-        return _Tensor(tuple(map(at, leaf.shape)), tuple(steps), leaf.dtype, leaf.device)
+        strides = (self._fakes.hint(x) if at(x) is None else at(x) for x in leaf.stride())
+        return _Tensor(tuple(map(at, leaf.shape)), tuple(strides), leaf.dtype, leaf.device)
+
+    def _arguments(self, call: _Call, values: Mapping[str, Any]) -> Any:
+        return fx.node.map_aggregate(call.arguments, lambda x: self._described(x, values))
+
+    def _outcome(self, call: _Call, values: Mapping[str, Any]) -> list[Any] | None:
+        described = self._arguments(call, values)
+        if (key := (call.node.target, repr(described))) not in self._outcomes:
+            self._outcomes[key] = _on_fakes(call.node, *described)
+        return self._outcomes[key]
 
     def _agree(
         self, result: Any, outcome: Sequence[Any], tensors: Sequence[Any], values: Mapping[str, Any]
@@ -147,28 +173,32 @@ class EdgeValues:
                     return False
                 continue
             pairs = list(zip(ours.shape, eagers.shape, strict=False))
-            if len(ours.shape) != len(eagers.shape) or any(
-                None not in p and p[0] != p[1] for p in pairs
-            ):
+            differs = any(None not in pair and pair[0] != pair[1] for pair in pairs)
+            if differs or len(ours.shape) != len(eagers.shape):
                 return False
-            if all(map(all, pairs)):
+            if all(map(all, pairs)):  # It is known not to be empty.
                 if not layouts.same_layout(ours.shape, ours.strides, eagers.strides):
                     return False
-                self._note_sharing(leaf, tensors, eagers.base)
+                if eagers.base is not None:
+                    self._note_sharing(leaf, tensors[eagers.base])
         return True
 
-    def _note_sharing(self, y: torch.Tensor, tensors: Sequence[Any], base: int | None) -> None:
-        own = self._recorder.slot(y).memory
-        if base is not None and (other := self._recorder.slot(tensors[base]).memory) is not own:
+    def _note_sharing(self, y: torch.Tensor, x: torch.Tensor) -> None:
+        own, other = (self._recorder.slot(each).memory for each in (y, x))
+        if own is not other:
+            if self._recorder.data is None:
+                raise Undecided(_MAY_BE_A_VIEW)
             self._maybe_shared.append((own, other, own.writes + other.writes))
 
-    def _exclude(self, node: fx.Node, described: Any, edges: Mapping[str, int | None]) -> None:
+    def _exclude(self, call: _Call, edges: Mapping[str, int | None]) -> None:
         """Raise at run time, as eager does there. A shape function's word is not enough for it."""
-        if len(edges) > 1 or not _really_raises(node, *described):
+        data, usual = self._recorder.data, self._values(call, dict.fromkeys(edges))
+        is_the_cause = len(edges) == 1 and self._outcome(call, usual) is not None
+        arguments = self._arguments(call, self._values(call, edges))
+        if data is None or not is_the_cause or not _really_raises(call.node, *arguments):
             raise Undecided("it may raise where a size that depends on data is 0 or 1")
         ((name, value),) = edges.items()
-        is_least = name[0] == "d" and value == 0
-        self._data.require("gt" if is_least else "ne", sizes.symbol(name), value)
+        data.require("gt" if (name[0], value) == ("d", 0) else "ne", sizes.symbol(name), value)
 
     def check_sharing(self, outputs: Sequence[Any]) -> None:
         """Call at the end of the graph. No write or result may show what shares memory."""
@@ -176,7 +206,14 @@ class EdgeValues:
         for own, other, writes in self._maybe_shared:
             are_visible = own in returned and (other in returned or other.argument is not None)
             if are_visible or own.writes + other.writes != writes:
-                raise Undecided("a copy is a view where a size that depends on data is 1")
+                raise Undecided(_MAY_BE_A_VIEW)
+
+
+def _is_plain(node: fx.Node) -> bool:
+    """Whether it can run by itself, on tensors without a history."""
+    is_ours = (getattr(node.target, "__module__", None) or "").startswith("fulgurite.")
+    has_regions = isinstance(node.target, internals.HigherOrderOperator)
+    return not (is_ours or has_regions or node.target in _AUTOGRAD_CALLS)
 
 
 def _assignments(names: Sequence[str]) -> Iterator[dict[str, int | None]]:
@@ -205,7 +242,7 @@ def _run(node: fx.Node, args: Any, kwargs: Any, make: Callable[[_Tensor], Any]) 
     return function(*args, **kwargs), tensors
 
 
-def _outcome(node: fx.Node, args: Any, kwargs: Any) -> list[Any] | None:
+def _on_fakes(node: fx.Node, args: Any, kwargs: Any) -> list[Any] | None:
     """What a call gives on fakes of these plain sizes. None if it raises."""
 
     def described(y: Any) -> Any:

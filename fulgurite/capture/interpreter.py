@@ -75,7 +75,7 @@ class GraphRecorder:
         self._checkpoints = itertools.count()
         self.saved, self.gradients = SavedTensors(recorder), InnerGradients(recorder)
         self.steps: StepRecorder | None = None
-        self.edges: EdgeValues | None = None
+        self.edges = EdgeValues(recorder)
         self.hooks = HookSites(recorder, self.gradients)
 
     @contextmanager
@@ -131,8 +131,7 @@ class GraphRecorder:
                     with self._marking_region(node):
                         with self._around_untraced(node, map(env.get, node.all_input_nodes)):
                             run = functools.partial(self._call, node, list(args), dict(kwargs))
-                            edges = self.edges
-                            env[node] = edges.call(node, args, kwargs, run) if edges else run()
+                            env[node] = self.edges.call(node, args, kwargs, run)
                         with modes.outside_of_transforms():
                             self.recorder.end_node()
                         self.hooks.note_result(node, env[node])

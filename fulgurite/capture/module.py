@@ -13,7 +13,6 @@ from xdsl.ir import Attribute, Block
 from fulgurite.capture.attention import write_out_backwards
 from fulgurite.capture.data_assignments import drop_idle_assignments
 from fulgurite.capture.data_symbols import DataSymbols
-from fulgurite.capture.edge_values import EdgeValues
 from fulgurite.capture.failures import keep_what_may_fail
 from fulgurite.capture.inputs import (
     Input,
@@ -104,7 +103,6 @@ def _capture(
         raise Unsupported("it has a subclass of Tensor beside a call of backward() or an optimizer")
     if seen is None and differentiated is None and not transforms.has_transform(graph):
         recorder.data = DataSymbols(recorder)
-        graphs.edges = EdgeValues(recorder, recorder.data)
     with graphs.recording():
         leaves = [_bind(recorder, *pair) for pair in zip(inputs, block.args, strict=True)]
         fakes = edge.inputs(leaves, symbols)
@@ -117,8 +115,7 @@ def _capture(
         if graphs.steps:
             outputs, step = graphs.steps.finish(outputs)
         graphs.gradients.check(outputs)
-        if graphs.edges:
-            graphs.edges.check_sharing(outputs)
+        graphs.edges.check_sharing(outputs)
         results = edge.results(outputs)
         shown = [*results, *graphs.hooks.views_behind(results)]
         returned = emit_outputs(recorder, leaves, shown)[: len(results)]
@@ -130,7 +127,6 @@ def _capture(
             returned += edge.record_backward(seen)
             inputs += map(describe_carrier, block.arg_types[len(inputs) :])
         convention = edge.convention()
-    recorder.fakes.on_assertion = None
     block.add_op(ReturnOp(*(value.ssa for value in returned)))
     graphs.hooks.finish(block)
     keep_what_may_fail(module, block)

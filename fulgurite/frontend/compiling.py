@@ -47,7 +47,7 @@ from fulgurite.runtime.later import Later, same
 from fulgurite.runtime.subclasses.cotangents import SeenCotangents
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo, sources
-from fulgurite.torch_internals.faithful.data_dependence import retrace_with_breaks
+from fulgurite.torch_internals.faithful.data_dependence import reads_data, retrace_with_breaks
 from fulgurite.torch_internals.faithful.steps.nodes import trace_again_in_parts
 from fulgurite.torch_internals.guards import Revisit, guard
 from fulgurite.torch_internals.modes import outside_of_transforms
@@ -97,6 +97,7 @@ class TracedGraph(Graph):
                 retrace_with_breaks()
             self.eager_reason, self.place = str(reason), location_of_graph(graph, reason)
             self.is_unsound = isinstance(reason, UnsoundTrace) or not eager.can_stand_in(graph)
+            self.is_unsound |= reads_data()
             if not self.is_unsound or self._fallbacks.are_refused:
                 self._fallbacks.note(Kind.GRAPH, self.eager_reason, self.place)
         finally:

@@ -138,6 +138,10 @@ IN_ONE_GRAPH = {
     "select by a number": lambda x, mask: x[mask.sum().item() * 2 - 1].sin(),
     "arange": lambda x, mask: x[torch.arange(mask.sum().item(), device=x.device)] * 2,
     "check": checked,
+    "inner gradient": lambda x, mask: torch.autograd.grad(
+        y := x[mask].sin(), x, y, create_graph=True
+    ),
+    "cond": lambda x, mask: torch.cond(mask.any(), torch.sin, torch.cos, (x[mask],)),
 }
 
 
@@ -202,6 +206,10 @@ AT_A_BREAK = {
     "chunks": lambda x, mask: x.sin()[mask].chunk(2),
     "variance": lambda x, mask: x.sin()[mask].var(0),
     "caught": caught,
+    "squeeze in a branch": lambda x, mask: torch.cond(
+        mask.any(), lambda y: y.sum() * y.squeeze().ndim, torch.sum, (x.sin()[mask],)
+    ),
+    "strides": lambda x, mask: (x.sin(), x[mask].t().contiguous().stride()),
     "write to what may be a view": write_to_what_may_be_a_view,
     "nan": is_nan,
     "complex power": lambda x, mask: (x.sin(), (mask.float().sum().item() - 2) ** 0.5),
@@ -218,6 +226,11 @@ AT_A_BREAK = {
 @parity(devices=["cpu"], rejects=True)
 def test_what_cannot_be_decided_breaks_the_graph(compile, device, name):
     return observe(compile(AT_A_BREAK[name]), device)
+
+
+@parity(devices=["cpu"], fallback=True)
+def test_without_breaks_it_runs_untraced(compile, device):
+    return observe(compile(AT_A_BREAK["rank after squeeze"], fullgraph=True), device)
 
 
 class Experts(nn.Module):

@@ -83,6 +83,7 @@ class Fakes:
         self._converted: dict[Any, Size] = {}
         self._guards_seen = self._assertions_seen = 0
         self._asserted: set[Any] = set()
+        self.has_data_symbols = False
         # Capture hears of what shape functions take for granted of data. Others need a proof.
         self.on_assertion: Callable[[Size], None] | None = None
         # Result types of ATen ops, by the op and its arguments.
@@ -126,13 +127,16 @@ class Fakes:
     @contextmanager
     def counting(self, new_symbol: Callable[[], Size]) -> Iterator[None]:
         """Around a call such as `nonzero`, whose count becomes a symbol of the module."""
+        self.collect_assertions()
         with unbacked.making_symbols(self._env) as fresh:
             yield
+        self.has_data_symbols |= bool(fresh)
         for theirs in fresh:
             ours = self._symbols[theirs] = new_symbol()
             self._numbers[ours] = self._env.create_symintnode(theirs, hint=None)
             if (most := unbacked.upper_bound(self._env, theirs)) is not None:
                 self.shape_env.check_at_run_time(sizes.call("le", ours, most))
+        self.collect_assertions(self.shape_env.check_at_run_time)  # They bound the count.
 
     def __getitem__(self, name: str) -> Any:
         if not sizes.SYMBOL_NAME.fullmatch(name):
@@ -153,7 +157,7 @@ class Fakes:
 
     def _new_data_symbol(self, expression: Size, kind: Any, is_size: bool) -> Any:
         number = self._numbers[expression] = unbacked.new_number(self._env, kind, is_size=is_size)
-        self._symbols[internals.expression_of(number)] = expression
+        self._symbols[internals.expression_of(number)], self.has_data_symbols = expression, True
         for condition in self.shape_env.assumptions:
             symbols = list(map(sizes.symbol, sizes.data_symbols_in(condition)))
             if expression in symbols and all(x in self._numbers for x in symbols):

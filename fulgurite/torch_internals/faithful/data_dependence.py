@@ -6,6 +6,7 @@ at each line whose number has turned out to be needed.
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, TensorifyS
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 from torch._dynamo.variables import TensorVariable
+from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
@@ -48,8 +50,8 @@ class _State:
     places: dict[Any, Place] = attrs.Factory(dict)
     # The symbols whose values something has asked for.
     needed: set[Any] = attrs.Factory(set)
-    made: int = 0
     counts: int = 0
+    has_read_data: bool = False
     has_seen_data_attribute: bool = False
 
 
@@ -127,6 +129,11 @@ def without_breaks() -> Iterator[None]:
         state.places = known
 
 
+def reads_data() -> bool:
+    """Whether the graph has such an op. Dynamo may then have taken a count for more than 1."""
+    return bool((state := _present()) and state.has_read_data)
+
+
 def _note_needed(make: Any, env: ShapeEnv, expression: Any, *args: Any, **kwargs: Any) -> Any:
     if (state := _present()) and env is tls.current_tx.output.shape_env:
         state.needed |= expression.free_symbols
@@ -141,14 +148,17 @@ def _run_node(
     state.has_seen_data_attribute |= node.target is GET_DATA
     if state.places and state.has_seen_data_attribute:
         output.fake_mode.epoch += 1  # A fake keeps its symbol after a write that bumps no version.
-    known = state.made
+    known = _count_symbols(output.shape_env)
     try:
         result = run(output, node, args, kwargs, *rest)
     finally:
-        _note_new_symbols(output, state)
+        # No break is possible at an op such as `cond`, whose branches may differ in size.
+        made = _count_symbols(output.shape_env) - known
+        if made and not isinstance(node.target, HigherOrderOperator):
+            _note_new_symbols(output, state, made)
     if state.places:
         state.needed.clear()  # A shape function may ask, and then do without.
-        state.counts += state.made > known and not isinstance(result, _SYMBOLIC)
+        state.counts += made > 0 and not isinstance(result, _SYMBOLIC)
         if state.counts > _MAX_COUNTS and not output.root_tx.one_graph:
             state.needed |= state.places.keys()
             _leave()
@@ -159,15 +169,17 @@ def _run_node(
     return result
 
 
-def _note_new_symbols(output: Any, state: _State) -> None:
-    env, tx = output.shape_env, output.current_tx
-    if state.made == (made := env.unbacked_symint_counter + env.unbacked_symfloat_counter):
-        return
-    state.made, place = made, (tx.f_code.co_filename, tx.lineno)
+def _count_symbols(env: ShapeEnv) -> int:
+    return env.unbacked_symint_counter + env.unbacked_symfloat_counter
+
+
+def _note_new_symbols(output: Any, state: _State, count: int) -> None:
+    place = output.current_tx.f_code.co_filename, output.current_tx.lineno
     if place in state.breaks or (in_transform() and not output.root_tx.one_graph):
         _leave()
-    for symbol in filter(free_unbacked_symbols, env.var_to_range):
-        state.places.setdefault(symbol, place)
+    state.has_read_data = True
+    newest = filter(free_unbacked_symbols, reversed(output.shape_env.var_to_range))
+    state.places |= dict.fromkeys(itertools.islice(newest, count), place)
 
 
 def _leave() -> None:
@@ -242,5 +254,5 @@ def _examples_of(node: torch.fx.Node) -> list[Any]:
 
 def _insert_assertions(insert: Any, *args: Any, **kwargs: Any) -> None:
     """Capture finds the same ones, and without them the graph raises eager's own errors."""
-    if not ((state := _present()) and state.places):
+    if not reads_data():
         insert(*args, **kwargs)
