@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.fx.node import map_aggregate
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.data_numbers import arithmetic
@@ -152,7 +153,7 @@ class EdgeValues:
         return _Tensor(tuple(map(at, leaf.shape)), tuple(strides), leaf.dtype, leaf.device)
 
     def _arguments(self, call: _Call, values: Mapping[str, Any]) -> Any:
-        return fx.node.map_aggregate(call.arguments, lambda x: self._described(x, values))
+        return map_aggregate(call.arguments, lambda x: self._described(x, values))
 
     def _outcome(self, call: _Call, values: Mapping[str, Any]) -> list[Any] | None:
         described = self._arguments(call, values)
@@ -254,14 +255,14 @@ def _on_fakes(node: fx.Node, args: Any, kwargs: Any) -> list[Any] | None:
 
     with _quietly(), internals.FakeTensorMode(shape_env=internals.ShapeEnv()):
         try:
-            result, tensors = _run(node, args, kwargs, lambda x: _empty(x, x.device))
+            result, tensors = _run(node, args, kwargs, _empty)
         except Exception:  # noqa: BLE001 - Shape functions raise classes of every kind.
             return None
         return list(map(described, internals.tree_leaves(result)))
 
 
-def _empty(x: _Tensor, device: torch.device) -> torch.Tensor:
-    return torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=device)
+def _empty(x: _Tensor) -> torch.Tensor:
+    return torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device)
 
 
 def _really_raises(node: fx.Node, args: Any, kwargs: Any) -> bool:
@@ -272,9 +273,8 @@ def _really_raises(node: fx.Node, args: Any, kwargs: Any) -> bool:
         return False
 
     def zeros(x: _Tensor) -> torch.Tensor:
-        tensor = _empty(x, torch.device("cpu"))
-        tensor.untyped_storage().fill_(0)
-        return tensor
+        length = max(layouts.last_offset(x.shape, x.strides), 0) + 1
+        return torch.zeros(length, dtype=x.dtype, device="cpu").as_strided(x.shape, x.strides)
 
     with _quietly(), GeneratorStates([torch.device("cpu")]).revisited():
         try:

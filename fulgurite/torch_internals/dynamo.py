@@ -339,6 +339,10 @@ def gist(message: str) -> str:
 
 def in_eager() -> Any:
     """Run this frame and all that it calls without Dynamo, this once."""
+    # With `fullgraph=True`, later releases would run the call, and then raise for lack of a frame.
+    count_frames = getattr(eval_frame, "set_fullgraph_compiled_frame_count", None)
+    if count_frames and (count := count_frames(-1)) >= 0:
+        count_frames(count + 1)
     strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     return ConvertFrameReturn(strategy, apply_to_code=False)
 
