@@ -22,6 +22,7 @@ import warnings
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 from benchmarks.compare import ROUNDS
@@ -51,7 +52,10 @@ class Step:
             self._model(*self._batch).backward()
 
     def gradients(self) -> torch.Tensor:
-        return torch.cat([weight.grad.full_tensor().flatten() for weight in self.weights])
+        grads = (weight.grad for weight in self.weights)
+        return torch.cat(
+            [(x.full_tensor() if isinstance(x, DTensor) else x).flatten() for x in grads]
+        )
 
     def collectives(self) -> int:
         with torch.profiler.profile() as profile:
@@ -64,7 +68,7 @@ def measure(sizes: Sizes, mesh: DeviceMesh, plan: str, compilers: list[str]) -> 
     device, steps = mesh.device_type, [Step(sizes, mesh, plan, name) for name in compilers]
     firsts = [seconds(step, 1, device) for step in steps]
     # The first round warms up.
-    _, *rounds = ([seconds(step, 3, device) for step in steps] for _ in range(1 + ROUNDS))
+    _, *rounds = ([seconds(step, 2, device) for step in steps] for _ in range(1 + ROUNDS))
     wanted = steps[0].gradients()
     for name, step, first, *times in zip(compilers, steps, firsts, *rounds, strict=True):
         error = (step.gradients() - wanted).norm() / wanted.norm()
