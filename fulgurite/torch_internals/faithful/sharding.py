@@ -32,8 +32,8 @@ def _masks_apart(kind: type) -> Iterator[None]:
     def fill(materialize: Any, buffer: Any, mask: Any) -> None:
         if isinstance(mask, FakeTensor):
             is_eagers = not isinstance(buffer.data, FakeTensor)
-            state = (buffer.data, buffer.refcount) if is_eagers else (None, 0)
-            eagers.setdefault(id(buffer), (buffer, *state))
+            before = (buffer, buffer.data, buffer.refcount) if is_eagers else (buffer, None, 0)
+            eagers.setdefault(id(buffer), before)
             if is_eagers or buffer.data.fake_mode is not mask.fake_mode:
                 buffer.data, buffer.refcount = None, 0
         materialize(buffer, mask)
