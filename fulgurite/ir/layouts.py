@@ -7,6 +7,7 @@ on its results, and around library calls and kernels.
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import sympy
 from xdsl.ir import Attribute, Operation
 
 from fulgurite.ir import sizes
@@ -33,6 +34,11 @@ def order_of(shape: Shape, strides: Strides, shape_env: ShapeEnv) -> Order:
     """Sort dimensions by stride. Those whose stride says nothing keep their place."""
     hints = [shape_env.hint(stride) for stride in strides]
     telling = [dim for dim, size in enumerate(shape) if size != 1 and hints[dim] != 0]
+    if len({hints[dim] for dim in telling}) < len(telling):
+        # A size that is 1 only in the example still shows in the strides outside of it.
+        telling.sort(
+            key=lambda dim: -sympy.count_ops(strides[dim]) - sizes.is_symbolic(strides[dim])
+        )
     by_stride = iter(sorted(telling, key=lambda dim: -hints[dim]))
     return tuple(next(by_stride) if dim in telling else dim for dim in range(len(shape)))
 

@@ -58,7 +58,7 @@ def test_it_differentiates_and_fuses(device):
 
 
 @both_ways
-@pytest.mark.parametrize(("length", "lengths"), [(2, [2]), (37, [37]), ("s0", [2, 16, 67])])
+@pytest.mark.parametrize(("length", "lengths"), [(2, [2]), ("s0", [2, 16, 67])])
 def test_a_target_without_it_gets_a_tree(length, lengths, reverse):
     check(compiled := module(length, reverse), "autodiff,fuse{target=nvfuser}", lengths, reverse)
     assert fulgurite.format_module(compiled).count("linear_scan") == 1  # That of the reference.

@@ -116,3 +116,24 @@ def test_an_outer_product_keeps_infinities_and_nans():
     program = fulgurite.lower(torch.mm, fallback=False).run_passes("default")
     torch.testing.assert_close(program(a, b), a @ b, rtol=0, atol=0, equal_nan=True)
     assert program.explain().fusions == 1
+
+
+@pytest.mark.parametrize(
+    ("taps", "options", "has_bias"),
+    [(4, {"padding": 3}, True), (3, {"padding": 1, "dilation": 2}, False)],
+)
+def test_short_depthwise_convolution_is_written_out(taps, options, has_bias):
+    def function(x, weight, *bias):
+        return torch.nn.functional.conv1d(x, weight, *bias, groups=64, **options)
+
+    x = torch.randn(4, 256, 64).mT if has_bias else torch.randn(4, 64, 256)
+    inputs = [x, torch.randn(64, 1, taps), *[torch.randn(64)] * has_bias]
+    inputs = [x.requires_grad_() for x in inputs]
+    program = fulgurite.lower(function, inputs).run_passes("default")
+    got, want = program(*inputs), function(*inputs)
+    torch.testing.assert_close(got, want, check_stride=True)
+    cotangent = torch.randn_like(want) / 8
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, inputs, cotangent) for y in (got, want)), rtol=1e-4, atol=1e-4
+    )
+    assert str(program).count("aten.convolution") == 1  # That of the reference.

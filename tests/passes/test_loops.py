@@ -74,7 +74,8 @@ LINEAR = {
 
 @pytest.mark.parametrize(("function", "shapes"), LINEAR.values(), ids=LINEAR)
 def test_linear_recurrence_becomes_a_scan(function, shapes):
-    program = check(function, leaves(*shapes))
+    pipeline = "default" if function is selective_scan else "canonicalize,batch-steps,autodiff"
+    program = check(function, leaves(*shapes), pipeline)
     assert count(program, "prim.linear_scan") >= 2
     assert not count(program, "torch.aten.bmm.default")
 
@@ -88,6 +89,7 @@ def test_scan_of_halves_is_as_accurate_as_the_loop():
     assert (got - exact).norm() <= 1.5 * (want - exact).norm()
 
 
+@pytest.mark.sweep
 def test_scan_has_second_derivatives_and_passes_the_check():
     inputs = leaves(*SELECTIVE)
 
@@ -125,7 +127,7 @@ def test_output_of_an_early_step_is_not_reached_by_later_ones():
 
     x, weight = leaves((STEPS, 2, 3), (3, 3))
     x.data[-1] = torch.nan
-    (got,) = torch.autograd.grad(compile(early_and_late)(x, weight)[0].sum(), weight)
+    (got,) = torch.autograd.grad(compile(early_and_late, "batch-steps")(x, weight)[0].sum(), weight)
     assert_close(got, torch.autograd.grad(early_and_late(x, weight)[0].sum(), weight)[0])
 
 

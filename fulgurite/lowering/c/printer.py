@@ -26,6 +26,8 @@ from fulgurite.lowering.loops.signature import signature
 
 # The prelude declares what our own ops call. The spelling of a user's op may call anything.
 _HEADERS = "#include <math.h>\n#include <stdlib.h>\n"
+# For a smaller temporary, making a tensor takes the host longer than the kernel's work on it.
+_OWN_BYTES = 1 << 16
 
 
 @attrs.frozen
@@ -46,7 +48,7 @@ def print_kernel(kernel: Kernel, suffix: str = "") -> Printed:
 class _Printer:
     def __init__(self, kernel: Kernel, name: str) -> None:
         self._top, self._name = low.implementation(kernel, loop.kernel), name
-        self._passed, arguments = signature(kernel), self._top.body.args
+        self._passed, arguments = signature(kernel, _OWN_BYTES), self._top.body.args
         self._read_only = set(arguments[: len(kernel.strides)])
         self._may_alias: set[SSAValue] = set()
         results = arguments[len(kernel.strides) :]

@@ -117,7 +117,7 @@ class LoopFusion:
     """Puts each statement into the first nest where its inputs are ready, or else into a new one.
 
     Its choices suit a CPU. For another target, a subclass replaces `arranged`, `preferred_split`,
-    `rows_suit`, `may_share` and `stands_alone`.
+    `rows_suit`, `row_of`, `may_share` and `stands_alone`.
     """
 
     def __init__(
@@ -138,7 +138,6 @@ class LoopFusion:
         self.readers: dict[Buffer, set[int]] = {}
         self._reads: dict[tuple[Buffer, Kind, int], list[tuple[Buffer, Index]]] = {}
         self._positions: dict[tuple[Buffer, Index], Position] = {}
-        self._has_scans = any(statement.kind is Kind.SCAN for statement in statements)
         # Scans come last and start a nest, in which all that they need is ready.
         for statement in statements:
             if not statement.follows_scans:
@@ -262,7 +261,7 @@ class LoopFusion:
                 length = sizes.quotient(buffer.length, nest.rows)
                 if length is None or written.divide(length)[0] != row:
                     return False
-                if self._row_of(buffer, offset, length) != row:
+                if self.row_of(buffer, offset, length) != row:
                     return False
             # In the pass that stores an element, it is still at hand.
             same_element = offset == written and source.width(source.split) == width
@@ -281,11 +280,9 @@ class LoopFusion:
         self.homes[statement.buffer] = statement, number, row_pass
         return True
 
-    def _row_of(self, buffer: Buffer, offset: Index, length: Size) -> Index:
-        """The offset of a step's neighbour seems to leave the row, but then a mask is false."""
-        if self._has_scans:
-            return row_and_column(buffer, self._positions[buffer, offset], length)[0]
-        return offset.divide(length)[0]
+    def row_of(self, buffer: Buffer, offset: Index, length: Size) -> Index:
+        """The offset into a part of a `cat` or `pad` leaves the row only where it is not loaded."""
+        return row_and_column(buffer, self._positions[buffer, offset], length)[0]
 
     @staticmethod
     def _pass_for(nest: PlannedNest, width: Size, earliest: int) -> int:

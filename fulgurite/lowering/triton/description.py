@@ -12,6 +12,7 @@ from fulgurite.ir import sizes
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.sizes import Size
 from fulgurite.lowering.loops.description import TargetDescription
+from fulgurite.lowering.loops.form import Buffer
 from fulgurite.lowering.loops.loop_fusion import Kind, LoopFusion, Statement
 
 # In elements: the widest row that a program holds in registers.
@@ -87,6 +88,9 @@ class TiledLoopFusion(LoopFusion):
 
     def rows_suit(self, statement: Statement, split: int) -> bool:
         return True
+
+    def row_of(self, buffer: Buffer, offset: Index, length: Size) -> Index:
+        return offset.divide(length)[0]
 
     def stands_alone(self, statement: Statement) -> bool:
         return False

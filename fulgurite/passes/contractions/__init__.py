@@ -8,6 +8,7 @@ from xdsl.passes import ModulePass
 
 from fulgurite.ir import functions
 from fulgurite.ir.shape_env import ShapeEnv
+from fulgurite.passes.contractions.depthwise import CONVOLUTIONS, write_out_if_depthwise
 from fulgurite.passes.contractions.ordering import reorder
 from fulgurite.passes.contractions.thin import write_out_if_thin
 from fulgurite.passes.tiling.finding import product_of
@@ -18,8 +19,8 @@ class SimplifyMatmuls(ModulePass):
     """Contract in a cheaper order, and write out the matmuls that are too thin for a library.
 
     A large product that is only scaled, squared and summed, as each example's gradient is for its
-    norm, is never built. A matmul with a side of at most 4 becomes ops that `target` fuses.
-    Run it after `decompose`.
+    norm, is never built. A matmul with a side of at most 4 becomes ops that `target` fuses, and
+    on the CPU so does a depthwise `conv1d` of at most 4 taps. Run it after `decompose`.
     """
 
     name = "simplify-matmuls"
@@ -36,4 +37,7 @@ class SimplifyMatmuls(ModulePass):
             if changed:
                 functions.erase_dead_ops(func.body.block)
             for inner in functions.body(func):
-                write_out_if_thin(inner, self.target, shape_env)
+                if inner.operator in CONVOLUTIONS:
+                    write_out_if_depthwise(inner, self.target, shape_env)
+                else:
+                    write_out_if_thin(inner, self.target, shape_env)

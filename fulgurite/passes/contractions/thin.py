@@ -23,7 +23,7 @@ from fulgurite.passes.tiling.finding import Product, makes_scores, product_of
 
 _MAX_SIDE = 4
 # Below this many elements in its largest tensor, a kernel costs more to compile than it saves.
-_MIN_ELEMENTS = 1 << 16
+MIN_ELEMENTS = 1 << 16
 _LINEAR, _ADDMM = aten("linear"), aten("addmm")
 
 
@@ -36,7 +36,7 @@ def write_out_if_thin(op: Op, target: str, shape_env: ShapeEnv) -> None:
     rows, depth, columns = sizes.product(a.shape[b.ndim - 2 : -1]), a.shape[-1], out.shape[-1]
 
     def is_large(x: Value) -> bool:
-        return shape_env.hint(x.numel) >= _MIN_ELEMENTS
+        return shape_env.hint(x.numel) >= MIN_ELEMENTS
 
     # A sum pays only where the kernel that makes its large operand can take it along.
     def gains(x: Value, side: Any) -> bool:
@@ -77,7 +77,7 @@ def _is_short(side: Any) -> bool:
 
 
 def _sum_of_outer_products(a: Value, b: Value) -> Value:
-    last, b = a.ndim - 1, _in_rows(b) if _is_transposed(b) else b
+    last, b = a.ndim - 1, in_rows(b) if _is_transposed(b) else b
     products = (
         prim.slice(a, last, k, k + 1) * prim.slice(b, last - 1, k, k + 1)
         for k in range(a.shape[-1])
@@ -93,12 +93,12 @@ def _column_by_column(a: Value, b: Value) -> Value:
         columns = (prim.slice(b, last, n, n + 1) for n in count)
         sums = [transposed(prim.sum(_swapped(a) * column, [last - 1])) for column in columns]
     else:
-        rows = _swapped(b) if _is_transposed(b) else _in_rows(transposed(b))
+        rows = _swapped(b) if _is_transposed(b) else in_rows(transposed(b))
         sums = [prim.sum(a * prim.slice(rows, last - 1, n, n + 1), [last]) for n in count]
     return prim.cat(sums, last) if len(sums) > 1 else sums[0]
 
 
-def _in_rows(x: Value) -> Value:
+def in_rows(x: Value) -> Value:
     """A copy of a transposed matrix, since vector loads with a stride are several times slower."""
     if 1 in x.shape[-2:]:
         return x
