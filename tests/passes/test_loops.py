@@ -7,6 +7,7 @@ from parity.harness import DEVICES
 from passes.stepping import assert_close, compile, gradients
 from torch import nn
 from torch._higher_order_ops import associative_scan, scan
+from torch.utils.checkpoint import checkpoint
 
 import fulgurite
 
@@ -213,3 +214,23 @@ def test_linear_scan_operator_loses_its_loop(reverse):
 
     program = check(function, leaves((3,), (4, 3), (3,)), "inline,batch-steps,autodiff")
     assert not count(program, "torch.scan")
+
+
+def test_caller_may_overwrite_the_result_of_an_associative_scan():
+    def function(a, b):
+        return associative_scan(combine, (a, b), 0, combine_mode="generic")[1]
+
+    inputs, program = leaves((5, 3), (5, 3)), compile(function, "batch-steps,autodiff")
+    assert_close(
+        *(torch.autograd.grad(f(*inputs).mul_(2).sum(), inputs) for f in (program, function))
+    )
+    assert count(program, "prim.linear_scan") == 2
+
+
+@pytest.mark.parametrize("function", [selective_scan, by_associative_scan])
+def test_scan_inside_a_checkpoint_saves_only_its_inputs(function):
+    def checkpointed(*inputs):
+        return checkpoint(function, *inputs, use_reentrant=False)
+
+    program = check(checkpointed, leaves(*SELECTIVE), "inline,batch-steps,autodiff,rematerialize")
+    assert count(program, "prim.linear_scan") == 3 and not program.explain().saved_bytes

@@ -1,6 +1,6 @@
 """Emits for all steps at once what one step computes. The steps are the first dimension."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
@@ -16,13 +16,13 @@ from fulgurite.dialects.torch.decompositions.base import compute_dtype, widen
 from fulgurite.dialects.torch.library import Fact, facts_of
 from fulgurite.dialects.torch.outlining import is_known_everywhere
 from fulgurite.ir import layouts, sizes
-from fulgurite.ir.builder import current_builder
+from fulgurite.ir.builder import CHECKPOINT, current_builder
 from fulgurite.ir.interfaces import may_fail
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.transforms import Batch
 from fulgurite.ir.types import TensorType, without_grad
-from fulgurite.ir.value import Value
+from fulgurite.ir.value import Value, is_tensor
 from fulgurite.passes.transforms.vmap import Batcher
 
 # Fewer steps are about as quick one by one.
@@ -35,8 +35,14 @@ def is_matmul(op: Op) -> bool:
 
 
 def is_marked(op: Op) -> bool:
-    """As by a checkpoint or a pass, whose mark would be lost."""
-    return bool(op.attributes.keys() - {layouts.STRIDES})
+    """As by a pass, whose mark would be lost."""
+    return bool(op.attributes.keys() - {layouts.STRIDES, CHECKPOINT})
+
+
+def share_a_checkpoint(ops: Iterable[Op]) -> bool:
+    """Or are all outside of any. A view or a constant may stand far from its line."""
+    computing = (op for op in ops if op.operands and not op.operator.is_view)
+    return len({op.attributes.get(CHECKPOINT) for op in computing}) <= 1
 
 
 def has_sizes(op: Op) -> bool:
@@ -65,35 +71,35 @@ class LinearStep(NamedTuple):
 def linear_steps(state: SSAValue) -> list[LinearStep]:
     """Each way to read the ops that give a value as such a step."""
     op, found = producer(state), list[tuple[Any, Any, Any]]()
-    if op is None or op.attributes or op.operator not in (_ADD, _MUL, _ADDCMUL):
+    if op is None or op.operator not in (_ADD, _MUL, _ADDCMUL) or not _is_plain(op):
         return []
     x, y, *rest = op.operands
     if op.operator is _MUL:
         found += (x, y, None), (y, x, None)
-    elif op.arguments[-1] != 1:
-        return []
     elif op.operator is _ADDCMUL:
         found += (y, rest[0], x), (rest[0], y, x)
     else:
         for kept, term in ((x, y), (y, x)):
             found.append((kept, None, term))
-            if (product := producer(kept)) and product.operator is _MUL and not product.attributes:
+            product = producer(kept)
+            is_own = product and product.operator is _MUL and kept.has_one_use()
+            if product and is_own and _is_plain(product) and _are_alike(kept, state):
                 a, b = product.operands
-                found += [(a, b, term), (b, a, term)] if _are_alike(kept, state) else []
-    if Value(state).dtype not in (*FLOATS, *HALVES) or not has_sizes(op):
-        return []
-    return [
-        LinearStep(*step) for step in found if _are_alike(step[0], state) and _fits(step, state)
-    ]
+                found += (a, b, term), (b, a, term)
+    return [LinearStep(*step) for step in found if _are_alike(step[0], state)]
+
+
+def _is_plain(op: Op) -> bool:
+    """Whether it works on real floats of one device, and scales none of its operands."""
+    out, tensors = op.values[0], filter(is_tensor, map(Value, op.operands))
+    if is_marked(op) or out.dtype not in (*FLOATS, *HALVES) or not has_sizes(op):
+        return False
+    scales = op.operator is not _MUL and op.arguments[-1] != 1
+    return not scales and all(x.device == out.device for x in tensors)
 
 
 def _are_alike(x: SSAValue, state: SSAValue) -> bool:
-    return isinstance(x.type, TensorType) and x.type.data[:3] == Value(state).type.data[:3]
-
-
-def _fits(operands: Sequence[SSAValue | None], state: SSAValue) -> bool:
-    given = [Value(x) for x in operands if x is not None]
-    return all(x.device == Value(state).device for x in given if x.is_tensor)
+    return isinstance(x.type, TensorType) and without_grad(x.type) == without_grad(state.type)
 
 
 class AllSteps:

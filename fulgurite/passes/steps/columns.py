@@ -6,11 +6,17 @@ from typing import NamedTuple
 from xdsl.ir import OpResult, SSAValue
 
 from fulgurite.dialects.torch.aten import aten
-from fulgurite.ir import functions
+from fulgurite.ir import functions, layouts
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
-from fulgurite.passes.steps.batching import AllSteps, can_batch, is_marked, is_matmul
+from fulgurite.passes.steps.batching import (
+    AllSteps,
+    can_batch,
+    is_marked,
+    is_matmul,
+    share_a_checkpoint,
+)
 
 Column = tuple[SSAValue, ...]
 
@@ -51,14 +57,18 @@ def takes_too_much(x: Value) -> bool:
 
 class Columns(AllSteps):
     def __init__(
-        self, count: int, histories: Mapping[Op, Hashable], slices: Mapping[SSAValue, Slice]
+        self,
+        count: int,
+        reader: Op,
+        histories: Mapping[Op, Hashable],
+        slices: Mapping[SSAValue, Slice],
     ) -> None:
-        """`histories` says which outputs an op with `grad` leads to, if it may be replaced.
+        """New ops go before `reader`. `slices` has values that equal a slice but are none.
 
-        `slices` has values that are known to equal a slice, although they are none.
+        `histories` says which outputs an op with `grad` leads to, if it may be replaced.
         """
         super().__init__(count)
-        self._histories, self._slices = histories, slices
+        self._reader, self._histories, self._slices = reader, histories, slices
         self._known: dict[tuple[Column, bool], Value | None] = {}
         # The matmuls that now run once for all steps, and the tensors whose slices were read.
         self.matmuls: list[Op] = []
@@ -129,9 +139,11 @@ class Columns(AllSteps):
     def _are_alike(self, row: Sequence[Op]) -> bool:
         def kind(op: Op) -> Hashable:
             types = *op.operand_types, *op.result_types
-            return op.operator, op.properties["args"], types, *op.attributes.items()
+            return op.operator, op.properties["args"], types, op.attributes.get(layouts.STRIDES)
 
-        if not can_batch(row[0]) or len(set(map(kind, row))) > 1:
+        if not can_batch(row[0]) or len(set(map(kind, row))) > 1 or any(map(is_marked, row)):
+            return False
+        if not share_a_checkpoint([*row, self._reader]):
             return False
         if not row[0].values[0].grad:
             return True

@@ -8,7 +8,7 @@ from fulgurite.ir.builder import Builder
 from fulgurite.ir.interfaces import made_by
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value, is_tensor
-from fulgurite.passes.steps.batching import MIN_STEPS, is_marked
+from fulgurite.passes.steps.batching import MIN_STEPS, is_marked, share_a_checkpoint
 
 _WRITE = aten("select_scatter")
 
@@ -35,6 +35,8 @@ def _parts(last: Op, seen: set[Op]) -> list[Value] | None:
         seen.add(op)
         x, part, own, index = op.arguments
         if own != dim or not isinstance(index, int) or index % size in parts or is_marked(op):
+            return None
+        if not share_a_checkpoint([op, last]):
             return None
         parts[index % size], op = _written(part), producer(x)
     fits = all(part.dtype == x.dtype and part.device == x.device for part in parts.values())

@@ -76,7 +76,10 @@ def rewrite_regions(block: Block, target: str) -> None:
                     continue
                 remark(op, "it becomes a linear scan")
                 for at, x in found.items():
-                    op.results[at].replace_all_uses_with(as_stated(x, op.values[at]).ssa)
+                    # In memory of its own, since the caller may overwrite it before backward.
+                    x = as_stated(x, op.values[at])
+                    (copy,) = aten("clone").emit([x, None], [x.type]).results
+                    op.results[at].replace_all_uses_with(copy)
             functions.erase_dead_ops(block)
 
 
@@ -129,8 +132,7 @@ def _scan(op: Op, target: str) -> Found:
         found[at] = (y := region.of(ends[at])) and region.batch.of(y)
     if any(x and x.is_tensor and takes_too_much(x) for x in region.known.values()):
         return {}
-    # In memory of their own, as the results of a scan are.
-    return {at: x and aten("clone").emit([x, None], [x.type]).values[0] for at, x in found.items()}
+    return found
 
 
 def _row(x: Value, index: sizes.Size) -> Value:

@@ -23,10 +23,11 @@ from fulgurite.passes.steps.batching import (
     has_sizes,
     is_marked,
     linear_steps,
+    share_a_checkpoint,
 )
 from fulgurite.passes.steps.columns import Columns, Slice, permuted, takes_too_much
 
-_STACK = aten("stack")
+_STACK, _ADD, _MUL, _ADDCMUL = map(aten, ("stack", "add.Tensor", "mul.Tensor", "addcmul"))
 
 
 class Unrolled:
@@ -55,7 +56,7 @@ class Unrolled:
 
     def _is_replaceable(self, ops: Sequence[Op]) -> bool:
         histories = {self._histories.get(op) for op in ops if op.values[0].grad}
-        return len(histories) <= 1 and None not in histories
+        return len(histories) <= 1 and None not in histories and share_a_checkpoint(ops)
 
     def _shared_layers(self) -> Iterator[list[Op]]:
         by_weight: defaultdict[Hashable, list[Op]] = defaultdict(list)
@@ -67,7 +68,7 @@ class Unrolled:
 
     def _batch_layer(self, row: Sequence[Op]) -> None:
         for ordered in (row, row[::-1]):
-            columns = Columns(len(row), self._histories, {})
+            columns = Columns(len(row), row[0], self._histories, {})
             with Builder.before(row[0]):
                 whole = columns.of(tuple(op.results[0] for op in ordered))
             if whole and ordered[0] in columns.matmuls:
@@ -77,9 +78,8 @@ class Unrolled:
     def _chains(self) -> Iterator[list[tuple[Op, LinearStep | None]]]:
         """Ops that each give `factor * previous + term`, with `previous` from the op before."""
         by_end: dict[SSAValue, list[tuple[Op, LinearStep | None]]] = {}
-        for op in functions.ops_of(self._block):
-            steps = linear_steps(op.results[0]) if op.results else ()
-            if steps := [step for step in steps if step.factor and step.term]:
+        for op in filter(_adds_a_product, functions.ops_of(self._block)):
+            if steps := [step for step in linear_steps(op.results[0]) if step.factor]:
                 step = next((step for step in steps if step.previous in by_end), None)
                 chain = by_end[op.results[0]] = by_end.pop(step.previous) if step else []
                 chain.append((op, step))
@@ -94,7 +94,7 @@ class Unrolled:
             return
         for reverse in (False, True):
             steps = [step for _, step in chain[1:]][:: -1 if reverse else 1]
-            columns = Columns(len(steps), self._histories, {})
+            columns = Columns(len(steps), ops[0], self._histories, {})
             with Builder.before(ops[0]):
                 factors = columns.of(tuple(step.factor for step in steps), depth=1)
                 terms = factors and columns.of(tuple(step.term for step in steps), depth=1)
@@ -126,7 +126,7 @@ class Unrolled:
             return
         dim %= out.ndim
         for start, stop in ((0, len(parts)), (0, len(parts) - 1), (1, len(parts))):
-            columns = Columns(stop - start, self._histories, self._firsts)
+            columns = Columns(stop - start, op, self._histories, self._firsts)
             with Builder.before(op):
                 whole = columns.of(tuple(x.ssa for x in parts[start:stop]), is_only_reader=True)
                 reads_a_scan = columns.sources & self._scans and not columns.has_stacked
@@ -145,6 +145,12 @@ class Unrolled:
                     new = aten("clone").emit([whole, torch.contiguous_format], [out.type])
             remark(op, f"what {stop - start} steps give to it is computed at once")
             return functions.replace_op(op, new.results)
+
+
+def _adds_a_product(op: Op) -> bool:
+    if op.operator is _ADD:
+        return any(isinstance(x.owner, _MUL.op_class) for x in op.operands)
+    return op.operator is _ADDCMUL
 
 
 def _replace_by_slices(whole: Value, ops: dict[int, Op]) -> None:
