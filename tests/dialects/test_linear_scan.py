@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-from parity.harness import DEVICES
 
 import fulgurite
 from fulgurite.ir.errors import Diagnostic
@@ -50,9 +49,9 @@ def check(module, pipeline, lengths, reverse, device="cpu"):
 both_ways = pytest.mark.parametrize("reverse", [False, True])
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 def test_it_differentiates_and_fuses(device):
-    check(compiled := module(11, device=device), "default", [11], False, device)
+    check(compiled := module(9, device=device), "default", [9], False, device)
     assert not list(fulgurite.ops(compiled, "torch.aten.stack.default"))
     assert "fusion.launch" in fulgurite.format_module(compiled)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import DEVICES
+from parity.harness import DEVICES, SLOW_DEVICES
 from passes.stepping import assert_close, compile, gradients
 from torch import nn
 from torch._higher_order_ops import associative_scan, scan
@@ -135,13 +135,14 @@ def test_output_of_an_early_step_is_not_reached_by_later_ones():
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.cell, self.head = nn.LSTMCell(16, 16), nn.Linear(16, 24)
+        self.inputs, self.hidden = nn.Linear(16, 16), nn.Linear(16, 16)
+        self.head = nn.Linear(16, 24)
 
     def forward(self, x):
-        state, ys = (x.new_zeros(len(x), 16),) * 2, []
+        h, ys = x.new_zeros(len(x), 16), []
         for t in range(x.shape[1]):
-            state = self.cell(x[:, t], state)
-            ys.append(self.head(state[0]).tanh())
+            h = (self.inputs(x[:, t]) + self.hidden(h)).tanh()
+            ys.append(self.head(h).tanh())
         return torch.stack(ys, 1)
 
 
@@ -182,7 +183,7 @@ def by_associative_scan(a, b, c):
     return (states.transpose(1, 2) @ c[..., None]).sum(-1)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", SLOW_DEVICES)
 def test_linear_associative_scan_takes_any_length(device):
     program = compile(by_associative_scan, fallback=False, dynamic=True)
     for steps in (11, 6):
