@@ -154,7 +154,7 @@ def test_only_the_matmul_on_the_carry_stays_in_the_loop(device):
         *(gradients(lambda x, f=f: f(x), x, leaves=model.parameters()) for f in (program, model))
     )
     # One a step in each direction, and three for each layer that is not in the loop.
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         gradients(program, x)
     calls = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
     assert len(calls) == 9 + 8 + 1 + 2 * 3
@@ -203,7 +203,7 @@ def test_both_results_of_an_associative_scan_and_factors_without_grad():
 
 
 @pytest.mark.one_torch
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_linear_scan_operator_loses_its_loop(reverse):
     def function(start, xs, decay):
         def step(h, x):
