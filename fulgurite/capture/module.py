@@ -32,7 +32,7 @@ from fulgurite.capture.steps.outside import Outside
 from fulgurite.capture.subclasses.boundary import Boundary
 from fulgurite.capture.subclasses.dispatch import SeenByAutograd
 from fulgurite.dialects.torch import autograd, boundary, outlining
-from fulgurite.ir import functions, layouts, sizes
+from fulgurite.ir import definitions, functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.literals import LiteralAttr
@@ -144,6 +144,8 @@ def _capture(
     for func in functions.functions(module):
         outlining.outline(module, func.body.block)
         outlining.form_checkpoints(func.body.block)
+    if recorder.fakes.has_data_symbols:  # A new region starts with the sizes that it reads.
+        definitions.place_after_definitions(module)
     boxed = [index for index, described in enumerate(inputs) if described.is_boxed]
     return Captured(module, bound, boxed, symbols.numbers, rng_choice, step, convention)
 

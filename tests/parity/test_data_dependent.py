@@ -126,6 +126,9 @@ IN_ONE_GRAPH = {
     "split": split_by_counts,
     "masked loss": masked_loss,
     "checkpoint": lambda x, mask: checkpoint(lambda y: y[mask].sin().exp(), x, use_reentrant=False),
+    "numbers in a checkpoint": lambda x, mask: checkpoint(
+        lambda y: y.sin() * y[mask].shape[0] * (y.sum().item() + 1), x, use_reentrant=False
+    ),
     "int": lambda x, mask: (x * mask.sum().item(), mask.sum().item() // 2 - 1),
     "bool": lambda x, mask: (x * 2, mask.any().item()),
     "float": lambda x, mask: (x / (x[0, 0].item() * 0.1 + 3) ** 2, x.sum().item()),
