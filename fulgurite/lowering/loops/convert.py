@@ -56,7 +56,7 @@ class _Loop(NamedTuple):
     scalars: Sequence[Scalar]
     writes: Sequence[Write]
     # The variables that count the steps of a scan, whose loops run in order.
-    serial: Collection[Variable] = ()
+    serial: Collection[Atom] = ()
 
 
 def _step_of(planned: _Loop, write: Write) -> Variable | None:

@@ -26,7 +26,8 @@ def follow_scans(
     """
     done: set[SSAValue] = set()
     for scan in (op for op in ops if op.operator is prim.linear_scan):
-        waiting = [(scan.results[0], _order(scan, strides[scan.results[0]], shape_env))]
+        own = _order(scan, strides[scan.results[0]], shape_env)
+        waiting: list[tuple[SSAValue, Sequence[int]]] = [(scan.results[0], own)]
         while waiting:
             x, order = waiting.pop()
             if x not in done and producer(x):

@@ -139,8 +139,8 @@ class AllSteps:
         """`first`, and the state after each step. In `reverse`, the steps run from the last."""
         later = self._spread(terms, 0, first.type)
         parts = [reshape_to(widen(first), (1, *first.shape)), later]
-        terms = prim.cat(parts[::-1] if reverse else parts, 0)
-        return self.scan(factors, terms, reverse=reverse).to(first.dtype)
+        whole = prim.cat(parts[::-1] if reverse else parts, 0)
+        return self.scan(factors, whole, reverse=reverse).to(first.dtype)
 
     def scan(self, factors: Value | None, terms: Value, *, reverse: bool = False) -> Value:
         """Like `states`, where the terms have the first state among them."""

@@ -32,7 +32,7 @@ _SELECT, _UNBIND = aten("select.int"), aten("unbind.int")
 class Slice(NamedTuple):
     whole: SSAValue
     dim: int
-    index: int
+    position: int
 
 
 def _as_slice(x: SSAValue) -> Slice | None:
@@ -40,7 +40,8 @@ def _as_slice(x: SSAValue) -> Slice | None:
         return None
     if op.operator not in (_SELECT, _UNBIND):
         return None
-    whole, dim, index = (*op.arguments, x.index)[:3]
+    whole, dim, *rest = op.arguments
+    index = rest[0] if rest else x.index
     if not isinstance(dim, int) or not isinstance(index, int) or index < 0:
         return None
     return Slice(whole.ssa, dim % whole.ndim, index)
@@ -114,7 +115,7 @@ class Columns(AllSteps):
     def _lead_to_the_same(self, column: Column) -> bool:
         """Otherwise one output's backward would run through steps that eager's leaves alone."""
         ops = (producer(x) for x in column if Value(x).grad and x not in self._slices)
-        return len({self._histories[op] for op in ops if op in self._histories}) <= 1
+        return len({self._histories[op] for op in ops if op and op in self._histories}) <= 1
 
     def _computed(self, column: Column, is_only_reader: bool, depth: int) -> Value | None:
         row = [op for op in map(producer, column) if op is not None]

@@ -48,6 +48,5 @@ def _parts(last: Op, seen: set[Op]) -> list[Value] | None:
 
 def _written(part: Value) -> Value:
     """A copy takes nothing but its type from what it overwrites."""
-    _, new, _ = made_by(part, aten("copy_")) or (None, None, None)
-    is_same = is_tensor(new) and new.type.replace(grad=part.grad) == part.type
-    return new if is_same else part
+    new = copied[1] if (copied := made_by(part, aten("copy_"))) else part
+    return new if is_tensor(new) and new.type.replace(grad=part.grad) == part.type else part

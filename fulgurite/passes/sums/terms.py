@@ -16,7 +16,7 @@ _ADD = aten("add.Tensor")
 
 def is_plain(op: Operation | None, *names: str) -> bool:
     """Whether it is one of these ATen ops, and neither a checkpoint nor a pass has marked it."""
-    return isinstance(op, Op) and op.operator in map(aten, names) and not op.attributes
+    return isinstance(op, Op) and op.operator in [*map(aten, names)] and not op.attributes
 
 
 def _adds(op: Operation | None) -> bool:
