@@ -29,9 +29,9 @@ def defer_dynamo() -> None:
     """The package runs its `__init__` once any other member or module of it is asked for."""
     if _NAME in sys.modules:
         return
-    vars(symbolic_shapes)["uninteresting_files"] = FilesOfTorch
+    symbolic_shapes.uninteresting_files = FilesOfTorch  # pyright: ignore
     spec: Any = importlib.util.find_spec(_NAME)
-    package = sys.modules[_NAME] = vars(torch)["_dynamo"] = importlib.util.module_from_spec(spec)
+    package = sys.modules[_NAME] = torch._dynamo = importlib.util.module_from_spec(spec)
     members = vars(package)
     # Until then there is no tracer to hide a function from.
     members["disable"] = lambda function=None, *_, **__: function or (lambda later: later)

@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import _guards
 from torch._C._dynamo.guards import DictGuardManager
 from torch._dynamo import (
     config,
@@ -134,7 +135,7 @@ def _in_guards() -> Iterator[Correction]:
     wrapper = guards.GuardManagerWrapper
     yield patch.object(wrapper, "populate_code_parts_for_debugging", lambda _: None)
     # It compiles each step on the way to each object, such as `tmp._modules`.
-    yield patch.object(torch._guards, "eval", _evaluate, create=True)
+    yield patch.object(_guards, "eval", _evaluate, create=True)
     yield around(guards.GuardBuilder, "getattr_on_nn_module", _attribute_of_module)
 
 

@@ -24,7 +24,8 @@ _MEMOS = ("nonzero_memo", "item_memo", "unique_memo", "unique_consecutive_memo")
 class KeepingSymbols(ShapeEnv):
     """Once it has asserted `u0 == 5`, PyTorch would write 5 for `u0`, in some shapes only."""
 
-    allow_scalar_outputs = allow_dynamic_output_shape_ops = False  # pyright: ignore
+    allow_scalar_outputs: Any = False
+    allow_dynamic_output_shape_ops: Any = False
 
     def __init__(self) -> None:
         # The settings are a part of the key under which PyTorch keeps what Dynamo has inferred.

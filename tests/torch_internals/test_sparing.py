@@ -29,7 +29,7 @@ print(bool(program.graphs[0].executable), "torch._functorch.aot_autograd" in sys
 """
 
 
-@pytest.mark.one_torch
+@pytest.mark.sweep
 def test_a_start_imports_no_aot_autograd():
     printed = subprocess.check_output([sys.executable, "-c", STARTS], text=True)
     assert printed.split() == ["True", "False"]

@@ -65,7 +65,8 @@ def guarding_distinctness() -> Correction:
 def _guard_distinctness(finish: Any, manager: Any, built: Any, guards: Any, *more: Any) -> None:
     by_class = defaultdict[type, dict[int, Any]](dict)
     for guard in guards:
-        is_stored = isinstance(guard.originating_source, _STORED)
+        source = guard.originating_source
+        is_stored = isinstance(source, _STORED) and not getattr(source, "index_is_slice", False)
         if guard.inner_create_fn() in _ON_ANY_OBJECT and is_stored:
             x = built.get(guard)
             if _has_identity(type(x)) and not guard.name.endswith(_TABLES_OF_A_MODULE):
@@ -144,8 +145,8 @@ def _any_of(check: Any, x: Any, kinds: Any) -> bool:
 
 
 def _is_instance(x: Any, kind: Any) -> bool:
-    return type(x) is kind or any((type(kind).__instancecheck__(kind, x),))
+    return type(x) is kind or any((type(kind).__instancecheck__(kind, x),))  # pyright: ignore
 
 
 def _is_subclass(x: Any, kind: Any) -> bool:
-    return any((type(kind).__subclasscheck__(kind, x),))
+    return any((type(kind).__subclasscheck__(kind, x),))  # pyright: ignore
