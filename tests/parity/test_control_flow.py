@@ -358,7 +358,7 @@ def test_associative_scan_that_stays_plain_ops(compile, device):
     def model(combine, x):
         return associative_scan(combine, x, 0, combine_mode="generic")
 
-    calls, x = [], torch.arange(4)
+    calls, x = [], torch.arange(8).view(4, 2)
     kinds = count, lambda a, b: a + b / 2, lambda a, b: b
     return [compile(model)(combine, x) for combine in kinds], len(calls)
 
