@@ -133,7 +133,7 @@ def liveness_along(
         if not saving.is_offloaded(x)
     ]
     for time, op in enumerate(ops):
-        if op.regions and op.results and flow.is_flow(op):
+        if op.regions and isinstance(op, Op) and flow.is_flow(op) and op.results:
             ranges.append(LiveRange(Value(op.results[0]), time, time, _scratch_of(op, shape_env)))
     return Liveness(ops, ranges)
 
@@ -147,8 +147,6 @@ def _scratch_of(op: Op, shape_env: ShapeEnv) -> int:
         kept = functions.terminator(inner).operands
         peaks.append(liveness_along(list(inner.ops), {}, kept, shape_env).peak_bytes)
     sizes = [shape_env.bytes_of(type) for type in op.result_types]
-    return (
-        max(max(peaks) - sum(sizes), 0)
-        if op.operator is flow.cond
-        else max(*peaks, *sizes[count:], 0)
-    )
+    if op.operator is flow.cond:
+        return max(max(peaks) - sum(sizes), 0)
+    return max(peaks + sizes[count:])

@@ -152,24 +152,25 @@ class _Application:
 
     def combined(self, combine: fx.GraphModule, *, is_opaque: bool) -> tuple[Any, ...]:
         """An associative scan. If autograd sees its ops, only some results may require grad."""
-        rows, flags = self._rows, None
-        wanted = [row.type.grad or (is_opaque and self._is_tracked) for row in rows]
-        while flags != wanted:
-            flags = wanted
+        rows = self._rows
+        flags = [row.type.grad or (is_opaque and self._is_tracked) for row in rows]
+        while True:
             pairs = zip(rows, flags, strict=True)
             self._rows = [x._replace(type=x.type.replace(grad=flag)) for x, flag in pairs] * 2
             body = self.region(combine, may_alias=True)
             self.require_alike(body.returned, rows, "the rows and their combination")
-            yielded = functions.terminator(body.block).operand_types
-            wanted = [flag or has_grad(type) for flag, type in zip(flags, yielded, strict=True)]
+            yielded = zip(flags, functions.terminator(body.block).operand_types, strict=True)
+            if (wanted := [flag or has_grad(type) for flag, type in yielded]) == flags:
+                break
+            flags = wanted
         op = flow.emit(flow.associative_scan, self.operands[1:], [body.block])
         return self.results(op, list(map(_contiguous, op.values)))
 
     def results(self, op: Op, returned: Sequence[Any]) -> tuple[Any, ...]:
         recorder, described = self._recorder, [y for y in returned if isinstance(y, _Argument)]
         with internals.without_dispatch_modes():
-            pairs = zip(op.result_types, described, strict=True)
-            fakes = [recorder.fakes.tensor(without_grad(t), y.strides) for t, y in pairs]
+            pairs = zip(op.values, described, strict=True)
+            fakes = [recorder.fakes.tensor(y.type.replace(grad=False), x.strides) for y, x in pairs]
             tracked = [fake for fake, y in zip(fakes, op.values, strict=True) if y.grad]
             linked = iter(with_history(tracked, self._tensors) if tracked else ())
             fakes = [next(linked) if y.grad else x for x, y in zip(fakes, op.values, strict=True)]

@@ -403,6 +403,21 @@ def test_backward_has_the_mask_of_forward(kind, device):
         assert torch.equal(torch.autograd.grad(y.sum(), x, create_graph=create_graph)[0], y)
 
 
+@pytest.mark.parametrize("device", SLOW_DEVICES)
+@pytest.mark.sweep
+def test_checkpoint_around_a_random_loop_keeps_its_masks(device):
+    def loop(x):
+        carries = torch.tensor(0), x
+        return (
+            while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, F.dropout(y * 1)), carries)[1] * 1
+        )
+
+    program = fulgurite.lower(lambda x: checkpoint(loop, x, use_reentrant=False), fallback=False)
+    x = torch.ones(256, device=device, requires_grad=True)
+    y = program.run_passes("default")(x)
+    assert y.any() and torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+
 def _writes(x):
     torch.cond(x.sum() > 0, lambda x: x.add_(1) * 2, torch.sin, (x,))
     return x * 1

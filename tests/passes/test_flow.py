@@ -204,3 +204,10 @@ def test_verifier(text, old, new, message):
     assert old in text
     with pytest.raises(InvalidIR, match=message):
         parse_module(TYPES + text.replace(old, new))
+
+
+def test_vmap_sees_a_random_op_in_a_region():
+    noisy = "%u = torch.aten.rand_like.default(%x) : !u\n    torch.evaluate(%u)\n    %m ="
+    text = '!u = !torch.tensor<[2, 4], f64, "cpu">' + SCAN.replace("%m =", noisy)
+    with pytest.raises(fulgurite.PassFailed, match="it is random"):
+        after(text, fulgurite.passes.Vmap(size=5))

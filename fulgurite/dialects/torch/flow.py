@@ -18,7 +18,7 @@ from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import shape_env
 from fulgurite.ir.errors import InvalidIR, require
 from fulgurite.ir.interfaces import may_fail
-from fulgurite.ir.op import Op, Parameter, producer
+from fulgurite.ir.op import Effect, Op, Parameter, producer
 from fulgurite.ir.op_verifier import format_types, type_mismatch, verifier
 from fulgurite.ir.operator import Operator
 from fulgurite.ir.sizes import Size
@@ -81,9 +81,12 @@ def is_inside(op: Operation) -> bool:
 
 
 def operands_of(op: Op) -> Operands:
+    """As a region takes them, which for an associative scan is each of `xs` twice."""
     named = dict(zip(op.operator.positions, op.arguments, strict=True))
     groups = Operands(*(named.get(name, ()) for name in Operands._fields))
-    return groups._replace(xs=groups.xs * 2) if op.operator is associative_scan else groups
+    return (
+        groups._replace(xs=(*groups.xs, *groups.xs)) if op.operator is associative_scan else groups
+    )
 
 
 def bodies_of(op: Op) -> list[Block]:
@@ -95,6 +98,11 @@ def trip_count(op: Op) -> Size | None:
     """How often a `torch.scan` runs its region. None where only the data can tell."""
     xs = operands_of(op).xs
     return xs[0].shape[0] if xs and all(map(is_tensor, xs)) else None
+
+
+def holds_random_ops(op: Op) -> bool:
+    """Its own effect does not tell, since a stronger one hides that."""
+    return any(inner.effect is Effect.RANDOM for inner in calls.ops_in_regions(op))
 
 
 def counted_type(value: SSAValue) -> Attribute:
@@ -166,7 +174,7 @@ def _stacked(row: Any, length: Size | None) -> Attribute:
 
 def _require_types(subject: str, types: Iterable[Attribute], wanted: Iterable[Attribute]) -> None:
     sides = [[*map(without_grad, side)] for side in (types, wanted)]
-    if difference := type_mismatch(*sides, shape_env()):
+    if difference := type_mismatch(sides[0], sides[1], shape_env()):
         raise InvalidIR(f"{subject} {difference}")
 
 

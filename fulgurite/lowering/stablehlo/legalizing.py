@@ -14,7 +14,7 @@ from fulgurite.dialects.torch import flow
 from fulgurite.dialects.torch.aten import Aten, map_arguments
 from fulgurite.dialects.torch.decompositions import Declined
 from fulgurite.dialects.torch.library import is_custom
-from fulgurite.ir import calls, functions
+from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import PassFailed, Unsupported
 from fulgurite.ir.op import Effect, Op, module_of
@@ -42,7 +42,7 @@ def legalize(func: FuncOp, blocks: Sequence[Block]) -> None:
     for op in (op for op in (block.parent_op() for block in regions) if isinstance(op, Op)):
         if not all(y.is_tensor for y in op.values):
             raise refuse([(op, "its backward needs a row for each trip, whose number is unknown")])
-        if any(x.effect is Effect.RANDOM for x in calls.ops_in_regions(op)):
+        if flow.holds_random_ops(op):
             raise refuse([(op, "it holds a random op")])
     blocks = [*blocks, *regions]
     # The CPU's rules would take a norm's statistics in f64, which accelerators are slow at or lack.

@@ -36,41 +36,39 @@ class _Gradient:
     is_wanted: Callable[[SSAValue], bool]
     formulas: Formulas
 
-    def of_cond(self) -> Partials:
+    def partials(self) -> Partials:
+        return self._of_cond() if self.op.operator is flow.cond else self._of_loop()
+
+    def _of_cond(self) -> Partials:
         op, invariants = self.op, flow.operands_of(self.op).invariants
         bodies, seeded = flow.bodies_of(op), self._seeded(0)
         wrt = [at for at, x in enumerate(invariants) if self.is_wanted(x.ssa)]
-        kept = [_positions_of_residuals(op, body) for body in bodies]
         # Each branch takes the residuals of both.
-        saved = [
-            (body, x, at) for body, own in zip(bodies, kept, strict=True) for x, at in own.items()
-        ]
+        kept = {x: at for body in bodies for x, at in _positions_of_residuals(op, body).items()}
         blocks: list[Block] = []
         for body in bodies:
             blocks.append(block := Block(arg_types=body.arg_types))
-            known = {x: _add(block, x.type) for _, x, _ in saved} | _pairs(body.args, block.args)
+            known = {x: _add(block, x.type) for x in kept} | _pairs(body.args, block.args)
             given = {at: self._add_cotangent(block, op.results[at]) for at in seeded}
             self._pull_back(body, block, known, given, [body.args[at] for at in wrt], {})
-        operands = [*map(self._read, invariants), *(self._read(op.values[at]) for *_, at in saved)]
-        operands += (self.cotangents[at] for at in seeded)
+        read = (*invariants, *(op.values[at] for at in kept.values()))
+        operands = [*map(self._read, read), *seeded.values()]
         fitted = _fitted(flow.Operands((), (), operands), blocks)
         new = flow.emit(flow.cond, [self._read(op.arguments[0]), fitted.invariants], blocks)
         return zip((invariants[at].ssa for at in wrt), new.values, strict=True)
 
-    def of_loop(self) -> Partials:
+    def _of_loop(self) -> Partials:
         op, operands, (body,) = self.op, flow.operands_of(self.op), flow.bodies_of(self.op)
         if self.formulas.create_graph and flow.trip_count(op) is None:
             raise Unsupported(f"{source_line(op)}: a while_loop has no compiled second derivative")
-        args, yielded, block = (
-            operands.split(body.args),
-            functions.terminator(body).operands,
-            Block(),
-        )
+        args, yielded = operands.split(body.args), functions.terminator(body).operands
         given = _pairs(body.args, operands.flat)
         carried = [x for x in args.carries if has_grad(x.type)]
-        summed, mapped = ([x for x in xs if self.is_wanted(given[x].ssa)] for xs in args[:0:-1])
+        summed = [x for x in args.invariants if self.is_wanted(given[x].ssa)]
+        mapped = [x for x in args.xs if self.is_wanted(given[x].ssa)]
         seeded, kept = self._seeded(len(args.carries)), _positions_of_residuals(op, body)
 
+        block = Block()
         cotangents = {x.index: self._add_cotangent(block, x) for x in carried}
         sums = {x: self._add_cotangent(block, x) for x in summed}
         known = {x: _add(block, x.type) for x in (*kept, *args.xs)}
@@ -80,11 +78,9 @@ class _Gradient:
 
         carries = [self.cotangents[x.index] or zeros(x.type) for x in carried]
         carries += (zeros(x.type) for x in summed)
-        xs = [*(self._read(op.values[at]) for at in kept.values()), *map(self._read, operands.xs)]
-        xs += (self.cotangents[at] for at in seeded)
-        fitted = _fitted(
-            flow.Operands(carries, xs, [*map(self._read, operands.invariants)]), [block]
-        )
+        xs = [*map(self._read, (*(op.values[at] for at in kept.values()), *operands.xs))]
+        invariants = list(map(self._read, operands.invariants))
+        fitted = _fitted(flow.Operands(carries, [*xs, *seeded.values()], invariants), [block])
         reverse = op.operator is flow.while_loop or not op.argument("reverse")
         new = flow.emit(flow.scan, [*fitted, reverse], [block])
         return zip((given[x].ssa for x in wrt), new.values, strict=True)
@@ -92,8 +88,8 @@ class _Gradient:
     def _read(self, x: Value) -> Value:
         return Value(self.read(x.ssa))
 
-    def _seeded(self, first: int) -> list[int]:
-        return [at for at, x in enumerate(self.cotangents) if at >= first and x is not None]
+    def _seeded(self, first: int) -> dict[int, Value]:
+        return {at: x for at, x in enumerate(self.cotangents) if at >= first and x is not None}
 
     def _add_cotangent(self, block: Block, primal: SSAValue) -> Value:
         arg = _add(block, Value(primal).type.replace(grad=self.formulas.create_graph))
@@ -113,15 +109,13 @@ class _Gradient:
 
         `known` has its argument for each value of the body that need not be computed.
         """
-        module, copies = current_builder().module, {x: known[x] for x in body.args}
+        module = current_builder().module
+        copies: dict[SSAValue, SSAValue] = {x: known[x] for x in body.args}
         block.add_ops(forward := [op.clone(copies) for op in body.ops])
         end, formulas = forward.pop(), self.formulas
         seeded = [at for at in cotangents if has_grad(end.operands[at].type)]
-        outputs, inputs = (
-            [Value(end.operands[at]) for at in seeded],
-            [Value(copies[x]) for x in wrt],
-        )
-        given = [cotangents[at] for at in seeded]
+        outputs = [Value(end.operands[at]) for at in seeded]
+        inputs, given = [Value(copies[x]) for x in wrt], [cotangents[at] for at in seeded]
         scratch = functions.add_function(module, "scratch", block)  # Rules look for the module.
         try:
             found = pull_back(
@@ -170,7 +164,5 @@ def _fitted(operands: flow.Operands, blocks: Sequence[Block]) -> flow.Operands:
     return operands.split(x if has_grad(arg.type) else detach(x) for x, arg in pairs)
 
 
-THROUGH_REGIONS[flow.cond] = lambda *given: _Gradient(*given).of_cond()
-THROUGH_REGIONS[flow.scan] = THROUGH_REGIONS[flow.while_loop] = lambda *given: _Gradient(
-    *given
-).of_loop()
+for _operator in (flow.cond, flow.while_loop, flow.scan):
+    THROUGH_REGIONS[_operator] = lambda *given: _Gradient(*given).partials()

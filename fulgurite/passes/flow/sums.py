@@ -42,10 +42,12 @@ def sum_after_the_loop(op: Op, carries: Sequence[Value], *rest: Any) -> list[Val
 def _factors(total: BlockArgument) -> list[tuple[Value, bool]] | None:
     """If each trip only adds `left.T @ right` to it: the two, and whether to transpose each."""
     new = functions.terminator(total.block).operands[total.index]
-    old, term, alpha = made_by(new, aten("add.Tensor")) or (None, None, None)
+    if (added := made_by(new, aten("add.Tensor"))) is None:
+        return None
+    old, term, alpha = added
     if old != Value(total) or alpha != 1 or not (total.has_one_use() and new.has_one_use()):
         return None
-    if not is_tensor(term) or term.type.data[:3] != old.type.data[:3]:  # pyright: ignore
+    if not is_tensor(term) or term.type.data[:3] != old.type.data[:3]:
         return None
     product, is_transposed = _untransposed(term)
     if not (factors := made_by(product, aten("mm"))) or not _is_only_read_by(product.ssa, new):

@@ -1,11 +1,12 @@
 """`jvp` and `vmap` of a branch or a loop, which is a like op of the transformed regions."""
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, Region
+from xdsl.ir import Block, Region, SSAValue
 
 from fulgurite.dialects.torch import boundary, flow
 from fulgurite.dialects.torch.aten import aten, view, zeros
@@ -62,7 +63,7 @@ def batched_block(
     dims = [0 if flag else None for flag in is_batched]
     if any(is_batched):
         block, positions = _transformed(module, body, with_batches, dims, size)
-    else:
+    else:  # Only a predicate has the batch.
         block, positions = flow.copy_of(body), []
     end = functions.terminator(block)
     with Builder(module, end):
@@ -73,37 +74,39 @@ def batched_block(
 
 def batch_through(op: Op, batch: Batch, with_batches: Transform) -> Sequence[Value]:
     """The op's results, each with the batch or without it. Those that have it join `batch`."""
-    module, operands = current_builder().module, flow.operands_of(op)
     if not all(y.is_tensor for y in op.values):
         raise Unsupported("its backward reads a tape, which cannot hold a batch")
-    flags, count = [x in batch for x in operands.flat], len(operands.carries)
+    flags = [x in batch for x in flow.operands_of(op).flat]
+    if not any(flags) and flow.holds_random_ops(op):
+        raise Unsupported("it holds a random op, but takes nothing that has the batch")
 
     def batched(body: Block, wanted: Collection[int]) -> tuple[Block, set[int]]:
+        module = current_builder().module
         return batched_block(module, body, flags, batch.size, with_batches, wanted)
 
     if op.operator is flow.cond:
         positions = range(len(op.results))
         blocks = [batched(region.block, positions)[0] for region in op.regions]
-        results = _batched_branches(op, batch, blocks)
+        batch.members.update(results := _batched_branches(op, batch, blocks))
+        return results
+    (carries, xs, invariants), (body,) = flow.operands_of(op), flow.bodies_of(op)
+    while True:  # A carry that gets the batch in one trip may hand it to another in the next.
+        carried = [at for at in range(len(carries)) if flags[at]]
+        block, positions = batched(body, carried)
+        flags[: len(carries)] = (at in positions for at in range(len(carries)))
+        if sum(flags[: len(carries)]) == len(carried):
+            break
+    carries = [batch.of(x) if at in carried else x for at, x in enumerate(carries)]
+    if op.operator is flow.while_loop:
+        condition, differs = batched(op.regions[0].block, ())
+        if differs:
+            raise Unsupported("its condition differs between the examples")
+        new = flow.emit(op.operator, [carries, invariants], [condition, block])
     else:
-        (body,), carried = flow.bodies_of(op), None
-        while carried != (carried := [at for at in range(count) if flags[at]]):
-            block, positions = batched(body, carried)
-            flags[:count] = (at in positions for at in range(count))
-        carries = [
-            batch.of(x) if has else x for x, has in zip(operands.carries, flags, strict=False)
-        ]
-        if op.operator is flow.while_loop:
-            condition, differs = batched(op.regions[0].block, ())
-            if differs:
-                raise Unsupported("its condition differs between the examples")
-            new = flow.emit(op.operator, [carries, operands.invariants], [condition, block])
-        else:
-            xs = [_swapped(x) if x in batch else x for x in operands.xs]
-            new = flow.emit(op.operator, [carries, xs, *op.arguments[2:]], [block])
-        results = [
-            _swapped(y) if at >= count and at in positions else y for at, y in enumerate(new.values)
-        ]
+        xs = [_swapped(x) if x in batch else x for x in xs]
+        new = flow.emit(op.operator, [carries, xs, *op.arguments[2:]], [block])
+    stacked = positions.difference(carried)
+    results = [_swapped(y) if at in stacked else y for at, y in enumerate(new.values)]
     batch.members.update(results[at] for at in positions)
     return results
 
@@ -124,61 +127,52 @@ def _swapped(x: Value) -> Value:
 
 
 def push_through(op: Op, tangents: dict[Value, Value], with_tangents: Transform) -> None:
-    """Replace the op by one that also carries and gives tangents, and add those to `tangents`."""
-    module, operands = current_builder().module, flow.operands_of(op)
-    count, bodies = len(operands.carries), flow.bodies_of(op)
-    wrt = [
-        arg.index
-        for arg, x in zip(bodies[0].args, operands.flat, strict=True)
-        if x in tangents or (arg.index < count and has_grad(arg.type))
-    ]
-    given = [tangents.get(operands.flat[at]) or zeros(operands.flat[at].type) for at in wrt]
-    # Each tangent goes behind the other operands of its group.
-    groups = operands.split(range(len(operands.flat)))
-    order = [
-        [*xs, *(len(operands.flat) + n for n, at in enumerate(wrt) if at in xs)] for xs in groups
-    ]
-    carried = [at for at in wrt if at < count]
+    """Replace the op by one that also carries and gives tangents, and add those to `tangents`.
+
+    They go behind the other carries, `xs` and invariants, and behind the other results.
+    """
+    operands, bodies = flow.operands_of(op), flow.bodies_of(op)
+    values, args, count = operands.flat, bodies[0].args, len(operands.carries)
+    carried = [at for at in range(count) if has_grad(args[at].type)]
+    wrt = [at for at, x in enumerate(values) if x in tangents or at in carried]
     further = [y.index for y in op.results[count:] if has_grad(y.type)]
     blocks = [flow.copy_of(region.block) for region in op.regions[: -len(bodies)]]
-    for block in blocks:
-        for at in wrt:
-            block.insert_arg(bodies[0].args[at].type, len(block.args))
+    for condition, at in itertools.product(blocks, wrt):
+        condition.insert_arg(args[at].type, len(condition.args))
     for body in bodies:
-        block, positions = _transformed(module, body, with_tangents, wrt)
-        end, length = functions.terminator(block), len(op.results)
-        primals, found = (
-            end.operands[:length],
-            dict(zip(positions, end.operands[length:], strict=True)),
+        block, positions = _transformed(current_builder().module, body, with_tangents, wrt)
+        _yield_tangents(
+            block, positions, (range(count), carried), (range(count, len(op.results)), further)
         )
-        with Builder(module, end):
-            made = {
-                at: found.get(at) or zeros(Value(primals[at]).type).ssa
-                for at in (*carried, *further)
-            }
-        yielded = [
-            *primals[:count],
-            *map(made.get, carried),
-            *primals[count:],
-            *map(made.get, further),
-        ]
-        flow.end_block(block, yielded)
         blocks.append(block)
+
+    added = {at: position for position, at in enumerate(wrt, len(values))}
+    groups = operands.split(range(len(values)))
+    order = [[*group, *(added[at] for at in group if at in added)] for group in groups]
     for block in blocks:
         _reorder_arguments(block, flatten(order))
-    values = [*operands.flat, *given]
-    named = dict(zip(op.operator.positions, op.arguments, strict=True))
-    named |= {
-        name: [values[at] for at in xs]
-        for name, xs in zip(operands._fields, order, strict=True)
-        if name in named
-    }
-    new = flow.emit(op.operator, list(named.values()), blocks).values
-    first = count + len(carried)
-    results = [*new[:count], *new[first : len(new) - len(further)]]
-    pushed = [*new[count:first], *new[len(new) - len(further) :]]
+    values += [tangents.get(values[at]) or zeros(values[at].type) for at in wrt]
+    changed = dict(zip(operands._fields, ([values[at] for at in xs] for xs in order), strict=True))
+    arguments = map(changed.get, op.operator.positions, op.arguments)
+    new = flow.emit(op.operator, list(arguments), blocks).values
+
+    first, last = count + len(carried), len(new) - len(further)
+    results, pushed = [*new[:count], *new[first:last]], [*new[count:first], *new[last:]]
     tangents.update(zip((results[at] for at in (*carried, *further)), pushed, strict=True))
     functions.replace_op(op, [y.ssa for y in results])
+
+
+def _yield_tangents(
+    block: Block, positions: Sequence[int], *groups: tuple[Sequence[int], Sequence[int]]
+) -> None:
+    """It ends in the tangents of `positions`. A group lists values, and then tangents."""
+    end, yielded = functions.terminator(block), list[SSAValue]()
+    found = dict(zip(reversed(positions), reversed(end.operands), strict=False))
+    with Builder(current_builder().module, end):
+        for primals, pushed in groups:
+            yielded += (end.operands[at] for at in primals)
+            yielded += (found.get(at) or zeros(Value(end.operands[at]).type).ssa for at in pushed)
+    flow.end_block(block, yielded)
 
 
 def _reorder_arguments(block: Block, order: Sequence[int]) -> None:

@@ -9,7 +9,8 @@ from fulgurite.analysis import cost_of
 from fulgurite.dialects import prim
 from fulgurite.dialects.torch import boundary, collectives, flow, saving
 from fulgurite.dialects.torch.outlining import is_known_everywhere
-from fulgurite.ir import functions
+from fulgurite.dialects.torch.random import generator_devices
+from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT
 from fulgurite.ir.definitions import gives_a_size
 from fulgurite.ir.functions import storage_root
@@ -59,6 +60,10 @@ class Costs:
             return False
         if collectives.communicates(op):
             return (collectives.start_of(op) or op) in self.gathers
+        if op.effect is Effect.RANDOM and op.regions:
+            # Only the generator of its first result's device would be set back.
+            sampling = generator_devices(calls.ops_in_regions(op))
+            return sampling == [y.device for y in op.values[:1]]
         if op.effect is Effect.RANDOM:
             # Repeating it takes the generator's state, which is larger than one number, a seed.
             return any(value.is_tensor and value.shape for value in op.values)

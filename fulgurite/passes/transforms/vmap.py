@@ -190,7 +190,7 @@ class Batcher:
         self._randomness: Randomness = randomness
 
     def rewrite(self, op: Op) -> None:
-        is_random = op.effect is Effect.RANDOM
+        is_random = flow.holds_random_ops(op) if flow.is_flow(op) else op.effect is Effect.RANDOM
         if is_random and self._randomness == "error":
             raise Unsupported("it is random; choose randomness=same or randomness=different")
         differs = is_random and self._randomness == "different"

@@ -38,8 +38,8 @@ def corrections() -> Iterator[Correction]:
 
 def _run_node(run: Any, output: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
     """Under autograd PyTorch would trace a backward, and make a symbol for a number of trips."""
-    is_ours = isinstance(node.target, HigherOrderOperator) and node.target.name() in OPERATORS
-    if not is_ours or not torch.is_grad_enabled() or in_transform():
+    name = node.target.name() if isinstance(node.target, HigherOrderOperator) else None
+    if name not in OPERATORS or not torch.is_grad_enabled() or in_transform():
         return run(output, node, args, *rest)
     inputs = tree_leaves(args)
     if not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
@@ -47,7 +47,7 @@ def _run_node(run: Any, output: Any, node: fx.Node, args: Any, *rest: Any) -> An
     with torch.no_grad():
         results = list(run(output, node, args, *rest))
     tensors = [y for y in results if isinstance(y, Tensor)]
-    if node.target.name() == "while_loop":  # It would give the last row of a stack.
+    if name == "while_loop":  # It would give the last row of a stack.
         tensors = [y.contiguous() for y in tensors]
     linked = iter(with_history(tensors, [x for x in inputs if isinstance(x, Tensor)]))
     return tuple(next(linked) if isinstance(y, Tensor) else y for y in results)
