@@ -60,6 +60,7 @@ _STEPS: dict[str, tuple[Callable[[ModuleOp], None], ...]] = {
     "0.1": (_share_what_is_saved, _tape_every_argument),
     "0.2": (retired.expand,),
     "0.3": (),
+    "0.4": (),
 }
 FIRST, *_, CURRENT = _STEPS
 
