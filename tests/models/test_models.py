@@ -3,7 +3,8 @@
 import pytest
 import torch
 import transformers
-from models.architectures import ARCHITECTURES, build, without_dropout
+from models import batches
+from models.architectures import ARCHITECTURES, BASE, build, without_dropout
 from models.comparison import Trio
 
 import fulgurite
@@ -99,3 +100,13 @@ def test_batches_with_and_without_padding_and_a_last_short_one(name):
         trio.check(batch(model.config, rows, length, padding))
     trio.assert_as_accurate()
     assert_one_graph(trio.program, 3)
+
+
+@pytest.mark.sweep
+def test_mamba2_at_lengths_of_several_chunks_and_of_one():
+    """It is not among the others, since a number of chunks may compile again."""
+    settings = {"state_size": 4, "num_heads": 4, "head_dim": 16, "n_groups": 2, "chunk_size": 8}
+    config = transformers.Mamba2Config(**BASE, **settings, use_cache=False)
+    trio = Trio(transformers.Mamba2ForCausalLM(config).train())
+    check_lengths(trio, batches.text, (11, 7))
+    assert_one_graph(trio.program, 2)
