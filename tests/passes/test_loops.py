@@ -235,3 +235,11 @@ def test_scan_inside_a_checkpoint_saves_only_its_inputs(function):
 
     program = check(checkpointed, leaves(*SELECTIVE), "inline,batch-steps,autodiff,rematerialize")
     assert count(program, "prim.linear_scan") == 3 and not program.explain().saved_bytes
+
+
+@pytest.mark.sweep
+def test_what_only_an_unused_result_of_a_scan_reads_gets_zeros():
+    def function(xs, scale):
+        return scan(lambda h, x: (h * 0.5 + x, h * scale), xs[0].clone(), xs)[0]
+
+    check(function, leaves((4, 3), (3,)), "inline,batch-steps,autodiff")

@@ -28,15 +28,19 @@ from fulgurite.passes.steps.columns import permuted, takes_too_much
 Found = dict[int, Value | None]
 
 
+def _read_for(x: SSAValue) -> set[SSAValue]:
+    return {x, *(y for op in functions.ancestors(x) for y in op.operands)}
+
+
 def _step_from(
     state: SSAValue, previous: SSAValue, carried: Sequence[SSAValue]
 ) -> LinearStep | None:
     """The way to `state` from `previous`, if nothing else on it depends on what is `carried`."""
 
     def is_free(x: SSAValue | None) -> bool:
-        ops = functions.ancestors(x) if x else ()
-        read = {x, *(y for op in ops for y in op.operands)}
-        return read.isdisjoint(carried) and all(map(can_batch, ops))
+        return not x or (
+            _read_for(x).isdisjoint(carried) and all(map(can_batch, functions.ancestors(x)))
+        )
 
     steps = (step for step in linear_steps(state) if step.previous is previous)
     return next((step for step in steps if is_free(step.factor) and is_free(step.term)), None)
@@ -116,7 +120,7 @@ def _scan(op: Op, target: str) -> Found:
     pairs = zip(ends, earlier, strict=False)
     steps = [step for end, previous in pairs if (step := _step_from(end, previous, earlier))]
     is_linear = 0 < len(steps) == len(carries) and all(map(can_batch, functions.ops_of(block)))
-    if not is_linear or not runs_scans(target, carries[0].device):
+    if not is_linear or not runs_scans(target, carries[0].device) or _leaves_one_out(op):
         return {}
     length, found = xs[0].shape[0], Found()
     region = _Region(length, block)
@@ -133,6 +137,19 @@ def _scan(op: Op, target: str) -> Found:
     if any(x and x.is_tensor and takes_too_much(x) for x in region.known.values()):
         return {}
     return found
+
+
+def _leaves_one_out(op: Op) -> bool:
+    """Whether a result that is used does not read some operand. Eager gives that one zeros."""
+    block = op.regions[0].block
+    ends, count = functions.terminator(block).operands, len(op.arguments[0])
+    wanted = {arg for arg, x in zip(block.args, op.operands, strict=True) if Value(x).grad}
+    for y in (y for y in op.results if y.first_use):
+        read = _read_for(ends[y.index])
+        carried = [ends[x.index] for x in block.args[:count] if x in read]
+        if not wanted <= read.union(*map(_read_for, carried)):
+            return True
+    return False
 
 
 def _row(x: Value, index: sizes.Size) -> Value:
