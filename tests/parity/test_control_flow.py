@@ -529,3 +529,19 @@ def test_saved_and_measured(tmp_path):
     assert max(call.runs for call in report.calls) >= 10
     program.save(tmp_path / "program")
     assert_like_python(fulgurite.load(tmp_path / "program"), loops_in_turn, given)
+
+
+def test_attribute_that_is_written_behind_a_subgraph_is_read_anew():
+    class State:
+        def __init__(self):
+            self.scale = 1
+
+    def function(x):
+        state.scale = state.scale + 1
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        state.scale = 5
+        return y * state.scale
+
+    state, x = State(), torch.ones(3)
+    program = fulgurite.lower(function, fallback=False)
+    assert torch.equal(program(x), x.sin() * 5) and state.scale == 5

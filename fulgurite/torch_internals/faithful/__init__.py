@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from fulgurite.torch_internals.faithful import (
     attention,
+    attributes,
     checkpoints,
     containers,
     custom_functions,
@@ -33,7 +34,7 @@ from fulgurite.torch_internals.faithful import (
 def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         kinds = python, containers, floats, numpy_code, ops, custom_functions, regions, methods
-        kinds += attention, checkpoints, hooks, flex, flow, identity, sharding
+        kinds += attention, attributes, checkpoints, hooks, flex, flow, identity, sharding
         for module in (*kinds, gradients, steps, transforms, under_transforms):
             for correction in module.corrections():
                 stack.enter_context(correction)
