@@ -39,6 +39,11 @@ class Format(NamedTuple):
     overflow_bits: int
     has_infinity: bool
 
+    @property
+    def _exponent_bits(self) -> list[int]:
+        """What each is worth, the greatest first. `log2` and `exp2` would not be exact."""
+        return [1 << place for place in reversed(range(7 - self.mantissa))]
+
     def on_grid(self, magnitude: Value) -> Value:
         """The nearest number with so few bits, and a tie to even. A huge one stays above all."""
         x = prim.minimum(magnitude, 2 * self.largest)
@@ -53,18 +58,27 @@ class Format(NamedTuple):
         return prim.copysign(prim.where(y > self.largest, self.overflow, y), x)
 
     def encoded(self, x: Value) -> Value:
-        y, steps = self.on_grid(prim.abs(x)), 2.0**self.mantissa
-        # `log2` and `exp2` are not exact, but the grid is coarse.
-        exponent = prim.floor(prim.log2(prim.maximum(y, self.tiny) / self.tiny) + 1 / 32)
-        bits = exponent * steps + prim.round(y * prim.exp2(-exponent) * (steps / self.tiny))
+        y = self.on_grid(prim.abs(x))
+        significand, exponent = y / self.tiny, prim.full_like(y, 0.0)
+        for bit in self._exponent_bits:
+            is_set = significand >= 2.0**bit
+            significand = prim.where(is_set, significand * 2.0**-bit, significand)
+            exponent = prim.where(is_set, exponent + bit, exponent)
+        bits = (exponent + significand) * 2.0**self.mantissa
         bits = prim.where(y > self.largest, float(self.overflow_bits), bits)
         bits = prim.where(prim.eq(x, x), bits, float(_NAN))
-        return prim.where(prim.copysign(1.0, x) < 0, bits + _SIGN, bits).to(torch.uint8)
+        bits = prim.where(prim.copysign(1.0, x) < 0, bits + _SIGN, bits)
+        return bits.to(torch.int32).to(torch.uint8)
 
     def decoded(self, byte: Value) -> Value:
-        bits, steps = (byte & _NAN).to(torch.float32), 2.0**self.mantissa
-        exponent = prim.maximum(prim.floor(bits / steps) - 1, 0.0)
-        y = self.on_grid((bits - exponent * steps) * prim.exp2(exponent) * (self.tiny / steps))
+        bits = (byte & _NAN).to(torch.float32)
+        both = bits / 2.0**self.mantissa
+        exponent = prim.maximum(prim.floor(both) - 1, 0.0)
+        y = (both - exponent) * self.tiny
+        for bit in self._exponent_bits:
+            is_set = exponent >= bit
+            y = prim.where(is_set, y * 2.0**bit, y)
+            exponent = prim.where(is_set, exponent - bit, exponent)
         y = prim.where(bits > self.largest_bits, math.nan, y)
         if self.has_infinity:
             y = prim.where(prim.eq(bits, self.largest_bits + 1), math.inf, y)

@@ -136,7 +136,14 @@ class _Analysis:
             chosen |= sources.chosen
         if not result.dtype.is_floating_point:  # An index or a mask is no element of the source.
             return _Sources(every, pointwise)
+        if op.operator is prim.mul and self._scales_by_a_choice(op):
+            return _Sources(every | own, own)
         return _Sources(every, pointwise, pointwise if may_choose(op) else chosen)
+
+    def _scales_by_a_choice(self, op: Op) -> bool:
+        """As quantization does by the largest magnitude. No element then equals that choice."""
+        a, b = map(self._sources.__getitem__, self._operands(op))
+        return bool(a.functions & b.functions & (a.chosen ^ b.chosen))
 
     def forks(self, is_at_risk: IsAtRisk) -> Iterator[int]:
         """The last values that the two sides of a comparison have in common."""

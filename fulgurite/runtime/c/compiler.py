@@ -39,6 +39,9 @@ _FLAGS = (
 # Threading makes the update of an `omp simd` reduction conditional, and GCC 12 then stores it past
 # the end of its array of lanes.
 _GCC_FLAGS = ("-fno-thread-jumps",)
+# For generated kernels. Eliminating partial redundancies folds what follows a clamp for each of its
+# bounds, and so leaves branches that GCC cannot vectorize.
+_GCC_KERNEL_FLAGS = ("-fno-tree-pre",)
 # As in a library's matmul.
 FUSED_MULTIPLY_ADD = ("-ffp-contract=fast",)
 
@@ -95,6 +98,7 @@ class Compiler:
         return built
 
     def _compile(self, flags: Flags, source: str) -> bytes:
+        flags = flags or (() if "__clang__" in self.identity else _GCC_KERNEL_FLAGS)
         with _scratch_file() as path:
             command = (*self.command, *flags, "-x", "c", "-", "-o", str(path), "-lm")
             _run(command, f"{PRELUDE}\n{source}")
