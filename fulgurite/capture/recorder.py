@@ -24,6 +24,7 @@ from fulgurite.capture.functionalize.slot_table import SlotTable, is_lazy
 from fulgurite.capture.functionalize.slots import Memory, Slot
 from fulgurite.capture.numbers import Numbers
 from fulgurite.capture.subclasses.dispatch import SubclassDispatch
+from fulgurite.capture.subclasses.views import OuterViews
 from fulgurite.dialects.torch import scalars
 from fulgurite.dialects.torch.aten import Aten, aten, map_arguments, operator_of
 from fulgurite.dialects.torch.autograd import detach, linked_alias
@@ -65,7 +66,7 @@ class Recorder(internals.TorchDispatchMode):
         self._without_grad: list[torch.Tensor] = []
         self._muted = self.is_rehearsing = False
         self._layouts = EagerLayouts(self.fakes)
-        self._subclasses = SubclassDispatch()
+        self._subclasses, self.outer_views = SubclassDispatch(), OuterViews(self.fakes)
         # Whether backward will be recorded from PyTorch's graph, in place of `tracks_grad`.
         self.follows_autograd = False
         # Then, the number of the first autograd node that each of the graph's nodes may have made.
@@ -165,8 +166,19 @@ class Recorder(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if subclasses.has_subclass(types):
-            return self._subclasses.run(self, func, args, kwargs or {})
+        has_subclass = subclasses.has_subclass(types)
+        is_outer = (
+            has_subclass or self.follows_autograd
+        ) and not self._subclasses.is_below_autograd
+        if has_subclass:
+            returned = self._subclasses.run(self, func, args, kwargs or {})
+        else:
+            returned = self._dispatch(func, types, args, kwargs)
+        if is_outer and func.is_view:
+            self.outer_views.note(func, args, kwargs, returned)
+        return returned
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
         if self._subclasses.is_below_autograd and subclasses.is_composite(func):
             with self:
                 return func.decompose(*args, **(kwargs or {}))

@@ -179,6 +179,75 @@ def test_backward_raises_after_a_write_to_what_it_needs(compile, device):
     return found, raised(y.sum().backward)
 
 
+@parity(devices=CPU)
+def test_views_among_the_results_share_their_bases_history(compile, device):
+    def f(x, w):
+        return x.t(), *(x * w).split(2), (y := w.sin()), y[1:], y.sum() * x
+
+    x, w = two(4, 3, device=device), leaf(3, device=device)
+    transposed, first, second, y, rest, _ = results = compile(f)(x, w)
+    rest.mul_(2)
+    (transposed.sum() + first.square().sum() + y.sum()).backward()
+    return seen(results, x.grad, w.grad), transposed._base is x, first._base is second._base
+
+
+@parity(fallback=True, devices=CPU)
+def test_unexpected_cotangent_after_a_write_and_a_view(compile, device):
+    count, x = torch.zeros(4), scaled(4, device=device)
+    first, _ = compile(lambda x, count: (x * count.add_(2)).sin().split(2))(x, count)
+    first.backward(torch.ones(2))
+    return seen(x.grad), count
+
+
+@parity(devices=CPU)
+def test_optimizer_updates_subclasses(compile, device):
+    weights = [nn.Parameter(two(4, device=device)) for _ in range(2)]
+    optimizer = torch.optim.SGD(weights, lr=0.1, momentum=0.9)
+    loss, step = compile(lambda: (weights[0] * weights[1]).sum()), compile(lambda: optimizer.step())
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss().backward()
+        step()
+    return seen([weight.detach() for weight in weights])
+
+
+@parity(fallback=True, devices=CPU)
+def test_transform_around_a_subclass(compile, device):
+    w, f = two(4, device=device, grad=False), compile(lambda x, w: (x * w).sin().sum())
+    return seen(
+        torch.func.grad(f)(torch.randn(4), w), torch.vmap(f, (0, None))(torch.randn(2, 4), w)
+    )
+
+
+class Peeking(Scaled):
+    """Its backward looks at the data."""
+
+    @staticmethod
+    def __tensor_unflatten__(parts, factor, size, stride):
+        return Peeking(parts["inner"], factor)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.cos.default and args[0].inner.sum() > 100:
+            return args[0]
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+@parity(fallback=True, devices=CPU)
+def test_subclass_that_cannot_be_traced_runs_in_eager(compile, device):
+    x = Peeking(torch.randn(4), 2).requires_grad_()
+    compile(lambda x: x.sin().sum())(x).backward()
+    return seen(x.grad)
+
+
+def test_second_forward_refuses_an_input_that_has_changed():
+    program = fulgurite.lower(lambda x, shift: (x + shift).exp()).run_passes("default")
+    y = program(two(4, device="cpu"), shift := torch.ones(4))
+    shift.add_(1)
+    with pytest.raises(RuntimeError, match=r"has to run again.* modified by an inplace operation"):
+        y.backward(torch.ones(4))
+
+
 class Doubling(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -66,6 +66,10 @@ class BackwardRecorder:
         self._given: dict[int, Spec] = {}
         self._linked: defaultdict[Reach, list[tuple[Edge, Spec, list[Link]]]] = defaultdict(list)
 
+    def passes(self, node: Any) -> bool:
+        """Whether a gradient of the results goes through this node."""
+        return node in self._groups.reach
+
     def record(self) -> tuple[list[Node], list[Value]]:
         """The nodes, and the carriers that @main returns. It gets arguments for the others."""
         recorder, main = self._recorder, self._recorder.builder.place

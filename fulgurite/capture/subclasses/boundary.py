@@ -22,7 +22,7 @@ from fulgurite.runtime.subclasses.convention import SubclassConvention
 from fulgurite.runtime.subclasses.cotangents import SeenCotangents
 from fulgurite.runtime.subclasses.nodes import Backward
 from fulgurite.runtime.subclasses.rerun import Recipe
-from fulgurite.runtime.subclasses.specs import Spec
+from fulgurite.runtime.subclasses.specs import Spec, View
 from fulgurite.torch_internals import dtensor, subclasses
 from fulgurite.torch_internals.subclasses import is_wrapper_subclass
 
@@ -38,7 +38,7 @@ class Boundary:
         self._paths = list(map(subclasses.leaf_paths, self._examples))
         has_others = subclasses.has_subclass(map(type, self._examples)) or [] in self._paths
         self.has_subclasses = has_others or self._recorder.follows_autograd
-        self._results: list[Spec | int | None] = []
+        self._results: list[Spec | View | int | None] = []
         self._backward: Backward | None = None
         devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
         self._modes = torch.is_grad_enabled(), {x: torch.get_autocast_dtype(x) for x in devices}
@@ -47,7 +47,7 @@ class Boundary:
         """The fakes on which the graph runs, and then those of the tensors that it holds."""
         nodes, remaining = self._graph.graph.find_nodes(op="placeholder"), iter(leaves)
         traced = [*(x.meta["example_value"] for x in nodes), *self._examples[self._passed :]]
-        self._known = self._inputs = []
+        self._inputs: list[Any] = []
         for x, fake, paths in zip(self._examples, traced, self._paths, strict=True):
             if is_wrapper_subclass(x):
                 x = self._wrapper(x, spec_of(x, symbols.size, fake), remaining)
@@ -84,37 +84,47 @@ class Boundary:
         for position, contents in self._contents.items():
             if _contents(x := self._inputs[position]) != contents:
                 raise Unsupported(f"it changes the metadata or attributes of a {type(x).__name__}")
-        recorder, leaves = self._recorder, list[Any]()
+        bases = self._shared_bases(outputs)
         self._known = [*self._inputs, *outputs]
+        visible = set(map(id, self._known))
+        self._known += {id(x): x for x in bases.values() if id(x) not in visible}.values()
+        self._count, leaves = len(outputs), list[Any]()
         first = {id(x): at for at, x in reversed(list(enumerate(self._known)))}
-        built: dict[int, Tensor] = {}
-        for position, y in enumerate(outputs, len(self._inputs)):
-            has_history = recorder.follows_autograd and isinstance(y, Tensor) and y.requires_grad
-            if not (has_history or is_wrapper_subclass(y)):
-                self._results.append(None)
+        for position, y in list(enumerate(self._known))[len(self._inputs) :]:
+            result: Spec | View | int | None = None
+            if not self._is_built_outside(y):
                 leaves.append(y)
             elif first[id(y)] < position:
-                self._results.append(first[id(y)])
-            elif y.requires_grad and not has_history:
+                result = first[id(y)]
+            elif y.requires_grad and not self._recorder.follows_autograd:
                 raise SeenByAutograd(y)
+            elif (base := bases.get(id(y))) is not None:
+                result = self._recorder.outer_views.of(y, base, first[id(base)], visible)
             else:
-                built[position] = y
-                self._results.append(spec_of(y, recorder.fakes.size))
+                result = spec_of(y, self._recorder.fakes.size)
                 leaves += (x.detach() if x.requires_grad else x for x in subclasses.leaves([y]))
-        self._require_no_views(built)
-        self._differentiated = {at: y for at, y in built.items() if y.requires_grad}
+            self._results.append(result)
         return leaves
 
-    def _require_no_views(self, built: dict[int, Tensor]) -> None:
-        """What is built around @main's results shares memory, but no history and no version."""
-        roots = [y if (base := internals.view_base(y)) is None else base for y in built.values()]
-        counts = Counter(map(id, (*self._inputs, *roots)))
-        if any(counts[id(root)] > 1 for root in roots):
-            raise Unsupported("it has subclasses, and returns a view of an input or of a result")
+    def _is_built_outside(self, y: Any) -> bool:
+        has_history = self._recorder.follows_autograd and isinstance(y, Tensor) and y.requires_grad
+        return has_history or is_wrapper_subclass(y)
+
+    def _shared_bases(self, outputs: Sequence[Any]) -> dict[int, Tensor]:
+        """By the id of each view whose base the caller reaches by another tensor too."""
+        built = {id(y): y for y in outputs if self._is_built_outside(y)}
+        bases = {at: x for at, y in built.items() if (x := internals.view_base(y)) is not None}
+        counts = Counter([*{*built, *map(id, self._inputs)}, *map(id, bases.values())])
+        return {at: x for at, x in bases.items() if counts[id(x)] > 1}
+
+    def _results_of(self, kind: type) -> dict[int, Any]:
+        found = enumerate(self._results, len(self._inputs))
+        return {position: x for position, x in found if isinstance(x, kind)}
 
     def record_backward(self, seen: SeenCotangents) -> list[Value]:
         """The carriers that @main returns. It gets further arguments for the others."""
-        inputs, results = self._inputs, dict(self._differentiated)
+        inputs, known = self._inputs, self._known
+        results = {at: known[at] for at in self._results_of(Spec) if known[at].requires_grad}
         changed = [at for at, (_, node) in self._before.items() if inputs[at].grad_fn is not node]
         dirty = {at: position for position, at in enumerate(changed, len(self._known))}
         results |= {position: inputs[at] for at, position in dirty.items()}
@@ -125,6 +135,8 @@ class Boundary:
         starts = (x for x in self._before.items() if x[0] < self._passed)
         edges = {id(node or inputs[at]): at for at, (_, node) in starts}
         recorder = BackwardRecorder(self._recorder, results, edges, seen)
+        if any(recorder.passes(known[at].grad_fn) for at in self._results_of(View)):
+            raise Unsupported("it has subclasses, and returns a view that it also computes with")
         nodes, carriers = recorder.record()
         self._backward = Backward(nodes, dirty, recorder.specs, self._recipe(dirty), seen)
         return carriers
@@ -139,8 +151,10 @@ class Boundary:
         ]
         graphs = (part.graph for part in self._graph.modules() if isinstance(part, fx.GraphModule))
         targets = {str(node.target) for graph in graphs for node in graph.nodes}
+        views = self._results_of(View).items()
+        bases = {x.base: at for at, x in views if x.base >= len(self._inputs) + self._count}
         return Recipe(
-            *(self._passed, len(self._inputs), written, dirty),
+            *(self._passed, len(self._inputs), written, dirty, bases),
             *(generator_devices(functions.ops_of(main)), *self._modes),
             can_create_graph="autograd_function_apply" not in targets,
         )
@@ -151,10 +165,9 @@ class Boundary:
             return None
         memory, wrappers = self._recorder.memory, self._contents.keys()
         saved = set(map(memory, subclasses.leaves(self._graphs.saved.tensors()))) - {None}
-        built = (at for at, x in enumerate(self._results, len(self._inputs)) if isinstance(x, Spec))
         watched = {
             at: subclasses.leaf_paths(x)
-            for at in (*wrappers, *built)
+            for at in (*wrappers, *self._results_of(Spec))
             if is_wrapper_subclass(x := self._known[at])
             and not saved.isdisjoint(map(memory, subclasses.leaves([x])))
         }
@@ -164,7 +177,7 @@ class Boundary:
         owners = (subclasses.leaf_at(x, y.rpartition(".")[0]) for x, ys in given for y in ys)
         in_flight = [at for at, x in enumerate(owners) if dtensor.is_in_flight(x)]
         return SubclassConvention(
-            self._paths, self._results, written, watched, self._backward, in_flight
+            self._paths, self._results, self._count, written, watched, self._backward, in_flight
         )
 
 

@@ -41,11 +41,8 @@ class SubclassDispatch:
         if recorder.grad_mode and op.namespace != "prim" and any(x.requires_grad for x in given):
             raise SeenByAutograd(next(x for x in given if subclasses.has_subclass([type(x)])))
         distributed = self._distributed.around(recorder, op, given)
-        was_below, self.is_below_autograd, self._is_handing_over = (
-            self.is_below_autograd,
-            True,
-            True,
-        )
+        was_below = self.is_below_autograd
+        self.is_below_autograd = self._is_handing_over = True
         try:
             with (
                 recorder,

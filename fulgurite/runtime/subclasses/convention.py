@@ -3,7 +3,7 @@
 A position counts the graph's inputs, then the tensors that it holds, and then its results.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,7 +14,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.runtime.artifact import Artifact, Convention
 from fulgurite.runtime.subclasses.nodes import Backward
 from fulgurite.runtime.subclasses.rerun import InEager
-from fulgurite.runtime.subclasses.specs import Spec
+from fulgurite.runtime.subclasses.specs import Spec, Symbols, View
 from fulgurite.torch_internals import subclasses
 
 
@@ -23,7 +23,9 @@ class SubclassConvention:
     # For each input, the way to each of its leaves. Those are the first arguments of @main.
     paths: Sequence[Sequence[str]]
     # For each result: how it is built, or the position of the same tensor. None if @main gives it.
-    results: Sequence[Spec | int | None]
+    results: Sequence[Spec | View | int | None]
+    # How many of those the graph returns. The others are the bases of views.
+    count: int
     # The inputs whose versions the graph changes by an op on a wrapper.
     written: Sequence[int]
     # The wrappers that have a leaf which autograd saves, with the ways to their leaves.
@@ -39,11 +41,10 @@ class SubclassConvention:
         leaves = [subclasses.as_plain(subclasses.leaf_at(x, y)) for x, ys in pairs for y in ys]
         for position in self.in_flight:
             internals.wait_for(leaves[position])
-        symbols, carried = (
-            convention.symbols(leaves),
-            self.backward.carried if self.backward else (),
-        )
-        return leaves + [spec.carrier(symbols) for spec in carried]
+        if self.backward is None:
+            return leaves
+        symbols = convention.symbols(leaves)
+        return leaves + [spec.carrier(symbols) for spec in self.backward.carried]
 
 
 class SubclassCall:
@@ -73,23 +74,26 @@ class SubclassCall:
         with subclasses.without_overrides():
             rerun = backward and backward.recipe.keep(inputs, self._in_eager)
             returned = iter(self._artifact.run(arguments))
-            known = [*inputs]
-            for result in convention.results:
-                if isinstance(result, int):
-                    known.append(None)
-                else:
-                    known.append(result.build(returned, symbols) if result else next(returned))
+            known = [*inputs, *(_built(result, returned, symbols) for result in convention.results)]
             torch.autograd.graph.increment_version([inputs[at] for at in convention.written])
             if backward and rerun:
                 backward.attach(known, self._carriers, list(returned), rerun, symbols)
-            pairs = zip(convention.results, known[len(inputs) :], strict=True)
-            new = [y for result, y in pairs if not isinstance(result, int)]
             if convention.watched:
-                _watch(
-                    [(known[at], paths) for at, paths in convention.watched.items()], new, inputs
-                )
-        places = enumerate(convention.results, len(inputs))
-        return [known[result if isinstance(result, int) else at] for at, result in places]
+                wrappers = [(known[at], paths) for at, paths in convention.watched.items()]
+                _watch(wrappers, known[len(inputs) :], inputs)
+            for position, result in enumerate(convention.results, len(inputs)):
+                if isinstance(result, View):
+                    known[position] = result.take(known[result.base], symbols)
+                elif isinstance(result, int):
+                    known[position] = known[result]
+        return known[len(inputs) :][: convention.count]
+
+
+def _built(result: Spec | View | int | None, returned: Iterator[Any], symbols: Symbols) -> Any:
+    """None for what follows from another tensor, once that has its history."""
+    if isinstance(result, Spec):
+        return result.build(returned, symbols)
+    return next(returned) if result is None else None
 
 
 def _watch(

@@ -32,6 +32,8 @@ class Recipe:
     # The inputs that it writes to, and for each with a new history, the position of that.
     written: Collection[int]
     dirty: Mapping[int, int]
+    # For each base that the graph does not return, the position of a view of it.
+    bases: Mapping[int, int]
     # Those whose generators it uses.
     devices: Sequence[torch.device]
     grad_mode: bool
@@ -112,7 +114,9 @@ class Rerun:
             torch.set_grad_enabled(recipe.grad_mode)
             results = self._in_eager(given, reason)
         after = {position: given[at] for at, position in recipe.dirty.items()}
-        return dict(enumerate(before)) | dict(enumerate(results, recipe.first_result)) | after
+        after |= enumerate(results, recipe.first_result)
+        after |= {at: internals.view_base(after[view]) for at, view in recipe.bases.items()}
+        return dict(enumerate(before)) | after
 
 
 def _has_grad(x: Any) -> bool:

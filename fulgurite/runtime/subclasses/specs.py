@@ -1,7 +1,7 @@
 """How a tensor is put together from its leaves."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import attrs
 import torch
@@ -13,6 +13,13 @@ from fulgurite.torch_internals import dtensor, subclasses
 Symbols = Mapping[str, Any]
 # From the values of the symbols to a shape and its strides.
 Extents = Callable[[Symbols], Sequence[Sequence[Any]]]
+
+
+class View(NamedTuple):
+    """A result that autograd has to know as a view of an input, or of another result."""
+
+    base: int
+    take: Callable[[Tensor, Symbols], Tensor]
 
 
 @attrs.frozen(eq=False)
