@@ -153,7 +153,7 @@ def choose(
     """The target named `wanted`, or for "auto" the device's own. Otherwise why there is none.
 
     With `tiles`, a target that takes none passes the region on to the next that is installed.
-    "auto" prefers a target that knows the optional ones among `ops`.
+    "auto" prefers a target that knows the optional ones among `ops`, and that can read bytes.
     """
     if tiles:
         if isinstance(first := choose(wanted, device), str) or first.takes_tiles:
@@ -163,8 +163,14 @@ def choose(
     if wanted != "auto":
         return target(wanted)
     candidates = _serving(device.type)
+    ops = list(ops) if len(candidates) > 1 else []
     optional = {op.name for op in ops if _is_optional(op)}
-    for candidate in sorted(candidates, key=lambda each: not optional <= set(each.optional_ops)):
+    on_bytes = list(filter(_has_bytes, ops))
+
+    def lacks(each: Target) -> bool:
+        return not optional <= set(each.optional_ops) or bool(unsupported(each, on_bytes))
+
+    for candidate in sorted(candidates, key=lacks):
         if candidate.missing() is None:
             return candidate
     return (
@@ -195,6 +201,12 @@ def start_building(kernel: Kernel) -> None:
 
 def _is_optional(op: Operation) -> bool:
     return isinstance(op, Op) and isinstance(op.operator, prim.Prim) and op.operator.optional
+
+
+def _has_bytes(op: Operation) -> bool:
+    """As what unpacks a quantized weight does."""
+    dtypes = (getattr(type, "dtype", None) for type in (*op.operand_types, *op.result_types))
+    return any(dtype in (torch.int8, torch.uint8) for dtype in dtypes)
 
 
 def successor(name: str, kernel: Kernel) -> Target | None:

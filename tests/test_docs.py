@@ -56,6 +56,7 @@ def assert_shows(shown, output):
         "data-dependent.md",
         "startup.md",
         "steps.md",
+        pytest.param("subclasses.md", marks=pytest.mark.models),
     ],
 )
 def test_page_runs(page, tmp_path, monkeypatch, capsys):

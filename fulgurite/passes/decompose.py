@@ -79,16 +79,13 @@ class Decompose(ModulePass):
             # A reference stays as captured, except that it must sample what forward does.
             is_reference = functions.REFERENCE in func.attributes
             if not is_reference:
-                expand_float8(func, self._can_fuse)
+                expand_float8(func, self.target)
             for block in functions.blocks(func) if is_reference else [func.body.block]:
                 decompose_ops(op, functions.ops_of(block), self.target, only_random=is_reference)
                 functions.erase_dead_ops(block)
         # Chunks save their memory even where no target fuses their ops.
         decompose_ops(op, [x for x in ops_on_logits(op) if x.name in DECOMPOSITIONS], None)
         chunk_marked_matmuls(op)
-
-    def _can_fuse(self, device: torch.device) -> bool:
-        return self.target is None or not isinstance(targets.choose(self.target, device), str)
 
 
 def decompose_ops(

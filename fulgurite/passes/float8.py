@@ -5,13 +5,13 @@ Kernels round in float32, and store the bits as bytes. A cast that is undone aga
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from fulgurite import targets
 from fulgurite import torch_internals as internals
 from fulgurite.dialects import prim
 from fulgurite.dialects.prim.base import STORED
@@ -19,6 +19,7 @@ from fulgurite.dialects.torch.aten import Aten, aten
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.op import Op, producer
+from fulgurite.ir.types import tensor_type
 from fulgurite.ir.value import Value
 
 _DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -96,15 +97,30 @@ def _format(dtype: torch.dtype) -> Format:
     return Format(mantissa, limits.tiny, largest, bits[0], overflow, bits[1], has_infinity)
 
 
-def expand_float8(func: FuncOp, can_fuse: Callable[[torch.device], bool]) -> None:
-    casts = [op for op in functions.body(func) if _is_cast(op) and can_fuse(op.values[0].device)]
+def expand_float8(func: FuncOp, target: str | None) -> None:
+    """`target` is that of `decompose`. What it could not fuse whole stays a cast of ATen's."""
+    casts = list(filter(_is_cast, functions.body(func)))
     for op in casts:
-        if (y := op.values[0]).dtype not in _DTYPES:
+        x, y = op.arguments[0], op.values[0]
+        passed = torch.float32 if _is_cast(producer(_unmoved(x))) else torch.uint8
+        if y.dtype not in _DTYPES and _fuses(target, y.device, passed):
             with Builder.before(op):
-                functions.replace_op(op, [_numbers(op.arguments[0]).to(y.dtype).ssa])
-    for op in casts:
-        if op.parent is not None:
-            _store_as_bytes(op.results[0])
+                functions.replace_op(op, [_numbers(x).to(y.dtype).ssa])
+    for y in (op.values[0] for op in casts if op.parent is not None):
+        if y.dtype in _DTYPES and _fuses(target, y.device, torch.uint8):
+            _store_as_bytes(y.ssa)
+
+
+def _fuses(wanted: str | None, device: torch.device, dtype: torch.dtype) -> bool:
+    if wanted is None:
+        return True
+    trial = [prim.full.create([0, (), dtype, device], [tensor_type((), dtype, device)])]
+    target = targets.choose(wanted, device, ops=trial)
+    return not isinstance(target, str) and targets.unsupported(target, trial) is None
+
+
+def _unmoved(x: Value) -> Value:
+    return _unmoved(op.arguments[0]) if (op := producer(x)) and _is_move(op) else x
 
 
 def _is_cast(op: Op | None) -> bool:

@@ -11,7 +11,7 @@ from benchmarks import quantized
 from tests.parity.harness import DEVICES
 
 pytest.importorskip("torchao")
-pytestmark = pytest.mark.one_torch
+pytestmark = [pytest.mark.one_torch, pytest.mark.models]
 
 WIDTH, ROWS = 256, 8
 

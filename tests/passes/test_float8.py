@@ -44,6 +44,18 @@ def test_casts_are_fused_and_give_eagers_bits(dtype, device):
     assert "_to_copy" not in str(program.ir) and not program.explain().in_eager
 
 
+@pytest.mark.cuda
+@pytest.mark.nvfuser
+def test_target_without_bytes_leaves_the_cast_to_aten():
+    def scaled(x):
+        return (x * (448 / x.abs().max())).to(torch.float8_e4m3fn)
+
+    x = torch.randn(8, 8, device="cuda")
+    program = fulgurite.lower(scaled).run_passes("default{target=nvfuser}")
+    assert same_bits(program(x).cpu().float(), scaled(x).cpu().float())
+    assert "prim.copysign" not in str(program.ir)
+
+
 def test_shifts_by_a_constant_are_fused():
     def shifts(*tensors):
         return [(x >> 3, x << 5) for x in tensors]
