@@ -46,7 +46,8 @@ def as_plain(x: Any) -> Any:
     if type(x) in _PLAIN or not isinstance(x, Tensor):
         return x
     with without_overrides(), torch.enable_grad():
-        return x if x._python_dispatch or is_wrapper_subclass(x) else x.as_subclass(Tensor)
+        has_dispatch = x._python_dispatch  # pyright: ignore[reportAttributeAccessIssue]
+        return x if has_dispatch or is_wrapper_subclass(x) else x.as_subclass(Tensor)
 
 
 def flatten(x: Any) -> tuple[dict[str, Any], Any]:

@@ -109,7 +109,7 @@ class BackwardRecorder:
                 self._given.setdefault(target, spec)
             else:
                 links = {next(self._links): leaf for leaf in spec.leaves()}
-                pullback.gives.update(links)
+                pullback.gives.update(links.items())
                 self._linked[groups.reach[target[0]]].append((target, spec, [*links]))
         values = [self._recorder.read(leaf).ssa for leaf in subclasses.leaves(leaving.values())]
         self._recorder.settle()

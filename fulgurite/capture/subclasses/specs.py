@@ -72,4 +72,4 @@ def require_floats(spec: Spec) -> Spec:
 
 
 def _contiguous(shape: Sequence[Size]) -> Extents:
-    return sizes.evaluator([shape, layouts.dense_strides(shape)])
+    return sizes.evaluator([shape, layouts.dense_strides(tuple(shape))])

@@ -3,6 +3,7 @@
 A position counts the graph's inputs, then the tensors that it holds, and then its results.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -104,17 +105,17 @@ def _watch(
     held = [x if x.is_leaf else x.detach() for x, _ in wrappers]
     own = ([subclasses.leaf_at(x, path) for path in paths] for x, paths in wrappers)
     watches = [*zip(held, internals.versions_of(held), own, strict=True)]
-
-    @torch.compiler.disable
-    def pass_on_versions(_: Any) -> None:
-        with subclasses.without_overrides():
-            for x, version, leaves in watches:
-                if internals.version_of(x) != version:
-                    torch.autograd.graph.increment_version(leaves)
-        if not internals.backward_keeps_graph():
-            watches.clear()
-
     given = set(map(id, inputs))
     nodes = {y.grad_fn for y in results if isinstance(y, Tensor) and id(y) not in given}
     for node in filter(None, nodes):
-        node.register_prehook(pass_on_versions)
+        node.register_prehook(functools.partial(_pass_on_versions, list(watches)))
+
+
+@torch.compiler.disable
+def _pass_on_versions(watches: list[tuple[Tensor, int, list[Tensor]]], _: Any) -> None:
+    with subclasses.without_overrides():
+        for x, version, leaves in watches:
+            if internals.version_of(x) != version:
+                torch.autograd.graph.increment_version(leaves)
+    if not internals.backward_keeps_graph():
+        watches.clear()

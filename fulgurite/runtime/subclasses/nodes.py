@@ -72,7 +72,9 @@ class Backward:
         """Give the results among `known` their histories. @main has joined the carriers."""
         starts, ends = iter(sources), iter(sinks)
         tensors: dict[Place, Any] = dict(enumerate(known))
-        written = {after: known[before] for before, after in self.dirty.items()}
+        written: dict[Place, Tensor] = {
+            after: known[before] for before, after in self.dirty.items()
+        }
         with torch.enable_grad():
             for before, after in self.dirty.items():
                 tensors[before] = linked_alias(known[before])
