@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from parity.harness import leaf, parity, raised
+from parity.harness import leaf, names_of, parity, raised
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
@@ -49,6 +49,31 @@ def test_retain_grad_on_an_output_view_that_the_loss_reads(compile, device):
     flat.retain_grad()
     loss.backward()
     return flat.grad, x.grad
+
+
+VIEWS = {
+    "view of it": (lambda h: h.view(4), lambda y: y.view(2, 2)),
+    "view of a part": (lambda h: h[0].view(1, 2), lambda y: y.view(2)),
+    "same shape": (lambda h: h.view(2, 2), lambda y: y),
+    "transposed back": (lambda h: h.t(), lambda y: y.t()),
+    "transposed twice": (lambda h: h.t().t(), lambda y: y),
+}
+
+
+@names_of(VIEWS, "view of it", "same shape")
+@pytest.mark.parametrize("with_base", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@parity(devices=["cpu"])
+def test_hook_on_an_output_view_that_could_be_folded(compile, device, name, with_base):
+    def f(x):
+        shown, later = VIEWS[name]
+        view = shown(hidden := x.tanh())
+        return view, later(view).sin().sum() + hidden.square().sum(), with_base and hidden
+
+    x, seen = leaf(2, 2, device=device), []
+    view, loss, _ = compile(f)(x)
+    view.register_hook(lambda grad: seen.append(grad.clone()) or grad * 3)
+    loss.backward()
+    return seen, x.grad
 
 
 @parity
