@@ -1,9 +1,11 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from xdsl.context import Context
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr, i64
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute
 from xdsl.passes import ModulePass
 
 from fulgurite.dialects import fusion, mem, prim
@@ -15,8 +17,8 @@ from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.foreign import ForeignOp
 from fulgurite.ir.literals import FunctionRef
-from fulgurite.ir.op import Op
-from fulgurite.ir.types import TapeType, TensorType, has_grad, is_static
+from fulgurite.ir.op import Effect, Op
+from fulgurite.ir.types import ScalarType, TapeType, TensorType, has_grad, is_static
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.partition import copy_forward
 from fulgurite.passes.autodiff.steps import merge_step
@@ -70,20 +72,34 @@ def _outline(module: ModuleOp, main: FuncOp) -> str | None:
     ops = boundary.computation(main)
     if any(has_grad(type) for op in ops for type in op.result_types):
         return "autograd has to see its ops: run autodiff before cuda-graphs"
-    if reason := why_unsupported(main):
+    outside = _updates(ops) if autograd.MERGED in main.attributes else set[Op]()
+    ops = [op for op in ops if op not in outside]
+    if outside and not any(map(_launches, ops)):
+        return "all that it launches depends on a float that changes"
+    if reason := why_unsupported(main, ops):
         return reason
-    moved = set(ops)
+    moved = set(ops) - (_on_both_sides(ops, outside) if outside else set())
     used_later = [
         result
         for op in ops
         for result in op.results
-        if not is_static(result.type) and not moved.issuperset(functions.users(result))
+        if op in moved
+        and not is_static(result.type)
+        and not moved.issuperset(functions.users(result))
     ]
-    forward = functions.add_function(module, "forward", copy_forward(main, ops, used_later)[0])
-    forward.arg_attrs = main.arg_attrs
-    with Builder(module, ops[0]):
-        arguments = [FunctionRef(forward.sym_name.data), list(map(Value, main.args))]
-        call = autograd.call.emit(arguments, [value.type for value in used_later])
+    block = copy_forward(main, ops, used_later)[0]
+    arguments, stated = list(main.args), functions.argument_attributes(main)
+    if outside:  # A replay would copy in the optimizer's state, and compare its numbers.
+        functions.erase_dead_ops(block)
+        for x in reversed(block.args):
+            if x.first_use is None:
+                del arguments[x.index], stated[x.index]
+                block.erase_arg(x)
+    forward = functions.add_function(module, "forward", block)
+    functions.set_argument_attributes(forward, stated)
+    with Builder(module, functions.body(main)[0]):
+        given = [FunctionRef(forward.sym_name.data), list(map(Value, arguments))]
+        call = autograd.call.emit(given, [value.type for value in used_later])
     for old, new in zip(used_later, call.results, strict=True):
         old.replace_all_uses_with(new)
     for op in reversed(ops):
@@ -92,17 +108,45 @@ def _outline(module: ModuleOp, main: FuncOp) -> str | None:
     return None
 
 
-def devices_of(func: FuncOp) -> list[torch.device]:
-    """The devices of the tensors that a function computes with."""
-    types = (
-        type for op in boundary.computation(func) for type in (*op.operand_types, *op.result_types)
-    )
+def _updates(ops: Sequence[Op]) -> set[Op]:
+    """The ops of a step that depend on a hyperparameter, which a recording would fix."""
+    found, has_effect = set[Op](), False
+    for op in ops:
+        is_tainted = any(x.owner in found for x in op.operands)
+        is_ordered = op.effect is not Effect.NONE
+        types = (*op.operand_types, *op.result_types)
+        if is_tainted or any(map(_is_changing_float, types)) or (is_ordered and has_effect):
+            found.add(op)
+            has_effect |= is_ordered
+    return found
+
+
+def _on_both_sides(ops: Sequence[Op], updates: set[Op]) -> set[Op]:
+    """@main keeps its numbers, and the views by which an update sees what it overwrites."""
+    found = set[Op]()
+    for op in reversed(ops):
+        users = (user for result in op.results for user in functions.users(result))
+        is_needed = op.operator.is_view and any(x in updates or x in found for x in users)
+        is_number = op.effect is Effect.NONE and not any(y.is_tensor for y in op.values)
+        if is_needed or is_number:
+            found.add(op)
+    return found
+
+
+def _is_changing_float(type: Attribute) -> bool:
+    return isinstance(type, ScalarType) and type.dtype.is_floating_point and not is_static(type)
+
+
+def devices_of(ops: Sequence[Op]) -> list[torch.device]:
+    """The devices of the tensors that they compute with."""
+    types = (type for op in ops for type in (*op.operand_types, *op.result_types))
     return list(dict.fromkeys(type.device for type in types if isinstance(type, TensorType)))
 
 
-def why_unsupported(func: FuncOp) -> str | None:
+def why_unsupported(func: FuncOp, part: Sequence[Op] | None = None) -> str | None:
     """Why a replay of a function's launches would fail, or would not do what the function does."""
-    ops, devices = boundary.computation(func), devices_of(func)
+    ops = boundary.computation(func) if part is None else part
+    devices = devices_of(ops)
     if other := next((device for device in devices if device.type != "cuda"), None):
         return f"it works with tensors on {other}"
     if len(devices) > 1:

@@ -5,7 +5,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument, SSAValue
 
 from fulgurite.analysis.aliasing import memory_of
-from fulgurite.dialects.torch import autograd, constants
+from fulgurite.dialects.torch import autograd, boundary, constants
 from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.ir import functions
 from fulgurite.ir.op import Op, producer
@@ -19,11 +19,21 @@ from fulgurite.runtime.functions import Function
 def link_replayer(function: Function, op: Op, module: ModuleOp, limit: int) -> Replayer:
     """`function` runs the callee of `op`."""
     func = autograd.callee(op, module)
-    device = next(iter(cuda_graphs.devices_of(func)), torch.device("cpu"))
+    device = next(iter(cuda_graphs.devices_of(boundary.computation(func))), torch.device("cpu"))
     is_random = bool(generator_devices(functions.body(func)))
     # A later pass may have changed what `cuda-graphs` approved.
     refusal = cuda_graphs.why_unsupported(func)
-    return Replayer(function, _edges(op, module), device, limit, is_random, refusal)
+    return Replayer(
+        function, _edges(op, module), device, limit, is_random, refusal, _numbers_of_main(module)
+    )
+
+
+def _numbers_of_main(module: ModuleOp) -> set[str]:
+    """The symbols of scalar arguments that no other function or kernel mentions."""
+    main = functions.lookup(module, "main")
+    sources = functions.symbol_sources(main)
+    names = {name for name, source in sources.items() if source.read == "value"}
+    return names.difference(*(functions.symbols_of(op) for op in module.ops if op is not main))
 
 
 def _edges(op: Op, module: ModuleOp) -> Edges:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,9 +37,11 @@ class Replayer:
         limit: int,
         is_random: bool,
         refusal: str | None,
+        unread: Collection[str] = (),
     ) -> None:
+        """`unread` are symbols that make no difference to `function`."""
         self._function, self._edges, self._limit = function, edges, limit
-        self._device, self._is_random = device, is_random
+        self._device, self._is_random, self._unread = device, is_random, unread
         # Why it never records again.
         self.refusal = refusal
         self.captures = self.replays = 0
@@ -79,7 +81,8 @@ class Replayer:
         """A free recording, or why this call has none. None once the function is refused."""
         stream = driver.current_stream(self._device)
         addresses = tuple(map(_static_address, arguments))
-        key = stream, _settings(), repr(symbols), addresses, *map(_form, arguments)
+        read = [item for item in symbols.items() if item[0] not in self._unread]
+        key = stream, _settings(), repr(read), addresses, *map(_form, arguments)
         alike = self._recordings.get(key, ())
         if free := next((candidate for candidate in alike if candidate.is_free), None):
             return free
