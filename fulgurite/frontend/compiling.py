@@ -246,16 +246,20 @@ class TracedGraph(Graph):
 
     def _replay(self, inputs: Sequence[Any], states: GeneratorStates, error: BaseException) -> None:
         states.restore()
+        note = f"Eager PyTorch ran the same graph without an error: {self._suspect()}."
+        has_effects = self.calling.exchange or not self.artifact or self.artifact.convention.writes
+        if has_effects and self._may_go_on_in_eager:  # Eager can run it only once.
+            error.add_note(note)
+            raise Restart("an op raised an error", error) from None
         try:
             with internals.modes_restored():
                 self._eager(*inputs)
         except Exception as eagers:
-            has_effects = self.artifact is None or self.artifact.convention.writes
-            if not self.may_restart or has_effects or self.calling.exchange:
+            if has_effects or not self.may_restart:
                 raise
             states.restore()
             raise Restart(f"an op raised {type(eagers).__name__}") from None
-        error.add_note(f"Eager PyTorch ran the same graph without an error: {self._suspect()}.")
+        error.add_note(note)
 
 
 def _parameter_names(module: ModuleOp) -> dict[int, str]:

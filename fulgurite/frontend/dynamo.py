@@ -15,7 +15,7 @@ from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from fulgurite import torch_internals as internals
-from fulgurite.frontend import pipeline
+from fulgurite.frontend import eager, pipeline
 from fulgurite.frontend.binding import CALL
 from fulgurite.frontend.calls import Call
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
@@ -165,13 +165,14 @@ class Frontend:
             # The error of a pass or of the verifier says more than Dynamo's wrapper around it.
             raise failure.inner_exception from failure.inner_exception.__cause__
         except Restart as failure:
-            reason = str(failure)
+            reason, unconfirmed = str(failure), failure.unconfirmed
         finally:
             CALL.model, CALL.is_ahead = outer
         # Only the model's own code can catch the error, or show where it is.
         if not self.fallbacks.are_refused:
             self.note_eager_call(reason)
-            return plain(*args, **kwargs)
+            with eager.confirming(unconfirmed):
+                return plain(*args, **kwargs)
         plain(*args, **kwargs)
         return self.note_eager_call(f"{reason}, and the model went on")
 

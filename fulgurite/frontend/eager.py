@@ -1,10 +1,12 @@
 """Running a Dynamo graph as eager would have run the code that it came from."""
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from fulgurite import torch_internals as internals
@@ -75,3 +77,24 @@ def any_overlap(inputs: Sequence[Any], written: Collection[int]) -> bool:
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     length = last_offset(tensor.shape, tensor.stride()) + 1 if tensor.numel() else 0
     return tensor.data_ptr(), tensor.data_ptr() + length * tensor.itemsize
+
+
+class _NotingErrors(TorchFunctionMode):
+    has_seen_one = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except Exception:
+            self.has_seen_one = True
+            raise
+
+
+@contextlib.contextmanager
+def confirming(error: BaseException | None) -> Iterator[None]:
+    """Raise a graph's error at the end, unless the code has caught the error of an op."""
+    watcher = _NotingErrors()
+    with contextlib.nullcontext() if error is None else watcher:
+        yield
+    if error is not None and not watcher.has_seen_one:
+        raise error

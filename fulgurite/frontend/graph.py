@@ -34,6 +34,11 @@ if TYPE_CHECKING:
 class Restart(Exception):
     """The call failed, as it does in eager, and has changed nothing. The message says how."""
 
+    def __init__(self, reason: str, unconfirmed: BaseException | None = None) -> None:
+        """`unconfirmed` is the graph's error, if eager has yet to show that it fails too."""
+        super().__init__(reason)
+        self.unconfirmed = unconfirmed
+
 
 @attrs.frozen
 class Calling:
@@ -137,6 +142,8 @@ class Graph:
         arguments, runner = [*inputs, *calling.bound], self.around or artifact
         if exchange := calling.exchange:
             if reason := exchange.obstacle():
+                if self._may_go_on_in_eager:
+                    raise Restart(reason)
                 return self._in_eager(inputs, reason)
             arguments += exchange.fetched(arguments)
         if calling.subclasses is not None:
@@ -163,6 +170,10 @@ class Graph:
         if calling.can_replay and not isinstance(error, torch.OutOfMemoryError):
             self._replay(inputs, states or GeneratorStates(()), error)
         raise error
+
+    @property
+    def _may_go_on_in_eager(self) -> bool:
+        return self.may_restart and not self._fallbacks.are_refused
 
     def _in_eager(self, inputs: Sequence[Any], reason: str | None) -> Sequence[Any]:
         """`reason` is for this call alone."""

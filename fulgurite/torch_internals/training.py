@@ -20,11 +20,12 @@ from torch.optim.optimizer import (
 from fulgurite.torch_internals.tensors import has_plain_storage
 
 OPTIMIZERS = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
+SCALERS = torch.amp.GradScaler, torch.cuda.amp.GradScaler, torch.cpu.amp.GradScaler  # pyright: ignore
 _NUMBERS = "weight_decay", "eps", "momentum", "dampening"
 add_to_each: Callable[[Sequence[Tensor], int], object] = torch._foreach_add_  # pyright: ignore
 
 
-def has_gradient_hooks(leaf: Tensor) -> bool:
+def has_gradient_hooks(leaf: Any) -> bool:
     """Whether anybody may wait for the leaf's gradient, as DDP does."""
     if leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
         return True
@@ -149,7 +150,7 @@ def is_between_steps(scaler: Any) -> bool:
     return scaler.is_enabled() and not scaler._per_optimizer_states
 
 
-def scale_of(scaler: Any, device: torch.device | None) -> tuple[Tensor, Tensor] | None:
+def scale_of(scaler: Any, device: torch.device | None) -> tuple[Any, Any] | None:
     """The scale and the count of good steps. `device` is where new ones would be made."""
     if scaler._scale is None:
         if device is None:

@@ -27,9 +27,10 @@ def differs_through_dynamo(observe):
     return observe(compile) == observe(dynamo_alone) != eager
 
 
-def test_handler_misses_the_error_of_a_graph_that_writes():
+def test_handler_misses_an_error_behind_a_graph_break():
     def guarded(count, x, i):
         count += 1
+        torch._dynamo.graph_break()
         try:
             return x[i]
         except IndexError:

@@ -7,11 +7,13 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn, optim
+from torch import cpu, nn, optim
 from torch.optim import lr_scheduler
 
 import fulgurite
+from fulgurite.runtime.functions import FailedWithoutEffect
 
 
 class Run:
@@ -170,9 +172,40 @@ def test_errors_and_changes_between_steps():
     assert pair.graphs == 2
 
 
-def test_scheduler_that_raises_leaves_the_gradients():
+def skips_bad_batches(run, x, labels):
+    run.calls += 1
+    run.optimizer.param_groups[0]["lr"] = 0.05
+    run.loss(x, labels.clamp(max=2)).backward()
+    try:
+        return plain(run, x, labels)
+    except IndexError:
+        return None
+
+
+def test_python_around_a_failing_op_runs_as_in_eager():
+    pair = Pair(skips_bad_batches, optim.SGD, lower=in_parts)
+    pair.both(lambda run: setattr(run, "calls", 0))
+    x, labels = pair.batch()
+    assert pair.train(steps=1, batch=(x, labels + 3)) is None
+    assert pair.ours.calls == 1 and pair.graphs == 1
+
+
+def test_failure_that_eager_does_not_share_is_reported(monkeypatch):
+    def fail(*_):
+        raise FailedWithoutEffect from RuntimeError("a broken kernel")
+
+    pair = Pair(plain, optim.SGD, lower=in_parts)
+    pair.train(steps=1)
+    monkeypatch.setattr(type(pair.program.graphs[0].artifact), "run", fail)
+    with pytest.raises(RuntimeError, match="a broken kernel") as error:
+        pair.program(*pair.batch())
+    assert "a bug in Fulgurite" in error.value.__notes__[0]
+
+
+@pytest.mark.parametrize("step", [scheduled, clipped])
+def test_scheduler_that_raises_leaves_the_gradients(step):
     cycle = lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=4)
-    pair = Pair(scheduled, optim.AdamW, cycle, lower=in_parts)
+    pair = Pair(step, optim.AdamW, cycle, lower=in_parts)
     pair.train(steps=4)
     batch = pair.batch()
     for step in (pair.program, pair.eager.step):
@@ -204,6 +237,95 @@ def test_scaler_skips_a_step_whose_gradients_are_not_finite(clips, fused):
         pair.train(clips, steps=1, batch=(x * torch.inf, labels))
         pair.train(clips, steps=3)
     assert pair.graphs == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*GradScaler.*is deprecated")
+def test_scaler_that_is_disabled_or_of_the_older_class():
+    pair = Pair(scaled, optim.SGD)
+    for enabled in (False, True):
+        pair.both(lambda run, on=enabled: vars(run).update(scaler=cpu.amp.GradScaler(enabled=on)))
+        pair.train(True, steps=2)
+    assert pair.graphs == 2
+
+
+def test_new_tensor_keeps_the_grad_that_it_is_given():
+    def step(run, x, labels):
+        run.loss(x, labels).backward()
+        (y := x * 2).grad = x * 3
+        return y
+
+    pair = Pair(step, lower=in_parts)
+    y = pair.train(steps=1)
+    torch.testing.assert_close(y.grad, y * 1.5)
+
+
+def graphed(step):
+    return fulgurite.lower(step, fallback=False).run_passes("default,cuda-graphs")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "step", [scheduled, *(pytest.param(x, marks=SLOW) for x in (clipped, scaled))]
+)
+def test_cuda_graph_is_recorded_once_under_a_schedule(step):
+    decay = lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.5)
+    pair = Pair(step, optim.AdamW, decay, lower=graphed, device="cuda")
+    pair.train(steps=4)
+    (function,) = pair.program.explain().cuda_graphs
+    assert (function.captures, function.replays) == (1, 3)
+
+
+@SLOW
+@pytest.mark.cuda
+def test_cuda_graph_is_replayed_while_the_step_counts_and_assigns_the_rate():
+    def step(run, x, labels):
+        run.calls += 1
+        run.optimizer.param_groups[0]["lr"] = 0.5 / run.calls
+        return plain(run, x, labels)
+
+    pair = Pair(step, optim.SGD, lower=graphed, device="cuda")
+    pair.both(lambda run: setattr(run, "calls", 2))
+    pair.train(steps=6)
+    assert sum(x.replays for x in pair.program.explain().cuda_graphs) >= 3
+
+
+def reduced_by_hand(run, x, labels):
+    run.loss(x, labels).backward()
+    for p in run.model[0].parameters():
+        dist.all_reduce(p.grad)
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+
+
+def reduced_by_ddp(run, x, labels):
+    F.cross_entropy(run.ddp(x), labels).backward()
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+
+
+@SLOW
+@pytest.mark.parametrize("step", [reduced_by_hand, reduced_by_ddp])
+def test_gradients_are_reduced(step, monkeypatch):
+    @torch.compiler.disable
+    def tripled(_, bucket):
+        (future := torch.futures.Future()).set_result(bucket.buffer() * 3)
+        return future
+
+    def wrap(run):
+        del run.model.unused
+        run.ddp = nn.parallel.DistributedDataParallel(run.model)
+        run.ddp.register_comm_hook(None, tripled)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        pair = Pair(step, optim.SGD, lower=in_parts)
+        if step is reduced_by_ddp:
+            pair.both(wrap)
+        pair.train()
+        assert (pair.graphs == 1) == (step is reduced_by_hand)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_code_reads_and_writes_grad():

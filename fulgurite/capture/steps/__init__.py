@@ -62,9 +62,9 @@ class StepRecorder:
             case ["optimizer", "zero_grad"]:
                 return leaves.zero(leaves.of_owner(*owners), *args)
             case ["optimizer", "step"]:
-                return record_step(self._outside, leaves, *owners, *args, skips=None)
+                return record_step(self._outside, leaves, owners[0], args[0], skips=None)
             case ["scheduler", "step"]:
-                return self._schedule(*owners, is_last=node.next.op == "output")
+                return self._schedule(*owners)
             case ["scaler", method]:
                 scaler = self._scaler(owners[0], args[0].device if method == "scale" else None)
                 return getattr(scaler, method)(*owners[1:], *args)
@@ -107,17 +107,18 @@ class StepRecorder:
             self._scalers[scaler] = Scaler(self._outside, self._leaves, scaler, device)
         return self._scalers[scaler]
 
-    def _schedule(self, scheduler: Any, *, is_last: bool) -> None:
+    def _schedule(self, scheduler: Any) -> None:
         """It steps after the graph, which must therefore not run if that would raise."""
         outside, held = self._outside, self._outside.hold(scheduler)
         outside.require_unread([group["lr"] for group in scheduler.optimizer.param_groups])
         outside.afterwards(lambda *_: held().step())
-        if not is_last:
-            outside.exchange.trials.append(functools.partial(_try_step, held))
+        outside.exchange.trials.append(functools.partial(_try_step, held))
 
     def finish(self, outputs: Sequence[Any]) -> tuple[list[Any], Step]:
         """This gives all that @main returns. Call at the end of the graph."""
         outside, outputs = self._outside, list(outputs)
+        if any(map(self._leaves.is_new_with_grad, outputs)):
+            raise Unsupported("a tensor that it makes leaves the graph with a .grad")
         for index, y in enumerate(outputs):
             if self._has_backward and isinstance(y, Tensor):
                 with self._graphs.recorder.rehearsing():

@@ -49,6 +49,11 @@ class Leaves:
             raise Unsupported("it uses the .grad of a tensor that is no leaf")
         return self._of_fake.setdefault(id(fake), Leaf(None, fake, is_known=True))
 
+    def is_new_with_grad(self, fake: Any) -> bool:
+        """Whether the graph has made it, and has given it a `.grad`."""
+        leaf = self._of_fake.get(id(fake))
+        return leaf is not None and leaf.position is None and leaf.grad is not None
+
     def of_owner(self, owner: Any) -> list[Leaf]:
         """The parameters of an optimizer or a module."""
         outside, held = self._outside, self._outside.hold(owner)

@@ -66,8 +66,8 @@ def _handler(value: Any, name: str) -> Callable[..., Any] | None:
     handler = None
     if type(value) in training.OPTIMIZERS:
         handler = {"step": optimizers.step, "zero_grad": optimizers.zero_optimizer}.get(name)
-    elif type(value) is GradScaler and name in ("scale", "unscale_", "step", "update"):
-        handler = functools.partial(optimizers.scaling, name) if value.is_enabled() else None
+    elif type(value) in training.SCALERS and name in ("scale", "unscale_", "step", "update"):
+        handler = functools.partial(optimizers.scaling, name)
     elif name == "step" and isinstance(value, LRScheduler):
         handler = optimizers.schedule
     elif name == "zero_grad" and isinstance(value, nn.Module):
@@ -108,8 +108,10 @@ def _call(handler: Any, /, *args: Any, **kwargs: Any) -> Any:
     return handler(tx.output.current_tx, *args, **kwargs)
 
 
-_FUNCTIONS = {f: functools.partial(grads.clip, f) for f in (clip_grad_norm_, clip_grad_value_)}
-_FUNCTIONS[torch.autograd.backward] = functools.partial(grads.backward)
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.autograd.backward: grads.backward,
+    **{f: functools.partial(grads.clip, f) for f in (clip_grad_norm_, clip_grad_value_)},
+}
 
 
 def _wrap(wrap: Any, builder: Any, value: Any) -> Any:

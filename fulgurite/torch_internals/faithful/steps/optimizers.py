@@ -16,6 +16,7 @@ from fulgurite.torch_internals import training
 from fulgurite.torch_internals.faithful.patching import leave_to_eager
 from fulgurite.torch_internals.faithful.purity import Search
 from fulgurite.torch_internals.faithful.steps.nodes import (
+    GETATTR,
     add_node,
     arguments_of,
     choices_of,
@@ -90,6 +91,8 @@ def schedule(tx: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
 
 def scaling(name: str, tx: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
     value = owner_of(scaler, name)
+    if not getattr(scaler, GETATTR)(tx, "_enabled").as_python_constant():
+        return _without_scaling(name, tx, getattr(value, name), args, kwargs)
     if not training.is_between_steps(value):
         leave_to_eager(f"scaler.{name}()", "The scaler's step has begun before this graph.")
     if name == "update" and not args and not kwargs:
@@ -105,6 +108,15 @@ def scaling(name: str, tx: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
     if name == "step":
         return step(tx, given, scaler=value)
     return add_node(tx, "scaler.unscale_", GradScaler.unscale_, [value, owner_of(given, "step")])
+
+
+def _without_scaling(name: str, tx: Any, method: Any, args: Any, kwargs: Any) -> Any:
+    """A scaler with `enabled=False`, as in a script that also runs in bfloat16."""
+    named = arguments_of(f"scaler.{name}", method, args, kwargs)
+    if name == "step":
+        stepper = getattr(named["optimizer"].realize(), GETATTR)(tx, "step")
+        return stepper.call_function(tx, [*named.get("args", ())], named.get("kwargs", {}))
+    return named.get("outputs", ConstantVariable.create(None))
 
 
 def set_capturable(change: Any, optimizer: Any, tx: Any) -> None:
