@@ -202,11 +202,19 @@ def test_failure_that_eager_does_not_share_is_reported(monkeypatch):
     assert "a bug in Fulgurite" in error.value.__notes__[0]
 
 
-@pytest.mark.parametrize("step", [scheduled, clipped])
-def test_scheduler_that_raises_leaves_the_gradients(step):
-    cycle = lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=4)
+def scheduled_twice(run, x, labels):
+    clipped(run, x, labels)
+    run.scheduler.step()
+    run.model[0].weight.grad = None
+
+
+@pytest.mark.parametrize(
+    ("step", "good"), [(scheduled, 4), (clipped, 4), pytest.param(scheduled_twice, 2, marks=SLOW)]
+)
+def test_scheduler_that_raises_leaves_the_gradients(step, good):
+    cycle = lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=4 + (good == 2))
     pair = Pair(step, optim.AdamW, cycle, lower=in_parts)
-    pair.train(steps=4)
+    pair.train(steps=good)
     batch = pair.batch()
     for step in (pair.program, pair.eager.step):
         with pytest.raises(ValueError, match="Tried to step"):
@@ -344,6 +352,19 @@ def test_code_reads_and_writes_grad():
     pair = Pair(step)
     assert pair.train()[1] is pair.ours.model[0].bias.grad
     assert pair.graphs == 2  # Without gradients at the start, and with.
+
+
+def test_state_from_the_step_before_may_be_detached_inside():
+    def step(run, x, labels):
+        run.hidden = run.model[0](x).tanh() + run.hidden.detach()
+        F.cross_entropy(run.model[2](run.hidden), labels).backward()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+
+    pair = Pair(step, optim.SGD)
+    pair.both(lambda run: setattr(run, "hidden", torch.ones(4, 6, requires_grad=True) * 2))
+    pair.train()
+    assert pair.graphs == 1
 
 
 def test_rate_that_the_step_assigns():

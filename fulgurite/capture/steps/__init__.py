@@ -1,6 +1,7 @@
 """Records the calls of a training step, each of which is one node of Dynamo's graph."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,7 @@ class StepRecorder:
     def __init__(self, graphs: "GraphRecorder", outside: Outside) -> None:
         self._graphs, self._outside, self._leaves = graphs, outside, Leaves(outside)
         self._scalers: dict[Any, Scaler] = {}
+        self._schedules = Counter[Any]()
         self._has_backward = False
 
     def record(self, node: fx.Node, args: Sequence[Any]) -> Any:
@@ -112,7 +114,9 @@ class StepRecorder:
         outside, held = self._outside, self._outside.hold(scheduler)
         outside.require_unread([group["lr"] for group in scheduler.optimizer.param_groups])
         outside.afterwards(lambda *_: held().step())
-        outside.exchange.trials.append(functools.partial(_try_step, held))
+        self._schedules[scheduler] += 1
+        trial = functools.partial(_try_steps, held, self._schedules[scheduler])
+        outside.exchange.trials.append(trial)
 
     def finish(self, outputs: Sequence[Any]) -> tuple[list[Any], Step]:
         """This gives all that @main returns. Call at the end of the graph."""
@@ -156,10 +160,11 @@ def _as_expected(found: Tensor | None, node: fx.Node) -> Tensor | None:
     return found
 
 
-def _try_step(scheduler: Callable[[], Any]) -> str | None:
+def _try_steps(scheduler: Callable[[], Any], count: int) -> str | None:
     try:
         with training.on_trial(scheduler()):
-            scheduler().step()
+            for _ in range(count):
+                scheduler().step()
     except Exception as error:  # noqa: BLE001 - Eager raises it again, at the right moment.
         return f"the scheduler raises {type(error).__name__}"
     return None

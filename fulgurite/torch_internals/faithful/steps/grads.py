@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch._dynamo.variables import (
     DeletedVariable,
     TensorVariable,
@@ -61,12 +61,19 @@ def backward(tx: Any, *args: Any, **kwargs: Any) -> Any:
         leave_to_eager("backward()", "It is given create_graph, or anomalies are detected.")
     if tx.output.side_effects.tensor_hooks:
         leave_to_eager("backward()", "A hook waits for a gradient.")
-    for x in (x for x in real_inputs(tx).values() if x.requires_grad):
+    inputs_of_graph = tx.output.graph.find_nodes(op="placeholder")
+    # As the state of a recurrent net is, which comes from the step before.
+    detached = {id(fake_of(x)) for x in inputs_of_graph if _is_only_detached(x)}
+    for x in (x for key, x in real_inputs(tx).items() if x.requires_grad and key not in detached):
         if not x.is_leaf:
             leave_to_eager("backward()", "It may have to go through ops before this graph.")
         if not has_plain_storage(x) or training.has_gradient_hooks(x):
             leave_to_eager("backward()", "A leaf has a hook, as under DDP, or is of a subclass.")
     return add_node(tx, "backward", _run_backward, (), outputs, cotangents, inputs, keeps)
+
+
+def _is_only_detached(node: fx.Node) -> bool:
+    return bool(node.users) and all(user.target == "detach" for user in node.users)
 
 
 def _run_backward(outputs: Any, cotangents: Any, inputs: Any, keeps: bool) -> None:

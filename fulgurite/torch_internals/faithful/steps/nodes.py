@@ -17,6 +17,7 @@ from torch._dynamo.variables import (
     VariableTracker,
 )
 from torch._dynamo.variables.builder import construct_tensor_variable
+from torch.fx.node import map_aggregate
 
 from fulgurite.torch_internals import sources, training
 from fulgurite.torch_internals.faithful.patching import leave_to_eager
@@ -109,9 +110,7 @@ def add_node(
         return run(*(owner() for owner in held), *given)
 
     call.__name__ = call.__qualname__ = name.replace(".", "_")
-    proxies = fx.node.map_aggregate(
-        args, lambda x: x.as_proxy() if isinstance(x, VariableTracker) else x
-    )
+    proxies = map_aggregate(args, lambda x: x.as_proxy() if isinstance(x, VariableTracker) else x)
     proxy = tx.output.create_proxy("call_function", call, proxies, {})
     proxy.node.meta.update({CALL: StepCall(name, held), "example_value": result})
     trace.nodes.append(proxy.node)
