@@ -34,6 +34,8 @@ def arithmetic(recorder: Recorder, target: Any, operands: Sequence[Any], result:
     is_plain = not any(map(_has_no_text, given))
     if not (name and recorder.data and is_plain and _has_one_type(name, given, floats)):
         raise Undecided(f"it applies {getattr(target, '__name__', target)} to a number from data")
+    if name == "floordiv" and sizes.quotient(*given) is not None:
+        raise Undecided("it divides by a factor of the dividend, which may be 0")
     return recorder.data.computed("r" if is_float else "m", sizes.call(name, *given))
 
 

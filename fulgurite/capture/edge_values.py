@@ -27,7 +27,8 @@ from fulgurite.torch_internals.gradients import storage_of
 
 _EDGES = {"d": (0, 1), "m": (-1, 0, 1)}
 _AUTOGRAD_CALLS = (torch.autograd.grad, "backward", "register_hook", "retain_grad")
-_MAY_BE_A_VIEW = "a copy is a view where a size that depends on data is 1"
+_MAY_BE_A_VIEW = "a copy is a view where a size that depends on data is 0 or 1"
+_SIZES = (int, torch.SymInt, torch.Size)
 
 
 class _Tensor(NamedTuple):
@@ -37,6 +38,8 @@ class _Tensor(NamedTuple):
     device: torch.device
     # The position of an argument whose memory it has.
     base: int | None = None
+    # Whether it is that very argument.
+    is_given: bool = False
 
 
 class _Call(NamedTuple):
@@ -121,7 +124,7 @@ class EdgeValues:
         if (outcome := self._outcome(call, values)) is None:
             if is_let_through:
                 self._exclude(call, edges)
-        elif not is_let_through or not self._agree(call.result, outcome, tensors, values):
+        elif not is_let_through or not self._agree(call, outcome, tensors, values):
             raise Undecided("it does something else where a size that depends on data is 0 or 1")
 
     def _values(self, call: _Call, edges: Mapping[str, int | None]) -> dict[str, Any]:
@@ -162,9 +165,9 @@ class EdgeValues:
         return self._outcomes[key]
 
     def _agree(
-        self, result: Any, outcome: Sequence[Any], tensors: Sequence[Any], values: Mapping[str, Any]
+        self, call: _Call, outcome: Sequence[Any], tensors: Sequence[Any], values: Mapping[str, Any]
     ) -> bool:
-        leaves = internals.tree_leaves(result)
+        leaves = internals.tree_leaves(call.result)
         if len(leaves) != len(outcome):
             return False
         for leaf, eagers in zip(leaves, outcome, strict=True):
@@ -177,6 +180,9 @@ class EdgeValues:
             differs = any(None not in pair and pair[0] != pair[1] for pair in pairs)
             if differs or len(ours.shape) != len(eagers.shape):
                 return False
+            if eagers.is_given and all(leaf is not x for x in tensors):
+                if not _is_only_reader(call.node):
+                    raise Undecided(_MAY_BE_A_VIEW)
             if all(map(all, pairs)):  # It is known not to be empty.
                 if not layouts.same_layout(ours.shape, ours.strides, eagers.strides):
                     return False
@@ -204,10 +210,22 @@ class EdgeValues:
     def check_sharing(self, outputs: Sequence[Any]) -> None:
         """Call at the end of the graph. No write or result may show what shares memory."""
         returned = {self._recorder.memory(y) for y in outputs if self._maybe_shared}
+        copies: dict[Memory, set[Memory]] = {}
         for own, other, writes in self._maybe_shared:
-            are_visible = own in returned and (other in returned or other.argument is not None)
-            if are_visible or own.writes + other.writes != writes:
+            alike = copies[own] = copies.setdefault(other, {other})
+            alike.add(own)
+            visible = [x for x in alike if x in returned or x.argument is not None]
+            if len(visible) > 1 or own.writes + other.writes != writes:
                 raise Undecided(_MAY_BE_A_VIEW)
+
+
+def _is_only_reader(node: fx.Node) -> bool:
+    """Whether no other call gets its tensor. A hook or a gradient would tell that from a copy."""
+    given = node.all_input_nodes[0].meta.get("example_value")
+    holders = [x for x in node.graph.nodes if x.meta.get("example_value") is given]
+    readers = {user for x in holders for user in x.users} - {node, *holders}
+    only_measure = (isinstance(x.meta.get("example_value"), _SIZES) for x in readers)
+    return all(x.op != "placeholder" for x in holders) and all(only_measure)
 
 
 def _is_plain(node: fx.Node) -> bool:
@@ -251,7 +269,8 @@ def _on_fakes(node: fx.Node, args: Any, kwargs: Any) -> list[Any] | None:
             return None if isinstance(y, SYMBOLIC) else y
         shape, strides = (tuple(map(described, each)) for each in (y.shape, y.stride()))
         bases = (at for at, x in enumerate(tensors) if storage_of(x) == storage_of(y))
-        return _Tensor(shape, strides, y.dtype, y.device, next(bases, None))
+        is_given = any(x is y for x in tensors)
+        return _Tensor(shape, strides, y.dtype, y.device, next(bases, None), is_given)
 
     with _quietly(), internals.FakeTensorMode(shape_env=internals.ShapeEnv()):
         try:

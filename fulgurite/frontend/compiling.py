@@ -94,7 +94,7 @@ class TracedGraph(Graph):
             if is_step(graph):
                 trace_again_in_parts(str(reason))
             if not self._fallbacks.are_refused:
-                retrace_with_breaks()
+                retrace_with_breaks(at_flow=True)
             self.eager_reason, self.place = str(reason), location_of_graph(graph, reason)
             self.is_unsound = isinstance(reason, UnsoundTrace) or not eager.can_stand_in(graph)
             self.is_unsound |= reads_data()

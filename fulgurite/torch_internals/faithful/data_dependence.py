@@ -7,7 +7,9 @@ at each line whose number has turned out to be needed.
 import contextlib
 import functools
 import itertools
+import logging
 import operator
+import os
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
@@ -17,19 +19,20 @@ import torch
 from torch._dynamo import output_graph
 from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, TensorifyScalarRestartAnalysis
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import InstructionTranslator, tls
-from torch._dynamo.variables import TensorVariable
+from torch._dynamo.symbolic_convert import InstructionTranslator, compare_op_handlers, tls
+from torch._dynamo.variables import SymNodeVariable, TensorVariable, VariableTracker
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
+from fulgurite.torch_internals.faithful.patching import Correction, around, fake_of, leave_to_eager
 from fulgurite.torch_internals.modes import GET_DATA, in_transform
-from fulgurite.torch_internals.unbacked import CHECKS
+from fulgurite.torch_internals.unbacked import CHECKS, UNDECIDED
 
-# A file and a line.
-Place = tuple[str, int]
+# A file, a line, and whether it is a branch or a loop on it that is meant.
+Place = tuple[str, int, bool]
 
 _STATE = "fulgurite_data"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -38,6 +41,7 @@ _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _MAX_LISTED = 256
 # Ops on different symbols share no kernel. Hundreds of experts would take minutes to compile.
 _MAX_COUNTS = 128
+_FOLDER_OF_FLOW = os.path.dirname(torch._higher_order_ops.__file__)
 
 
 @attrs.define
@@ -50,6 +54,9 @@ class _State:
     places: dict[Any, Place] = attrs.Factory(dict)
     # The symbols whose values something has asked for.
     needed: set[Any] = attrs.Factory(set)
+    # The lines that call `cond` or a loop, and whether such a call is being traced.
+    flows: set[Place] = attrs.Factory(set)
+    is_in_flow: bool = False
     counts: int = 0
     has_read_data: bool = False
     has_seen_data_attribute: bool = False
@@ -71,6 +78,10 @@ def _corrections(breaks: set[Place]) -> Iterator[Correction]:
     yield around(torch._dynamo.utils, "run_node", _run_node)
     yield around(ShapeEnv, "_make_data_dependent_error", _note_needed)
     yield around(OutputGraph, "remove_node", _remove_node)
+    yield around(OutputGraph, "compile_subgraph", _end_graph)
+    yield _without_logs_of_needs()
+    tests = {x: functools.partial(_is_same, compare_op_handlers[x]) for x in ("is", "is not")}
+    yield patch.dict(compare_op_handlers, tests)
     yield around(output_graph, "insert_deferred_runtime_asserts", _insert_assertions)
     # Later releases find a method in this table, and not by its name.
     table = getattr(TensorVariable, "tp_methods", {})
@@ -79,6 +90,20 @@ def _corrections(breaks: set[Place]) -> Iterator[Correction]:
         if name in table:
             corrected = type(table[name])(getattr(TensorVariable, f"method_{name}"))
             yield patch.dict(table, {name: corrected})
+
+
+@contextlib.contextmanager
+def _without_logs_of_needs() -> Iterator[None]:
+    """A fake tensor logs a whole traceback if an op needs a value, which here is no error."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and isinstance(record.exc_info[1], UNDECIDED))
+
+    (logger := logging.getLogger(FakeTensor.__module__)).addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 def _present() -> _State | None:
@@ -103,9 +128,9 @@ def _trace(breaks: set[Place], run: Any, tx: Any) -> Any:
     raise RestartAnalysis(restart_reason="a number that depends on data is needed")
 
 
-def _break_at(tx: Any, state: _State, symbols: Any) -> bool:
+def _break_at(tx: Any, state: _State, symbols: Any, lines: Any = ()) -> bool:
     """Whether the next attempt will have a graph break that this one lacks."""
-    places = {state.places[symbol] for symbol in symbols} - state.breaks
+    places = {*lines, *(state.places[symbol] for symbol in symbols)} - state.breaks
     if tx.one_graph or not places:
         return False
     state.breaks |= places
@@ -113,20 +138,36 @@ def _break_at(tx: Any, state: _State, symbols: Any) -> bool:
     return True
 
 
-def retrace_with_breaks() -> None:
-    """Call in a backend that cannot take a graph. Returns only if no data is read in that."""
-    if (state := _present()) and _break_at(tls.current_tx, state, state.places):
+def retrace_with_breaks(*, at_flow: bool = False) -> None:
+    """Call in a backend that cannot take a graph. Returns only if no data is read in that.
+
+    With `at_flow`, a branch or a loop counts as reading data.
+    """
+    state = _present()
+    if state and _break_at(tls.current_tx, state, state.places, state.flows if at_flow else ()):
         # The one request to start over that Dynamo takes from a backend.
         raise TensorifyScalarRestartAnalysis(restart_reason="what depends on data stays outside")
 
 
 @contextlib.contextmanager
 def without_breaks() -> Iterator[None]:
-    """For a construct in which a graph break is an error, and so is never tried."""
-    known = dict(state.places) if (state := _present()) else {}
-    yield
-    if state:
-        state.places = known
+    """For a branch or a loop. A graph break inside is an error, so it can only be at the call."""
+    if (state := _present()) is None or state.is_in_flow:
+        yield
+        return
+    tx = tls.current_tx.output.current_tx
+    while tx is not None and tx.f_code.co_filename.startswith(_FOLDER_OF_FLOW):
+        tx = tx.parent
+    if tx is not None and not in_transform():
+        if (place := (tx.f_code.co_filename, tx.lineno, True)) in state.breaks:
+            leave_to_eager("A branch or a loop", "The graph could not be compiled with it.")
+        state.flows.add(place)
+    known, state.is_in_flow = dict(state.places), True
+    try:
+        yield
+    finally:
+        state.is_in_flow = False
+    state.places = known
 
 
 def reads_data() -> bool:
@@ -174,8 +215,9 @@ def _count_symbols(env: ShapeEnv) -> int:
 
 
 def _note_new_symbols(output: Any, state: _State, count: int) -> None:
-    place = output.current_tx.f_code.co_filename, output.current_tx.lineno
-    if place in state.breaks or (in_transform() and not output.root_tx.one_graph):
+    place = output.current_tx.f_code.co_filename, output.current_tx.lineno, False
+    has_to_break = place in state.breaks or (in_transform() and not output.root_tx.one_graph)
+    if has_to_break and not state.is_in_flow:
         _leave()
     state.has_read_data = True
     newest = filter(free_unbacked_symbols, reversed(output.shape_env.var_to_range))
@@ -237,6 +279,41 @@ def _read_numbers(read: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         fake.item_memo = None
     return read(tensor, *args, **kwargs)
+
+
+def _is_same(compare: Any, tx: Any, pair: Any, kwargs: Any) -> Any:
+    """With at most one row, `contiguous()` may give the very tensor."""
+    state = _present()
+    if state and state.places and all(isinstance(x, TensorVariable) for x in pair):
+        a, b = map(fake_of, pair)
+        if a is not b and (shared := _symbols_in(a) & _symbols_in(b)):
+            state.needed |= shared
+            _leave()
+    return compare(tx, pair, kwargs)
+
+
+def _end_graph(compile: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    """A list or a total that a number is logged in changes with each call, and is guarded."""
+    state = getattr(output, _STATE, None)
+    if state and state.places:
+        stored = _stored_symbols(output.side_effects) & state.places.keys()
+        if _break_at(output.root_tx, state, stored):
+            raise RestartAnalysis(restart_reason="a number that depends on data is logged")
+    return compile(output, *args, **kwargs)
+
+
+def _stored_symbols(effects: Any) -> set[Any]:
+    """Those of the numbers that the frame has put into objects from outside."""
+    found = set[Any]()
+
+    def note(x: Any) -> None:
+        if type(x) is SymNodeVariable:
+            found.update(_symbols_in(x.sym_num))
+
+    for x in effects._get_modified_vars():
+        if isinstance(x.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+            VariableTracker.visit(note, (x, effects.store_attr_mutations.get(x)))
+    return found
 
 
 def _remove_node(remove: Any, output: Any, node: torch.fx.Node) -> None:
