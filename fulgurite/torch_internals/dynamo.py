@@ -368,7 +368,9 @@ def graph_break(graph: torch.fx.GraphModule) -> tuple[str, str] | None:
     ending = getattr(graph, "compile_subgraph_reason", None)
     if ending is None or not ending.graph_break or not ending.user_stack:
         return None
-    return f"{ending.user_stack[-1].filename}:{ending.user_stack[-1].lineno}", ending.reason
+    own = (x for x in ending.user_stack[::-1] if not data_dependence.is_of_flow(x.filename))
+    frame = next(own, ending.user_stack[-1])
+    return f"{frame.filename}:{frame.lineno}", ending.reason
 
 
 def follows_a_break() -> bool:

@@ -443,14 +443,15 @@ REFUSED = {
 @names_of(REFUSED, "sizes")
 def test_refusals(name):
     function, reason = REFUSED[name]
-    program = fulgurite.lower(function).run_passes("default")
+    program = fulgurite.lower(lambda x: function(x.sin()).cos()).run_passes("default")
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if raised(lambda: function(torch.ones(3))):  # Torch 2.10 allows no writes.
             assert raised(lambda: program(torch.ones(3)))
             return
-        assert_same(program(torch.ones(3)), function(torch.ones(3)))
+        assert_same(program(torch.ones(3)), function(torch.ones(3).sin()).cos())
     assert any(reason in key for key in program.explain().fallbacks)
+    assert sum(graph.executable is not None for graph in program.graphs) >= 2
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Sizes and numbers that depend on data, at 0, at 1 and beyond."""
 
+import logging
 import math
 
 import pytest
@@ -103,6 +104,7 @@ IN_ONE_GRAPH = {
     "masked_select": lambda x, mask: x.masked_select(mask[:, None]).tanh(),
     "mask written twice": lambda x, mask: x[mask > 0] * x.cos()[mask > 0],
     "mask of a masked tensor": lambda x, mask: (y := x[mask])[y[:, 0] > -9] * 2,
+    "copy that nothing can tell": lambda x, mask: x[mask].t().contiguous().sin().sum(1),
     "maximum": lambda x, mask: x[mask].max(),
     "softmax": lambda x, mask: (x[mask].softmax(1), x[mask].softmax(0)),
     "norm": lambda x, mask: F.layer_norm(x[mask], (4,)),
@@ -185,6 +187,32 @@ def write_to_what_may_be_a_view(x, mask):
     return y
 
 
+def is_its_own_copy(x, mask):
+    y = x.sin()[mask].t()
+    return y.sum() * (2 if y.contiguous() is y else 3)
+
+
+def copy_of_a_copy(x, mask):
+    y = x[mask] * 2
+    z = y.t().contiguous().t().contiguous()
+    torch._dynamo.graph_break()
+    with torch.no_grad():
+        z += 1
+    return y * 2
+
+
+def gradient_by_a_copy(x, mask):
+    y = x.sin()[mask].t()
+    z = y.contiguous()
+    return torch.autograd.grad((y * 2 + z).sum(), z)[0].sum() * x
+
+
+def hook_on_a_copy(x, mask):
+    y = x.sin()[mask].t()
+    (z := y.contiguous()).register_hook(lambda grad: grad * 5)
+    return (y * 2 + z).sum()
+
+
 def is_nan(x, mask):
     mean = x[mask].mean().item()
     return x * 2 if mean != mean else x * 3
@@ -214,6 +242,11 @@ AT_A_BREAK = {
     ),
     "strides": lambda x, mask: (x.sin(), x[mask].t().contiguous().stride()),
     "write to what may be a view": write_to_what_may_be_a_view,
+    "is its own copy": is_its_own_copy,
+    "copy of a copy": copy_of_a_copy,
+    "gradient by a copy": gradient_by_a_copy,
+    "hook on a copy": hook_on_a_copy,
+    "count over itself": lambda x, mask: x.sin() * ((n := x[mask].shape[0]) // n),
     "nan": is_nan,
     "complex power": lambda x, mask: (x.sin(), (mask.float().sum().item() - 2) ** 0.5),
     "complex item": lambda x, mask: (x.sin(), (mask.sum() * 1j).item()),
@@ -225,10 +258,31 @@ AT_A_BREAK = {
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-@names_of(AT_A_BREAK, "branch in a callee", "squeeze", "two counts", "caught")
+@names_of(AT_A_BREAK, "branch in a callee", "squeeze", "two counts", "caught", "is its own copy")
 @parity(devices=["cpu"], rejects=True)
 def test_what_cannot_be_decided_breaks_the_graph(compile, device, name):
     return observe(compile(AT_A_BREAK[name]), device)
+
+
+@parity(devices=["cpu"])
+def test_logging_a_number_compiles_the_model_once(compile, device):
+    def step(x, losses):
+        loss = x.sin().sum()
+        value = loss.item()
+        losses.append({"loss": value})
+        return loss
+
+    f, losses = compile(step), []
+    return [f(torch.randn(3), losses) for _ in range(4)], losses, compiled_at_most(f, 1)
+
+
+@parity(devices=["cpu"])
+def test_needing_a_value_logs_no_traceback(compile, device, caplog):
+    (logger := logging.getLogger("torch._subclasses.fake_tensor")).addHandler(caplog.handler)
+    try:
+        return compile(lambda mask: ~mask & mask.any().item())(masks(device)[0]), caplog.text
+    finally:
+        logger.removeHandler(caplog.handler)
 
 
 @parity(devices=["cpu"], fallback=True)

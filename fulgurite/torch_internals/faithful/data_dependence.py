@@ -41,7 +41,6 @@ _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _MAX_LISTED = 256
 # Ops on different symbols share no kernel. Hundreds of experts would take minutes to compile.
 _MAX_COUNTS = 128
-_FOLDER_OF_FLOW = os.path.dirname(torch._higher_order_ops.__file__)
 
 
 @attrs.define
@@ -156,7 +155,7 @@ def without_breaks() -> Iterator[None]:
         yield
         return
     tx = tls.current_tx.output.current_tx
-    while tx is not None and tx.f_code.co_filename.startswith(_FOLDER_OF_FLOW):
+    while tx is not None and is_of_flow(tx.f_code.co_filename):
         tx = tx.parent
     if tx is not None and not in_transform():
         if (place := (tx.f_code.co_filename, tx.lineno, True)) in state.breaks:
@@ -168,6 +167,11 @@ def without_breaks() -> Iterator[None]:
     finally:
         state.is_in_flow = False
     state.places = known
+
+
+def is_of_flow(file: str) -> bool:
+    """Whether it has PyTorch's own code of `cond` and the loops."""
+    return os.path.dirname(file) == os.path.dirname(torch._higher_order_ops.__file__)
 
 
 def reads_data() -> bool:
