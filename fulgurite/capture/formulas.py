@@ -1,7 +1,8 @@
 """The gradient of any ATen or custom op, got by recording what PyTorch's own formula does."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from xdsl.dialects.func import ReturnOp
@@ -15,14 +16,14 @@ from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder, current_builder
 from fulgurite.ir.errors import Unsupported
 from fulgurite.ir.op import Effect, Op, argument_for, source_line
+from fulgurite.ir.renaming import derived_once
 from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value
 
 
-class _Formula(NamedTuple):
-    # Takes the op's operands, its results and the cotangents. Returns gradients of `operands`.
-    block: Block
-    operands: Sequence[int]
+# The block takes the op's operands, its results and the cotangents. It returns the gradients of
+# the operands at those positions.
+_Formula = tuple[Block, Sequence[int]]
 
 
 class Formulas:
@@ -32,6 +33,7 @@ class Formulas:
         """With `create_graph`, some formulas avoid kernels that have no derivative."""
         self.create_graph = create_graph
         self._recorded: dict[Any, _Formula] = {}
+        self._alike: dict[Any, Any] = {}
 
     def emit(
         self,
@@ -45,7 +47,8 @@ class Formulas:
         strides = op.attributes.get(layouts.STRIDES)
         key = op.operator, signature_of(op.arguments), strides, given, wanted
         if key not in self._recorded:
-            self._recorded[key] = _record(op, given, wanted, self.create_graph)
+            record = functools.partial(_record, op, given, wanted, self.create_graph)
+            self._recorded[key] = derived_once(self._alike, key, current_builder().facts, record)
         block, operands = self._recorded[key]
         actual = (*forward, *(cotangent.ssa for cotangent in cotangents if cotangent is not None))
         gradients = current_builder().inline(block, dict(zip(block.args, actual, strict=True)))
@@ -110,7 +113,7 @@ def _record(op: Op, given: Sequence[bool], wanted: Sequence[bool], create_graph:
         }
     block.add_op(ReturnOp(*(value.ssa for value in found.values())))
     _reuse_results(block, operator, results)
-    return _Formula(block, list(found))
+    return block, list(found)
 
 
 def _layout(recorder: Recorder, output: torch.Tensor) -> layouts.Strides:

@@ -13,9 +13,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation
 
-from fulgurite.ir import functions, layouts, sizes
+from fulgurite.ir import functions, sizes
 from fulgurite.ir.errors import InvalidIR, require
-from fulgurite.ir.literals import FunctionRef
+from fulgurite.ir.literals import FunctionRef, Literal, LiteralAttr
 from fulgurite.ir.op import Effect, Op, location_of, module_of
 from fulgurite.ir.operator import operator
 from fulgurite.ir.shape_env import ShapeEnv
@@ -77,6 +77,11 @@ def _in_type(type: TensorType) -> frozenset[str]:
     return sizes.data_symbols_in(type.shape)
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _in_literal(literal: Literal) -> frozenset[str]:
+    return sizes.data_symbols_in(literal.value)
+
+
 class _Step(NamedTuple):
     op: Operation
     reads: frozenset[str]
@@ -91,8 +96,8 @@ def _steps(op: Operation, callees: dict[str, FuncOp]) -> Iterator[_Step]:
         for inner in (inner for region in regions for inner in region.block.ops):
             yield from _steps(inner, callees)
     types = (x for x in (*op.operand_types, *op.result_types) if isinstance(x, TensorType))
-    stated = [layouts.stated(x) for x in (*op.properties.values(), *op.attributes.values())]
-    reads = sizes.data_symbols_in(stated).union(*map(_in_type, types))
+    stated = (x.data for x in (op.properties | op.attributes).values() if type(x) is LiteralAttr)
+    reads = frozenset[str]().union(*map(_in_literal, stated), *map(_in_type, types))
     if isinstance(op, Op) and op.operator is define:
         name = op.literals[0].name
         yield _Step(op, (reads | sizes.data_symbols_in(checked_by(op))) - {name}, name)

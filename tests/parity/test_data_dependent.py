@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fulgurite
+from fulgurite.capture import formulas
 
 ROWS = 6
 
@@ -116,6 +117,7 @@ IN_ONE_GRAPH = {
     "view with a free size": lambda x, mask: (y := x[mask]).view(y.shape[0], -1) * 2,
     "view that may not fit": lambda x, mask: x[mask].view(-1, 3) * 2,
     "joined": lambda x, mask: torch.cat([x[mask], x[~mask]]).sin(),
+    "like counts": lambda x, mask: (x[mask].tanh().mean(0), x[~mask].tanh().mean(0), x[mask][0]),
     "unique": lambda x, mask: torch.unique(mask.cumsum(0), return_inverse=True, return_counts=True),
     "unique_consecutive": lambda x, mask: x[torch.unique_consecutive(mask.cumsum(0) // 2)] * 2,
     "unique rows": lambda x, mask: torch.unique(mask[:, None].expand(-1, 2).long(), dim=0) + 1,
@@ -264,12 +266,16 @@ def test_what_cannot_be_decided_breaks_the_graph(compile, device, name):
     return observe(compile(AT_A_BREAK[name]), device)
 
 
+@pytest.mark.parametrize("in_one_line", [False, True])
 @parity(devices=["cpu"])
-def test_logging_a_number_compiles_the_model_once(compile, device):
+def test_logging_a_number_compiles_the_model_once(compile, device, in_one_line):
     def step(x, losses):
         loss = x.sin().sum()
-        value = loss.item()
-        losses.append({"loss": value})
+        if in_one_line:
+            losses.append(loss.item())
+        else:
+            value = loss.item()
+            losses.append({"loss": value})
         return loss
 
     f, losses = compile(step), []
@@ -280,7 +286,8 @@ def test_logging_a_number_compiles_the_model_once(compile, device):
 def test_needing_a_value_logs_no_traceback(compile, device, caplog):
     (logger := logging.getLogger("torch._subclasses.fake_tensor")).addHandler(caplog.handler)
     try:
-        return compile(lambda mask: ~mask & mask.any().item())(masks(device)[0]), caplog.text
+        y = compile(lambda mask: ~mask & mask.any().item())(masks(device)[0])
+        return y, [x.message for x in caplog.records if x.levelno >= logging.WARNING]
     finally:
         logger.removeHandler(caplog.handler)
 
@@ -413,3 +420,16 @@ def test_cuda_graphs_are_recorded_on_both_sides_of_a_break():
     program, x = fulgurite.lower(f).run_passes("default,cuda-graphs"), torch.ones(4, device="cuda")
     assert_same(program(x), f(x))
     assert ["torch.recordings" in str(graph) for graph in program.graphs] == [True, True]
+
+
+@pytest.mark.sweep
+def test_experts_share_the_recording_of_their_gradients(monkeypatch):
+    def recordings(experts):
+        calls = []
+        with monkeypatch.context() as patch:
+            patch.setattr(formulas, "_record", lambda *given: calls.append(1) or record(*given))
+            fulgurite.lower(Experts(8, experts)).run_passes("autodiff")(leaf(5, 8, device="cpu"))
+        return len(calls)
+
+    record = formulas._record
+    assert 0 < recordings(2) == recordings(4)

@@ -243,3 +243,21 @@ def test_what_only_an_unused_result_of_a_scan_reads_gets_zeros():
         return scan(lambda h, x: (h * 0.5 + x, h * scale), xs[0].clone(), xs)[0]
 
     check(function, leaves((4, 3), (3,)), "inline,batch-steps,autodiff")
+
+
+@pytest.mark.sweep
+def test_what_a_scan_only_compares_gets_zeros():
+    def function(xs, gates):
+        return scan(lambda h, x: (h * (x[1] > 0) + x[0], h + 1), xs[0].clone(), (xs, gates))[0]
+
+    check(function, leaves((4, 3), (4, 3)), "inline,batch-steps,autodiff")
+
+
+def test_infinity_in_a_step_without_a_gradient_stays_out_of_backward():
+    def function(xs, weight):
+        ys = [x @ weight for x in xs]
+        return sum(ys[:-1]) * (ys[-1] > 0)
+
+    xs, weight = leaves((STEPS, 2, 3), (3, 3))
+    xs.data[-1, 0, 0] = torch.inf
+    check(function, [xs, weight], "inline,batch-steps,autodiff")

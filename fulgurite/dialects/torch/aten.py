@@ -23,6 +23,7 @@ from fulgurite.ir.errors import InvalidIR, Undecided, Unsupported
 from fulgurite.ir.literals import literal_key
 from fulgurite.ir.op import REQUIRED, Effect, Op, Parameter
 from fulgurite.ir.operator import Operator
+from fulgurite.ir.renaming import derived_once
 from fulgurite.ir.types import TensorType
 from fulgurite.ir.value import OPERATORS, Value, is_tensor
 from fulgurite.runtime.aten import Overload, find_overload, is_written
@@ -194,7 +195,8 @@ def _infer(operator: Aten, arguments: Sequence[Any]) -> Sequence[Attribute]:
     if (types := inferred.get(key)) is None:
         if len(inferred) >= _MAX_REMEMBERED:
             inferred.clear()
-        types = inferred[key] = _run_on_fakes(operator, arguments, fakes_of(module))
+        run = functools.partial(_run_on_fakes, operator, arguments, fakes_of(module))
+        types = inferred[key] = derived_once(inferred, key, current_builder().facts, run)
     return types
 
 

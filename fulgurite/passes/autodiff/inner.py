@@ -50,22 +50,26 @@ def expand_inner_gradients(module: ModuleOp, keep: Collection[Op] = ()) -> None:
             merge_equal_ops(func.body.block, reached_outputs(func.body.block))
 
 
-def reached_outputs(block: Block) -> dict[Op, int]:
+def reached_outputs(block: Block, *, by_gradients: bool = False) -> dict[Op, int]:
     """Two gradients of one output repeat ops, whose backward would then run twice.
 
     This gives, as bits, the outputs that each of ATen's ops with `grad` leads to. Between equal ops
     that lead to the same ones no caller can tell, unless it sees their own results.
+    With `by_gradients`, a way through `detach` or a comparison is none.
     """
     reach, found = defaultdict[SSAValue, int](int), dict[Op, int]()
     bits, seen = (1 << position for position in itertools.count()), set[SSAValue]()
     for op in reversed(list(block.ops)):
         is_end = op is block.last_op or boundary.is_epilogue(op)
-        own = functools.reduce(operator.or_, (reach[y] for y in op.results), 0)
+        is_aten = isinstance(op, Op) and isinstance(op.operator, Aten)
+        ways = (y for y in op.results if has_grad(y.type) or not (by_gradients and is_aten))
+        own = functools.reduce(operator.or_, (reach[y] for y in ways), 0)
+        starts = is_end or (by_gradients and isinstance(op, grad.op_class))
         for x in op.operands:
-            reach[x] |= next(bits) if is_end else own
+            reach[x] |= next(bits) if starts else own
         if is_end:
             seen.update(map(functions.storage_root, op.operands))
-        elif isinstance(op, Op) and isinstance(op.operator, Aten) and op.values[:1]:
+        elif is_aten and isinstance(op, Op) and op.results:
             is_seen = functions.storage_root(op.results[0]) in seen
             if any(map(has_grad, op.result_types)) and not is_seen:
                 found[op] = own

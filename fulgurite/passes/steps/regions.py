@@ -28,19 +28,15 @@ from fulgurite.passes.steps.columns import permuted, takes_too_much
 Found = dict[int, Value | None]
 
 
-def _read_for(x: SSAValue) -> set[SSAValue]:
-    return {x, *(y for op in functions.ancestors(x) for y in op.operands)}
-
-
 def _step_from(
     state: SSAValue, previous: SSAValue, carried: Sequence[SSAValue]
 ) -> LinearStep | None:
     """The way to `state` from `previous`, if nothing else on it depends on what is `carried`."""
 
     def is_free(x: SSAValue | None) -> bool:
-        return not x or (
-            _read_for(x).isdisjoint(carried) and all(map(can_batch, functions.ancestors(x)))
-        )
+        ops = functions.ancestors(x) if x else ()
+        read = {x, *(y for op in ops for y in op.operands)}
+        return read.isdisjoint(carried) and all(map(can_batch, ops))
 
     steps = (step for step in linear_steps(state) if step.previous is previous)
     return next((step for step in steps if is_free(step.factor) and is_free(step.term)), None)
@@ -140,16 +136,25 @@ def _scan(op: Op, target: str) -> Found:
 
 
 def _leaves_one_out(op: Op) -> bool:
-    """Whether a result that is used does not read some operand. Eager gives that one zeros."""
+    """Whether a result that is used gives some operand no gradient. Eager gives it zeros."""
     block = op.regions[0].block
     ends, count = functions.terminator(block).operands, len(op.arguments[0])
     wanted = {arg for arg, x in zip(block.args, op.operands, strict=True) if Value(x).grad}
     for y in (y for y in op.results if y.first_use):
-        read = _read_for(ends[y.index])
+        read = _history_of(ends[y.index])
         carried = [ends[x.index] for x in block.args[:count] if x in read]
-        if not wanted <= read.union(*map(_read_for, carried)):
+        if not wanted <= read.union(*map(_history_of, carried)):
             return True
     return False
+
+
+def _history_of(x: SSAValue) -> set[SSAValue]:
+    found, waiting = set[SSAValue](), [x]
+    while waiting:
+        if Value(y := waiting.pop()).grad and y not in found:
+            found.add(y)
+            waiting += op.operands if (op := producer(y)) else ()
+    return found
 
 
 def _row(x: Value, index: sizes.Size) -> Value:

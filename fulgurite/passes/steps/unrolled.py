@@ -39,7 +39,8 @@ class Unrolled:
 
     @functools.cached_property
     def _histories(self) -> dict[Op, int]:
-        return reached_outputs(self._block)
+        """A step without a gradient must not get one of zeros, which an infinity makes NaN."""
+        return reached_outputs(self._block, by_gradients=True)
 
     def run(self) -> None:
         for find, rewrite in (

@@ -37,6 +37,7 @@ Place = tuple[str, int, bool]
 _STATE = "fulgurite_data"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_LOOKUPS = ("LOAD_METHOD", "LOAD_ATTR")
 # Each item of a list takes ops of its own.
 _MAX_LISTED = 256
 # Ops on different symbols share no kernel. Hundreds of experts would take minutes to compile.
@@ -270,6 +271,7 @@ def _is_in_try(tx: Any) -> bool:
 
 def _read_numbers(read: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     fake = tensor.as_proxy().node.meta["example_value"]
+    _stop_before_appending(tls.current_tx)
     count, dtype = fake.numel(), fake.dtype
     is_long = type(count) is int and count > _MAX_LISTED
     if is_long or dtype.is_complex or dtype is torch.uint64 or type(fake) is not FakeTensor:
@@ -283,6 +285,16 @@ def _read_numbers(read: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         fake.item_memo = None
     return read(tensor, *args, **kwargs)
+
+
+def _stop_before_appending(tx: Any) -> None:
+    """`losses.append(x.item())` guards the list's length before the break. So end at its start."""
+    state, start = _present(), tx.current_speculation
+    is_root = tx is tx.output.current_tx is tx.output.root_tx
+    if state and start and is_root and (tx.f_code.co_filename, tx.lineno, False) in state.breaks:
+        statement = tx.instructions[start.instruction_pointer : tx.instruction_pointer]
+        if any(x.argval == "append" for x in statement if x.opname in _LOOKUPS):
+            start.fail_and_restart_analysis(tx.error_on_graph_break)
 
 
 def _is_same(compare: Any, tx: Any, pair: Any, kwargs: Any) -> Any:
