@@ -180,9 +180,9 @@ class EdgeValues:
             differs = any(None not in pair and pair[0] != pair[1] for pair in pairs)
             if differs or len(ours.shape) != len(eagers.shape):
                 return False
-            if eagers.is_given and all(leaf is not x for x in tensors):
-                if not _is_only_reader(call.node):
-                    raise Undecided(_MAY_BE_A_VIEW)
+            is_new = all(leaf is not x for x in tensors)
+            if eagers.is_given and is_new and not _is_only_reader(call.node):
+                raise Undecided(_MAY_BE_A_VIEW)
             if all(map(all, pairs)):  # It is known not to be empty.
                 if not layouts.same_layout(ours.shape, ours.strides, eagers.strides):
                     return False

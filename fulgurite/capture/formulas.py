@@ -20,7 +20,6 @@ from fulgurite.ir.renaming import derived_once
 from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value
 
-
 # The block takes the op's operands, its results and the cotangents. It returns the gradients of
 # the operands at those positions.
 _Formula = tuple[Block, Sequence[int]]

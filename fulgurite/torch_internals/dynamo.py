@@ -36,7 +36,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fulgurite.torch_internals.compiled import Compiled
 from fulgurite.torch_internals.dtensor import is_one_step_of_dtensor
-from fulgurite.torch_internals.faithful import data_dependence, tracing_faithfully
+from fulgurite.torch_internals.faithful import appending, data_dependence, tracing_faithfully
 from fulgurite.torch_internals.faithful.patching import add_guard
 from fulgurite.torch_internals.guards import guard
 from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active, in_transform
@@ -370,7 +370,7 @@ def graph_break(graph: torch.fx.GraphModule) -> tuple[str, str] | None:
         return None
     own = (x for x in ending.user_stack[::-1] if not data_dependence.is_of_flow(x.filename))
     frame = next(own, ending.user_stack[-1])
-    return f"{frame.filename}:{frame.lineno}", ending.reason
+    return f"{frame.filename}:{frame.lineno}", appending.REASONS.get(ending.reason, ending.reason)
 
 
 def follows_a_break() -> bool:

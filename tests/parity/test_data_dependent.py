@@ -283,6 +283,21 @@ def test_logging_a_number_compiles_the_model_once(compile, device, in_one_line):
 
 
 @parity(devices=["cpu"])
+def test_logging_a_tensor_compiles_a_whole_step_once(compile, device):
+    weight, losses = leaf(3, device=device), []
+    optimizer = torch.optim.SGD([weight], 0.1)
+
+    def step(x):
+        (loss := (x * weight).sin().sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+
+    f = compile(step)
+    return [f(torch.randn(3)) for _ in range(4)], weight, losses, compiled_at_most(f, 1)
+
+
+@parity(devices=["cpu"])
 def test_needing_a_value_logs_no_traceback(compile, device, caplog):
     (logger := logging.getLogger("torch._subclasses.fake_tensor")).addHandler(caplog.handler)
     try:

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fulgurite.torch_internals.faithful import (
+    appending,
     attention,
     attributes,
     checkpoints,
@@ -35,7 +36,7 @@ def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         kinds = python, containers, floats, numpy_code, ops, custom_functions, regions, methods
         kinds += attention, attributes, checkpoints, hooks, flex, flow, identity, sharding
-        for module in (*kinds, gradients, steps, transforms, under_transforms):
+        for module in (*kinds, appending, gradients, steps, transforms, under_transforms):
             for correction in module.corrections():
                 stack.enter_context(correction)
         yield

@@ -27,6 +27,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
+from fulgurite.torch_internals.faithful.appending import stop_before_appending
 from fulgurite.torch_internals.faithful.patching import Correction, around, fake_of, leave_to_eager
 from fulgurite.torch_internals.modes import GET_DATA, in_transform
 from fulgurite.torch_internals.unbacked import CHECKS, UNDECIDED
@@ -37,7 +38,6 @@ Place = tuple[str, int, bool]
 _STATE = "fulgurite_data"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
-_LOOKUPS = ("LOAD_METHOD", "LOAD_ATTR")
 # Each item of a list takes ops of its own.
 _MAX_LISTED = 256
 # Ops on different symbols share no kernel. Hundreds of experts would take minutes to compile.
@@ -111,6 +111,10 @@ def _present() -> _State | None:
     return getattr(getattr(tx, "output", None), _STATE, None)
 
 
+def _place_of(tx: Any, *, is_flow: bool = False) -> Place:
+    return tx.f_code.co_filename, tx.lineno, is_flow
+
+
 def _trace(breaks: set[Place], run: Any, tx: Any) -> Any:
     # With `fullgraph=True`, a break would be an error.
     setattr(tx.output, _STATE, state := _State(set() if tx.one_graph else breaks))
@@ -159,7 +163,7 @@ def without_breaks() -> Iterator[None]:
     while tx is not None and is_of_flow(tx.f_code.co_filename):
         tx = tx.parent
     if tx is not None and not in_transform():
-        if (place := (tx.f_code.co_filename, tx.lineno, True)) in state.breaks:
+        if (place := _place_of(tx, is_flow=True)) in state.breaks:
             leave_to_eager("A branch or a loop", "The graph could not be compiled with it.")
         state.flows.add(place)
     known, state.is_in_flow = dict(state.places), True
@@ -220,7 +224,7 @@ def _count_symbols(env: ShapeEnv) -> int:
 
 
 def _note_new_symbols(output: Any, state: _State, count: int) -> None:
-    place = output.current_tx.f_code.co_filename, output.current_tx.lineno, False
+    place = _place_of(output.current_tx)
     has_to_break = place in state.breaks or (in_transform() and not output.root_tx.one_graph)
     if has_to_break and not state.is_in_flow:
         _leave()
@@ -271,7 +275,8 @@ def _is_in_try(tx: Any) -> bool:
 
 def _read_numbers(read: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     fake = tensor.as_proxy().node.meta["example_value"]
-    _stop_before_appending(tls.current_tx)
+    if (state := _present()) and _place_of(tx := tls.current_tx.output.current_tx) in state.breaks:
+        stop_before_appending(tx)
     count, dtype = fake.numel(), fake.dtype
     is_long = type(count) is int and count > _MAX_LISTED
     if is_long or dtype.is_complex or dtype is torch.uint64 or type(fake) is not FakeTensor:
@@ -285,16 +290,6 @@ def _read_numbers(read: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         fake.item_memo = None
     return read(tensor, *args, **kwargs)
-
-
-def _stop_before_appending(tx: Any) -> None:
-    """`losses.append(x.item())` guards the list's length before the break. So end at its start."""
-    state, start = _present(), tx.current_speculation
-    is_root = tx is tx.output.current_tx is tx.output.root_tx
-    if state and start and is_root and (tx.f_code.co_filename, tx.lineno, False) in state.breaks:
-        statement = tx.instructions[start.instruction_pointer : tx.instruction_pointer]
-        if any(x.argval == "append" for x in statement if x.opname in _LOOKUPS):
-            start.fail_and_restart_analysis(tx.error_on_graph_break)
 
 
 def _is_same(compare: Any, tx: Any, pair: Any, kwargs: Any) -> Any:
