@@ -32,7 +32,7 @@ def derived_once(
         return _renamed((key, facts), count, _ANY_COUNT)
 
     if found := known.get(general()):
-        return _renamed(*found, count)
+        return _renamed(found[0], found[1], count)
     result = derive()
     known[general()] = result, count  # With any assumption that it has just added.
     return result

@@ -370,7 +370,7 @@ def graph_break(graph: torch.fx.GraphModule) -> tuple[str, str] | None:
         return None
     own = (x for x in ending.user_stack[::-1] if not data_dependence.is_of_flow(x.filename))
     frame = next(own, ending.user_stack[-1])
-    return f"{frame.filename}:{frame.lineno}", appending.REASONS.get(ending.reason, ending.reason)
+    return f"{frame.filename}:{frame.lineno}", appending.REASONS.get(ending.reason) or ending.reason
 
 
 def follows_a_break() -> bool:

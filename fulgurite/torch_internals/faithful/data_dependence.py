@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import attrs
 import torch
+from torch import _higher_order_ops
 from torch._dynamo import output_graph
 from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, TensorifyScalarRestartAnalysis
 from torch._dynamo.output_graph import OutputGraph
@@ -176,7 +177,7 @@ def without_breaks() -> Iterator[None]:
 
 def is_of_flow(file: str) -> bool:
     """Whether it has PyTorch's own code of `cond` and the loops."""
-    return os.path.dirname(file) == os.path.dirname(torch._higher_order_ops.__file__)
+    return os.path.dirname(file) == os.path.dirname(_higher_order_ops.__file__)
 
 
 def reads_data() -> bool:
