@@ -3,6 +3,8 @@
 import functools
 import os
 import re
+import sys
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import torch
 from torch import fx
 
 from fulgurite.ir.errors import Location, Unsupported
+from fulgurite.torch_internals.faithful.data_dependence import is_of_flow
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)|\[Previous line repeated (\d+) more')
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
@@ -51,4 +54,14 @@ def blame(reason: Unsupported, node: fx.Node) -> Unsupported:
 def location_of_graph(graph: fx.GraphModule, reason: Unsupported | None = None) -> Location | None:
     """The line that is blamed for `reason`, or else the graph's first."""
     calls = (node for node in graph.graph.nodes if node.op.startswith("call_"))
-    return getattr(reason, "place", None) or next(filter(None, map(location_of_node, calls)), None)
+    place = getattr(reason, "place", None) or next(filter(None, map(location_of_node, calls)), None)
+    # After a graph break, `torch.cond` is a frame of its own.
+    return _running_caller() or place if place and is_of_flow(place.file) else place
+
+
+def _running_caller() -> Location | None:
+    for frame, line in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("torch", "fulgurite", *sys.stdlib_module_names):
+            return Location(frame.f_code.co_filename, line)
+    return None
