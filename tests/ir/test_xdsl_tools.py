@@ -127,7 +127,8 @@ def test_other_users_of_xdsl_opt_do_not_load_torch():
     )
     text = "%0 = arith.constant 1 : i32"
     done = subprocess.run([sys.executable, "-c", code], input=text, capture_output=True, text=True)
-    assert text in done.stdout and "['fulgurite', 'fulgurite.universe']" in done.stdout
+    assert text in done.stdout and "'fulgurite.universe']" in done.stdout
+    assert "'torch'" not in done.stdout
 
 
 def test_our_passes_keep_their_names():

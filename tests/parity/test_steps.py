@@ -466,3 +466,18 @@ def test_other_optimizer_keeps_its_options_on_a_device():
     pair = Pair(plain, optim.RMSprop, lower=in_parts, device="cuda")
     pair.train(steps=2)
     assert pair.graphs
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_step_logs_to_a_list(reads):
+    def step(run, x, labels):
+        loss = plain(run, x, labels)
+        run.log.append(loss.item())
+        run.log.append(loss.detach())
+        return len(run.log) if reads else None
+
+    pair = Pair(step, optim.SGD, **{"lower": in_parts} if reads else {})
+    pair.both(lambda run: setattr(run, "log", []))
+    pair.train(steps=2)
+    torch.testing.assert_close(pair.ours.log, pair.eager.log, rtol=1e-5, atol=0)
+    assert pair.graphs == 1

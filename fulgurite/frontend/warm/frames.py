@@ -49,7 +49,8 @@ class RestoredGraph(Graph):
 
     def _replay(self, inputs: Sequence[Any], states: GeneratorStates, error: BaseException) -> None:
         states.restore()
-        raise Restart(f"an op raised {type(error).__name__}") from None
+        error.add_note("Eager PyTorch ran the same call without an error: a bug in Fulgurite.")
+        raise Restart(f"an op raised {type(error).__name__}", error) from None
 
 
 class WarmFrames:
