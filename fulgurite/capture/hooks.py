@@ -40,6 +40,8 @@ class HookSites:
     def record(self, node: fx.Node, tensors: Sequence[Tensor], on_node: bool) -> Value:
         """The op stays out of the block until `finish`."""
         recorder = self._recorder
+        if recorder.follows_autograd:
+            raise Unsupported("it has subclasses, and registers a backward hook")
         values = list(map(self._gradients.history_of, tensors))
         if not all(x.grad for x in values):
             raise Unsupported("it has a hook on a history that is not traced")

@@ -3,7 +3,7 @@
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import attrs
@@ -20,11 +20,12 @@ from fulgurite.capture.module import Captured, capture
 from fulgurite.capture.steps import Step, is_step
 from fulgurite.checking import Checker
 from fulgurite.dialects.fusion.ahead import building_ahead
-from fulgurite.dialects.torch.collectives import communicates
+from fulgurite.dialects.torch.collectives import communicates, group_of, is_start
 from fulgurite.dialects.torch.library import is_custom
 from fulgurite.dialects.torch.random import generator_devices
 from fulgurite.frontend import eager
 from fulgurite.frontend.binding import ModelBinding
+from fulgurite.frontend.detours import Detour
 from fulgurite.frontend.fallbacks import Fallbacks, Kind
 from fulgurite.frontend.graph import Calling, Graph, Restart
 from fulgurite.frontend.transformed import Around
@@ -32,12 +33,14 @@ from fulgurite.frontend.warm.environment import is_enabled
 from fulgurite.frontend.warm.modules import Entry, count_unknown
 from fulgurite.ir import functions, remarks, sizes
 from fulgurite.ir.binding import bound_to
+from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.errors import PassFailed, UnsoundTrace, Unsupported
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.verifier import verify
 from fulgurite.lowering.host.arguments import convention_of
 from fulgurite.lowering.host.linking import build_artifact
 from fulgurite.passes.cuda_graphs import CudaGraphs
+from fulgurite.passes.rematerialize.gathers import has_repeats
 from fulgurite.pipelines import name_of, run_pipeline
 from fulgurite.pipelines.registry import BUILT_IN
 from fulgurite.runtime import scalars
@@ -73,6 +76,7 @@ class TracedGraph(Graph):
         super().__init__(passes, fallbacks, location_of_graph(graph), binding)
         # Where the cache has its artifact, if that follows from the captured module alone.
         self.artifact_key: str | None = None
+        self._groups, self._checkpoints_a_collective = set[str](), False
         self.graph_break = dynamo.graph_break(graph)
         dynamo.guard_signs_of_zeros()
         dynamo.guard_choice_of_attention(graph)
@@ -152,6 +156,9 @@ class TracedGraph(Graph):
             retrace_with_breaks()
         self.binding.name_loose_parameters(_parameter_names(captured.module))
         ops = functions.bodies(captured.module)
+        starts = list(filter(is_start, ops))
+        self._groups = set(filter(None, map(group_of, starts)))
+        self._checkpoints_a_collective = any(CHECKPOINT in op.attributes for op in starts)
         self.calling = Calling(
             *(captured.bound, captured.boxed, captured.rng_choice, generator_devices(ops)),
             can_replay=not any(map(is_custom, ops)),
@@ -237,7 +244,22 @@ class TracedGraph(Graph):
     def _in_eager(self, inputs: Sequence[Any], reason: str | None) -> Sequence[Any]:
         if reason is not None:
             self._fallbacks.note(Kind.CALL, reason, self.place)
+        self._fallbacks.detours.take(str(reason or self.eager_reason), self.code)
+        results = self._eager(*inputs)
+        self._fallbacks.detours.confirm()
+        return results
+
+    def _again_in_eager(self, inputs: Sequence[Any], reason: str) -> Sequence[Any]:
+        self._fallbacks.note(Kind.CALL, reason, self.place)
+        Detour(self._groups, reason).confirm()
         return self._eager(*inputs)
+
+    def groups_unlike_eager(self) -> Collection[str]:
+        if self.artifact is None or not self.artifact.convention.grad_mode:
+            return ()
+        # Eager's checkpoint repeats all of its collectives.
+        differs = self._checkpoints_a_collective or has_repeats(self.artifact.agreements)
+        return self._groups if differs else ()
 
     def _suspect(self) -> str:
         added = (name_of(step) for step in self.passes if type(step) not in BUILT_IN.values())

@@ -160,7 +160,9 @@ class Frontend:
         outer = CALL.model, CALL.is_ahead
         CALL.model, CALL.is_ahead = self.function, self.frame_hook.thread.only_capturing
         try:
-            return dynamo.call_without_delay(compiled, args, kwargs)
+            result = dynamo.call_without_delay(compiled, args, kwargs)
+            self.fallbacks.detours.confirm()
+            return result
         except dynamo.BackendCompilerFailed as failure:
             # The error of a pass or of the verifier says more than Dynamo's wrapper around it.
             raise failure.inner_exception from failure.inner_exception.__cause__
@@ -171,8 +173,11 @@ class Frontend:
         # Only the model's own code can catch the error, or show where it is.
         if not self.fallbacks.are_refused:
             self.note_eager_call(reason)
+            self.fallbacks.detours.take(reason)
             with eager.confirming(unconfirmed):
-                return plain(*args, **kwargs)
+                result = plain(*args, **kwargs)
+            self.fallbacks.detours.confirm()
+            return result
         plain(*args, **kwargs)
         return self.note_eager_call(f"{reason}, and the model went on")
 
@@ -224,7 +229,9 @@ def _note_untraced(fallbacks: Fallbacks, place: Location | None) -> None:
     if torch.compiler.is_exporting():
         fallbacks.note(Kind.CALL, "torch.export traces the model itself", place)
     elif internals.dispatch_modes_active():
-        fallbacks.note(Kind.CALL, "Dynamo traces nothing under a TorchDispatchMode", place)
+        reason = "Dynamo traces nothing under a TorchDispatchMode"
+        fallbacks.note(Kind.CALL, reason, place)
+        fallbacks.detours.take(reason)
     elif fallbacks.are_refused:
         fallbacks.note(Kind.CALL, "Dynamo is switched off, or another tracer is at work", place)
 

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from fulgurite.frontend import pipeline
+from fulgurite.frontend.detours import Detours
 from fulgurite.ir.errors import Diagnostic, Location
 
 
@@ -39,6 +40,7 @@ class Fallbacks:
     def __init__(self, passes: Sequence[Any], *, allowed: bool = True) -> None:
         self._passes, self._allowed = passes, allowed
         self.counts = Counter[Fallback]()
+        self.detours = Detours()
         self.review()
 
     def review(self) -> None:

@@ -78,11 +78,11 @@ class FrameHook:
         if code not in self.entries:
             name, place = code.co_qualname, Location(code.co_filename, code.co_firstlineno)
         if internals.has_global_module_hooks():
-            return self._in_eager(GLOBAL_HOOKS, place)
+            return self._in_eager(code, GLOBAL_HOOKS, place)
         if _use_of(code) not in self._given_up and self._attempts[code] >= RECOMPILE_LIMIT:
             self._reach_limit(code, name, place)
         if _use_of(code) in self._given_up:
-            return self._in_eager(*self._given_up[_use_of(code)])
+            return self._in_eager(code, *self._given_up[_use_of(code)])
         known = len(self.graphs)
         self.failed_guards.take()
         self.fallbacks.review()
@@ -98,11 +98,12 @@ class FrameHook:
                 code, name, innermost(dynamo.stack_of(error)) or place, error
             )
         for graph in self.graphs[known:]:
-            graph.may_restart = code in self.entries
+            graph.may_restart, graph.code = code in self.entries, code
+            self.fallbacks.detours.watch(code, graph.groups_unlike_eager())
         if any(graph.is_unsound for graph in self.graphs[known:]):
             graph = self.graphs.pop()
             self._given_up[_use_of(code)] = str(graph.eager_reason), graph.place
-            return self._in_eager(*self._given_up[_use_of(code)])
+            return self._in_eager(code, *self._given_up[_use_of(code)])
         return converted
 
     @contextlib.contextmanager
@@ -189,7 +190,7 @@ class FrameHook:
         if is_models and not self.thread.only_capturing:
             if self.fallbacks.are_refused and code in self.entries:
                 raise Restart(reason) from None
-            return self._in_eager(reason, place)
+            return self._in_eager(code, reason, place)
         if isinstance(error, dynamo.GraphBreak):
             if self.fallbacks.are_refused and not is_models:
                 self.fallbacks.note(Kind.CALL, f"a graph break: {dynamo.gist(str(error))}", place)
@@ -197,13 +198,15 @@ class FrameHook:
         if self.thread.only_capturing or self._fullgraph:
             raise error
         self._given_up[_use_of(code)] = reason, place
-        return self._in_eager(reason, place)
+        return self._in_eager(code, reason, place)
 
-    def _in_eager(self, reason: str, place: Location | None) -> Any:
+    def _in_eager(self, code: CodeType, reason: str, place: Location | None) -> Any:
         if self.thread.only_capturing:
             self.deferred = reason
             raise Captured
         self.fallbacks.note(Kind.CALL, reason, place)
+        if self.entries:  # Under `torch.compile`, nothing of ours runs when the call ends.
+            self.fallbacks.detours.take(reason, None if code in self.entries else code)
         return dynamo.in_eager()
 
 

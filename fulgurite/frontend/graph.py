@@ -4,7 +4,8 @@ Calling one needs nothing of the compiler, so that is imported only where it is 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -82,6 +83,8 @@ class Graph:
         self.is_unsound = False
         # Whether nothing ran before it, so that its caller can start over.
         self.may_restart = False
+        # The function that it is from. The frame hook sets it.
+        self.code: CodeType | None = None
         # What Dynamo took for the frame. The frame hook sets it.
         self.dynamo_seconds = 0.0
         # The line at which Dynamo ended it early, and why.
@@ -147,7 +150,7 @@ class Graph:
                 return self._in_eager(inputs, reason)
             arguments += exchange.fetched(arguments)
         if calling.subclasses is not None:
-            runner = SubclassCall(calling.subclasses, arguments, artifact, self._in_eager)
+            runner = SubclassCall(calling.subclasses, arguments, artifact, self._again_in_eager)
             if reason := runner.refusal():
                 return self._in_eager(inputs, reason)
             arguments = runner.arguments
@@ -178,6 +181,14 @@ class Graph:
     def _in_eager(self, inputs: Sequence[Any], reason: str | None) -> Sequence[Any]:
         """`reason` is for this call alone."""
         raise NotImplementedError
+
+    def _again_in_eager(self, inputs: Sequence[Any], reason: str) -> Sequence[Any]:
+        """In the middle of backward."""
+        raise NotImplementedError
+
+    def groups_unlike_eager(self) -> Collection[str]:
+        """The process groups of its collectives, if its backward has others than eager's."""
+        return ()
 
     def _replay(self, inputs: Sequence[Any], states: GeneratorStates, error: BaseException) -> None:
         """Raise eager's own exception, after the writes that come before it in eager."""

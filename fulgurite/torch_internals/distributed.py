@@ -24,3 +24,8 @@ def store_of_the_job() -> Any:
         return None
     store = distributed.distributed_c10d._get_default_store()
     return None if distributed.get_backend() == "fake" else store
+
+
+def ranks_of(group_name: str) -> list[int]:
+    c10d: Any = distributed.distributed_c10d
+    return distributed.get_process_group_ranks(c10d._resolve_process_group(group_name))

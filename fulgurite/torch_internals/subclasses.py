@@ -53,13 +53,20 @@ def as_plain(x: Any) -> Any:
 def flatten(x: Any) -> tuple[dict[str, Any], Any]:
     """What a wrapper holds, by the names of its attributes, and its metadata."""
     names, metadata = x.__tensor_flatten__()
-    return {name: getattr(x, name) for name in names}, metadata
+    return {name: getattr(x, name) for name in names}, _copied(metadata)
 
 
 def unflatten(
     kind: Any, parts: Mapping[str, Any], metadata: Any, shape: Sequence[Any], strides: Sequence[Any]
 ) -> Tensor:
-    return kind.__tensor_unflatten__(parts, metadata, torch.Size(shape), tuple(strides))
+    return kind.__tensor_unflatten__(parts, _copied(metadata), torch.Size(shape), tuple(strides))
+
+
+def _copied(metadata: Any) -> Any:
+    """A wrapper may keep the lists that it gives or gets, and change them later."""
+    if (kind := type(metadata)) is dict:
+        return {key: _copied(item) for key, item in metadata.items()}
+    return kind(map(_copied, metadata)) if kind in (list, tuple, set) else metadata
 
 
 def leaf_paths(x: object) -> list[str]:

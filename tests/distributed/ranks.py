@@ -26,10 +26,12 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fulgurite
 from examples import tensor_parallel
 from fulgurite.dialects.text import format_module, parse_module
+from fulgurite.frontend import detours
 from fulgurite.runtime import cache
 
 CASES = {}
@@ -444,6 +446,32 @@ def sharded_tensors_in_flight_enter_a_graph():
         return z, x.grad
 
     same_as_eager(run).assert_compiled()
+
+
+@case()
+def eager_runs_are_joint_or_raise():
+    block, x = sharded_block(8, True), batch(0).requires_grad_()
+
+    def model(x):
+        return checkpoint(block, x, use_reentrant=False).square().sum()
+
+    program = Programs()(model)
+    gradient = lambda loss, **options: torch.autograd.grad(loss, x, **options)[0].detach() + 0
+    expected, counting = gradient(model(x)), FlopCounterMode(display=False)
+    torch.testing.assert_close(gradient(program(x)), expected)
+    with counting:
+        loss = program(x)
+    torch.testing.assert_close(gradient(loss), expected)
+    torch.testing.assert_close(gradient(program(x), create_graph=True), expected)
+    if dist.get_rank() == 1:
+        impatient = mock.patch.object(detours, "PATIENCE_SECONDS", 0)
+        with impatient, counting, pytest.raises(RuntimeError, match="rank 0 does not"):
+            program(x)
+    else:
+        program(x)
+    dist.barrier()
+    if dist.get_rank() == 0:  # It catches up, for the cases that follow.
+        detours.Detour([dist.group.WORLD.group_name], "")
 
 
 def started(folder):

@@ -45,7 +45,7 @@ def assert_ended_by(error, done):
 def test_two_ranks(tmp_path):
     done = launch(2, tmp_path, "data")
     assert_passed(tmp_path, 2, ranks.CASES, done)
-    assert_ended_by(r"\w+Error: .*index.* out of", done)
+    assert_ended_by(r"[\w.]+Error: .*index.* out of", done)
     done = launch(2, tmp_path, "python", "later_job")
     assert_passed(tmp_path, 2, ["later_job"], done)
     assert_ended_by("KeyError: 'a failure in Python'", done)

@@ -122,6 +122,37 @@ def test_result_in_flight_as_input_and_as_cotangent(compile, device):
     return y, x.grad + 0
 
 
+@parity(devices=CPU, fallback=True)
+def test_hooks_between_sharded_layers(compile, device):
+    _, up, activation, down, _ = sharded_model(device)
+
+    def forward(x):
+        (wide := up(x)).register_hook(lambda grad: grad * 3)
+        (active := activation(wide)).retain_grad()
+        return down(active), active
+
+    y, active = compile(forward)(x := leaf(3, 8, device=device))
+    y.sum().backward()
+    return local(x.grad), local(active.grad), local(up.weight.grad)
+
+
+@parity(devices=CPU)
+def test_hooks_on_sharded_leaves(compile, device):
+    x, seen = sharded(4, 3, device=device), []
+    x.register_hook(lambda grad: grad * 3)
+    x.register_post_accumulate_grad_hook(lambda x: seen.append(local(x.grad)))
+    compile(lambda x: x.sin().to_local())(x).sum().backward()
+    return seen
+
+
+@parity(devices=CPU)
+def test_bad_index_beside_a_collective(compile, device):
+    x = sharded(4, 3, device=device, placement=Partial())
+    with pytest.raises(IndexError):
+        compile(lambda x, rows: x.full_tensor()[rows] * 2)(x, torch.tensor([0, 9]))
+    return ()
+
+
 def dropped(compile, device):
     return local(compile(lambda x: F.dropout(x.sin()))(sharded(4, 6, device=device)))
 

@@ -200,6 +200,33 @@ def test_unexpected_cotangent_after_a_write_and_a_view(compile, device):
 
 
 @parity(devices=CPU)
+def test_gradients_share_no_memory_with_each_other_or_the_cotangent(compile, device):
+    f, cotangent = compile(lambda a, b: a + b), two(4, device=device, grad=False)
+    a, b = two(4, device=device), two(4, device=device)
+    for _ in range(2):
+        f(a, b).backward(cotangent)
+        a.grad.mul_(2)
+    return seen(a.grad, b.grad, cotangent)
+
+
+@parity(devices=CPU)
+def test_write_to_a_detached_result_is_noticed(compile, device):
+    f, found = compile(lambda x: (y := x.sin().exp(), y.detach(), x.detach()[1:])), []
+    for index in (1, 2):
+        results = f(two(4, device=device))
+        results[index].mul_(2)
+        found.append((seen(results), raised(results[0].sum().backward)))
+    return found
+
+
+@parity(devices=CPU)
+def test_metadata_of_a_result_is_not_that_of_the_next(compile, device):
+    f = compile(lambda x: x + 1)
+    f(Scaled(torch.ones(4), [1])).factor.append(2)
+    return seen(f(Scaled(torch.ones(4), [1])))
+
+
+@parity(devices=CPU)
 def test_optimizer_updates_subclasses(compile, device):
     weights = [nn.Parameter(two(4, device=device)) for _ in range(2)]
     optimizer = torch.optim.SGD(weights, lr=0.1, momentum=0.9)

@@ -84,9 +84,9 @@ class Boundary:
         for position, contents in self._contents.items():
             if _contents(x := self._inputs[position]) != contents:
                 raise Unsupported(f"it changes the metadata or attributes of a {type(x).__name__}")
-        bases = self._shared_bases(outputs)
         self._known = [*self._inputs, *outputs]
         visible = set(map(id, self._known))
+        bases = self._shared_bases(outputs, visible)
         self._known += {id(x): x for x in bases.values() if id(x) not in visible}.values()
         self._count, leaves = len(outputs), list[Any]()
         first = {id(x): at for at, x in reversed(list(enumerate(self._known)))}
@@ -110,10 +110,11 @@ class Boundary:
         has_history = self._recorder.follows_autograd and isinstance(y, Tensor) and y.requires_grad
         return has_history or is_wrapper_subclass(y)
 
-    def _shared_bases(self, outputs: Sequence[Any]) -> dict[int, Tensor]:
+    def _shared_bases(self, outputs: Sequence[Any], visible: set[int]) -> dict[int, Tensor]:
         """By the id of each view whose base the caller reaches by another tensor too."""
         built = {id(y): y for y in outputs if self._is_built_outside(y)}
-        bases = {at: x for at, y in built.items() if (x := internals.view_base(y)) is not None}
+        base_of = self._recorder.outer_views.base_of
+        bases = {at: x for at, y in built.items() if (x := base_of(y, visible)) is not None}
         counts = Counter([*{*built, *map(id, self._inputs)}, *map(id, bases.values())])
         return {at: x for at, x in bases.items() if counts[id(x)] > 1}
 

@@ -16,6 +16,8 @@ from fulgurite.runtime import ops
 from fulgurite.runtime.functions import flatten
 from fulgurite.runtime.subclasses.specs import Symbols, View
 
+_DETACH = "aten.detach.default"
+
 
 class _Step(NamedTuple):
     name: str
@@ -46,12 +48,22 @@ class OuterViews:
                 _Step(str(op), arguments, position, torch.is_grad_enabled()),
             )
 
+    def base_of(self, y: Tensor, visible: Collection[int]) -> Tensor | None:
+        """It looks through `detach`, which shares a version, if that leads to a `visible` id."""
+        base = root = internals.view_base(y)
+        root = y if root is None else root
+        while id(root) in self._known and self._known[id(root)][2].name == _DETACH:
+            parent = self._known[id(root)][1]
+            root = parent if (further := internals.view_base(parent)) is None else further
+            base = root if id(root) in visible else base
+        return base
+
     def of(self, y: Tensor, base: Tensor, position: int, visible: Collection[int]) -> View:
         """`position` is that of the base. `visible` has the ids of the graph's results."""
-        steps: list[_Step] = []
+        view, steps = y, list[_Step]()
         while y is not base:
             # A hook on a result has to see the gradients of its views.
-            is_passed = bool(steps) and y.requires_grad and id(y) in visible
+            is_passed = y is not view and view.requires_grad and id(y) in visible
             if id(y) not in self._known or is_passed or internals.has_python_backward(y):
                 raise Unsupported(
                     "it has subclasses, and returns a view that cannot be taken again"

@@ -63,12 +63,16 @@ def has_to_block(op: Op) -> bool:
     return is_start(op) and not waits_of(op)
 
 
+def group_of(start: Op) -> str | None:
+    has_one = "group_name" in start.operator.positions
+    return str(start.argument("group_name")) if has_one else None
+
+
 def _resource(op: Op) -> Resource:
     if is_wait(op):
         return _TRANSFERS
-    if "group_name" not in op.operator.positions:
-        return ANYTHING
-    return NamedResource(f"process group {op.argument('group_name')}")
+    group = group_of(op)
+    return ANYTHING if group is None else NamedResource(f"process group {group}")
 
 
 RESOURCES.update((f"torch.{namespace}", _resource) for namespace in _NAMESPACES)

@@ -6,7 +6,7 @@ have in common anyway: the kinds of their collectives, in order.
 """
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from xdsl.dialects.builtin import DictionaryAttr, ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
@@ -31,6 +31,10 @@ def agreements_of(module: ModuleOp) -> dict[str, str]:
     found = module.attributes.get(AGREED)
     plans = found.data.items() if isinstance(found, DictionaryAttr) else ()
     return {key: plan.data for key, plan in plans if isinstance(plan, StringAttr)}
+
+
+def has_repeats(agreements: Mapping[str, str]) -> bool:
+    return any(any(json.loads(plan)) for plan in agreements.values())
 
 
 class Gathers:

@@ -22,10 +22,14 @@ class Status(enum.IntFlag):
     OUT_OF_MEMORY = 2
 
 
+class KernelCheckError(IndexError, RuntimeError):
+    """Eager raises one or the other, by the op. This is for a graph that eager cannot run again."""
+
+
 def failure(status: int, name: str) -> Exception:
     if status & Status.OUT_OF_MEMORY:
         return torch.OutOfMemoryError(f"{name} cannot allocate its temporary buffers")
-    return RuntimeError(f"an index is out of range or a divisor is zero, in {name}")
+    return KernelCheckError(f"an index is out of range or a divisor is zero, in {name}")
 
 
 def start_kernel(compiler: Compiler, source: str, multiplied: Iterable[str]) -> Job | None:

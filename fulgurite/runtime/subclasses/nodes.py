@@ -6,7 +6,8 @@ plain tensors without data, one for each leaf of a cotangent or of a gradient.
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -139,16 +140,19 @@ class _State(NamedTuple):
         sinks = [y for at in cotangents for y in self.takes[at]]
         given = [x for leaves in cotangents.values() for x in leaves]
         keep = internals.backward_keeps_graph()
-        found = iter(torch.autograd.grad(sinks, sources, given, retain_graph=keep))
+        found = torch.autograd.grad(sinks, sources, given, retain_graph=keep)
+        holders, remaining = Counter(x.data_ptr() for x in (*given, *found)), iter(found)
         with subclasses.without_overrides():
-            return {at: self._built(spec, found) for at, spec in self.node.gives.items()}
+            return {at: self._built(x, remaining, holders) for at, x in self.node.gives.items()}
 
-    def _built(self, spec: Spec, found: Any) -> Tensor:
+    def _built(self, spec: Spec, found: Iterator[Tensor], holders: Counter[int]) -> Tensor:
         if spec.kind is None:
             return next(found)
         # A wrapper's own strides stand for those of its leaves.
         leaves = (conform(next(found), leaf.extents(self.symbols)[1]) for leaf in spec.leaves())
-        return spec.build(leaves, self.symbols)
+        # Autograd takes a new wrapper for `.grad` as it is, and later adds to it in place.
+        own = (x.clone() if holders[x.data_ptr()] > 1 else x for x in leaves)
+        return spec.build(own, self.symbols)
 
 
 def _name(x: Tensor) -> str:
