@@ -62,6 +62,9 @@ _SETTINGS = {
     "recompile_limit": 1 << 30,
     "accumulated_recompile_limit": 1 << 30,
 }
+# `Module.to` cannot swap a subclass that has a weak reference. Torch 2.10 always keeps those.
+if hasattr(torch._dynamo.config, "invalidate_compile_context_weakrefs"):
+    _SETTINGS["invalidate_compile_context_weakrefs"] = True
 
 # The mark on the cache entries that were compiled under a frame hook.
 _OURS = "<fulgurite>"

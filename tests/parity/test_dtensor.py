@@ -71,6 +71,16 @@ def test_modes_of_dtensor_are_guarded(compile, device):
     return inside, normalize(x).placements, raised(lambda: scale(x, plain))
 
 
+@parity(devices=CPU)
+def test_whole_shape_is_guarded(compile, device):
+    f, mesh, found = compile(lambda x: x.sin() * len(x)), init_device_mesh(device, (2,)), []
+    for rows in (6, 7, 8):  # Rank 1 has three of the 6, and three of the 7.
+        own = torch.randn(rows // 2, 2)
+        y = f(DTensor.from_local(own, mesh, [Shard(0)], shape=(rows, 2), stride=(2, 1)))
+        found.append((y.shape, local(y)))
+    return found
+
+
 @parity(devices=CPU, fallback=True)
 def test_loss_parallel_inside_the_program(compile, device):
     def normalize(x):

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import fulgurite
-from tests.parity.harness import compiled_at_most, leaf, parity, raised
+from tests.parity.harness import compiled_at_most, leaf, parity, raised, torch_before
 
 CPU = ["cpu"]
 
@@ -224,6 +224,16 @@ def test_metadata_of_a_result_is_not_that_of_the_next(compile, device):
     f = compile(lambda x: x + 1)
     f(Scaled(torch.ones(4), [1])).factor.append(2)
     return seen(f(Scaled(torch.ones(4), [1])))
+
+
+@parity(devices=CPU)
+@pytest.mark.skipif(torch_before("2.13"), reason="Dynamo keeps weak references to the weights")
+def test_model_is_converted_after_a_call(compile, device):
+    model, x = nn.Linear(4, 4, bias=False), torch.randn(2, 4)
+    model.weight = nn.Parameter(two(4, 4, device=device))
+    (program := compile(model))(x).sum().backward()
+    model.double()
+    return seen(program(x.double()), model.weight.grad)
 
 
 @parity(devices=CPU)

@@ -6,19 +6,48 @@ from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
+from torch._dynamo.guards import install_guard
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor
 
-from fulgurite.torch_internals.faithful.patching import Correction, around
+from fulgurite.torch_internals.dtensor import is_dtensor
+from fulgurite.torch_internals.faithful.patching import Correction, add_guard, around, fake_of
 
 
 def corrections() -> Iterator[Correction]:
+    yield around(VariableBuilder, "wrap_tensor", _guarding_whole_shape)
     if module := sys.modules.get("torch.distributed.tensor._ops._mask_buffer"):
         yield _masks_apart(module.MaskBuffer)
     # Dynamo would change DTensor's handlers only after the graph, whose ops would miss them.
     if module := sys.modules.get("torch.distributed.tensor.parallel.loss"):
         for switch in (module._enable_custom_loss_ops, module._disable_custom_loss_ops):
             yield patch.object(switch, "_torchdynamo_disable", True, create=True)
+
+
+def _guarding_whole_shape(wrap: Any, builder: Any, x: Any) -> Any:
+    """Dynamo guards only the local shape, which is the same for 6 and 7 rows on rank 1 of 2."""
+    variable = wrap(builder, x)
+    if not is_dtensor(x):
+        return variable
+    traced = _extents(fake_of(variable))
+    fixed = [at for at, size in enumerate(traced) if isinstance(size, int)]
+    wanted, count = [traced[at] for at in fixed], len(traced)
+
+    def holds(y: Any) -> bool:
+        found = _extents(y) if is_dtensor(y) else ()
+        return len(found) == count and [found[at] for at in fixed] == wanted
+
+    def install(guards: Any, guard: Any) -> None:
+        add_guard(guards.get_guard_manager(guard), holds, text)
+
+    text = f"{builder.source.name} has the shape {[*x.shape]} and its strides across all ranks"
+    install_guard(builder.source.make_guard(install))
+    return variable
+
+
+def _extents(x: Any) -> tuple[Any, ...]:
+    return *x.shape, *x.stride()
 
 
 @contextlib.contextmanager
