@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fulgurite.ir.errors import Location, Unsupported
-from fulgurite.torch_internals.faithful.data_dependence import is_of_flow
+from fulgurite.torch_internals.tracing import is_of_flow
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)|\[Previous line repeated (\d+) more')
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"

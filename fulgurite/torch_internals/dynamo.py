@@ -42,6 +42,7 @@ from fulgurite.torch_internals.guards import guard
 from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active, in_transform
 from fulgurite.torch_internals.siblings import copying_siblings
 from fulgurite.torch_internals.sparing import sparing_dynamo, without_minifier
+from fulgurite.torch_internals.tracing import is_of_flow
 from fulgurite.torch_internals.varying import chooses_symbols, fixing_floats
 
 __all__ = ["BackendCompilerFailed", "GraphBreak", "SkipFrame", "TorchRuntimeError"]
@@ -371,7 +372,7 @@ def graph_break(graph: torch.fx.GraphModule) -> tuple[str, str] | None:
     ending = getattr(graph, "compile_subgraph_reason", None)
     if ending is None or not ending.graph_break or not ending.user_stack:
         return None
-    own = (x for x in ending.user_stack[::-1] if not data_dependence.is_of_flow(x.filename))
+    own = (x for x in ending.user_stack[::-1] if not is_of_flow(x.filename))
     frame = next(own, ending.user_stack[-1])
     return f"{frame.filename}:{frame.lineno}", appending.REASONS.get(ending.reason) or ending.reason
 

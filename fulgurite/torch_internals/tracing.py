@@ -1,5 +1,6 @@
 """The classes and modes by which ops are recorded on fake tensors."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,3 +40,8 @@ def empty_fake(
     with torch._C._DisableTorchDispatch():
         meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         return FakeTensor(mode, meta, device)
+
+
+def is_of_flow(file: str) -> bool:
+    """Whether it has PyTorch's own code of `cond` and the loops."""
+    return os.path.dirname(file) == os.path.join(torch.__path__[0], "_higher_order_ops")

@@ -453,7 +453,7 @@ def test_output_equal_to_a_written_input_has_its_own_memory(compile, device):
     return f(state), f(state), state
 
 
-@parity(fallback=torch_before("2.13"))
+@parity
 def test_gradients_are_clipped_in_place(compile, device):
     parameters = [leaf(n, device=device) for n in (2, 3)]
     for parameter in parameters:

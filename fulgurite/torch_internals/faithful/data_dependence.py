@@ -9,14 +9,12 @@ import functools
 import itertools
 import logging
 import operator
-import os
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
 import attrs
 import torch
-from torch import _higher_order_ops
 from torch._dynamo import output_graph
 from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, TensorifyScalarRestartAnalysis
 from torch._dynamo.output_graph import OutputGraph
@@ -31,6 +29,7 @@ from torch.utils._pytree import tree_leaves
 from fulgurite.torch_internals.faithful.appending import stop_before_appending
 from fulgurite.torch_internals.faithful.patching import Correction, around, fake_of, leave_to_eager
 from fulgurite.torch_internals.modes import GET_DATA, in_transform
+from fulgurite.torch_internals.tracing import is_of_flow
 from fulgurite.torch_internals.unbacked import CHECKS, UNDECIDED
 
 # A file, a line, and whether it is a branch or a loop on it that is meant.
@@ -173,11 +172,6 @@ def without_breaks() -> Iterator[None]:
     finally:
         state.is_in_flow = False
     state.places = known
-
-
-def is_of_flow(file: str) -> bool:
-    """Whether it has PyTorch's own code of `cond` and the loops."""
-    return os.path.dirname(file) == os.path.dirname(_higher_order_ops.__file__)
 
 
 def reads_data() -> bool:
