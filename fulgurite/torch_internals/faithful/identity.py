@@ -37,13 +37,14 @@ _STORED = (
 )
 _TABLES_OF_A_MODULE = "._modules", "._parameters", "._buffers", "_hooks"
 _IS_HEAP_TYPE = 1 << 9
+_TRUSTS_CLASSES = torch.__version__ < "2.13"
 
 
 def corrections() -> Iterator[Correction]:
     yield around(builder, "make_dupe_guard", _guard_sameness)
     yield guarding_distinctness()
     yield around(BuiltinVariable, "call_function", _call_builtin)
-    if torch.__version__ < "2.13":
+    if _TRUSTS_CLASSES:
         yield around(UserDefinedClassVariable, "var_getattr", _guard_constant)
 
 
