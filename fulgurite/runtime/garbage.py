@@ -37,10 +37,8 @@ def collecting_rarely() -> Iterator[None]:
 @contextmanager
 def importing() -> Iterator[None]:
     """For imports, whose objects last. They would set off a sweep of all of torch's too."""
-    modules = len(sys.modules)
+    modules, is_on = len(sys.modules), gc.isenabled()
     with without_collection():
         yield
-        if len(sys.modules) > modules and not gc.get_freeze_count():
-            # This moves all objects to the oldest generation, and looks at none.
-            gc.freeze()
-            gc.unfreeze()
+    if is_on and len(sys.modules) > modules:
+        gc.collect(1)  # An import leaves cycles that hold the caller's frames, and their tensors.
