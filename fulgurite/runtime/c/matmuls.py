@@ -22,7 +22,7 @@ def _result(a: torch.Size, b: torch.Size, dtype: torch.dtype) -> tuple[Any, ...]
 def matmul(
     multiply: Multiply, a: Tensor, b: Tensor, start: Any = None, *, varies: bool = False
 ) -> list[Tensor]:
-    out = pool.POOL.take(*_result(a.shape, b.shape, a.dtype), varies)
+    out = pool.POOL.take(*_result(a.shape, b.shape, a.dtype), varies=varies)
     multiply(out, a, b, start)
     return [out]
 

@@ -44,6 +44,8 @@ def _load_attribute(load: Any, tx: Any, name: str) -> None:
     is_unread = name == "append" and type(owner) is LazyVariableTracker and not owner.is_realized()
     if not is_unread or type(owner.peek_value()) is not list or _LOGS in vars(tx.speculation_log):
         return load(tx, name)
+    if owner.source is None:
+        return load(tx, name)
     install_guard(owner.source.make_guard(GuardBuilder.TYPE_MATCH))
     source = AttrSource(owner.source, name)
     append = functools.partial(_append, tx.output, owner, owner.peek_value())
@@ -58,7 +60,7 @@ def _append(output: Any, owner: Any, log: list[Any], /, *args: Any, **kwargs: An
         return owner.call_method(output.current_tx, "append", list(args), kwargs)
     vars(output).setdefault(_LOGS, []).append(log)
     # Dynamo makes these calls after the graph, as it does for a `print` that may be reordered.
-    method = LambdaVariable(list.append, source=AttrSource(owner.source, "append"))
+    method = LambdaVariable(_append, source=AttrSource(owner.source, "append"))
     output.root_tx.debug_locals.append((method, list(args)))
     return ConstantVariable.create(None)
 
