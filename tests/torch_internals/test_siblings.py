@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from parity.harness import torch_before
+from parity.test_subclasses import Scaled
 from torch import nn
 
 import fulgurite
@@ -160,6 +161,12 @@ class Collects(Layer):
         return 0
 
 
+class Logs(Layer):
+    def extra(self, x):
+        SHARED.seen.append(x.sum())
+        return 0
+
+
 class Counts(Layer):
     def extra(self, x):
         SHARED.offset += 1
@@ -177,7 +184,7 @@ class Restores(Layer):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        *((kind, []) for kind in (ReadsIndex, Collects, Counts)),
+        *((kind, []) for kind in (ReadsIndex, Collects, Logs, Counts)),
         pytest.param(AssumesConstant, [], marks=pytest.mark.one_torch),
         (KnowsTheLast, [2]),
         (Restores, [2, 3]),
@@ -262,6 +269,30 @@ class StopsGrad(Stack):
 def test_what_the_loop_changes_between_layers(copied, kind, expected):
     agrees(kind(ReadsShared))
     assert_copied(copied, expected)
+
+
+SCALED = [Scaled(torch.ones(4), factor) for factor in range(4)]
+# What the loop makes for a layer, and what the layer reads of that.
+MADE = {
+    "constant": (lambda index, x: torch.tensor(index), lambda made: made.item()),
+    "subclass": (lambda index, x: SCALED[index].clone(), lambda made: made.factor),
+    "view": (lambda index, x: x.repeat(index + 1, 1)[0], lambda made: len(made._base)),
+}
+
+
+@pytest.mark.parametrize("name", MADE)
+def test_tensors_that_differ_in_more_than_their_types(name):
+    make, read = MADE[name]
+
+    class Reads(Layer):
+        def forward(self, x, made):
+            return super().forward(x, read(made) / 10)
+
+    class Makes(Stack):
+        def call(self, index, layer, x):
+            return layer(x, make(index, x))
+
+    agrees(Makes(Reads))
 
 
 def test_tied_weights(copied):

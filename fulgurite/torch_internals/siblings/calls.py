@@ -14,9 +14,10 @@ from torch._dynamo.variables import (
     TupleVariable,
 )
 from torch._dynamo.variables.lists import SizeVariable
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.traceback import get_current_meta
 
-from fulgurite.torch_internals.modes import choice_of_attention
+from fulgurite.torch_internals.modes import choice_of_attention, without_dispatch_modes
 
 
 class Unlike(Exception):
@@ -66,11 +67,19 @@ def describe_fake(x: Any) -> Hashable:
     """Symbolic sizes stand as their text, since comparing them would add guards."""
     if not isinstance(x, torch.Tensor):
         return None
-    if x.layout is not torch.strided or x.is_nested:
+    if type(x) is not FakeTensor or x.layout is not torch.strided or x.is_nested:
         raise Unlike
-    layout = repr((x.shape, x.stride(), x.storage_offset()))
-    flags = x.requires_grad, x.is_leaf, x._is_view(), x.is_conj(), x.is_neg(), x.is_inference()
-    return type(x), x.dtype, x.device, layout, flags
+    layout = repr((x.shape, x.stride(), x.storage_offset(), x._base is None or x._base.shape))
+    flags = x.requires_grad, x.is_leaf, x.is_conj(), x.is_neg(), x.is_inference()
+    return x.dtype, x.device, layout, flags, _known_value(x)
+
+
+def _known_value(x: FakeTensor) -> str | None:
+    """Dynamo folds `torch.tensor(2).item()`."""
+    if x.constant is None:
+        return None
+    with without_dispatch_modes():
+        return repr(x.constant.tolist())
 
 
 def _modes(tx: Any) -> tuple[Any, ...]:

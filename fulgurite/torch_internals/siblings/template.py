@@ -219,7 +219,8 @@ def _state(node: fx.Node) -> tuple[Any, int] | None:
 
 def _other_effects(tx: Any) -> tuple[int, ...]:
     output = tx.output
-    return tuple(map(len, (output.side_effects.tensor_hooks, output.random_calls, tx.debug_locals)))
+    after_graph = output.side_effects.tensor_hooks, output.root_tx.debug_locals, tx.debug_locals
+    return tuple(map(len, (*after_graph, output.random_calls)))
 
 
 def _can_copy(node: fx.Node) -> bool:
