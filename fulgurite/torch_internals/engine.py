@@ -11,9 +11,20 @@ from torch.autograd.graph import GradientEdge
 # The number that the next node of this thread gets. The engine runs later nodes first.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # pyright: ignore
 
+# It tells one backward pass from all others.
+running_pass: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def after_this_pass(call: Callable[[], Any]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(call)
+
 
 def number_of(node: Any) -> int:
     return node._sequence_nr()
+
+
+def has_several_results(node: Any) -> bool:
+    return len(node._input_metadata) > 1
 
 
 class _Done(Exception):

@@ -71,6 +71,20 @@ def test_modes_of_dtensor_are_guarded(compile, device):
     return inside, normalize(x).placements, raised(lambda: scale(x, plain))
 
 
+@parity(devices=CPU, fallback=True)
+def test_unused_result_does_not_decide_a_placement(compile, device):
+    def heads(x, whole, parted):
+        hidden = x * 2
+        return hidden @ whole, hidden @ parted
+
+    f, found = compile(heads), []
+    for _ in range(2):
+        x, whole = (sharded(4, 4, device=device, placement=Replicate()) for _ in range(2))
+        f(x, whole, sharded(4, 2, device=device))[0].to_local().sum().backward()
+        found.append(local(x.grad))
+    return found
+
+
 @parity(devices=CPU)
 def test_whole_shape_is_guarded(compile, device):
     f, mesh, found = compile(lambda x: x.sin() * len(x)), init_device_mesh(device, (2,)), []

@@ -139,6 +139,37 @@ def test_unexpected_cotangent_gives_eagers_gradient_and_is_then_compiled(compile
     return found, sum(f.explain().in_eager.values()) if isinstance(f, fulgurite.Program) else 1
 
 
+def two_heads(x, w, a, b):
+    hidden = x * w
+    return (hidden * a).sin(), (hidden * b).cos()
+
+
+def chained_heads(x, w, a, b):
+    first = (hidden := x * w) * a
+    return first, first.sin() + hidden * b
+
+
+@parity(fallback=True, devices=CPU)
+@pytest.mark.parametrize("f", [two_heads, pytest.param(chained_heads, marks=pytest.mark.sweep)])
+def test_shared_part_gets_only_the_cotangents_that_come(compile, device, f):
+    program, found, in_eager = compile(f), [], []
+    for used in ([0], [0], [0], [0, 1], [0, 1], [1]):
+        x, w, a = (leaf(4, device=device) for _ in range(3))
+        results = program(x, w, a, b := scaled(4, device=device))
+        sum(results[index].sum() for index in used).backward()
+        found.append(seen([y.grad for y in (x, w, a, b)]))
+        in_eager.append(program is not f and sum(program.explain().in_eager.values()))
+    return found, in_eager[1] == in_eager[2], in_eager[3] == in_eager[4]
+
+
+@parity(fallback=True, devices=CPU)
+def test_unexpected_cotangent_meets_an_expected_one_in_a_shared_part(compile, device):
+    x, w, a, b = (scaled(4, device=device) for _ in range(4))
+    cotangents = [scaled(4, device=device, factor=factor, grad=False) for factor in (3, 7)]
+    torch.autograd.backward(compile(two_heads)(x, w, a, b), cotangents)
+    return seen([y.grad for y in (x, w, a, b)])
+
+
 @parity(fallback=True, devices=CPU)
 def test_create_graph(compile, device):
     given = two(4, device=device), leaf(4, device=device), two(4, device=device)

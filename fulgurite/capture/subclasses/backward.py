@@ -7,7 +7,7 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -41,6 +41,16 @@ class _Pullback:
     block: Block = attrs.Factory(Block)
     takes: dict[Place, Spec] = attrs.Factory(dict)
     gives: dict[Place, Spec] = attrs.Factory(dict)
+    needs: set[Place] | None = None
+
+
+class _Incoming(NamedTuple):
+    """A cotangent that comes to a group, or is absent with all the others of its `source`."""
+
+    edge: Edge
+    source: Reach
+    places: Sequence[Place]
+    cotangent: Tensor
 
 
 class BackwardRecorder:
@@ -64,7 +74,10 @@ class BackwardRecorder:
         self._links = map(Link, itertools.count())
         # What earlier groups give to a result, and to the hidden edges into each group.
         self._given: dict[int, Spec] = {}
-        self._linked: defaultdict[Reach, list[tuple[Edge, Spec, list[Link]]]] = defaultdict(list)
+        self._linked: defaultdict[Reach, list[tuple[Edge, Reach, Spec, list[Link]]]] = defaultdict(
+            list
+        )
+        self._unused = sum(1 << at for index, at in enumerate(results) if index in seen.unused)
 
     def passes(self, node: Any) -> bool:
         """Whether a gradient of the results goes through this node."""
@@ -86,22 +99,35 @@ class BackwardRecorder:
         with Builder(recorder.builder.module, next(filter(boundary.is_epilogue, main.ops), main)):
             for reach, pullback in reversed(pullbacks.items()):
                 carriers += self._attach(pullback, main)
-                nodes.append(Node(pullback.takes, pullback.gives, self._groups.reached_from(reach)))
+                part = self._groups.part(reach)
+                nodes.append(Node(pullback.takes, pullback.gives, part, pullback.needs))
         return nodes, carriers
 
     def _record_group(self, reach: Reach) -> _Pullback:
         groups, pullback = self._groups, _Pullback()
         self._recorder.builder.place = pullback.block
-        partials = self._bind_cotangents(pullback, reach)
+        bound = self._bind_cotangents(pullback, reach)
+        incoming = [x for x in bound if x.source & ~self._unused] or bound
+        partials: defaultdict[Any, dict[int, Tensor]] = defaultdict(dict)
+        terms: defaultdict[Edge, list[Tensor]] = defaultdict(list)
         leaving: dict[Edge | int, Tensor] = {}
+
+        def arrive(edge: Edge, term: Tensor) -> None:
+            _add(partials[edge[0]], edge[1], term)
+            terms[edge].append(term)
+
+        for x in incoming:
+            arrive(x.edge, x.cotangent)
         for node in groups.nodes[reach]:
             for edge, gradient in self._run(node, partials.pop(node, {})):
                 if (position := groups.position(edge)) is not None:
                     _add(leaving, position, gradient)
                 elif groups.reach[edge[0]] == reach:
-                    _add(partials[edge[0]], edge[1], gradient)
+                    arrive(edge, gradient)
                 else:
                     _add(leaving, edge, gradient)
+        if len(incoming) < len(bound) or self._would_zeros_show(incoming, terms):
+            pullback.needs = {at for x in incoming for at in x.places}
         for target, gradient in leaving.items():
             spec = specs.require_floats(specs.spec_of(gradient, self._fakes.size))
             if isinstance(target, int):
@@ -110,26 +136,35 @@ class BackwardRecorder:
             else:
                 links = {next(self._links): leaf for leaf in spec.leaves()}
                 pullback.gives.update(links.items())
-                self._linked[groups.reach[target[0]]].append((target, spec, [*links]))
+                self._linked[groups.reach[target[0]]].append((target, reach, spec, [*links]))
         values = [self._recorder.read(leaf).ssa for leaf in subclasses.leaves(leaving.values())]
         self._recorder.settle()
         pullback.block.add_op(ReturnOp(*values))
         return pullback
 
-    def _bind_cotangents(self, pullback: _Pullback, reach: Reach) -> defaultdict[Any, Any]:
-        bound: list[tuple[Edge, Tensor]] = []
-        for edge, position in self._edges.items():
+    def _bind_cotangents(self, pullback: _Pullback, reach: Reach) -> list[_Incoming]:
+        bound: list[_Incoming] = []
+        for edge, at in self._edges.items():
             if self._groups.reach[edge[0]] == reach:
-                spec = pullback.takes[position] = specs.require_floats(self._expected(position))
-                bound.append((edge, self._bind(spec, pullback.block)))
-        for edge, given, links in self._linked[reach]:
+                spec = pullback.takes[at] = specs.require_floats(self._expected(at))
+                bound.append(_Incoming(edge, 1 << at, [at], self._bind(spec, pullback.block)))
+        for edge, source, given, links in self._linked[reach]:
             spec = specs.contiguous(given, self._fakes)
             pullback.takes.update(zip(links, spec.leaves(), strict=True))
-            bound.append((edge, self._bind(spec, pullback.block)))
-        partials: defaultdict[Any, Any] = defaultdict(dict)
-        for (node, index), cotangent in bound:
-            _add(partials[node], index, cotangent)
-        return partials
+            bound.append(_Incoming(edge, source, links, self._bind(spec, pullback.block)))
+        return bound
+
+    def _would_zeros_show(
+        self, incoming: Sequence[_Incoming], terms: Mapping[Edge, Sequence[Tensor]]
+    ) -> bool:
+        """In the place of an absent cotangent, they can change the class of what it meets."""
+        if len({x.source for x in incoming}) < 2:
+            return False
+        for edge in (x.edge for x in incoming):
+            first, *others = (specs.spec_of(x, self._fakes.size) for x in terms[edge])
+            if engine.has_several_results(edge[0]) or not all(map(first.is_like, others)):
+                return True
+        return False
 
     def _expected(self, position: int) -> Spec:
         y = self._results[position]

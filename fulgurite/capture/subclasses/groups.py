@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fulgurite.ir.errors import Unsupported
+from fulgurite.runtime.subclasses.parts import Part
 from fulgurite.torch_internals import engine
 
 # A node, and the position of one of its cotangents.
@@ -33,18 +34,11 @@ class Groups:
         """That of the input or result to which the edge leads, if it is one."""
         return self._results.get(edge, self._input(edge[0]))
 
-    def reached_from(self, reach: Reach) -> list[int]:
-        """The first input or result on each path from a group's own results."""
-        waiting = [node for node, _ in self._results if self.reach[node] == reach]
-        seen, found = set(waiting), set[int]()
-        while waiting:
-            for edge in _edges(waiting.pop()):
-                if (position := self.position(edge)) is not None:
-                    found.add(position)
-                elif edge[0] not in seen:
-                    seen.add(edge[0])
-                    waiting.append(edge[0])
-        return sorted(found)
+    def part(self, reach: Reach) -> Part:
+        edges = (edge for node in self.nodes[reach] for edge in _edges(node))
+        reaches = sorted({at for at in map(self.position, edges) if at is not None})
+        results = {at for at in self._results.values() if reach >> at & 1}
+        return Part(results, {*self._results.values()} - results, reaches)
 
     def _input(self, node: Any) -> int | None:
         leaf = getattr(node, "variable", None) if not node.next_functions else None

@@ -7,7 +7,7 @@ plain tensors without data, one for each leaf of a cotangent or of a gradient.
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import attrs
@@ -18,9 +18,10 @@ from fulgurite import torch_internals as internals
 from fulgurite.runtime.links import linked_alias
 from fulgurite.runtime.memory import conform
 from fulgurite.runtime.subclasses.cotangents import SeenCotangents
+from fulgurite.runtime.subclasses.parts import Part
 from fulgurite.runtime.subclasses.rerun import Recipe, Rerun
 from fulgurite.runtime.subclasses.specs import Spec, Symbols
-from fulgurite.torch_internals import levels, subclasses
+from fulgurite.torch_internals import engine, levels, subclasses
 
 
 class Link(NamedTuple):
@@ -38,12 +39,13 @@ class Node:
     # The cotangents that it was traced for, and the gradients that it then gives.
     takes: Mapping[Place, Spec]
     gives: Mapping[Place, Spec]
-    # The inputs and results that its own results depend on, up to the first on each path.
-    reaches: Sequence[int]
+    part: Part
+    # The only set of `takes` that it is right for. None if zeros may stand for any that is absent.
+    needs: Set[Place] | None
 
     @property
     def inputs(self) -> list[Place]:
-        return [*self.gives, *(at for at in self.reaches if at not in self.gives)]
+        return [*self.gives, *(at for at in self.part.reaches if at not in self.gives)]
 
 
 @attrs.frozen
@@ -62,6 +64,10 @@ class Backward:
         """The leaves of all gradients. Their carriers are the last arguments of @main."""
         return [leaf for node in self.nodes for x in node.gives.values() for leaf in x.leaves()]
 
+    @functools.cached_property
+    def has_links(self) -> bool:
+        return any(isinstance(at, Link) for node in self.nodes for at in node.gives)
+
     def attach(
         self,
         known: list[Any],
@@ -71,7 +77,7 @@ class Backward:
         symbols: Symbols,
     ) -> None:
         """Give the results among `known` their histories. @main has joined the carriers."""
-        starts, ends = iter(sources), iter(sinks)
+        starts, ends, passes = iter(sources), iter(sinks), dict[int, _Pass]()
         tensors: dict[Place, Any] = dict(enumerate(known))
         written: dict[Place, Tensor] = {
             after: known[before] for before, after in self.dirty.items()
@@ -85,7 +91,7 @@ class Backward:
                 data = [
                     takes[at][0].detach() if isinstance(at, Link) else tensors[at] for at in takes
                 ]
-                state = _State(self, node, gives, takes, rerun, symbols)
+                state = _State(self, node, gives, takes, rerun, symbols, passes)
                 results = _attach((state, data), *map(tensors.get, node.inputs))
                 for at, y in zip(takes, results, strict=True):
                     tensors[at] = _give_history(written[at], y) if at in written else y
@@ -96,6 +102,18 @@ def _dealt(specs: Mapping[Place, Spec], carriers: Any) -> dict[Place, list[Tenso
     return {at: list(itertools.islice(carriers, len(x.leaves()))) for at, x in specs.items()}
 
 
+@attrs.define
+class _Pass:
+    """What the nodes of one call have done so far in one backward."""
+
+    # The results that have got a cotangent.
+    used: set[int] = attrs.Factory(set)
+    # Those cotangents from which links have followed. Eager can start only from these.
+    cotangents: dict[int, Tensor] = attrs.Factory(dict)
+    # The links that are absent since their node has run in eager.
+    withheld: set[Place] = attrs.Factory(set)
+
+
 class _State(NamedTuple):
     backward: Backward
     node: Node
@@ -103,35 +121,54 @@ class _State(NamedTuple):
     takes: Mapping[Place, Sequence[Tensor]]
     rerun: Rerun
     symbols: Symbols
+    passes: dict[int, _Pass]
 
-    def gradients(self, cotangents: Mapping[Place, Tensor]) -> Mapping[Place, Tensor]:
+    def gradients(self, cotangents: Mapping[Place, Tensor]) -> Mapping[Any, Tensor]:
+        node, so_far = self.node, self._running_pass()
+        own = {at: x for at, x in cotangents.items() if not isinstance(at, Link)}
+        links = {at for at in node.gives if isinstance(at, Link)}
+        so_far.used.update(own)
+        so_far.cotangents.update(own if links else {})
         with subclasses.without_overrides():
             leaves = {
-                at: self.node.takes[at].take_apart(x, self.symbols) for at, x in cotangents.items()
+                at: node.takes[at].take_apart(x, self.symbols) for at, x in cotangents.items()
             }
-        if (reason := self._obstacle(cotangents, leaves)) is None:
+        odd = {at: x for at, x in own.items() if leaves[at] is None}
+        if (reason := self._obstacle(cotangents.keys(), odd, so_far)) is None:
             return self._compiled(leaves)
-        outer = {at: x for at, x in cotangents.items() if not isinstance(at, Link)}
-        found: dict[Any, Tensor] = self.rerun.gradients(outer, self.node.reaches, reason)
-        links = {at: x for at, x in leaves.items() if at not in outer}
-        for at, gradient in self._compiled(links).items() if links else ():
-            found[at] = found[at] + gradient if at in found else gradient
-        return found
+        so_far.withheld |= links
+        earlier = {at: x for at, x in so_far.cotangents.items() if at in node.part.results}
+        return self.rerun.gradients(earlier | own, node.part, reason)
 
-    def _obstacle(
-        self, cotangents: Mapping[Place, Tensor], leaves: Mapping[Place, Any]
-    ) -> str | None:
+    def lacks_a_link(self) -> bool:
+        so_far = self.passes.get(engine.running_pass())
+        return so_far is not None and not so_far.withheld.isdisjoint(self.takes)
+
+    def _running_pass(self) -> _Pass:
+        if not self.backward.has_links:
+            return _Pass()
+        if (number := engine.running_pass()) not in self.passes:
+            self.passes[number] = _Pass()
+            engine.after_this_pass(functools.partial(self.passes.pop, number))
+        return self.passes[number]
+
+    def _obstacle(self, given: Set[Place], odd: Mapping[int, Tensor], so_far: _Pass) -> str | None:
+        """Why the node has to run in eager. The next trace learns of it."""
         if torch.is_grad_enabled() or levels.has_dual_level():
             return "its backward has subclasses, and is itself differentiated"
-        odd = [at for at, found in leaves.items() if found is None and not isinstance(at, Link)]
-        specs = self.backward.specs
-        for at in odd:
-            self.backward.seen.note([*specs].index(at), specs[at], cotangents[at])
-        if not odd:
-            return None
-        return (
-            f"its backward was traced for another cotangent than this {_name(cotangents[odd[0]])}"
-        )
+        specs, seen, reason = self.backward.specs, self.backward.seen, None
+        withheld = so_far.withheld.intersection(self.takes)
+        if withheld:
+            reason = "a later part of its backward has run in eager"
+        if self.node.needs not in (None, given | withheld):
+            results = {*self.node.part.results}
+            groups = results & so_far.used, results - so_far.used
+            seen.note_use(*({[*specs].index(at) for at in group} for group in groups))
+            reason = "its backward was traced for the cotangents of other results"
+        for at, x in odd.items():
+            seen.note([*specs].index(at), specs[at], x)
+            reason = f"its backward was traced for another cotangent than this {_name(x)}"
+        return reason
 
     def _compiled(self, cotangents: Mapping[Place, Any]) -> dict[Place, Tensor]:
         sources = [x for carriers in self.gives.values() for x in carriers]
@@ -172,7 +209,7 @@ class CompiledWithSubclasses(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Any, *grads: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         state: _State | None = ctx.state
-        if all(grad is None for grad in grads):
+        if all(grad is None for grad in grads) and not (state and state.lacks_a_link()):
             return (None,) * len(ctx.needs_input_grad)
         if state is None:
             raise RuntimeError(

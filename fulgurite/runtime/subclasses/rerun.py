@@ -5,7 +5,6 @@ only eager can tell. So forward runs again there, on the inputs that each call k
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch import Tensor
 from fulgurite import torch_internals as internals
 from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.links import linked_alias, with_data
+from fulgurite.runtime.subclasses.parts import Gradients, Part
 from fulgurite.runtime.tape import out_of_sight
 
 # Runs the graph on its inputs, and notes the reason.
@@ -68,28 +68,13 @@ class Rerun:
     generators: GeneratorStates
     _in_eager: InEager
 
-    def gradients(
-        self, cotangents: Mapping[int, Tensor], wanted: Sequence[int], reason: str
-    ) -> dict[int, Tensor]:
-        """By their positions. None of them goes on through a result that is `wanted`."""
-        create_graph = torch.is_grad_enabled()
-        if refusal := self._refusal(create_graph):
+    def gradients(self, cotangents: Mapping[int, Tensor], part: Part, reason: str) -> Gradients:
+        """What one part gives. `cotangents` are the whole ones of results that it reaches."""
+        if refusal := self._refusal(torch.is_grad_enabled()):
             raise RuntimeError(f"a compiled graph has to run again, since {reason}, but {refusal}")
         tensors = self._forward(reason)
-        if not (wanted and cotangents):
-            return {}
-        with contextlib.ExitStack() as stack:
-            for y in (tensors[at] for at in wanted if at >= self._recipe.first_result):
-                stop = functools.partial(_without, y.output_nr)
-                stack.enter_context(y.grad_fn.register_prehook(stop))
-            found = torch.autograd.grad(
-                [tensors[at] for at in cotangents],
-                [tensors[at] for at in wanted],
-                [*cotangents.values()],
-                create_graph=create_graph,
-                allow_unused=True,
-            )
-        return {at: x for at, x in zip(wanted, found, strict=True) if x is not None}
+        inputs = filter(_has_grad, map(tensors.__getitem__, range(self._recipe.passed)))
+        return part.gradients(tensors, {x.grad_fn for x in inputs}, cotangents)
 
     def _refusal(self, create_graph: bool) -> str | None:
         if internals.versions_of(self._read) != self._versions:
@@ -121,7 +106,3 @@ class Rerun:
 
 def _has_grad(x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad
-
-
-def _without(index: int, grads: Sequence[Any]) -> tuple[Any, ...]:
-    return (*grads[:index], None, *grads[index + 1 :])
