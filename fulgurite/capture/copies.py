@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from fulgurite.capture.functionalize.slot_table import is_lazy
 from fulgurite.capture.functionalize.slots import Memory
+from fulgurite.capture.hooks import HookSites
 from fulgurite.capture.recorder import Recorder
 from fulgurite.capture.saved import SavedTensors
 from fulgurite.dialects.torch.outlining import OUTLINE
@@ -43,9 +44,13 @@ class _Recording(NamedTuple):
 
 class Copies:
     def __init__(
-        self, recorder: Recorder, saved: SavedTensors, locate: Callable[[fx.Node], LocationAttr]
+        self,
+        recorder: Recorder,
+        saved: SavedTensors,
+        hooks: HookSites,
+        locate: Callable[[fx.Node], LocationAttr],
     ) -> None:
-        self._recorder, self._saved, self._locate = recorder, saved, locate
+        self._recorder, self._saved, self._hooks, self._locate = recorder, saved, hooks, locate
         self._recordings: dict[Hashable, _Recording | None] = {}
 
     def to_record(self, graph: fx.Graph, env: dict[fx.Node, Any]) -> Iterator[fx.Node]:
@@ -97,12 +102,14 @@ class Copies:
             len(self._saved.tensors()),
             [x.writes for x in memories],
         )
-        locations: list[LocationAttr] = []
+        locations, gaps = list[LocationAttr](), len(self._hooks.gaps)
         for node in layer.nodes:
             yield node
             locations.append(self._recorder.builder.provenance.location)
         results = [env[node] for node in layer.outputs]
         if writes != [x.writes for x in memories] or not all(map(self._is_plain, results)):
+            return None
+        if gaps != len(self._hooks.gaps):
             return None
         ops = list(itertools.takewhile(lambda op: op is not last, reversed(block.ops)))[::-1]
         inside = {*values, *(y for op in ops for y in op.results)}

@@ -174,6 +174,7 @@ class Application:
         values = [detach(recorder.read(outputs[index])) for index in joined]
         backward = CustomBackward(graphs, self._methods.backward, context, outputs, joined)
         named = backward.record(self._inputs, is_once=self._methods.is_once_differentiable)
+        graphs.hooks.note_function(list(filter(None, self._inputs)), named["inputs"])
         types = [value.type.replace(grad=True) for value in values]
         node = attach.emit(attach.bind([], {"outputs": values, **named}), types)
         for index, value in zip(joined, node.values, strict=True):

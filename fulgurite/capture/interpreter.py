@@ -110,7 +110,8 @@ class GraphRecorder:
 
     def run(self, graph: fx.GraphModule, *inputs: Any) -> Any:
         arguments, env = iter(inputs), dict.fromkeys(unread_block_lists(graph.graph))
-        copied = Copies(self.recorder, self.saved, self._locate).to_record(graph.graph, env)
+        copies = Copies(self.recorder, self.saved, self.hooks, self._locate)
+        copied = copies.to_record(graph.graph, env)
         # A backward has to find the history of each layer.
         for node in graph.graph.nodes if self.steps else copied:
             if node in env:

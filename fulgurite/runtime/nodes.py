@@ -12,7 +12,7 @@ from fulgurite.runtime.functions import Function
 from fulgurite.runtime.replay import Kept, Replay
 from fulgurite.runtime.snapshots import Snapshots, Source
 from fulgurite.runtime.staged_backward import StagedBackward
-from fulgurite.torch_internals import levels
+from fulgurite.torch_internals import engine, hooks, levels
 from fulgurite.torch_internals.modes import caller_hooks_saved_tensors
 
 # Without an input that requires grad, a node's outputs would not require it either.
@@ -183,6 +183,8 @@ class Compiled(internals.FreeingFunction):
         if not node.input_count or all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         grads[:] = [grad if grad is None else _resolved(grad) for grad in grads]
+        if torch.is_grad_enabled():
+            engine.after_this_pass(hooks.RECORDED_BACKWARDS.add_one)
         needs_replay = torch.is_grad_enabled() or not _are_plain(grads)
         # A dispatch mode, such as a counter of flops, sees nothing of a kernel.
         if needs_replay or (internals.dispatch_modes_active() and node.may_show_its_ops()):

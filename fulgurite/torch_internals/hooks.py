@@ -31,3 +31,15 @@ def has_site(x: Tensor) -> bool:
 def junction(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Views whose gradients meet in one node, as on either side of a module with backward hooks."""
     return BackwardHookFunction.apply(*tensors)  # pyright: ignore[reportReturnType]
+
+
+class _Recorded:
+    """Counts the backward passes through compiled nodes that have recorded a graph of their own."""
+
+    count = 0
+
+    def add_one(self) -> None:
+        self.count += 1
+
+
+RECORDED_BACKWARDS = _Recorded()

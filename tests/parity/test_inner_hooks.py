@@ -235,6 +235,38 @@ def test_hook_runs_only_on_the_way_to_what_is_asked(compile, device):
     return grad(compile(f)(x, w, log), w), list(log)
 
 
+class Gated(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, gate: x * gate)
+    backward = staticmethod(lambda ctx, grad: (grad, None))
+
+
+@on_cpu
+def test_hook_gets_none_from_a_function_outside(compile, device):
+    def f(x, w, log):
+        early = x.sin()
+        early.register_hook(log.hook("early"))
+        late = early * w
+        late.register_hook(log.hook("late"))
+        return Gated.apply(early, early.cos()), late.exp()
+
+    x, w, log = leaf(3, device=device), leaf(3, device=device), Log()
+    Gated.apply(x, compile(f)(x, w, log)[1]).sum().backward()
+    return list(log), x.grad, w.grad
+
+
+@parity(fallback=True, devices=["cpu"])
+def test_none_from_a_function_inside_reaches_hooks_and_functions(compile, device):
+    def f(x, w, log):
+        hidden = w.sin()
+        hidden.register_hook(log.hook("hidden"))
+        return Gated.apply(x, hidden.cos()).sum()
+
+    x, w, log = leaf(3, device=device), leaf(3, device=device), Log()
+    compile(f)(x, w, log).backward()
+    compile(lambda: Gated.apply(x, Gated.apply(w, x)).sum())().backward()
+    return list(log), x.grad, w.grad
+
+
 LAYOUTS = {
     "dense": lambda h, w: (h * w).sin().sum(),
     "transposed": lambda h, w: (h.t() @ w).sin().sum(),

@@ -7,18 +7,27 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import BackwardHook, RemovableHandle
 
+from fulgurite.torch_internals.hooks import RECORDED_BACKWARDS
+
 # For each argument or result of a module: None, or its shape, dtype, device and `requires_grad`.
 Outline = Sequence[tuple[Any, torch.dtype, torch.device, bool] | None]
 
 
 @torch.compiler.disable
 def add_hook(site: Tensor, hook: Callable[..., Any], has_siblings: bool) -> RemovableHandle:
-    """Eager gives a hook None if the gradient reaches only another result of the same op.
+    """Eager gives a hook None after a Function that gives none, or for another result of its op.
 
-    A compiled node may be given None for other reasons, as in a second derivative.
+    The graph of a compiled backward has more edges than eager's, and sends None along those.
     """
+    before = RECORDED_BACKWARDS.count
+
+    def call(grad: Tensor | None) -> Any:
+        if grad is not None or has_siblings or RECORDED_BACKWARDS.count == before:
+            return hook(grad)
+        return None
+
     handle = RemovableHandle(table := vars(site)["table"])
-    table[handle.id] = hook if has_siblings else lambda grad: None if grad is None else hook(grad)
+    table[handle.id] = call
     return handle
 
 
