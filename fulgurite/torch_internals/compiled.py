@@ -32,6 +32,11 @@ class Compiled(NamedTuple):
     def compiler(self) -> Callable[..., Any]:
         return getattr(self.backend, "compiler_fn", self.backend)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments with which `compiler` is called."""
+        return getattr(self.backend, "kwargs", {})
+
 
 def is_cached(backend: Any) -> bool:
     """Whether no `torch.compiler.reset()` has come since the backend was made."""

@@ -231,20 +231,50 @@ def is_fullgraph(callback: Any) -> bool:
     return isinstance(callback._torchdynamo_orig_backend, ConvertFrameAssert)
 
 
+def hook_from_the_start(
+    compiler: Any, make_hook: Callable[[Any], tuple[FrameHook, FailedGuards]]
+) -> None:
+    """From now on, `torch.compile` with that backend has a frame hook before it traces anything.
+
+    Dynamo tells a backend nothing until it has a graph, so this wraps what makes its callbacks.
+    """
+    make_context = eval_frame._optimize_catch_errors
+
+    class Unused(CatchErrorsWrapper):
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            with convert_frame.compile_lock:
+                if type(self) is Unused:
+                    _take_over(self, *make_hook(self))
+            return HookedCallback.__call__(self, *args, **kwargs)  # pyright: ignore
+
+    @functools.wraps(make_context)
+    def make_ours(*args: Any, **kwargs: Any) -> Any:
+        context: Any = make_context(*args, **kwargs)
+        if Compiled(context.callback, None).compiler is compiler:
+            context.callback.__class__ = Unused
+        return context
+
+    eval_frame._optimize_catch_errors = make_ours
+
+
+def _take_over(callback: Any, frame_hook: FrameHook, failed_guards: FailedGuards) -> None:
+    _install_hook(callback, frame_hook)
+    callback.hooks.guard_fail_fn = callback.hooks.guard_fail_fn or failed_guards
+
+
 def start_over_with_hook(
     callback: Any,
     frame_hook: FrameHook,
     failed_guards: FailedGuards,
     meanwhile: contextlib.AbstractContextManager[Any],
 ) -> NoReturn:
-    """Hook into a callback of `torch.compile`, whose backend is called only after the tracing.
+    """Hook into a callback that turns out to be ours only when its backend calls us.
 
     The present frame is traced again, with our settings and under `meanwhile`.
     """
     _discard_unhooked_entries(callback)
-    _install_hook(callback, frame_hook)
+    _take_over(callback, frame_hook, failed_guards)
     failed_guards.forget_other_frames()
-    callback.hooks.guard_fail_fn = callback.hooks.guard_fail_fn or failed_guards
     handler, stack = torch._dynamo.callback_handler, contextlib.ExitStack()
 
     def finish(_: object) -> None:

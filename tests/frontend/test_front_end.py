@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fulgurite
+from fulgurite.frontend.backend import compile_graph
 
 
 def compiled(model, **options):
@@ -19,6 +20,14 @@ def compiled(model, **options):
 
 def through_backend(model, **options):
     return torch.compile(model, backend="fulgurite", **options)
+
+
+def through_another_backend(model, **options):
+    """Ours is then first called when Dynamo has traced a frame in its own way."""
+    return torch.compile(model, backend=lambda *given: compile_graph(*given), **options)
+
+
+BACKENDS = pytest.mark.parametrize("wrap", [through_backend, through_another_backend])
 
 
 def unsupported(x):
@@ -110,27 +119,30 @@ def test_backend_guards_hooks_in_any_thread():
         assert thread.submit(scenario).result() == ("CompiledBackward", [0, 0])
 
 
-def test_backend_traces_as_faithfully_as_a_program():
+@BACKENDS
+def test_backend_traces_as_faithfully_as_a_program(wrap):
     def function(x):
         return x.sum() + round(x.shape[0], -1) + torch.Tensor(x.shape).fill_(1).sum()
 
-    model = through_backend(function, dynamic=True)
+    model = wrap(function, dynamic=True)
     outputs = [model(torch.zeros(n, requires_grad=True)) for n in (14, 16)]
     assert outputs == [24, 36] and {y.grad_fn.name() for y in outputs} == {"CompiledBackward"}
 
 
-def test_backend_keeps_a_custom_backward_under_a_transform():
+@BACKENDS
+def test_backend_keeps_a_custom_backward_under_a_transform(wrap):
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda x: x.clone())
         setup_context = staticmethod(lambda ctx, inputs, output: None)
         backward = staticmethod(lambda ctx, grad: -grad)
 
-    slope = through_backend(lambda x: torch.func.grad(lambda x: Reverse.apply(x))(x))
+    slope = wrap(lambda x: torch.func.grad(lambda x: Reverse.apply(x))(x))
     assert [slope(torch.ones(())).item() for _ in range(2)] == [-1, -1]
     assert hasattr(slope, "get_compiler_config"), "Dynamo is switched off"
 
 
-def test_backend_follows_a_generator_that_is_used_before_the_first_graph():
+@BACKENDS
+def test_backend_follows_a_generator_that_is_used_before_the_first_graph(wrap):
     def function(x, source):
         shift = source.randint(0, 1000)
         print(end="")
@@ -140,7 +152,7 @@ def test_backend_follows_a_generator_that_is_used_before_the_first_graph():
         source = random.Random(1)
         return [function(torch.zeros((), requires_grad=True), source) for _ in range(4)]
 
-    assert (found := sums(through_backend(function))) == sums(function)
+    assert (found := sums(wrap(function))) == sums(function)
     assert found[-1].grad_fn.name() == "CompiledBackward"
 
 
@@ -156,6 +168,19 @@ def test_backend_follows_global_hooks(hook_comes_first):
     assert model(x).grad_fn.name() == "CompiledBackward"
 
 
+def test_backend_takes_what_dynamo_alone_could_not_trace():
+    def reads_in_a_branch(x):
+        return torch.cond(x.sum() > 0, lambda x: x * x.sum().item(), torch.cos, (x,))
+
+    assert through_backend(reads_in_a_branch)(torch.ones(2)).tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="invalid for input of size") as error:
+        through_backend(lambda x: x.view(3))(torch.ones(2))
+    assert error.type is RuntimeError
+    square = through_backend(lambda x: x * x)
+    assert torch.func.grad(square)(torch.tensor(3.0)) == 6
+    assert fulgurite.explain(square).compilations == 1
+
+
 def draws_in_a_loop(x):
     for _ in range(2):
         x = x + random.randint(0, 5)
@@ -166,7 +191,7 @@ def gives_a_zero_tensor(x):
     return torch.func.grad(lambda x: x.sgn().sum())(x)
 
 
-@pytest.mark.parametrize("wrap", [compiled, through_backend])
+@pytest.mark.parametrize("wrap", [compiled, through_backend, through_another_backend])
 @pytest.mark.parametrize("function", [draws_in_a_loop, gives_a_zero_tensor])
 def test_function_that_we_leave_to_eager_still_reaches_other_backends(wrap, function):
     graphs, ours = [], wrap(function)

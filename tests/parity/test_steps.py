@@ -444,6 +444,14 @@ def test_backend_compiles_a_step_and_keeps_no_optimizer():
     assert [x() for x in held] == [None, None]
 
 
+def test_backend_compiles_a_step_that_starts_with_zero_grad_once():
+    pair = Pair(clipped, optim.SGD, lower=lambda _: None)
+    compiled = torch.compile(clipped, backend="fulgurite", fullgraph=True)
+    pair.program = functools.partial(compiled, pair.ours)
+    pair.train()
+    assert fulgurite.explain(compiled).compilations == 1
+
+
 def test_step_around_a_program_whose_custom_function_gives_no_gradient():
     class Doubling(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x, unused: x + unused.sum())
