@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fulgurite import torch_internals as internals
 from fulgurite.torch_internals import inspection
+from fulgurite.torch_internals.modes import attention_kernels, set_attention_kernels
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _PLAIN = (Tensor, nn.Parameter)
@@ -113,6 +114,7 @@ class Call:
     kwargs: dict[str, Any]
     settings: dict[str, Any]
     is_inference: bool
+    attention: tuple[Any, Any]
 
     @staticmethod
     def of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
@@ -125,16 +127,16 @@ class Call:
 
         with inspection.unseen_by_function_modes():
             args, kwargs = map_leaves(outline, (tuple(args), dict(kwargs)))
-        return Call(
-            tuple(args), dict(kwargs), present_settings(), torch.is_inference_mode_enabled()
-        )
+        modes = present_settings(), torch.is_inference_mode_enabled(), attention_kernels()
+        return Call(tuple(args), dict(kwargs), *modes)
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
-        """Its grad mode and autocast, which last only as long as the `with` around a call."""
+        """Its grad mode, autocast and `sdpa_kernel`, which end with the `with` around a call."""
         casts = self.settings["autocast"]
         with internals.modes_restored(), torch.inference_mode(self.is_inference):
             torch.set_grad_enabled(self.settings["grad mode"])
+            set_attention_kernels(*self.attention)
             for device in _DEVICES:
                 torch.set_autocast_enabled(device, device in casts)
             for device, dtype in casts.items():

@@ -4,7 +4,6 @@ Within a process, Dynamo knows a class or a function by its address, and takes i
 defaults and its members for constant. Between two processes any of those may have been edited.
 """
 
-import abc
 import builtins
 import dataclasses
 import enum
@@ -18,7 +17,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -93,6 +92,44 @@ def is_trusted_module(name: object) -> bool:
     return package in ("torch", "fulgurite") or package in sys.stdlib_module_names
 
 
+def origin_of(x: Any, around: tuple[int, ...] = ()) -> str:
+    """Tells apart what may stand in the place of a function of PyTorch. Raises `NotStorable`.
+
+    Installed code is known by its place. Closures of one function differ in what they hold.
+    """
+    kind, name = type(x), ""
+    if kind in LITERALS:
+        return repr(x)
+    if id(x) in around:
+        return "..."
+    if kind is types.FunctionType:
+        if not is_installed(x.__code__.co_filename):
+            raise NotStorable(f"PyTorch's own code would call {x.__qualname__}")
+        name = f"{x.__code__.co_filename}:{x.__code__.co_firstlineno}"
+        parts = [*held_by(x), *(x.__defaults__ or ()), *(x.__kwdefaults__ or {}).values()]
+    elif kind in _PARTS:
+        parts = [getattr(x, part) for part in _PARTS[kind]]
+        parts = [tuple(part.items()) if type(part) is dict else part for part in parts]
+    elif kind is tuple:
+        parts = x
+    elif not callable(x):
+        return kind.__qualname__
+    else:
+        maker = str((x if isinstance(x, type) else kind).__module__)
+        file = getattr(sys.modules.get(maker), "__file__", None) or ""
+        is_known = is_trusted_module(maker) or is_installed(file) or maker == "pybind11_builtins"
+        if not is_known or maker == "unittest.mock":
+            raise NotStorable(f"PyTorch's own code would call an object of {maker}")
+        return f"{kind.__qualname__}:{getattr(x, '__name__', '')}"
+    return f"{name}({' '.join(origin_of(part, (*around, id(x))) for part in parts)})"
+
+
+def held_by(function: types.FunctionType) -> list[Any]:
+    """What its closure holds, such as the function that a decorator wraps."""
+    empty = types.CellType()
+    return [... if cell == empty else cell.cell_contents for cell in function.__closure__ or ()]
+
+
 class Fingerprints:
     """Two processes that ask the same questions in the same order can compare the answers.
 
@@ -112,16 +149,10 @@ class Fingerprints:
     def has_described(self, x: object) -> bool:
         return id(x) in self._described
 
-    def surroundings(self) -> str:
-        """What Dynamo takes from `builtins`, and the classes so far that an ABC has adopted."""
+    def builtins(self) -> str:
+        """The constants that Dynamo takes from there."""
         added = {x: vars(builtins).get(x) for x in sorted(self._names & vars(builtins).keys())}
-        classes = {id(x): (n, x) for n, x in self._numbers.values() if issubclass(type(x), type)}
-        adopted = [
-            (number, sorted({classes[id(x)][0] for x in _adopted_by(kind) if id(x) in classes}))
-            for number, kind in classes.values()
-            if issubclass(type(kind), abc.ABCMeta) and kind not in (abc.ABC, Protocol)
-        ]
-        return f"{[pair for pair in added.items() if type(pair[1]) in LITERALS]} {adopted}"
+        return repr([pair for pair in added.items() if type(pair[1]) in LITERALS])
 
     def outline(self, x: Any) -> str:
         """All that Dynamo may learn of an object without guarding it."""
@@ -151,8 +182,8 @@ class Fingerprints:
             parts = _items(x)  # In their order, also for a set.
         elif _is_blank(x) or kind.__module__ in ("typing", "types"):
             return f"{self._number(x)} {self.definition(kind)} {'' if _is_blank(x) else repr(x)}"
-        elif kind.__module__.startswith("torch") and hasattr(kind, "__members__"):
-            return repr(x)  # An enum of C++.
+        elif _is_enum_of_cpp(kind):
+            return repr(x)
         else:
             raise NotStorable(f"Dynamo takes a {kind.__module__}.{kind.__qualname__} as a constant")
         return f"{self.definition(kind)}({', '.join(map(self.constant, parts))})"
@@ -202,6 +233,8 @@ class Fingerprints:
             parts = [getattr(x, name) for name in _PARTS[kind]]
         elif issubclass(kind, enum.Enum):
             parts = [x.name, x.value, {k: v for k, v in vars(x).items() if k[0] != "_"}]
+        elif _is_enum_of_cpp(kind):
+            parts = [repr(x)]
         elif issubclass(kind, _CONTAINERS) and len(x) <= _MAX_ITEMS:
             parts = _items(x)
         else:
@@ -210,14 +243,12 @@ class Fingerprints:
         return self._all([kind, *parts])
 
     def _function(self, x: types.FunctionType) -> str:
-        empty = types.CellType()
-        cells = (... if cell == empty else cell.cell_contents for cell in x.__closure__ or ())
         parts = [x.__code__, x.__qualname__, x.__name__, x.__defaults__, x.__kwdefaults__]
         if "__annotations__" in self._names and not is_installed(x.__code__.co_filename):
             parts.append(repr(x.__annotations__))
         # Dynamo's decorators note their wrapper's address, which `functools.wraps` may copy.
         own = {**vars(x), _WRAPPER_ID: vars(x).get(_WRAPPER_ID) == id(x)}
-        return self._namespace(x.__globals__) + self._all([*parts, *cells, *own.items()])
+        return self._namespace(x.__globals__) + self._all([*parts, *held_by(x), *own.items()])
 
     def _class(self, x: type) -> str:
         name = f"{x.__module__} {x.__qualname__} {x.__name__} "
@@ -259,12 +290,8 @@ def _attributes(x: object) -> dict[str, Any]:
         return {}
 
 
-def _adopted_by(kind: type) -> Iterable[type | None]:
-    """What has been given to `register`, also to that of a subclass."""
-    if "_abc_impl" in vars(kind):
-        yield from (held() for held in abc._get_dump(kind)[0])  # pyright: ignore
-    for subclass in type.__subclasses__(kind):
-        yield from _adopted_by(subclass)
+def _is_enum_of_cpp(kind: type) -> bool:
+    return kind.__module__.startswith("torch") and hasattr(kind, "__members__")
 
 
 def _is_blank(x: object) -> bool:

@@ -10,7 +10,7 @@ import attrs
 import sympy
 import torch
 from torch._dynamo.guards import _get_closure_vars
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
@@ -21,7 +21,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from fulgurite.torch_internals.faithful.patching import around
+from fulgurite.torch_internals.faithful.patching import around, fake_of
 from fulgurite.torch_internals.sources import value_of
 
 unseen_by_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
@@ -66,7 +66,7 @@ class Inspection:
     @staticmethod
     def of_present_trace() -> "Inspection":
         """Call in a backend."""
-        output = InstructionTranslator.current_tx().output
+        output = (tx := InstructionTranslator.current_tx()).output
         effects = output.side_effects
         sources = [
             _name_of_change(variable, effects)
@@ -75,6 +75,8 @@ class Inspection:
             and not _is_put_back(variable, effects)
         ]
         sources += ["a tensor's backward hooks"] * bool(effects.tensor_hooks)
+        later = (getattr(x.source, "base", x.source) for x, *_ in tx.debug_locals)
+        sources += (getattr(source, "name", "a log") for source in later)
         changed = [(x, value_of(x) if x.endswith("._buffers") else None) for x in sources]
         fakes = [(tracked.source.name, tracked.fake) for tracked in output.tracked_fakes]
         # No op reads the base of a view, so it may have any sizes.
@@ -100,7 +102,9 @@ def noting_classes() -> Iterator[None]:
     """Around a trace. Dynamo guards the class of each tensor, whether the code asks or not."""
 
     def note(tx: Any, x: Any) -> None:
-        if isinstance(x, TensorVariable) and x.source is not None:
+        # An op such as `float()` may give the very tensor.
+        inputs = (tracked.fake for tracked in tx.output.tracked_fakes)
+        if isinstance(x, TensorVariable) and any(fake_of(x) is fake for fake in inputs):
             setattr(tx.output, _ASKED_FOR_A_CLASS, True)
 
     def call(trace: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -113,15 +117,13 @@ def noting_classes() -> Iterator[None]:
             note(tx, args[0])
         return result
 
-    def load(trace: Any, tx: Any, name: str) -> Any:
+    def load(trace: Any, x: Any, tx: Any, name: str) -> Any:
         if name == CLASS:
-            note(tx, tx.stack[-1])
-        return trace(tx, name)
+            note(tx, x)
+        return trace(x, tx, name)
 
-    with (
-        around(BuiltinVariable, "call_function", call),
-        around(InstructionTranslatorBase, "_load_attr", load),
-    ):
+    getter = "var_getattr" if "var_getattr" in vars(TensorVariable) else "tp_getattro_impl"
+    with around(BuiltinVariable, "call_function", call), around(TensorVariable, getter, load):
         yield
 
 

@@ -170,10 +170,18 @@ def choice_of_attention() -> tuple[Any, ...]:
 @contextmanager
 def choice_of_attention_restored() -> Iterator[None]:
     """A graph that raises halfway leaves its regions of `sdpa_kernel` open."""
-    allowed = torch.nn.attention._cur_sdpa_kernel_backends()
-    order = torch._C._get_sdp_priority_order()
+    before = attention_kernels()
     try:
         yield
     finally:
-        ALLOW_ATTENTION_KERNELS(allowed)
-        torch._C._set_sdp_priority_order(order)
+        set_attention_kernels(*before)
+
+
+def attention_kernels() -> tuple[list[Any], list[int]]:
+    """Those that are allowed, and the order of all."""
+    return torch.nn.attention._cur_sdpa_kernel_backends(), torch._C._get_sdp_priority_order()
+
+
+def set_attention_kernels(allowed: list[Any], order: list[int]) -> None:
+    ALLOW_ATTENTION_KERNELS(allowed)
+    torch._C._set_sdp_priority_order(order)

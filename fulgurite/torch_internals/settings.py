@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from types import FunctionType
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from torch.fx.experimental import _config as shapes_config
 
 from fulgurite.torch_internals.dispatcher import onednn_multiplies
 from fulgurite.torch_internals.distributed import has_peers
-from fulgurite.torch_internals.fingerprints import Fingerprints, NotStorable, is_installed
+from fulgurite.torch_internals.fingerprints import Fingerprints, NotStorable, origin_of
 
 _FLAG = re.compile(r"_get_\w*(cudnn|cublas|mkldnn|onednn|nnpack|sdp|deterministic|precision)\w*")
 _PRECISIONS = [("generic", "all"), ("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn")]
 _PRECISIONS += [("mkldnn", kind) for kind in ("matmul", "conv", "rnn")]
 # Where the Python functions that a graph calls find other functions.
 _NAMESPACES = (torch, F, torch.Tensor, torch.functional, torch._C._nn, torch.special, torch.linalg)  # pyright: ignore
+_NAMESPACES += (torch.nn.Parameter,)
 
 
 def of_the_machine() -> list[Any]:
@@ -66,22 +67,19 @@ def of_tracing() -> list[Any]:
         (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()),
         (torch.is_inference_mode_enabled(), torch._C._is_fwd_grad_enabled()),
         [(name, describe(x)) for name, x in options if "_dir" not in name],
-        [_renamed_functions(namespace) for namespace in _NAMESPACES],
+        [_functions_in(namespace) for namespace in _NAMESPACES],
     ]
 
 
-def _renamed_functions(namespace: Any) -> list[tuple[str, str]]:
+def _functions_in(namespace: Any) -> list[tuple[str, str]]:
     """Dynamo guards the function that the model calls, but not those that this calls in turn."""
     found = []
     for name, x in vars(namespace).copy().items():
-        if type(x) is FunctionType:
-            home = x.__code__.co_filename
-            if not is_installed(home):
-                raise NotStorable(f"{namespace.__name__}.{name} has been replaced")
-            found.append((name, f"{home}:{x.__code__.co_firstlineno}"))
-        elif callable(x) and not isinstance(x, type):
-            if not type(x).__module__.startswith(("builtins", "torch", "typing", "pybind11")):
-                found.append((name, type(x).__name__))
-            elif getattr(x, "__name__", name) != name:
-                found.append((name, x.__name__))
+        is_code = (callable(x) or hasattr(type(x), "__get__")) and not isinstance(x, type)
+        is_as_built = type(x) is BuiltinFunctionType and x.__name__ == name
+        if is_code and not is_as_built:
+            try:
+                found.append((name, origin_of(x)))
+            except NotStorable:
+                raise NotStorable(f"{namespace.__name__}.{name} has been replaced") from None
     return sorted(found)

@@ -1,5 +1,6 @@
 """A new Program stands for a new process here: it shares nothing with the last but the cache."""
 
+import abc
 import functools
 import os
 import subprocess
@@ -160,6 +161,7 @@ def Model(): return lambda x: x * (1 + {})
 """
 READS = {
     "isinstance(thing, Kind)": "Narrow.register(Thing)",
+    "isinstance(x, Kind)": "Kind.register(torch.Tensor)",
     "len(str(thing))": "K = 2",
     "Lenient(7).value": "K = 2",
     "(helper.__annotations__['x'] is int)": "helper.__annotations__['x'] = str",
@@ -196,6 +198,44 @@ def test_patch_of_a_private_helper_is_seen(name, monkeypatch):
     owner, attribute, replacement = HELPERS[name]
     monkeypatch.setitem(vars(owner), attribute, replacement)
     assert start(function) == NOTHING
+
+
+def test_patch_is_seen_that_differs_only_in_what_it_holds(monkeypatch):
+    """One decorator has made both operators."""
+
+    def function(x):
+        return 2 - x
+
+    stored(function)
+    monkeypatch.setattr(torch.Tensor, "__rsub__", torch.Tensor.__rpow__)
+    assert start(function) == NOTHING
+
+
+def test_patch_of_a_property_is_seen(monkeypatch):
+    def function(x):
+        return x.T + 1
+
+    stored(function)
+    monkeypatch.setattr(torch.Tensor, "T", property(torch.sin))
+    assert start(function) == NOTHING
+
+
+def test_restored_guards_see_what_an_abstract_class_adopts():
+    def function(x):
+        return x * (1 + isinstance(x, adopter))
+
+    adopter = abc.ABCMeta("Adopter", (), {})
+    program = stored(function)
+    adopter.register(torch.Tensor)
+    torch.testing.assert_close(observe(program, x := torch.ones(2, 3)), observe(function, x))
+
+
+def test_sdpa_kernel_inside_of_a_program_is_stored():
+    def function(x):
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return F.scaled_dot_product_attention(x, x, x)
+
+    assert [start(function) for _ in range(2)] == [NOTHING, ALL]
 
 
 def test_hook_on_a_copied_layer_is_seen():

@@ -1,11 +1,12 @@
 """Code that depends on which objects are the same, or asks a class whether one is its instance."""
 
+import abc
 import types
 import typing
 
 import pytest
 import torch
-from parity.harness import graph_breaks, parity
+from parity.harness import compiled_at_most, graph_breaks, parity
 from torch import nn
 
 
@@ -86,6 +87,20 @@ def test_a_metaclass_is_asked_at_each_call(compile, device):
     for thing.size, Large.least in (1, 1), (2, 1), (2, 3):
         seen.append(f(torch.ones(2), thing))
     return seen, graph_breaks(f)
+
+
+@parity(devices=["cpu"])
+def test_an_abstract_class_may_adopt_one_later(compile, device):
+    def f(x, thing):
+        found = isinstance(thing, (int, Kind)), issubclass(Other, Kind), isinstance(x, Kind)
+        return x * (1 + found[0] + 2 * found[1] + 4 * found[2])
+
+    Kind, Other = abc.ABCMeta("Kind", (), {}), type("Other", (), {})
+    f, seen = compile(f), []
+    for adopted in float, bytes, Thing, Other, torch.Tensor:
+        Kind.register(adopted)
+        seen.append(f(torch.ones(2), Thing()))
+    return seen, graph_breaks(f), compiled_at_most(f, 4)
 
 
 @typing.runtime_checkable

@@ -202,6 +202,8 @@ def test_what_the_trace_has_asked_of_a_tensor_is_checked(reload):
         lambda x: isinstance(x, nn.Parameter),
         lambda x: type(x) is nn.Parameter,
         lambda x: x.__class__ is not torch.Tensor,
+        lambda x: getattr(x, "__class__", None) is nn.Parameter,
+        lambda x: isinstance(x.float(), nn.Parameter),
     ],
 )
 def test_parameter_is_no_tensor_if_the_trace_has_asked(reload, asks):
@@ -211,6 +213,17 @@ def test_parameter_is_no_tensor_if_the_trace_has_asked(reload, asks):
     assert_close(loaded(x), x * 2)
     with pytest.raises(ValueError, match=r"args\[0\].__class__ must be Tensor"):
         loaded(nn.Parameter(x))
+
+
+def test_program_is_saved_after_the_sdpa_kernel_around_its_call_has_ended(tmp_path):
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        program = fulgurite.lower(attend, (x := torch.randn(1, 1, 3, 4),))
+    program.save(tmp_path / "file")
+    assert torch.backends.cuda.flash_sdp_enabled()
+    assert_close(fulgurite.load(tmp_path / "file")(x), attend(x))
 
 
 def test_aliases_among_inputs_are_refused(reload):
@@ -375,6 +388,7 @@ def refusals():
         "it has 2 graphs": lambda: called(torch.sin, x, x.double()),
         "a graph break": lambda: called(lambda x: print(x.sin(), end=""), x),
         "changes a Python object": lambda: lower(lambda x: log.append(x.sin())),
+        "a file holds no Python": lambda: lower(lambda x: log.append(x.sum())),
         "backward hooks": lambda: lower(lambda x: (y := net(x), y.register_hook(print))[0]),
         r"args\[0\] is a Report": lambda: called(lambda x: x.total.sin(), Report(x)),
         r"result\[1\] is a Sequential": lambda: lower(lambda x: (x.sin(), net)),

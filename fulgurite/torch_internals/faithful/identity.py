@@ -24,6 +24,7 @@ from torch._dynamo.variables import (
     builder,
 )
 
+from fulgurite.torch_internals.faithful.adoption import guard_adoption
 from fulgurite.torch_internals.faithful.patching import Correction, around, leave_to_eager
 from fulgurite.torch_internals.faithful.purity import IMMUTABLE
 from fulgurite.torch_internals.fingerprints import is_trusted
@@ -111,7 +112,12 @@ def _call_builtin(call: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> A
     if not is_check or len(args) != 2 or kwargs or not args[1].is_python_constant():
         return call(builtin, tx, args, kwargs)
     if not _has_own_check(kind := args[1].as_python_constant()):
-        return call(builtin, tx, args, kwargs)
+        answer = call(builtin, tx, args, kwargs)
+        is_of_class = builtin.fn is issubclass
+        guard_adoption(
+            tx, args[0].as_python_constant() if is_of_class else args[0].python_type(), kind
+        )
+        return answer
     if isinstance(args[1], TupleVariable):
         return UserFunctionVariable(_any_of).call_function(tx, [builtin, *args], {})
     if args[1].source is None or not isinstance(kind, type) or _asks_for_attributes(kind):

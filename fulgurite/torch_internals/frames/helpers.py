@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from fulgurite.torch_internals.fingerprints import LITERALS, NotStorable, is_installed
+from fulgurite.torch_internals.fingerprints import NotStorable, held_by, is_installed, origin_of
 
 # The name of a module, and then those of attributes.
 Path = tuple[str, ...]
@@ -28,7 +28,7 @@ def query_about(functions: Iterable[Any]) -> tuple[Any, tuple[Any, ...], dict[st
         if _is_pytorchs(home := function.__globals__.get("__name__")):
             found = list(_reached((home,), _names_in(function.__code__)))
             paths |= dict.fromkeys(found)
-            waiting += (*map(_at, found), *_held_by(function))
+            waiting += (*map(_at, found), *held_by(function))
     return identify, (" ".join(map(":".join, paths)),), {}
 
 
@@ -55,14 +55,10 @@ def _at(path: Path) -> Any:
 
 
 def _identity(x: Any, path: Path) -> str:
-    if type(x) is FunctionType:
-        return f"{x.__code__.co_filename}:{x.__code__.co_firstlineno}"
-    if type(x) in LITERALS:
-        return repr(x)
     # A package gains a member whenever one of its modules is imported.
     if isinstance(x, ModuleType) and x.__name__.endswith(f".{path[-1]}"):
         return repr(None)
-    return f"{type(x).__qualname__}:{getattr(x, '__name__', '') if callable(x) else ''}"
+    return origin_of(x)
 
 
 def _is_pytorchs(module: object) -> bool:
@@ -72,10 +68,3 @@ def _is_pytorchs(module: object) -> bool:
 def _names_in(code: CodeType) -> list[str]:
     inner = (name for x in code.co_consts if type(x) is CodeType for name in _names_in(x))
     return list(dict.fromkeys((*code.co_names, *inner)))
-
-
-def _held_by(function: FunctionType) -> Iterator[Any]:
-    """Such as the function that a decorator wraps."""
-    for cell in function.__closure__ or ():
-        if cell != type(cell)():
-            yield cell.cell_contents

@@ -96,7 +96,7 @@ class StoredFrame:
         more += [Check(x, "TYPE_MATCH", {}) for x in reached]
         try:
             yield from answers([*self.checks, *more], values, prints)
-            yield prints.surroundings()
+            yield prints.builtins()
             for function, args, kwargs in self.queries:
                 function = values.of(function) if isinstance(function, Source) else function
                 yield prints.constant((args, kwargs, function(*args, **kwargs)))
