@@ -14,7 +14,17 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
-from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
+from xdsl.ir import (
+    Attribute,
+    Block,
+    BlockArgument,
+    Operation,
+    OpResult,
+    Region,
+    SSAValue,
+    SSAValues,
+    Use,
+)
 
 _NOTHING: Mapping[str, Attribute] = MappingProxyType({})
 _TYPE = attrgetter("type")
@@ -160,6 +170,38 @@ def listed(block: Block) -> list[Operation]:
         ops.append(op)
         op = op._next_op
     return ops
+
+
+def prepend_arguments(block: Block, like: Iterable[SSAValue]) -> list[BlockArgument]:
+    """With the types and names of `like`. One by one, thousands would take quadratic time."""
+    new = []
+    for x in like:
+        new.append(arg := BlockArgument(x.type, block, 0))
+        arg.name_hint = x.name_hint
+    set_arguments(block, (*new, *block.args))
+    return new
+
+
+def replace_arguments(block: Block, values: Mapping[SSAValue, SSAValue]) -> None:
+    """Erase some of its arguments, and use these values in their place."""
+    for arg, value in values.items():
+        arg.replace_all_uses_with(value)
+    set_arguments(block, [arg for arg in block.args if arg not in values])
+
+
+def set_arguments(block: Block, args: Iterable[BlockArgument]) -> None:
+    """Its own, in another order or without some that are unused."""
+    block._args = tuple(args)
+    for index, arg in enumerate(block.args):
+        arg.index = index
+
+
+def copy_block(block: Block, copies: dict[SSAValue, SSAValue] | None = None) -> Block:
+    """A block in no region. `copies` gets the copy of each value."""
+    copies, new = {} if copies is None else copies, Block()
+    copies.update(zip(block.args, prepend_arguments(new, block.args), strict=True))
+    new.add_ops(op.clone(copies) for op in listed(block))
+    return new
 
 
 def state_of(op: Operation) -> list[object]:

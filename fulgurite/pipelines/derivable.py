@@ -20,6 +20,7 @@ from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported
 from fulgurite.ir.layouts import Strides
 from fulgurite.ir.literals import LiteralAttr
+from fulgurite.ir.nodes import set_arguments
 from fulgurite.ir.op import Effect, Op, producer
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import SCALAR_DTYPES, has_grad, scalar_type
@@ -278,9 +279,7 @@ class Derivable:
     def _compile(self, module: ModuleOp, symbols: Symbols, layout: Sequence[Any]) -> _Compiled:
         main = without_gradients(module)
         block, results = main.body.block, list(functions.returned(main))
-        for arg in reversed(main.args):
-            if arg.first_use is None:
-                block.erase_arg(arg)
+        set_arguments(block, [arg for arg in main.args if arg.first_use is not None])
         with Builder(module, functions.terminator(block)):
             for index, strides in self._visible.items():
                 results[index] = boundary.result(Value(results[index]), strides).ssa

@@ -9,6 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from fulgurite.dialects import fusion
 from fulgurite.ir import functions
 from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.nodes import copy_block
 from fulgurite.ir.op import Effect, Op, module_of
 from fulgurite.ir.types import without_grad
 from fulgurite.passes.autodiff.recovery import STAND_IN
@@ -49,7 +50,7 @@ class NodeFunction:
         block = Block(arg_types=[without_grad(x.ssa.type) for x in self._node.argument("saved")])
         residuals: Sequence[SSAValue] = block.args
         if (name := self._node.argument("recovery")) is not None:
-            body = functions.lookup(module_of(self._node), name.name).body.clone().detach_block(0)
+            body = copy_block(functions.lookup(module_of(self._node), name.name).body.block)
             residuals = move_into(block, body, block.args)
         known = dict(zip(returned[count:], residuals, strict=True))
         part, taken = extract(main.body.block, returned[:count], known.__contains__)

@@ -129,11 +129,6 @@ def calls_in_regions(module: ModuleOp) -> dict[FuncOp, list[Op]]:
     return calls.by_callee(filter(calls.is_repeated, found), module)
 
 
-def copy_of(block: Block) -> Block:
-    assert block.parent is not None
-    return block.parent.clone().detach_block(0)
-
-
 def end_block(block: Block, values: Iterable[SSAValue]) -> None:
     """Let it yield these, in place of what it has yielded or returned."""
     last, end = block.last_op, yield_.create([list(map(Value, values))], ())

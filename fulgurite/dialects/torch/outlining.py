@@ -25,6 +25,7 @@ from fulgurite.dialects.torch.autograd import copy_without_gradients
 from fulgurite.ir import calls, foreign, functions
 from fulgurite.ir.builder import CHECKPOINT, Builder
 from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.nodes import prepend_arguments
 from fulgurite.ir.op import Op, location_of, module_of, producer
 from fulgurite.ir.origins import listed_in, module_in
 from fulgurite.ir.tags import own_attributes
@@ -61,9 +62,8 @@ def isolate(block: Block, also: Sequence[SSAValue] = ()) -> list[SSAValue]:
             assert isinstance(value, OpResult) and block.first_op is not None
             block.insert_op_before(value.op.clone(local), block.first_op)
         else:
-            local[value] = block.insert_arg(value.type, len(passed))
-            local[value].name_hint = value.name_hint
             passed.append(value)
+    local.update(zip(passed, prepend_arguments(block, passed), strict=True))
     for op in block.ops:
         if any(operand in local for operand in op.operands):
             op.operands = [local.get(operand, operand) for operand in op.operands]

@@ -1,7 +1,7 @@
 """The exported functions, and what each of their arguments and results is."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -14,6 +14,7 @@ from fulgurite.dialects.torch import boundary, outlining
 from fulgurite.ir import functions, layouts, sizes
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import InvalidIR
+from fulgurite.ir.nodes import set_arguments
 from fulgurite.ir.op import module_of
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.types import TensorType, has_grad
@@ -144,7 +145,7 @@ def join(
         incoming = dict(zip(node.block.args, positions, strict=True))
         gradients = [x for x in main.args if x in node.inputs]
         functions.terminator(node.block).operands = [node.inputs[x].ssa for x in gradients]
-        _reorder_arguments(node.block, sorted(incoming, key=incoming.__getitem__))
+        set_arguments(node.block, sorted(incoming, key=incoming.__getitem__))
     joint = Joint.of(module, block, [node.block for node in nodes])
     joint.func.arg_attrs = main.arg_attrs
     return Directions(
@@ -154,12 +155,6 @@ def join(
         [Port("cotangent", outputs[position].name) for position in sorted(incoming.values())],
         [Port("gradient", inputs[x.index].name) for x in gradients],
     )
-
-
-def _reorder_arguments(block: Block, order: Iterable[Any]) -> None:
-    for old in order:
-        old.replace_all_uses_with(block.insert_arg(old.type, len(block.args)))
-        block.erase_arg(old)
 
 
 def differentiable(main: FuncOp) -> list[int]:

@@ -11,6 +11,7 @@ from xdsl.ir import Block, SSAValue
 from fulgurite.dialects.torch import autograd, control
 from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
+from fulgurite.ir.nodes import copy_block, replace_arguments
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.types import without_grad
 from fulgurite.ir.value import Value
@@ -65,15 +66,13 @@ class Partitioned:
     def join(self) -> tuple[Joint, Mapping[Block, Sequence[SSAValue]]]:
         """Add a joint function of both directions. Also gives what is saved for each pullback."""
         copies: dict[SSAValue, SSAValue] = {}
-        forward = self.forward.clone(copies).body.detach_block(0)
+        forward = copy_block(self.forward.body.block, copies)
         self._originals = {copy: x for x, copy in copies.items()}
         given: dict[Block, Sequence[SSAValue]] = {}
         for backward in self.nodes:
-            block = backward.body.clone().detach_block(0)
+            block = copy_block(backward.body.block)
             given[block] = [copies[value] for value in self.saved_for(backward)]
-            for arg, value in reversed(list(zip(block.args, given[block], strict=False))):
-                arg.replace_all_uses_with(value)
-                block.erase_arg(arg)
+            replace_arguments(block, dict(zip(block.args, given[block], strict=False)))
             end = functions.terminator(block)
             block.add_op(control.yield_.create([list(map(Value, end.operands))], ()))
             block.erase_op(end)

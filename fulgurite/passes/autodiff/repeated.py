@@ -17,6 +17,7 @@ from fulgurite.dialects.torch.outlining import free_values, is_known_everywhere
 from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import CHECKPOINT, KEPT, Builder
 from fulgurite.ir.functions import storage_root
+from fulgurite.ir.nodes import copy_block
 from fulgurite.ir.op import Op, producer
 from fulgurite.ir.value import Value
 from fulgurite.passes.autodiff.joint import Joint
@@ -98,7 +99,7 @@ class Repeated:
                 yield cls(own, callers)
 
     def join(self, module: ModuleOp) -> Joint:
-        block = self.forward.body.clone().detach_block(0)
+        block = copy_block(self.forward.body.block)
         end, count = functions.terminator(block), max(map(self._outputs_of, self._calls))
         values = (*block.args, *end.operands)
         self.passed = dict(zip(block.args, _columns(self._calls), strict=True))
@@ -109,7 +110,7 @@ class Repeated:
             for x, column in zip(values[:visible], columns, strict=False)
             if any(self._callers.get(storage_root(y)) for y in column)
         }
-        pullbacks = [func.body.clone().detach_block(0) for func in self.backwards]
+        pullbacks = [copy_block(func.body.block) for func in self.backwards]
         positions = {column: position for position, column in reversed(list(enumerate(columns)))}
         self._cotangents: list[Sequence[SSAValue]] = []
         for pullback in pullbacks:

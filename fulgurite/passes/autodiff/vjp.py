@@ -14,6 +14,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.builder import Builder
 from fulgurite.ir.errors import PassFailed
 from fulgurite.ir.literals import LiteralAttr
+from fulgurite.ir.nodes import copy_block
 from fulgurite.ir.op import location_of
 from fulgurite.ir.types import has_grad, without_grad
 from fulgurite.ir.value import Value
@@ -62,7 +63,7 @@ def vjp(
     `wrt` has the positions of the arguments to give gradients for. By default, all with `grad`.
     """
     _require_differentiable(func, create_graph)
-    block = func.body.clone().detach_block(0)
+    block = copy_block(func.body.block)
     end, stated = functions.terminator(block), functions.argument_attributes(func)
     primals = [Value(x) for x in block.args if has_grad(x.type) and (wrt is None or x.index in wrt)]
     outputs = [Value(y) for y in end.operands if has_grad(y.type)]

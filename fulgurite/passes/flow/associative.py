@@ -10,6 +10,7 @@ from fulgurite.dialects.torch.aten import aten, view
 from fulgurite.dialects.torch.autograd import detach
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import current_builder, shape_env
+from fulgurite.ir.nodes import copy_block
 from fulgurite.ir.op import Op
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.types import can_have_grad, has_grad
@@ -41,7 +42,7 @@ def _prefers_a_chain(xs: Sequence[Value]) -> bool:
 
 
 def _chain(op: Op, xs: Sequence[Value], invariants: Sequence[Value]) -> list[Value]:
-    block, length = flow.copy_of(op.regions[0].block), xs[0].shape[0]
+    block, length = copy_block(op.regions[0].block), xs[0].shape[0]
     flow.end_block(block, [*functions.terminator(block).operands] * 2)
     heads = [_rows(x, 0, 1) for x in xs]
     carries, rest = [view(x, x.shape[1:]) for x in heads], [_rows(x, 1, length - 1) for x in xs]

@@ -10,6 +10,7 @@ from fulgurite.dialects.torch import flow
 from fulgurite.ir import functions
 from fulgurite.ir.builder import current_builder
 from fulgurite.ir.interfaces import fold
+from fulgurite.ir.nodes import copy_block
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value
@@ -37,7 +38,7 @@ def drop_unused_results(op: Op, *arguments: Any) -> list[Value | None] | None:
     kept = [y.index for y in op.results if y.index < carried or y.first_use]
     if len(kept) == len(op.results):
         return None
-    blocks = [flow.copy_of(region.block) for region in op.regions]
+    blocks = [copy_block(region.block) for region in op.regions]
     for block in blocks[op.operator is flow.while_loop :]:
         flow.end_block(block, [functions.terminator(block).operands[at] for at in kept])
     new = flow.emit(op.operator, arguments, blocks)
@@ -57,7 +58,7 @@ def stack_each_row_once(op: Op, *arguments: Any) -> list[Value] | None:
     rows = yielded[carried:]
     if len(new := [x for x in dict.fromkeys(rows) if x not in stacks]) == len(rows):
         return None
-    block = flow.copy_of(body)
+    block = copy_block(body)
     copies = dict(zip(yielded, functions.terminator(block).operands, strict=True))
     flow.end_block(block, map(copies.__getitem__, (*yielded[:carried], *new)))
     operands = without_unused_arguments(operands, [block])

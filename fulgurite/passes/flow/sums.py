@@ -14,6 +14,7 @@ from fulgurite.dialects.torch.aten import aten, view
 from fulgurite.ir import functions, sizes
 from fulgurite.ir.builder import Builder, current_builder, shape_env
 from fulgurite.ir.interfaces import made_by
+from fulgurite.ir.nodes import copy_block
 from fulgurite.ir.op import Op
 from fulgurite.ir.types import has_grad
 from fulgurite.ir.value import Value, is_tensor
@@ -26,7 +27,7 @@ def sum_after_the_loop(op: Op, carries: Sequence[Value], *rest: Any) -> list[Val
     old = op.regions[0].block
     if (total := next((x for x in old.args[: len(carries)] if _factors(x)), None)) is None:
         return None
-    block, at = flow.copy_of(old), total.index
+    block, at = copy_block(old), total.index
     end = functions.terminator(block)
     with Builder(current_builder().module, end):
         factors = [aten("t")(x) if turns else x for x, turns in _factors(block.args[at]) or ()]

@@ -15,6 +15,7 @@ from fulgurite.ir import functions
 from fulgurite.ir.bodies import Body
 from fulgurite.ir.builder import Builder, current_builder
 from fulgurite.ir.errors import Unsupported
+from fulgurite.ir.nodes import copy_block, set_arguments
 from fulgurite.ir.op import Op
 from fulgurite.ir.sizes import Size
 from fulgurite.ir.transforms import Batch
@@ -29,7 +30,7 @@ Transform = Callable[..., tuple[FuncOp, list[int]]]
 def _transformed(
     module: ModuleOp, body: Block, transform: Transform, *options: Any
 ) -> tuple[Block, list[int]]:
-    block = flow.copy_of(body)
+    block = copy_block(body)
     block.add_op(ReturnOp(*(end := functions.terminator(block)).operands))
     block.erase_op(end)
     func = functions.add_function(module, "region", block)
@@ -64,7 +65,7 @@ def batched_block(
     if any(is_batched):
         block, positions = _transformed(module, body, with_batches, dims, size)
     else:  # Only a predicate has the batch.
-        block, positions = flow.copy_of(body), []
+        block, positions = copy_block(body), []
     end = functions.terminator(block)
     with Builder(module, end):
         for at in (at for at in wanted if at not in positions):
@@ -136,7 +137,7 @@ def push_through(op: Op, tangents: dict[Value, Value], with_tangents: Transform)
     carried = [at for at in range(count) if has_grad(args[at].type)]
     wrt = [at for at, x in enumerate(values) if x in tangents or at in carried]
     further = [y.index for y in op.results[count:] if has_grad(y.type)]
-    blocks = [flow.copy_of(region.block) for region in op.regions[: -len(bodies)]]
+    blocks = [copy_block(region.block) for region in op.regions[: -len(bodies)]]
     for condition, at in itertools.product(blocks, wrt):
         condition.insert_arg(args[at].type, len(condition.args))
     for body in bodies:
@@ -150,7 +151,7 @@ def push_through(op: Op, tangents: dict[Value, Value], with_tangents: Transform)
     groups = operands.split(range(len(values)))
     order = [[*group, *(added[at] for at in group if at in added)] for group in groups]
     for block in blocks:
-        _reorder_arguments(block, flatten(order))
+        set_arguments(block, [block.args[at] for at in flatten(order)])
     values += [tangents.get(values[at]) or zeros(values[at].type) for at in wrt]
     changed = dict(zip(operands._fields, ([values[at] for at in xs] for xs in order), strict=True))
     arguments = map(changed.get, op.operator.positions, op.arguments)
@@ -173,11 +174,3 @@ def _yield_tangents(
             yielded += (end.operands[at] for at in primals)
             yielded += (found.get(at) or zeros(Value(end.operands[at]).type).ssa for at in pushed)
     flow.end_block(block, yielded)
-
-
-def _reorder_arguments(block: Block, order: Sequence[int]) -> None:
-    old = list(block.args)
-    for at in order:
-        old[at].replace_all_uses_with(block.insert_arg(old[at].type, len(block.args)))
-    for arg in old:
-        block.erase_arg(arg)

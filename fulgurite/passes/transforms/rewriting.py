@@ -17,6 +17,7 @@ from fulgurite.dialects.torch.custom.kernels import Emittable
 from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import CHECKPOINT, Builder
 from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported
+from fulgurite.ir.nodes import copy_block
 from fulgurite.ir.op import Op, location_of
 from fulgurite.ir.operator import Operator, Rule
 from fulgurite.ir.rules import call_rule
@@ -29,7 +30,7 @@ from fulgurite.runtime.functions import flatten
 def copy_of(module: ModuleOp, func: FuncOp, transform: str) -> Iterator[FuncOp]:
     """A new function to rewrite in place. It leaves the module again if that fails."""
     expand_inner_gradients(module)
-    block = func.body.clone().detach_block(0)
+    block = copy_block(func.body.block)
     copy = functions.add_function(module, f"{func.sym_name.data}_{transform}", block)
     copy.arg_attrs = func.arg_attrs
     try:
