@@ -7,6 +7,7 @@ import inspect
 import math
 import re
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -203,8 +204,12 @@ def compile_with_hook(
         )
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return function
-    _install_hook(context.callback, frame_hook, duck_sizing=duck_sizing, reuse=reuse)
-    return context(function)
+    # Dynamo never releases a callback that has raised, so the function owns what that calls.
+    weak_hook, weak_reuse = weakref.proxy(frame_hook), reuse and weakref.proxy(reuse)
+    _install_hook(context.callback, weak_hook, duck_sizing=duck_sizing, reuse=weak_reuse)
+    compiled = context(function)
+    compiled.fulgurite_hooks = frame_hook, reuse
+    return compiled
 
 
 def _callers() -> Iterator[Any]:

@@ -10,7 +10,7 @@ import attrs
 import sympy
 import torch
 from torch._dynamo.guards import _get_closure_vars
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
@@ -22,6 +22,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from fulgurite.torch_internals.faithful.patching import around, fake_of
+from fulgurite.torch_internals.siblings.ledger import is_a
 from fulgurite.torch_internals.sources import value_of
 
 unseen_by_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
@@ -117,13 +118,22 @@ def noting_classes() -> Iterator[None]:
             note(tx, args[0])
         return result
 
-    def load(trace: Any, x: Any, tx: Any, name: str) -> Any:
+    def load(trace: Any, tx: Any, name: str) -> Any:
         if name == CLASS:
-            note(tx, x)
-        return trace(x, tx, name)
+            note(tx, tx.stack[-1])
+        return trace(tx, name)
 
-    getter = "var_getattr" if "var_getattr" in vars(TensorVariable) else "tp_getattro_impl"
-    with around(BuiltinVariable, "call_function", call), around(TensorVariable, getter, load):
+    def call_by_name(trace: Any, tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """As `getattr` is. A lazy variable stays unread."""
+        if len(args) > 1 and is_a(args[1], ConstantVariable) and args[1].value == CLASS:
+            note(tx, args[0])
+        return trace(tx, function, args, kwargs)
+
+    with (
+        around(BuiltinVariable, "call_function", call),
+        around(InstructionTranslatorBase, "_load_attr", load),
+        around(InstructionTranslatorBase, "call_function", call_by_name),
+    ):
         yield
 
 

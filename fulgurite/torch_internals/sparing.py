@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
@@ -34,6 +35,8 @@ _SWITCHES = """verbose issue_3_13_0_warning dynamo_profiler log_compilation_metr
     skip_tensor_guards_with_matching_dict_tags max_saved_pointers_for_recursive_dict_tags_check
     skip_nnmodule_hook_guards _unsafe_skip_fsdp_module_guards use_graph_deduplication
     track_nodes_for_deduplication"""
+# A Program is made outside of Dynamo's lock, and two patches that overlap would stay for good.
+_WRAPPING = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -49,13 +52,15 @@ def sparing_dynamo() -> Iterator[None]:
         yield
 
 
-def without_minifier(backend: Any) -> Correction:
+@contextlib.contextmanager
+def without_minifier(backend: Any) -> Iterator[None]:
     """Dynamo wraps a backend in its minifier, which imports AOTAutograd and much of Inductor."""
 
     def wrap(in_minifier: Any, given: Any) -> Any:
         return given if given is backend and not config.repro_after else in_minifier(given)
 
-    return around(eval_frame, "get_compiler_fn", wrap)
+    with _WRAPPING, around(eval_frame, "get_compiler_fn", wrap):
+        yield
 
 
 def _in_tracing() -> Iterator[Correction]:

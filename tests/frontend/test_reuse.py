@@ -100,6 +100,15 @@ def test_pass_leaves_the_generator_alone_and_raises_its_own_error():
         program.run_passes(fulgurite.module_pass(lambda _: [].pop()))
 
 
+def test_program_is_freed_whose_example_has_met_a_graph_break():
+    program = fulgurite.lower(lambda x: print(x.sin(), end=""), (x := torch.ones(2),))
+    program(x)
+    graph = weakref.ref(program.graphs[0])
+    del program
+    gc.collect()
+    assert graph() is None
+
+
 def test_earlier_program_and_model_are_freed():
     net, x = model(), torch.randn(3, 4)
     plain = fulgurite.lower(net, (x,))

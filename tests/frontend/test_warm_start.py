@@ -211,6 +211,7 @@ def test_patch_is_seen_that_differs_only_in_what_it_holds(monkeypatch):
     assert start(function) == NOTHING
 
 
+@pytest.mark.one_torch
 def test_patch_of_a_property_is_seen(monkeypatch):
     def function(x):
         return x.T + 1

@@ -4,6 +4,8 @@ import collections
 import copy
 import dataclasses
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -224,6 +226,14 @@ def test_program_is_saved_after_the_sdpa_kernel_around_its_call_has_ended(tmp_pa
     program.save(tmp_path / "file")
     assert torch.backends.cuda.flash_sdp_enabled()
     assert_close(fulgurite.load(tmp_path / "file")(x), attend(x))
+
+
+def test_saving_keeps_no_model_alive(reload):
+    weight = weakref.ref((model := nn.Linear(2, 2)).weight)
+    reload(model, (torch.ones(2),))
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 def test_aliases_among_inputs_are_refused(reload):

@@ -1,12 +1,14 @@
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
-from torch._dynamo import config, funcname_cache
+from torch._dynamo import config, eval_frame, funcname_cache
 
 import fulgurite
+from fulgurite.torch_internals.sparing import without_minifier
 
 
 def test_dynamo_tokenizes_no_file_for_us_and_is_as_before_afterwards():
@@ -18,6 +20,22 @@ def test_dynamo_tokenizes_no_file_for_us_and_is_as_before_afterwards():
         assert config.verbose
     torch.compile(lambda x: x + 2, backend="eager")(x)
     assert __file__ in funcname_cache.cache
+
+
+def test_programs_that_are_made_at_once_leave_no_patch():
+    original, has_begun, may_end = eval_frame.get_compiler_fn, threading.Event(), threading.Event()
+
+    def overlap():
+        with without_minifier(max):
+            has_begun.set()
+            may_end.wait()
+
+    with without_minifier(min):
+        (other := threading.Thread(target=overlap)).start()
+        has_begun.wait(0.1)
+    may_end.set()
+    other.join()
+    assert eval_frame.get_compiler_fn is original
 
 
 STARTS = """
