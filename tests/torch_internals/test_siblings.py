@@ -295,6 +295,24 @@ def test_tensors_that_differ_in_more_than_their_types(name):
     agrees(Makes(Reads))
 
 
+@pytest.mark.parametrize("make", [torch.sin, lambda x: [1]], ids=["tensor", "list"])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_an_argument_that_is_another_object_only_for_a_later_layer(make, is_stored):
+    class Asks(Layer):
+        def forward(self, x, given, other):
+            return super().forward(x, 1 if given is (SHARED.first if is_stored else other) else 0)
+
+    class Gives(Stack):
+        def forward(self, x):
+            SHARED.first, other = make(x), make(x)
+            for index, layer in enumerate(self.layers):
+                known = SHARED.first if is_stored else other
+                x = layer(x, known if index == 3 else make(x), other)
+            return x
+
+    agrees(Gives(Asks))
+
+
 def test_tied_weights(copied):
     model = Stack()
     model.layers[3].linear.weight = model.layers[0].linear.weight

@@ -32,8 +32,11 @@ class Call:
         self.nodes: list[fx.Node] = []
         self.variables: dict[fx.Node, Any] = {}
         self.sources: list[Any] = []
+        # The lists and the like that the frame has made.
+        self.containers: list[Any] = []
         given = *map(self._describe, args), *((k, self._describe(x)) for k, x in kwargs.items())
-        self.key = given, _modes(tx), tuple(_callers(tx))
+        ids = list(map(id, self.containers))
+        self.key = given, list(map(ids.index, ids)), _modes(tx), tuple(_callers(tx))
 
     def _describe(self, variable: Any) -> Hashable:
         kind = type(variable := variable.unwrap())
@@ -51,6 +54,7 @@ class Call:
             fakes = list(map(fake_of, self.nodes))
             same = list(map(id, fakes)).index(id(fakes[-1])), self.nodes.index(node)
             return describe_fake(fakes[-1]), variable.class_type, same
+        self.containers.append(variable)
         if kind in (TupleVariable, ListVariable, SizeVariable):
             return kind, *map(self._describe, variable.items)
         if kind is ConstDictVariable:

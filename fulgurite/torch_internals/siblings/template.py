@@ -116,7 +116,10 @@ class Template:
         if call.key != self._call.key:
             raise Unlike
         nodes = dict(zip(self._call.nodes, call.nodes, strict=True))
-        if any(old is not new and old in self._held for old, new in nodes.items()):
+        if any(old is not new and self._held & {old, new} for old, new in nodes.items()):
+            raise Unlike
+        containers = zip(self._call.containers, call.containers, strict=True)
+        if any(a is not b and self._stored.keys() & {id(a), id(b)} for a, b in containers):
             raise Unlike
         theirs = dict(submodules(module.value))
         pairs = [(x, theirs.get(name, x)) for name, x in self._modules.items()]
