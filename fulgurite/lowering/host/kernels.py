@@ -14,7 +14,7 @@ from fulgurite import targets
 from fulgurite.dialects import fusion, mem, prim
 from fulgurite.dialects.torch import autograd
 from fulgurite.dialects.torch.library import Fact, facts_of
-from fulgurite.ir import calls, functions, sizes
+from fulgurite.ir import calls, functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.op import Op, module_of, source_line
 from fulgurite.ir.types import TensorType, has_grad
@@ -45,9 +45,17 @@ def _doubtful_sizes(op: Op) -> Callable[..., Sequence[int]] | None:
     types = (type for x in body.ops for type in (*x.operand_types, *x.result_types))
     extents = {n for type in types if isinstance(type, TensorType) for n in type.shape}
     doubtful = sorted(filter(sizes.depends_on_data, extents), key=sizes.format_size)
-    if not doubtful or name is None or targets.target(name).runs_when_empty(body):
+    if not doubtful or name is None:
         return None
-    return sizes.evaluator(doubtful)
+    is_safe = targets.target(name).runs_when_empty(body) and not _repeats_rows(op)
+    return None if is_safe else sizes.evaluator(doubtful)
+
+
+def _repeats_rows(op: Op) -> bool:
+    """What all rows of an operand share is loaded ahead of their loop, even if there are none."""
+    operands = zip(map(Value, op.operands), layouts.operand_strides(op), strict=True)
+    steps = (zip(x.shape, strides, strict=True) for x, strides in operands if strides)
+    return any(stride == 0 and sizes.depends_on_data(n) for each in steps for n, stride in each)
 
 
 def _serve(launcher: Launcher, op: Op, calls_of: _Calls) -> None:
