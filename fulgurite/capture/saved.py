@@ -51,5 +51,7 @@ class SavedTensors:
     def _version(self, tensor: torch.Tensor) -> tuple[int, int]:
         if is_wrapper(tensor):  # Dynamo has run a transform's backward, with its checks.
             return 0, 0
-        memory = self._recorder.memory(tensor)
+        # The views that `linear` takes of its operands are not recorded.
+        base = None if tensor in self._recorder.slots else internals.view_base(tensor)
+        memory = self._recorder.memory(tensor if base is None else base)
         return internals.version_of(tensor), memory.hidden_writes if memory else 0

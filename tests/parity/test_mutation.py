@@ -480,6 +480,17 @@ def test_write_through_data_reaches_a_tensor_that_backward_holds(compile, device
     return torch.autograd.grad(compile(f)(x, w).sum(), (x, w))
 
 
+@parity(fallback=True, devices=["cpu"])
+def test_write_through_data_reaches_the_weight_of_a_linear_layer(compile, device):
+    def f(x, w):
+        y = torch.nn.functional.linear(x, w)
+        w.data.mul_(3)
+        return y
+
+    x, w = leaf(2, 4, device=device), leaf(3, 4, device=device)
+    return torch.autograd.grad(compile(f)(x, w).sum(), (x, w))
+
+
 SCATTERS = {
     "index_copy": lambda cache, at, new: cache.index_copy_(0, at, new),
     "index_put": lambda cache, at, new: cache.index_put_((at,), new),
