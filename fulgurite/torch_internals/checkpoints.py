@@ -1,9 +1,10 @@
-"""Selective checkpointing, as Dynamo hands it on."""
+"""Selective checkpointing as Dynamo hands it on, and the results of a reentrant checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import OpOverload
 from torch.utils import checkpoint
@@ -36,3 +37,19 @@ def checkpoint_policy(body: torch.fx.GraphModule) -> Callable[..., bool] | None:
 
 def is_selective(contexts: Callable[[], Any]) -> bool:
     return type(contexts()[0]) is checkpoint._CachingTorchDispatchMode
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, are_own: Sequence[bool], *tensors: Tensor) -> Any:
+        pairs = zip(tensors, are_own, strict=True)
+        return tuple(x.clone() if is_own else x for x, is_own in pairs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return None, *grads
+
+
+def joined(are_own: Sequence[bool], *tensors: Tensor) -> Any:
+    """The results of one autograd node. A copy, where that cannot show, is free to be returned."""
+    return _Joined.apply(are_own, *tensors)

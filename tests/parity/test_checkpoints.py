@@ -153,3 +153,16 @@ def test_leaf_that_is_made_inside(compile, device, is_returned):
     loss, other = program(leaf(3, device=device))
     loss.backward()
     return loss, other.is_leaf, other.grad, is_returned or graph_breaks(program)
+
+
+@parity(devices=["cpu"])
+def test_unused_result_of_a_reentrant_checkpoint_gives_zeros(compile, device):
+    def f(x, w, bias):
+        used, unused, bias = checkpoint(
+            lambda x, bias: (x.sin().t(), x * w, bias), x, bias.exp(), use_reentrant=True
+        )
+        return used, unused, bias.sum()
+
+    given, program = [leaf(2, 3, device=device) for _ in range(3)], compile(f)
+    (used := program(*given)[0]).sum().backward()
+    return used, used.stride(), [x.grad for x in given], graph_breaks(program)
