@@ -21,6 +21,7 @@ from fulgurite.ir.sizes import Size
 from fulgurite.ir.value import Value
 from fulgurite.runtime.functions import flatten, map_arguments
 from fulgurite.torch_internals import unbacked
+from fulgurite.torch_internals.gradients import storage_of
 
 if TYPE_CHECKING:
     from fulgurite.capture.recorder import Recorder
@@ -43,6 +44,16 @@ class DataSymbols:
         # In the order of their definitions. With a formula, for one that is computed from others.
         self.symbols: dict[str, Size | None] = {}
         self._known: dict[Hashable, Any] = {}
+        # The true positions of each mask that has been written through.
+        self._written: dict[Hashable, list[Any]] = {}
+
+    def for_rehearsal(self, func: Any, args: Any) -> Any:
+        """The gradient of such a write reads through the mask, and has to find the same count."""
+        if func is not aten("index.Tensor").overload:
+            return args
+        x, indices = args
+        found = (self._written.get(_place_of(y), [y]) if _is_mask(y) else [y] for y in indices)
+        return x, [index for some in found for index in some]
 
     def record(self, func: Any, args: Any, kwargs: Any) -> Any:
         """The result of an ATen call that is handled here, or else NotImplemented."""
@@ -166,6 +177,7 @@ class DataSymbols:
             return NotImplemented
         positions = self._positions(x, indices)
         first = next(dim for dim, index in enumerate(positions) if index is not None)
+        self._written[_place_of(mask)] = positions[first : first + mask.ndim]
         count, after = self._fakes.size(positions[first].shape[0]), x.ndim - first - mask.ndim
         rows = shape[-after - 1] if len(shape) > after else 1
         if rows not in (1, count):
@@ -227,6 +239,11 @@ def _handler(func: internals.OpOverload) -> Callable[..., Any] | None:
 
 def _is_mask(index: Any) -> bool:
     return isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
+
+
+def _place_of(x: torch.Tensor) -> Hashable:
+    """Autograd gives back another tensor than it has saved."""
+    return storage_of(x), str((x.storage_offset(), x.shape, x.stride()))
 
 
 def _from_start(index: Size, size: Size) -> Size:

@@ -1,12 +1,12 @@
 """Records `torch.cond`, `while_loop`, `scan` and `map` as ops with regions."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.failures import keep_what_may_fail
@@ -164,16 +164,22 @@ class _Application:
                 break
             flags = wanted
         op = flow.emit(flow.associative_scan, self.operands[1:], [body.block])
-        return self.results(op, list(map(_contiguous, op.values)))
+        sources = None if is_opaque else _sources(body.block, len(rows))
+        return self.results(op, list(map(_contiguous, op.values)), sources)
 
-    def results(self, op: Op, returned: Sequence[Any]) -> tuple[Any, ...]:
+    def results(
+        self, op: Op, returned: Sequence[Any], sources: Sequence[Set[int]] | None = None
+    ) -> tuple[Any, ...]:
+        """Each gives a gradient to the operands among its `sources`, or else to all."""
         recorder, described = self._recorder, [y for y in returned if isinstance(y, _Argument)]
         with internals.without_dispatch_modes():
             pairs = zip(op.values, described, strict=True)
             fakes = [recorder.fakes.tensor(y.type.replace(grad=False), x.strides) for y, x in pairs]
-            tracked = [fake for fake, y in zip(fakes, op.values, strict=True) if y.grad]
-            linked = iter(with_history(tracked, self._tensors) if tracked else ())
-            fakes = [next(linked) if y.grad else x for x, y in zip(fakes, op.values, strict=True)]
+            tracked = [at for at, y in enumerate(op.values) if y.grad]
+            for some in ([at] for at in tracked) if sources else filter(None, [tracked]):
+                given = [self._tensors[at] for at in sources[some[0]]] if sources else self._tensors
+                for at, y in zip(some, with_history([fakes[x] for x in some], given), strict=True):
+                    fakes[at] = y
         for fake, value in zip(fakes, op.values, strict=True):
             recorder.slots.add_owner(fake, value)
         remaining = iter(fakes)
@@ -184,6 +190,22 @@ def _can_hold_regions(recorder: Recorder) -> bool:
     """Not where PyTorch has to see each op: for a checkpoint's policy, or for its own backward."""
     hides_grad = torch.is_grad_enabled() and not recorder.tracks_grad
     return not (hides_grad or recorder.is_rehearsing or recorder.keeps is not None)
+
+
+def _sources(combine: Block, count: int) -> list[set[int]]:
+    """For each result of an associative scan, the operands that its gradient reaches."""
+    positions = (at if at < count else at - count for at in range(len(combine.args)))
+    reached: dict[SSAValue, set[int]] = {
+        x: {at} for x, at in zip(combine.args, positions, strict=True)
+    }
+    for op in functions.ops_of(combine):
+        given = (reached.get(x, ()) for x in op.operands if has_grad(x.type))
+        reached |= dict.fromkeys(op.results, set[int]().union(*given))
+    ends = enumerate(functions.terminator(combine).operands)
+    found = [{at} | (reached[y] if has_grad(y.type) else set()) for at, y in ends]
+    for _ in range(count):  # A result is a row of the next combination.
+        found = [own.union(*(found[at] for at in own if at < count)) for own in found]
+    return found
 
 
 def _contiguous(y: Value) -> _Argument:

@@ -186,6 +186,8 @@ class Recorder(internals.TorchDispatchMode):
         if str(func) == "prims.fma.default":
             product = self.__torch_dispatch__(aten("mul.Tensor").overload, types, args[:2])
             func, args = aten("add.Tensor").overload, (product, args[2])
+        if self.is_rehearsing and self.data:
+            args = self.data.for_rehearsal(func, args)
         run = functools.partial(func, *args, **(kwargs or {}))
         if self.is_rehearsing and not _only_asks(func):
             operator = operator_of(func)

@@ -144,7 +144,7 @@ class Graph:
         calling = self.calling
         arguments, runner = [*inputs, *calling.bound], self.around or artifact
         if exchange := calling.exchange:
-            if reason := exchange.obstacle():
+            if reason := exchange.obstacle(arguments):
                 if self._may_go_on_in_eager:
                     raise Restart(reason)
                 return self._in_eager(inputs, reason)

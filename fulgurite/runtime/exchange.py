@@ -22,13 +22,13 @@ class Exchange:
     fetches: list[Callable[[Sequence[Any]], Any]] = attrs.Factory(list)
     # Each takes @main's arguments and results.
     stores: list[Callable[[Sequence[Any], list[Any]], object]] = attrs.Factory(list)
-    # Each gives a reason why this call has to run in eager, or None.
-    trials: list[Callable[[], str | None]] = attrs.Factory(list)
+    # Each gives, from the graph's inputs, a reason why this call has to run in eager, or None.
+    trials: list[Callable[[Sequence[Any]], str | None]] = attrs.Factory(list)
     # How many of @main's results are the graph's own.
     count: int = 0
 
-    def obstacle(self) -> str | None:
-        return next(filter(None, (trial() for trial in self.trials)), None)
+    def obstacle(self, arguments: Sequence[Any]) -> str | None:
+        return next(filter(None, (trial(arguments) for trial in self.trials)), None)
 
     def fetched(self, arguments: Sequence[Any]) -> list[Any]:
         return [fetch(arguments) for fetch in self.fetches]

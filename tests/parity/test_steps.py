@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import cpu, nn, optim
+from torch._higher_order_ops import associative_scan
 from torch.optim import lr_scheduler
 
 import fulgurite
@@ -489,3 +490,83 @@ def test_step_logs_to_a_list(reads):
     pair.train(steps=2)
     torch.testing.assert_close(pair.ours.log, pair.eager.log, rtol=1e-5, atol=0)
     assert pair.graphs == 1
+
+
+def writes_through_a_mask(run, x, labels):
+    hidden, mask = run.model[0](x), labels > 0
+    hidden[mask] += run.model[0](x[mask]).sin()
+    return run.model[2](hidden).square().mean()
+
+
+def branches_on_masked_rows(run, x, labels):
+    rows = run.model[0](x)[labels > 0]
+    return torch.cond(x[0, 0] < 9, lambda h: run.model[0](h[:, :5]), torch.sin, (rows,)).sum()
+
+
+def ignores_a_result_of_a_scan(run, x, labels):
+    given = run.model[0](x).sigmoid(), run.model[2].weight.mean(0).expand(4, 6)
+    combine = lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1])
+    return associative_scan(combine, given, 0, combine_mode="generic")[0].sum()
+
+
+@pytest.mark.parametrize(
+    "loss", [writes_through_a_mask, branches_on_masked_rows, ignores_a_result_of_a_scan]
+)
+def test_step_with_masks_and_control_flow_is_one_graph(loss):
+    def step(run, x, labels):
+        loss(run, x, labels).backward()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+
+    pair = Pair(step, optim.SGD, lr=0.01, weight_decay=0.1)
+    for labels in ([0, 1, 2, 0], [0, 0, 0, 0]):
+        pair.train(steps=1, batch=(torch.randn(4, 5), torch.tensor(labels)))
+    assert pair.graphs == 1
+
+
+def restores_a_weight_before_backward(run, x, labels):
+    loss = run.loss(x, labels)
+    run.model[2].weight.data.mul_(2)
+    loss.backward()
+
+
+def clips_an_iterator_twice(run, x, labels):
+    parameters = run.model.parameters()
+    run.loss(x, labels).backward()
+    return [nn.utils.clip_grad_norm_(parameters, limit) for limit in (0.1, 0.01)]
+
+
+def zeroes_a_grad_with_a_history(run, x, labels):
+    run.model.unused.grad = run.model.unused * 2
+    run.model.zero_grad(set_to_none=False)
+    return run.model.unused.grad.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:.*empty generator")
+@pytest.mark.parametrize(
+    "step",
+    [restores_a_weight_before_backward, clips_an_iterator_twice, zeroes_a_grad_with_a_history],
+)
+def test_step_that_one_graph_cannot_follow_is_parted(step):
+    pair = Pair(step, optim.SGD, lower=in_parts)
+    pair.train(steps=1)
+    assert pair.program.explain().graph_breaks
+
+
+@SLOW
+def test_counts_of_steps_that_come_to_be_shared():
+    def step(run, x, labels):
+        plain(run, x, labels)
+        return run.count * 1
+
+    def state(run, layer):
+        return run.optimizer.state[run.model[layer].weight]
+
+    pair = Pair(step, lower=in_parts)
+    pair.both(lambda run: setattr(run, "count", torch.ones(())))
+    pair.train(steps=1)
+    pair.both(lambda run: setattr(run, "count", state(run, 0)["step"]))
+    assert pair.train(steps=1) == 2
+    pair.both(lambda run: setattr(run, "count", torch.ones(())))
+    pair.both(lambda run: state(run, 2).update(step=state(run, 0)["step"]))
+    pair.train(steps=1)

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from fulgurite import torch_internals as internals
 from fulgurite.capture.steps.leaves import Condition, Leaf, Leaves
-from fulgurite.capture.steps.optimizers import record_step
+from fulgurite.capture.steps.optimizers import rates_of, record_step
 from fulgurite.capture.steps.outside import Outside
 from fulgurite.capture.steps.scaling import Scaler
 from fulgurite.ir.errors import Unsupported
@@ -112,7 +112,7 @@ class StepRecorder:
     def _schedule(self, scheduler: Any) -> None:
         """It steps after the graph, which must therefore not run if that would raise."""
         outside, held = self._outside, self._outside.hold(scheduler)
-        outside.require_unread([group["lr"] for group in scheduler.optimizer.param_groups])
+        outside.require_unread(lambda: rates_of(held().optimizer))
         outside.afterwards(lambda *_: held().step())
         self._schedules[scheduler] += 1
         trial = functools.partial(_try_steps, held, self._schedules[scheduler])
@@ -160,10 +160,10 @@ def _as_expected(found: Tensor | None, node: fx.Node) -> Tensor | None:
     return found
 
 
-def _try_steps(scheduler: Callable[[], Any], count: int) -> str | None:
+def _try_steps(scheduler: Callable[[], Any], count: int, _: Sequence[Any]) -> str | None:
     try:
         with training.on_trial(scheduler()):
-            for _ in range(count):
+            for _step in range(count):
                 scheduler().step()
     except Exception as error:  # noqa: BLE001 - Eager raises it again, at the right moment.
         return f"the scheduler raises {type(error).__name__}"

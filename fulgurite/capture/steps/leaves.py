@@ -118,6 +118,8 @@ class Leaves:
             if to_none:
                 self.assign(leaf, None)
             elif (grad := self.grad(leaf)) is not None:
+                if grad.requires_grad:
+                    raise Unsupported("zero_grad detaches a .grad that has a history")
                 grad.zero_()
 
     def finish(self) -> dict[int, Condition]:

@@ -38,13 +38,26 @@ def _traits(optimizer: Any) -> object:
     ]
 
 
+def rates_of(optimizer: Any) -> list[Any]:
+    return [group["lr"] for group in optimizer.param_groups]
+
+
+def _counts(optimizer: Any) -> list[Tensor]:
+    return [x for state in optimizer.state.values() if isinstance(x := state.get("step"), Tensor)]
+
+
+def _are_apart(counts: Sequence[Tensor]) -> bool:
+    return len(set(map(Tensor.data_ptr, counts))) == len(counts)
+
+
 def record_step(
     outside: Outside, leaves: Leaves, optimizer: Any, rates: dict[int, Any], skips: Tensor | None
 ) -> None:
     """`rates` replace the learning rates of some groups. If `skips` is true, nothing changes."""
     held, _ = outside.hold(optimizer), leaves.of_owner(optimizer)
     grouped = [[*map(leaves.of_parameter, group["params"])] for group in optimizer.param_groups]
-    outside.require_unread([group["lr"] for group in optimizer.param_groups])
+    outside.require_unread(lambda: [*rates_of(held()), *_counts(held())])
+    outside.require(lambda: _are_apart(_counts(held())), "two parameters share a count of steps")
     outside.keep(lambda: _traits(held()))
     was_skipped = None if skips is None else outside.result(skips)
     kind = _SGD if isinstance(optimizer, torch.optim.SGD) else _Adam

@@ -1,5 +1,6 @@
 """Adds arguments and results to @main for what a step reads and writes outside of its graph."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -66,13 +67,14 @@ class Outside:
             answer = ask()
         self._conditions.append(lambda: ask() == answer)
 
-    def require_unread(self, values: Sequence[Any]) -> None:
-        """Python reads or writes them, before the graph or after it."""
-        given = [x for x in self.examples[: self.first] if isinstance(x, Tensor)]
+    def require_unread(self, find: Callable[[], Sequence[Any]]) -> None:
+        """Python reads or writes these numbers, before the graph or after it."""
+        given = {at: x for at, x in enumerate(self.examples[: self.first]) if isinstance(x, Tensor)}
         with internals.on_real_tensors():
-            for value in (x for x in values if isinstance(x, Tensor)):
-                if any(internals.shares_storage(value, x) for x in given):
-                    raise Unsupported("it computes with the tensor that is a learning rate")
+            if reason := _why_shared(find, [*given], self.examples):
+                raise Unsupported(reason)
+        if numbers := [at for at, x in given.items() if x.numel() == 1 and x.is_floating_point()]:
+            self.exchange.trials.append(functools.partial(_why_shared, find, numbers))
 
     def guard(self) -> Callable[[], bool]:
         owners, conditions = self._owners, self._conditions
@@ -121,3 +123,12 @@ class Outside:
 
     def afterwards(self, store: Callable[[Sequence[Any], list[Any]], object]) -> None:
         self.exchange.stores.append(store)
+
+
+def _why_shared(
+    find: Callable[[], Sequence[Any]], positions: Sequence[int], arguments: Sequence[Any]
+) -> str | None:
+    places = {x.untyped_storage().data_ptr() for x in find() if isinstance(x, Tensor)}
+    if any(arguments[at].untyped_storage().data_ptr() in places for at in positions):
+        return "it computes with the tensor that is a learning rate or a count of steps"
+    return None

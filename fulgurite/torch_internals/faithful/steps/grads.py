@@ -36,6 +36,8 @@ from fulgurite.torch_internals.faithful.steps.nodes import (
 from fulgurite.torch_internals.gradients import leaves_behind
 from fulgurite.torch_internals.tensors import has_plain_storage
 
+_USED_UP = "fulgurite_used_up"
+
 
 def method_of_tensor(call: Any, tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
     if name != "backward":
@@ -85,7 +87,8 @@ def _parameters(tx: Any, name: str, given: Any) -> tuple[list[nn.Module], list[A
     given = given.realize()
     if vars(given).get("code") is nn.Module.parameters.__code__:
         state = {k: x for k, x in given.inline_tracer.symbolic_locals.items() if not _is_null(x)}
-        if state.keys() == {"self", "recurse"} and state["recurse"].as_python_constant():
+        is_new = state.keys() == {"self", "recurse"} and not vars(given).get(_USED_UP)
+        if is_new and state["recurse"].as_python_constant():
             module, effects = state["self"].realize(), tx.output.side_effects
             tables = (t for x in module.value.modules() for t in (x._parameters, x._modules))
             traced = (effects.id_to_variable.get(id(table)) for table in tables)
@@ -93,6 +96,7 @@ def _parameters(tx: Any, name: str, given: Any) -> tuple[list[nn.Module], list[A
             is_stock = training.is_stock(module.value, "named_parameters")
             if module.source and is_stock and not is_changed and [*module.value.parameters()]:
                 given.call_method(tx, "close", [], {})
+                vars(given)[_USED_UP] = True
                 return [owner_of(module, "parameters")], []
     return [], tensors_in(tx, name, given)
 
