@@ -366,6 +366,23 @@ def test_backend_can_have_its_callback_hooked():
     assert seen == [True, False] and not dynamo.is_tracing()
 
 
+def test_only_one_backend_is_hooked_from_the_start(monkeypatch):
+    frames = torch._dynamo.eval_frame
+    monkeypatch.setattr(frames, "_optimize_catch_errors", frames._optimize_catch_errors)
+    seen = []
+
+    def note(graph, examples):
+        seen.append(isinstance(dynamo.running_callback(), dynamo.HookedCallback))
+        return graph
+
+    ours = lambda *given: note(*given)
+    hook = lambda _, convert: convert()
+    dynamo.hook_from_the_start(ours, lambda _: (hook, dynamo.FailedGuards()))
+    for backend in (ours, note):
+        assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(())) == 2
+    assert seen == [True, False]
+
+
 def test_caller_of_a_frame_that_the_call_does_not_start_with():
     def rest(x):
         return x + 1
