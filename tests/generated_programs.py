@@ -184,7 +184,7 @@ def make_inputs(inputs, call, device):
 
 
 @st.composite
-def examples(draw, expressions=EXPRESSIONS, sizes=SIZES, dtypes=DTYPES):
+def examples(draw, expressions=EXPRESSIONS, sizes=SIZES, dtypes=DTYPES, writes=WRITES):
     random = draw(st.randoms(use_true_random=False))
     histories = ("plain", "leaf", "computed")
     values = ("normal",) * 10 + ("ties", "extreme")
@@ -198,15 +198,15 @@ def examples(draw, expressions=EXPRESSIONS, sizes=SIZES, dtypes=DTYPES):
     names = [f"v{at}" for at in range(len(inputs))]
     head, lines = f"def program({', '.join(names)}, k, n):", []
     for _ in range(draw(st.integers(1, 14))):
-        writes = chance(20)
-        statement = random.choice(WRITES if writes else expressions).format(
+        is_write = chance(20)
+        statement = random.choice(writes if is_write else expressions).format(
             x=random.choice(names + names[-2:] * 2),
             y=random.choice(names),
             s=random.choice(SCALARS),
             d=random.choice((0, -1, -1, 1)),
             e=random.choice((0, -1)),
         )
-        statement = statement if writes else f"v{len(names)} = {statement}"
+        statement = statement if is_write else f"v{len(names)} = {statement}"
         statement = f"with torch.no_grad(): {statement}" if chance(10) else statement
         # A few statements that eager refuses stay, since the error has to be the same too.
         longer = [*lines, statement]
@@ -214,7 +214,7 @@ def examples(draw, expressions=EXPRESSIONS, sizes=SIZES, dtypes=DTYPES):
             continue
         if runs(head, longer, inputs, first) or chance(1):
             lines.append(statement)
-            names += [] if writes else [f"v{len(names)}"]
+            names += [] if is_write else [f"v{len(names)}"]
     returned = dict.fromkeys(
         [names[-1], *random.sample(names, random.randint(0, min(2, len(names))))]
     )
@@ -275,6 +275,7 @@ def observe(function, example, call, device):
             for x in outputs
             if x.numel()
         ],
+        ".grad": [x.grad if x.grad is None else x.grad.clone() for x in leaves],
         "shared memory": [memory.index(each) for each in memory],
         "written": [x._version != before for x, before in zip(arguments, versions, strict=True)],
     }
@@ -368,7 +369,7 @@ def compare(program, example, call, device, want, stage):
     is_half = "bfloat16" in f"{example.source}{example.inputs}"
     # A NaN of eager's that comes from a masked term may be a finite gradient here.
     is_extreme = any(each.values == "extreme" for each in example.inputs)
-    for name in want.keys() - {"gradients"} if is_extreme else want:
+    for name in want.keys() - {"gradients", ".grad"} if is_extreme else want:
         assert_same(got[name], want[name], 5e-2 if is_half else 2e-4, f"after {stage}: {name}")
 
 
@@ -400,7 +401,7 @@ def for_examples(count, seed, test, **choices):
             test(example)
 
 
-def shrunk(wrong, count, seed, test):
+def shrunk(wrong, count, seed, test, **choices):
     """The simplest example that Hypothesis finds, from one of `for_examples` that fails `test`."""
     failing = []
 
@@ -418,13 +419,14 @@ def shrunk(wrong, count, seed, test):
             seed,
             from_then_on,
             [hypothesis.Phase.generate, hypothesis.Phase.shrink],
+            **choices,
         )
     return failing[-1]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--examples", type=int, default=20000)
+def main(description=__doc__, count=20000, **choices):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--examples", type=int, default=count)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--shrink", action="store_true", help="simplify each wrong program")
@@ -439,14 +441,14 @@ def main():
             message = " ".join(str(error).split())[:300]
             if options.shrink:
                 again = lambda each: check(each, options.device)
-                example = shrunk(example, options.examples, options.seed, again)
+                example = shrunk(example, options.examples, options.seed, again, **choices)
             print(f"WRONG in {place.name}: {message}\n{example!r}\n{example.source}\n", flush=True)
         if outcomes.total() % 100 == 0:
             print(f"{outcomes.total()} examples run, {outcomes['compiled']} compiled", flush=True)
 
     # Dynamo collects garbage after each compilation, and need not walk all of torch for it.
     gc.freeze()
-    for_examples(options.examples, options.seed, report)
+    for_examples(options.examples, options.seed, report, **choices)
     for outcome, count in outcomes.most_common():
         print(count, outcome)
     return 1 if outcomes["WRONG"] else 0
