@@ -7,7 +7,7 @@ argument writes to a copy instead, and gives the copies as its last results.
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import attrs
 import torch
@@ -188,6 +188,9 @@ def _infer(operator: Aten, arguments: Sequence[Any]) -> Sequence[Attribute]:
     if _RESAMPLING_GRADIENT.fullmatch(operator.name) and _mentions_symbols(arguments):
         return (arguments[0].type.replace(shape=arguments[2]),)  # PyTorch's rule takes no symbols.
     module, key = current_builder().module, (operator, signature_of(arguments))
+    if _counts_in_nothing(operator, arguments):
+        with (fakes := Fakes(module)).counting(_needs_data):
+            return _run_on_fakes(operator, arguments, fakes)
     if _mentions_symbols(arguments) or operator.overload.namespace != "aten":
         inferred = fakes_of(module).inferred
     else:
@@ -198,6 +201,16 @@ def _infer(operator: Aten, arguments: Sequence[Any]) -> Sequence[Attribute]:
         run = functools.partial(_run_on_fakes, operator, arguments, fakes_of(module))
         types = inferred[key] = derived_once(inferred, key, current_builder().facts, run)
     return types
+
+
+def _counts_in_nothing(operator: Aten, arguments: Sequence[Any]) -> bool:
+    """An op such as `nonzero` has a size without any data, if its operand is empty."""
+    is_counting = torch.Tag.dynamic_output_shape in operator.overload.tags
+    return is_counting and is_tensor(arguments[0]) and 0 in arguments[0].shape
+
+
+def _needs_data() -> NoReturn:
+    raise Unsupported("a size depends on the data in a tensor")
 
 
 @functools.cache
