@@ -59,13 +59,14 @@ test-newest: .venv-newest/ready
 	$(<D)/bin/python -c "import triton"
 	$(PYTEST) $(CORE_TESTS) tests/lowering/triton -m "not (sweep or cuda or nvfuser or one_torch)"
 
-# Real models, PyTorch's operator database, and 20,000 generated programs: about three hours.
+# Real models, PyTorch's operator database, and 22,000 generated programs: about four hours.
 sweep: .venv/ready
 	$(PYTEST) -m "sweep and not cuda"
 	$(<D)/bin/python tests/operator_database.py
 	$(<D)/bin/python tests/operator_database.py --gradcheck
 	$(<D)/bin/python tests/generated_programs.py
 	$(<D)/bin/python tests/generated_transforms.py
+	$(<D)/bin/python tests/generated_structures.py
 
 # The operator database and generated programs, through nvFuser and Triton: about an hour.
 sweep-gpu: DEVICE = $(SIMULATOR:%=%/run)

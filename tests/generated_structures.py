@@ -15,6 +15,7 @@ FROM_DATA = (
     *("{x}[{x} > 0.1]", "{x}[{y} > 0.1]", "{x}[{y}[..., 0] > 0.1]", "{x}[{x} > 9]"),
     *("({x} > 0.1).nonzero()", "{x}.masked_select({y} > 0.1)", "({x} > 0.1).sum(-1).unique()"),
     *("{x} * ({y} > 0.1).sum().item()", "{x}[: ({y} > 1.1).sum().item()]", "route({x})"),
+    *("{x}[({y} > 1.1).sum() % 2]", "{x}[..., -({y} > 0.1).sum() % 3].sin()"),
     *("{x} + {y}.tanh().mean().item()", "{x}.repeat_interleave(({x} > 0.1).sum(-1) % 3, 0)"),
 )
 CONTROL_FLOW = (
@@ -43,7 +44,7 @@ def route(x):
     out = torch.zeros_like(x)
     for sign in (1, -1):
         (rows,) = torch.where(sign * x[:, 0] > 0.1)
-        out.index_add_(0, rows, (x[rows] @ x.mT).tanh() @ x * sign / len(x))
+        out.index_add_(0, rows, (x[rows] @ contracting(x)).tanh() * sign)
     return out
 
 
@@ -97,17 +98,22 @@ def decay(x):
     return torch.stack([y for _, y in found])
 
 
+def contracting(x):
+    """A square matrix by which repeated products do not magnify their rounding errors."""
+    return x.tanh().mT @ x.tanh() / (x.numel() + 1)
+
+
 def layers(x):
-    weight = (x.mT @ x).sin() / x.shape[-1]
+    weight = contracting(x)
     for depth in range(6):
         x = x + (x @ weight.roll(depth, 0)).tanh() / 4
     return x
 
 
 def cell(x):
-    weight, h, outputs = (x.mT @ x).sin() / x.shape[-1], x.cos(), []
+    weight, h, outputs = contracting(x), x.cos(), []
     for step in range(6):
-        h = (h @ weight + x * step @ weight.mT).tanh()
+        h = (h @ weight + x.tanh() * step @ weight.mT).tanh()
         outputs.append(h.sum(-1))
     return torch.stack(outputs)
 

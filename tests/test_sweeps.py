@@ -1,6 +1,7 @@
-"""Seeded slices of the two sweeps, and proof that they would notice a fault."""
+"""Seeded slices of the sweeps, and proof that they would notice a fault."""
 
 import generated_programs
+import generated_structures
 import operator_database
 import pytest
 import torch
@@ -45,6 +46,13 @@ def test_generated_programs_agree_with_eager_after_every_pass(seed):
         25, seed, lambda each: outcomes.append(generated_programs.check(each))
     )
     assert outcomes.count("compiled") >= 20
+
+
+def test_generated_structures_agree_with_eager_after_every_pass():
+    outcomes = []
+    check = lambda each: outcomes.append(generated_programs.check(each))
+    generated_programs.for_examples(6, 0, check, **generated_structures.CHOICES)
+    assert outcomes.count("compiled") >= 4
 
 
 @pytest.mark.parametrize(

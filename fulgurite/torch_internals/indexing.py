@@ -5,13 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from fulgurite.torch_internals.modes import in_transform
+
+_INDEXING = (operator.getitem, operator.setitem)
 
 
 def with_positions_selected(target: Any, args: Sequence[Any]) -> Sequence[Any]:
     """The arguments of an equal call. Eager too selects by integers before it uses tensors."""
-    if target not in (operator.getitem, operator.setitem):
+    if target not in _INDEXING:
         return args
     x, index, *value = args
+    index = (index,) if _holds_a_position(index) else index
     if not isinstance(x, torch.Tensor) or type(index) is not tuple:
         return args
     counts = list(map(_dimensions_taken, index))
@@ -23,10 +29,23 @@ def with_positions_selected(target: Any, args: Sequence[Any]) -> Sequence[Any]:
     for item, count in zip(index, counts, strict=True):
         if isinstance(item, torch.SymInt):
             x = x.select(dim, item)
+        elif _holds_a_position(item):
+            x = x.select(dim, item.item())
         else:
             rest.append(item)
             dim += unnamed if item is ... else count or 0
     return x, tuple(rest), *value
+
+
+def tensors_as_positions(target: Any, args: Sequence[Any]) -> list[Any]:
+    """The tensors without dimensions in an index, whose numbers eager reads."""
+    index = args[1] if target in _INDEXING else ()
+    return list(filter(_holds_a_position, index if type(index) is tuple else (index,)))
+
+
+def _holds_a_position(item: Any) -> bool:
+    is_number = type(item) is FakeTensor and not item.ndim and not in_transform()
+    return is_number and item.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def _dimensions_taken(item: object) -> int | None:

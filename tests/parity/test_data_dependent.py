@@ -143,6 +143,7 @@ IN_ONE_GRAPH = {
     "root": lambda x, mask: x * math.sqrt(mask.float().sum().item() - 1),
     "slice by a number": lambda x, mask: x[: mask.sum().item() - 1].sin(),
     "select by a number": lambda x, mask: x[mask.sum().item() * 2 - 1].sin(),
+    "select by a tensor": lambda x, mask: (x.sin()[mask.sum()], x[None, ..., -mask.sum()].cos()),
     "arange": lambda x, mask: x[torch.arange(mask.sum().item(), device=x.device)] * 2,
     "check": checked,
     "inner gradient": lambda x, mask: torch.autograd.grad(
@@ -152,7 +153,7 @@ IN_ONE_GRAPH = {
 }
 
 
-@names_of(IN_ONE_GRAPH, "rows", "maximum", "write rows", "split", "division")
+@names_of(IN_ONE_GRAPH, "rows", "maximum", "write rows", "split", "division", "select by a tensor")
 @parity(devices=SLOW_DEVICES)
 def test_stays_in_the_graph(compile, device, name):
     f = compile(IN_ONE_GRAPH[name])
@@ -388,6 +389,13 @@ def test_number_in_an_input_is_not_guarded(compile, device):
     return [f(torch.ones(2), count) for _ in range(3)], graph_breaks(f), compiled_at_most(f, 1)
 
 
+@parity
+def test_position_in_an_input_is_not_guarded(compile, device):
+    f, x = compile(lambda x, at: x.sin()[at] * x[:, at].sum()), leaf(4, 3, device=device)
+    ys = [f(x, torch.tensor(at)) for at in (1, 2, 0, -3)]
+    return ys, torch.autograd.grad(sum(ys).sum(), x), compiled_at_most(f, 1), graph_breaks(f)
+
+
 @pytest.mark.sweep
 @parity(devices=["cpu"])
 def test_mask_that_is_changed_through_data(compile, device):
@@ -415,6 +423,29 @@ def test_failure_leaves_eagers_partial_writes(compile, device):
 def test_check_holds_every_pass_to_the_capture():
     model, x = Experts(8, 3), leaf(5, 8, device="cpu")
     assert_same(fulgurite.lower(model).run_passes("default", check=True)(x), model(x))
+
+
+@pytest.mark.parametrize("count", [torch.nonzero, torch.unique, torch.unique_consecutive])
+def test_a_count_in_an_empty_tensor_verifies(count):
+    @fulgurite.module_pass
+    def nothing(module):
+        pass
+
+    x = torch.zeros(0, 3)
+    program = fulgurite.lower(lambda x: count(x + 1), fallback=False).run_passes(
+        [nothing, "default"]
+    )
+    assert program(x).shape == count(x).shape
+    assert str(fulgurite.parse_module(str(program.ir))) == str(program.ir)
+
+
+def test_a_stated_count_that_needs_the_data_is_refused():
+    text = """func.func @main(%x: !torch.tensor<[0], i64, "cpu">) {
+      %0 = torch.aten.bincount.default(%x) : !torch.tensor<[3], i64, "cpu">
+      func.return
+    }"""
+    with pytest.raises(fulgurite.InvalidIR, match="the data in a tensor"):
+        fulgurite.parse_module(text)
 
 
 def test_gradients_of_many_gathers_add_up_in_one_buffer():
