@@ -12,7 +12,10 @@ from typing import Any
 
 import attrs
 from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
+from torch._dynamo.variables.nn_module import (
+    UnspecializedBuiltinNNModuleVariable,
+    UnspecializedNNModuleVariable,
+)
 
 from fulgurite.torch_internals.faithful.patching import around
 from fulgurite.torch_internals.modes import in_transform
@@ -27,6 +30,7 @@ _NO_COPIES = "fulgurite_no_copies"
 _MIN_NODES = 8
 # How often the traces of a class are examined, beyond once for each copy that has come of that.
 _MAX_ATTEMPTS = 4
+_PLAIN = UnspecializedNNModuleVariable, UnspecializedBuiltinNNModuleVariable
 
 
 @attrs.define
@@ -64,7 +68,7 @@ def _state_of(tx: Any) -> _State:
 
 def _call(trace: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     state, kind, output = _state_of(tx), type(module.value), tx.output
-    is_plain = type(module) is UnspecializedNNModuleVariable and module.source is not None
+    is_plain = type(module) in _PLAIN and module.source is not None
     is_outermost = output.current_tracer is output.root_tracer and not in_transform()
     if not (is_plain and is_outermost) or state.is_watching or output.export:
         return trace(module, tx, args, kwargs)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.variables import (
-    ConstantVariable,
     ConstDictVariable,
     ListVariable,
     SymNodeVariable,
@@ -18,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.traceback import get_current_meta
 
 from fulgurite.torch_internals.modes import choice_of_attention, without_dispatch_modes
+from fulgurite.torch_internals.siblings.ledger import is_literal
 
 
 class Unlike(Exception):
@@ -40,7 +40,7 @@ class Call:
 
     def _describe(self, variable: Any) -> Hashable:
         kind = type(variable := variable.unwrap())
-        if kind is ConstantVariable:
+        if is_literal(variable):
             return repr(variable.value)
         if kind is SymNodeVariable:
             return variable.as_proxy().node

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.base import MutationType
 from torch._dynamo.variables.builder import VariableBuilder
 
@@ -37,7 +37,7 @@ class Moment:
     def _attributes_of(self, variable: Any) -> dict[str, Any]:
         stored = self._output.side_effects.store_attr_mutations.get(variable, {})
         return {
-            name: repr(x.value) if type(x) is ConstantVariable else (id(x), x)
+            name: repr(x.value) if is_literal(x) else (id(x), x)
             for name, x in stored.items()
         }
 
@@ -87,6 +87,11 @@ def is_of_the_caller(variable: Any) -> bool:
 def is_a(variable: Any, *kinds: type) -> bool:
     """`isinstance` would realize a lazy variable, and so guard what the code may never read."""
     return issubclass(type(variable), kinds)
+
+
+def is_literal(variable: Any) -> bool:
+    """Later versions have a subclass for each type, also for a user's subclass of `int`."""
+    return is_a(variable, ConstantVariable) and not is_a(variable, UserDefinedObjectVariable)
 
 
 @attrs.define

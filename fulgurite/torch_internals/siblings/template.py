@@ -29,6 +29,7 @@ from fulgurite.torch_internals.siblings.ledger import (
     Moment,
     Watch,
     is_a,
+    is_literal,
     is_of_the_caller,
     ledger_of,
 )
@@ -37,6 +38,8 @@ from fulgurite.torch_internals.siblings.parts import Parts, bare, rebased
 _COPY = "fulgurite_copy"
 _numbers = itertools.count()
 _MEMBER = re.compile(r"\._modules\[(['\"])([^'\"\]]+)\1\]")
+# By the source of a module: it and its submodules, by their names.
+Modules = dict[Any, dict[str, nn.Module]]
 
 
 class Copy(NamedTuple):
@@ -82,7 +85,8 @@ class Template:
         self._parts = Parts(tx, module.value, bare(module.source))
         if any(map(self._parts.holds, self._call.sources)):
             raise Unlike
-        self._strangers = _strangers(tx, module.value, watch, self._parts)
+        self._modules = _own_modules(module.value, self._parts)
+        self._strangers = _strangers(tx, self._modules, watch, self._parts)
         # What the frame has stored in the caller's objects, where the module may have read it.
         changed, self._moment = ledger_of(tx.output).changed, Moment(tx.output)
         self._stored = _reached_from(tx, list(filter(is_of_the_caller, changed)))
@@ -91,7 +95,6 @@ class Template:
         self._inputs = self._states_of_inputs(inside := set(self._nodes))
         self._metas = [dict(node.meta) for node in self._nodes]
         self._path, self._depth = _path_of(module), len(tx.nn_module_stack)
-        self._modules = dict(submodules(module.value))
         self._storages = {storage_of(x) for x in map(fake_of, self._inputs) if torch.is_tensor(x)}
         self._result = self._maker(tx, result, inside)
 
@@ -121,11 +124,13 @@ class Template:
         containers = zip(self._call.containers, call.containers, strict=True)
         if any(a is not b and self._stored.keys() & {id(a), id(b)} for a, b in containers):
             raise Unlike
-        theirs = dict(submodules(module.value))
-        pairs = [(x, theirs.get(name, x)) for name, x in self._modules.items()]
+        values = self._parts.match(tx, module.value, root := bare(module.source), self._strangers)
+        pairs = list[tuple[nn.Module, nn.Module]]()
+        for source, members in self._modules.items():
+            theirs = dict(submodules(values[source]))
+            pairs += ((x, theirs.get(name, x)) for name, x in members.items())
         if any(a is not b and self._strangers & {id(a), id(b)} for a, b in pairs):
             raise Unlike
-        values = self._parts.match(tx, module.value, root := bare(module.source), self._strangers)
         rebase = rebased(self._parts.root, root)
         for ours, source in self._weights.items():
             new = VariableBuilder(tx, rebase(source))(values[source])
@@ -170,7 +175,7 @@ class Template:
     def _maker(self, tx: Any, variable: Any, inside: set[fx.Node]) -> Callable[..., Any]:
         """What gives a sibling's variable for a part of the result."""
         kind = type(variable := variable.unwrap())
-        if kind is ConstantVariable and variable.source is None:
+        if is_literal(variable) and variable.source is None:
             return lambda tx, nodes, call: ConstantVariable.create(variable.value)
         if kind is TupleVariable and variable.source is None:
             items = [self._maker(tx, item, inside) for item in variable.items]
@@ -234,12 +239,25 @@ def _can_copy(node: fx.Node) -> bool:
     return is_plain and not (marks or uses_autograd or node.meta.get("unbacked_bindings"))
 
 
-def _strangers(tx: Any, module: nn.Module, watch: Watch, parts: Parts) -> set[int]:
+def _own_modules(module: nn.Module, parts: Parts) -> Modules:
+    """A layer, and the modules that it holds without registering them, unless they hold it."""
+    found = {parts.root: dict(submodules(module))}
+    known = set(map(id, found[parts.root].values()))
+    for source, held in parts.modules.items():
+        members = {} if id(held) in known else dict(submodules(held))
+        if members and not any(x is module for x in members.values()):
+            found[source] = members
+            known.update(map(id, members.values()))
+    return found
+
+
+def _strangers(tx: Any, modules: Modules, watch: Watch, parts: Parts) -> set[int]:
     """The ids of the objects that a trace has met other than as its own parts, and of submodules.
 
     The trace may have asked `self is last`, so none of these can stand for another in a copy.
     """
-    own, built = {id(x) for _, x in submodules(module)}, ledger_of(tx.output).built
+    own = {id(x) for members in modules.values() for x in members.values()}
+    built = ledger_of(tx.output).built
     met: dict[int, Any] = {}
     for variable in (x.unwrap() for x in watch.handled.values() if x is not None):
         if vars(variable).get("is_constant") is True:
@@ -250,8 +268,8 @@ def _strangers(tx: Any, module: nn.Module, watch: Watch, parts: Parts) -> set[in
         for key, x in _within(value).items():
             if not is_part or (isinstance(x, nn.Module) and key not in own):
                 met[key] = x
-    modules = (x for x in met.values() if isinstance(x, nn.Module))
-    return {*met, *(id(part) for x in modules for _, part in submodules(x))}
+    others = (x for x in met.values() if isinstance(x, nn.Module))
+    return {*met, *(id(part) for x in others for _, part in submodules(x))}
 
 
 def _within(value: Any) -> dict[int, Any]:
