@@ -218,7 +218,8 @@ def test_patch_of_a_property_is_seen(monkeypatch):
 
     stored(function)
     monkeypatch.setattr(torch.Tensor, "T", property(torch.sin))
-    assert start(function) == NOTHING
+    x = torch.ones(2, 3)
+    torch.testing.assert_close(fulgurite.lower(function)(x), x.sin() + 1)
 
 
 def test_restored_guards_see_what_an_abstract_class_adopts():

@@ -4,6 +4,7 @@ import collections
 import functools
 import os
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -178,6 +179,15 @@ def test_view_attribute_of_an_input_keeps_its_grad_mode(compile, device):
             return x.T, x.mT, x.mH, x + 1
 
     return [y.grad_fn is None for y in compile(transposed)(leaf(2, 3, device=device))]
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, torch.nn.Parameter])
+@pytest.mark.parametrize("name", ["T", "real", "data"])
+@parity(devices=["cpu"])
+def test_replaced_property_of_tensors_is_read(compile, device, kind, name):
+    x = torch.nn.Parameter(leaf(2, 2, device=device))
+    with mock.patch.object(kind, name, property(torch.sin), create=True):
+        return compile(lambda x: torch.mul(torch.cos(x), getattr(x, name)))(x)
 
 
 @pytest.mark.parametrize(

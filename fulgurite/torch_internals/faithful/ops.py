@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterator
+from inspect import isgetsetdescriptor
 from typing import Any
 from unittest.mock import patch
 
@@ -30,9 +31,11 @@ def corrections() -> Iterator[Correction]:
     yield around(torch._dynamo.utils, "run_node", _run_node)
     yield around(OutputGraph, "remove_node", _remove_node)
     yield around(UserDefinedClassVariable, "call_function", _construct)
-    # Later releases have renamed it, and mended this.
-    if "var_getattr" in vars(TensorVariable):
-        yield around(TensorVariable, "var_getattr", _attribute)
+    # Later releases have renamed it, and mended `_attribute`.
+    getter = "var_getattr" if "var_getattr" in vars(TensorVariable) else "tp_getattro_impl"
+    yield around(TensorVariable, getter, _unless_replaced)
+    if getter == "var_getattr":
+        yield around(TensorVariable, getter, _attribute)
     # Later releases find a method's rewrite in this table, and not by its name.
     table = getattr(TensorVariable, "tp_methods", {})
     for name in ("add_", "addcmul_", "addcdiv_"):
@@ -71,6 +74,15 @@ def _construct(call: Any, kind: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if not args:
             leave_to_eager("A legacy constructor", "Dynamo would take its empty size for data.")
     return call(kind, tx, args, kwargs)
+
+
+def _unless_replaced(read: Any, tensor: Any, tx: Any, name: str) -> Any:
+    """For a property from C++, Dynamo has a rule of its own or asks a fake of another class."""
+    kind, inherited = tensor.class_type, vars(torch._C.TensorBase).get(name)
+    is_built_in = kind in (torch.Tensor, torch.nn.Parameter) and isgetsetdescriptor(inherited)
+    if is_built_in and getattr(kind, name) is not inherited:
+        leave_to_eager(f"A replaced Tensor.{name}", "Dynamo would compute the original.")
+    return read(tensor, tx, name)
 
 
 def _attribute(read: Any, tensor: Any, tx: Any, name: str) -> Any:
