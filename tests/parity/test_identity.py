@@ -1,6 +1,7 @@
 """Code that depends on which objects are the same, or asks a class whether one is its instance."""
 
 import abc
+import functools
 import types
 import typing
 
@@ -30,6 +31,8 @@ CASES = {
     "in": (nn.ReLU, lambda a, b: a in [b]),
     "lists": (list, lambda a, b: a is not b),
     "dicts": (dict, lambda a, b: a is b),
+    "partial is": (lambda: functools.partial(abs), lambda a, b: a is b),
+    "partial in": (lambda: functools.partial(abs), lambda a, b: a in [b]),
     "write": (counted, writes),
     "append": (list, lambda a, b: a.append(1) or len(b)),
 }

@@ -18,6 +18,7 @@ from torch._dynamo.guards import CheckFunctionManager, GuardBuilder, install_gua
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
+    FunctoolsPartialVariable,
     TupleVariable,
     UserDefinedClassVariable,
     UserFunctionVariable,
@@ -37,6 +38,7 @@ _STORED = (
     *(sources.GetItemSource, sources.DictGetItemSource, sources.DefaultsSource),
 )
 _TABLES_OF_A_MODULE = "._modules", "._parameters", "._buffers", "_hooks"
+_ORIGINAL = "fulgurite_original"
 _IS_HEAP_TYPE = 1 << 9
 _TRUSTS_CLASSES = torch.__version__ < "2.13"
 
@@ -44,6 +46,8 @@ _TRUSTS_CLASSES = torch.__version__ < "2.13"
 def corrections() -> Iterator[Correction]:
     yield around(builder, "make_dupe_guard", _guard_sameness)
     yield guarding_distinctness()
+    yield around(builder.VariableBuilder, "_wrap", _one_for_each_partial)
+    yield around(FunctoolsPartialVariable, "as_python_constant", _the_very_partial)
     yield around(BuiltinVariable, "call_function", _call_builtin)
     if _TRUSTS_CLASSES:
         yield around(UserDefinedClassVariable, "var_getattr", _guard_constant)
@@ -57,6 +61,25 @@ def _guard_sameness(make: Any, source: Any, first: Any) -> Any:
     ):
         return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=first)
     return make(source, first)
+
+
+def _one_for_each_partial(wrap: Any, maker: Any, value: Any) -> Any:
+    """Dynamo makes a variable for each way to a `partial`, and takes those for two objects."""
+    if type(value) is not functools.partial:
+        return wrap(maker, value)
+    known = vars(maker.tx.output).setdefault("fulgurite_partials", {})
+    if value not in known:
+        known[value] = wrap(maker, value), maker.source
+        setattr(known[value][0], _ORIGINAL, value)
+    variable, first = known[value]
+    if same := builder.make_dupe_guard(maker.source, first):
+        maker.install_guards(same)
+    return variable
+
+
+def _the_very_partial(rebuild: Any, variable: Any) -> Any:
+    """Dynamo folds `==` and `in` on new ones, which equal nothing."""
+    return vars(variable).get(_ORIGINAL, rebuild(variable))
 
 
 def guarding_distinctness() -> Correction:
