@@ -110,9 +110,10 @@ def without_dropout(config):
     return config
 
 
-def build(name, **options):
+def build(name, depth=None, **options):
     """A model in train mode, and its maker of batches."""
     (auto, batch), settings = ARCHITECTURES[name]
+    settings = settings | {key: depth for key in settings if depth and key.endswith("_layers")}
     config = without_dropout(transformers.AutoConfig.for_model(name, **settings))
     model = auto.from_config(config, **options).train()
     with torch.no_grad():

@@ -1,11 +1,11 @@
 """A layer gets a copy of its sibling's trace only where Dynamo would have traced the same."""
 
 from collections import OrderedDict
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from parity.harness import torch_before
 from parity.test_subclasses import Scaled
 from torch import nn
 
@@ -87,7 +87,7 @@ def test_a_copy_has_the_ops_and_names_of_a_trace(copied, monkeypatch, dynamic):
 
     recorded, record = [], copies.Copies._record
     monkeypatch.setattr(copies.Copies, "_record", lambda *a: recorded.append(1) or record(*a))
-    model = Stack()
+    model = Stack(Holds)
     for layer in model.layers:
         layer.scale, layer.options = 2, {"shift": 1}  # A float would become a symbol.
     program = agrees(model, dynamic=dynamic)
@@ -128,11 +128,6 @@ def test_a_copy_is_guarded(copied, name):
     CHANGES[name](model.layers[3])
     agrees(model, program)
     assert len(program.graphs) == 2
-
-
-def assert_copied(copied, expected):
-    """Later versions put off arithmetic on constants, and then more layers are traced."""
-    assert copied == expected or (not torch_before("2.14") and not copied)
 
 
 class ReadsIndex(Layer):
@@ -192,7 +187,7 @@ class Restores(Layer):
 )
 def test_what_a_layer_reads_and_changes(copied, kind, expected):
     agrees(Stack(kind))
-    assert_copied(copied, expected)
+    assert copied == expected
 
 
 class Compares(Layer):
@@ -220,6 +215,89 @@ def test_a_layer_that_differs_in_what_no_guard_states(name, monkeypatch):
     monkeypatch.setattr(Compares, "ask", staticmethod(ask), raising=False)
     change((model := Stack(Compares)).layers[2])
     agrees(model, fulgurite.lower(model))
+
+
+class Holds(Layer):
+    """Neither of these is registered, and each layer has its own."""
+
+    def __init__(self, index):
+        super().__init__(index)
+        self.held = {"part": nn.Sequential(nn.Linear(4, 4), nn.Softmax(0))}
+        self.act, self.peers = partial(F.gelu, approximate="tanh"), []
+
+    def ask(self):
+        return 0
+
+    def extra(self, x):
+        return self.held["part"](x) + self.ask()
+
+
+HELD_CHANGES = {
+    "module": lambda layer: setattr(layer.held["part"][1], "dim", 1),
+    "keyword": lambda layer: layer.act.keywords.update(approximate="none"),
+    "function": lambda layer: setattr(layer, "act", partial(F.elu)),
+    "hook": lambda layer: layer.held["part"].register_forward_hook(lambda _, x, y: y * 2),
+}
+
+
+@pytest.mark.parametrize("name", mostly_swept(HELD_CHANGES, 2))
+def test_a_held_module_or_partial_is_compared_and_guarded(copied, name):
+    HELD_CHANGES[name]((model := Stack(Holds)).layers[2])
+    program = agrees(model)
+    assert copied == [3]
+    HELD_CHANGES[name](model.layers[3])
+    agrees(model, program)
+    assert len(program.graphs) == 2
+
+
+# What a layer asks, and the object of one layer that all are given.
+KNOWN = {
+    "held": (lambda m: m.held["part"] is SHARED.known, lambda m: m.held["part"]),
+    "partial": (lambda m: m.act is SHARED.known, lambda m: m.act),
+    "peer": (lambda m: m in m.peers, lambda m: m),
+    "held peer": (lambda m: m.held["part"] in m.peers, lambda m: m.held["part"]),
+    "inside": (lambda m: m.held["part"][1] in [*SHARED.known], lambda m: m.held["part"]),
+    "key": (lambda m: m.held["part"] in m.table, lambda m: m.held["part"]),
+}
+
+
+@pytest.mark.parametrize("index", [3, pytest.param(1, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", mostly_swept(KNOWN, 3))
+def test_a_held_object_that_is_also_known_another_way(name, index, monkeypatch):
+    ask, find = KNOWN[name]
+    monkeypatch.setattr(Holds, "ask", lambda m: 1 if ask(m) else 0)
+    SHARED.known = find((model := Stack(Holds)).layers[index])
+    for layer in model.layers:
+        layer.peers, layer.table = [SHARED.known], {SHARED.known: 0}
+    agrees(model, fulgurite.lower(model))
+
+
+def test_layers_of_pytorch_are_copied(copied):
+    def encoder_layer(index):
+        layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)
+        layer.index, layer.norm_first = index, index == 2
+        return layer
+
+    agrees(Stack(encoder_layer))
+    assert copied == [3]
+
+
+def test_layers_are_copied_in_a_second_stack(copied):
+    """Neither another line nor other weights make a template of the stack around them."""
+
+    class Stacks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(Stack() for _ in range(3))
+            self.layers[1].gain = nn.Parameter(torch.ones(1))
+
+        def forward(self, x):
+            for stack in self.layers[:2]:
+                x = stack(x)
+            return self.layers[2](x)
+
+    agrees(Stacks())
+    assert copied == [2, 3, 0, 1, 2, 3, 2, 3]
 
 
 class ReadsShared(Layer):
@@ -268,7 +346,7 @@ class StopsGrad(Stack):
 )
 def test_what_the_loop_changes_between_layers(copied, kind, expected):
     agrees(kind(ReadsShared))
-    assert_copied(copied, expected)
+    assert copied == expected
 
 
 SCALED = [Scaled(torch.ones(4), factor) for factor in range(4)]

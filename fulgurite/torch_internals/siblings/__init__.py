@@ -7,10 +7,11 @@ then each of the first one's guards. Wherever there is doubt, Dynamo traces it a
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import attrs
+from torch import nn
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.variables.nn_module import (
     UnspecializedBuiltinNNModuleVariable,
@@ -19,7 +20,8 @@ from torch._dynamo.variables.nn_module import (
 
 from fulgurite.torch_internals.faithful.patching import around
 from fulgurite.torch_internals.modes import in_transform
-from fulgurite.torch_internals.siblings.calls import Call, Unlike
+from fulgurite.torch_internals.modules import own_parameters, submodules
+from fulgurite.torch_internals.siblings.calls import Call, Unlike, callers
 from fulgurite.torch_internals.siblings.ledger import keeping_ledgers, watching
 from fulgurite.torch_internals.siblings.template import Template, Trace
 
@@ -35,8 +37,8 @@ _PLAIN = UnspecializedNNModuleVariable, UnspecializedBuiltinNNModuleVariable
 
 @attrs.define
 class _State:
-    # By the class of a module: the number of nodes that its first call made.
-    sizes: dict[type, int] = attrs.Factory(dict)
+    # By `_outline`: the number of nodes that the first such call made.
+    sizes: dict[Hashable, int] = attrs.Factory(dict)
     templates: defaultdict[type, list[Template]] = attrs.Factory(lambda: defaultdict(list))
     attempts: Counter[type] = attrs.Factory(Counter)
     is_watching: bool = False
@@ -72,11 +74,11 @@ def _call(trace: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     is_outermost = output.current_tracer is output.root_tracer and not in_transform()
     if not (is_plain and is_outermost) or state.is_watching or output.export:
         return trace(module, tx, args, kwargs)
-    if kind not in state.sizes:
+    if (outline := _outline(tx, module.value)) not in state.sizes:
         before, result = len(output.graph.nodes), trace(module, tx, args, kwargs)
-        state.sizes[kind] = len(output.graph.nodes) - before
+        state.sizes[outline] = len(output.graph.nodes) - before
         return result
-    if state.sizes[kind] >= _MIN_NODES and not getattr(tx.speculation_log, _NO_COPIES, False):
+    if state.sizes[outline] >= _MIN_NODES and not getattr(tx.speculation_log, _NO_COPIES, False):
         try:
             call = Call(tx, args, kwargs)
         except Unlike:
@@ -86,6 +88,15 @@ def _call(trace: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if state.attempts[kind] < _MAX_ATTEMPTS:
             return _trace_template(trace, module, tx, args, kwargs, call)
     return trace(module, tx, args, kwargs)
+
+
+def _outline(tx: Any, module: nn.Module) -> Hashable:
+    """Nothing is copied inside of a template, so only a call that seems to repeat becomes one.
+
+    A decoder of its encoder's class does not, nor does a wider stage. The layers in those do.
+    """
+    weights = (x for path, part in submodules(module) for _, x in own_parameters(part, path))
+    return type(module), *callers(tx), *(x.shape for x in weights if type(x) is nn.Parameter)
 
 
 def _copy(state: _State, module: Any, tx: Any, call: Call) -> Any:

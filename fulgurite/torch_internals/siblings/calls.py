@@ -36,7 +36,7 @@ class Call:
         self.containers: list[Any] = []
         given = *map(self._describe, args), *((k, self._describe(x)) for k, x in kwargs.items())
         ids = list(map(id, self.containers))
-        self.key = given, list(map(ids.index, ids)), _modes(tx), tuple(_callers(tx))
+        self.key = given, list(map(ids.index, ids)), _modes(tx), tuple(callers(tx))
 
     def _describe(self, variable: Any) -> Hashable:
         kind = type(variable := variable.unwrap())
@@ -104,6 +104,6 @@ def _modes(tx: Any) -> tuple[Any, ...]:
     )
 
 
-def _callers(tx: Any) -> list[tuple[Any, int]]:
+def callers(tx: Any) -> list[tuple[Any, int]]:
     """Each node states the lines that have led to it."""
-    return [] if tx is None else [*_callers(getattr(tx, "parent", None)), (tx.f_code, tx.lineno)]
+    return [] if tx is None else [*callers(getattr(tx, "parent", None)), (tx.f_code, tx.lineno)]

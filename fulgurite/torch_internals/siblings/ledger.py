@@ -36,10 +36,7 @@ class Moment:
 
     def _attributes_of(self, variable: Any) -> dict[str, Any]:
         stored = self._output.side_effects.store_attr_mutations.get(variable, {})
-        return {
-            name: repr(x.value) if is_literal(x) else (id(x), x)
-            for name, x in stored.items()
-        }
+        return {name: repr(x.value) if is_literal(x) else (id(x), x) for name, x in stored.items()}
 
     def changed_since(self) -> list[Any]:
         """An attribute that has been set, and then set back, counts as unchanged."""

@@ -96,9 +96,9 @@ class Parts:
             kinds = {guard.create_fn_name() for guard in part.guards}
             is_table = kinds == {"EMPTY_NN_MODULE_HOOKS_DICT"} and type(part.source) is AttrSource
             (self._hooks[part.source.base] if is_table else self._others).append(part)
-        # By their sources, since a module may also be held in a plain list or dict.
-        unshared = (part for part in self._parts if not part.is_shared)
-        self.modules = {x.source: x.value for x in unshared if isinstance(x.value, nn.Module)}
+        # The modules that it has reached by no other way, by their sources and in that order.
+        unshared = {part.source: part.value for part in self._parts if not part.is_shared}
+        self.modules = {x: unshared[x] for x in built if isinstance(unshared.get(x), nn.Module)}
         # The tensors that are inputs of the graph, by their sources.
         tensors = (x for x in built.values() if is_a(x, TensorVariable))
         self.tensors = {x.source: x for x in tensors if self.holds(x.source)}
@@ -222,7 +222,9 @@ def _is_alike(a: Any, b: Any) -> bool:
     if kind is MethodType:
         return a.__func__ is b.__func__ and _is_alike(a.__self__, b.__self__)
     if kind is functools.partial:
-        return _is_alike((a.func, a.args, a.keywords, vars(a)), (b.func, b.args, b.keywords, vars(b)))
+        return _is_alike(
+            (a.func, a.args, a.keywords, vars(a)), (b.func, b.args, b.keywords, vars(b))
+        )
     if isinstance(a, torch.Tensor):
         return kind in (torch.Tensor, nn.Parameter) and _traits(a) == _traits(b)
     if isinstance(a, nn.Module):

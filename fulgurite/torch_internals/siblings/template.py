@@ -140,6 +140,9 @@ class Template:
         inputs = ((nodes.get(x, x), state) for x, state in self._inputs.items())
         if any(state and describe_fake(fake_of(x)) != state[0] for x, state in inputs):
             raise Unlike
+        for source in self._modules:  # Capture names the modules that have a variable.
+            if source is not self._parts.root:
+                VariableBuilder(tx, rebase(source))(values[source])
         self._parts.guard(tx, rebase)
         self._add_nodes(tx, _path_of(module), {str(id(a)): str(id(b)) for a, b in pairs}, nodes)
         for own in (self._nodes, [nodes[x] for x in self._nodes]):
