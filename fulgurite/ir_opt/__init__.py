@@ -1,5 +1,6 @@
 """The `ir-opt` command: read a module, run passes on it, and print the result."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -22,5 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         if is_first:  # Looking for garbage among all that was imported takes half a second.
             gc.freeze()
+            # Triton would print a list of its objects that were never freed.
+            atexit.register(lambda: "triton" in sys.modules and gc.unfreeze())
     with collecting_rarely():
         return with_deep_stack(lambda: run(options))

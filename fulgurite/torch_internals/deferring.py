@@ -30,6 +30,8 @@ def defer_dynamo() -> None:
     if _NAME in sys.modules:
         return
     symbolic_shapes.uninteresting_files = FilesOfTorch  # pyright: ignore
+    # Even for a log that is off, each new symbol formats the stack, which imports Inductor.
+    symbolic_shapes.trace_structured = lambda *_, **__: None  # pyright: ignore
     spec: Any = importlib.util.find_spec(_NAME)
     package = sys.modules[_NAME] = torch._dynamo = importlib.util.module_from_spec(spec)
     members = vars(package)

@@ -1,9 +1,11 @@
 """Symbolic numbers, and fake tensors."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
+from torch._guards import Source
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -14,11 +16,16 @@ NEEDS_REAL_DATA = (
 )
 
 
+@dataclass(frozen=True)
+class _Named(Source):
+    """Where a symbol comes from. Dynamo's sources would import all of Dynamo."""
+
+    _name_template: str = ""  # pyright: ignore[reportIncompatibleMethodOverride]
+
+
 def new_symbol(env: ShapeEnv, name: str, hint: int | float, *, is_size: bool) -> Any:
     """A SymInt or SymFloat whose comparisons follow `hint` and leave guards in `env`."""
-    from torch._dynamo.source import ConstantSource  # Not before `defer_dynamo`.
-
-    source = ConstantSource(name)
+    source = _Named(name)
     create = env.create_symbol if is_size else env.create_unspecified_symbol
     expr = create(hint, source, DimDynamic.DYNAMIC)  # pyright: ignore
     if isinstance(hint, float):

@@ -65,9 +65,16 @@ print(torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager"
 """
 
 
-def test_passes_need_dynamo_only_for_symbols_and_it_works_afterwards():
+def test_passes_need_no_dynamo_and_it_works_afterwards():
     files = (
         Path(__file__).parents[1] / f"ir/stored/0.1{x}-captured.mlir" for x in ("-several", "")
     )
     printed = subprocess.check_output([sys.executable, "-c", DEFERS, *files], text=True)
-    assert printed.split() == ["False", "True", "tensor(2.)"]
+    assert printed.split() == ["False", "False", "tensor(2.)"]
+
+
+@pytest.mark.triton
+def test_ir_opt_ends_quietly_beside_triton():
+    file = Path(__file__).parents[1] / "ir/stored/0.1-captured.mlir"
+    command = [sys.executable, "-m", "fulgurite.ir_opt", file]
+    assert subprocess.run(command, check=True, capture_output=True).stderr == b""
