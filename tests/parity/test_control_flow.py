@@ -363,6 +363,17 @@ def test_associative_scan_that_stays_plain_ops(compile, device):
     return [compile(model)(combine, x) for combine in kinds], len(calls)
 
 
+@pytest.mark.parametrize("is_step", [False, True])
+@parity(devices=["cpu"])
+def test_gradient_of_an_associative_scan_inside_the_program(compile, device, is_step):
+    def model(x):
+        y = associative_scan(lambda a, b: a + b + a * b, x.sin(), 0, combine_mode="generic").sum()
+        return y.backward() if is_step else torch.autograd.grad(y, x, create_graph=True)
+
+    program = compile(model)
+    return program(x := leaf(3, 2, device=device)), x.grad, graph_breaks(program)
+
+
 @pytest.mark.sweep
 @parity(devices=["cpu"])
 def test_changing_float_in_an_associative_scan(compile, device):

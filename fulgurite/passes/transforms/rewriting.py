@@ -14,6 +14,7 @@ from fulgurite.dialects.torch import autograd, boundary, control, flow, outlinin
 from fulgurite.dialects.torch.aten import Aten
 from fulgurite.dialects.torch.custom import gradients
 from fulgurite.dialects.torch.custom.kernels import Emittable
+from fulgurite.dialects.torch.grad import grad
 from fulgurite.ir import calls, functions
 from fulgurite.ir.builder import CHECKPOINT, Builder
 from fulgurite.ir.errors import InvalidIR, PassFailed, Unsupported
@@ -29,7 +30,9 @@ from fulgurite.runtime.functions import flatten
 @contextmanager
 def copy_of(module: ModuleOp, func: FuncOp, transform: str) -> Iterator[FuncOp]:
     """A new function to rewrite in place. It leaves the module again if that fails."""
-    expand_inner_gradients(module)
+    # Not for a region's function, which may itself be transformed as a part of that expansion.
+    if any(op.operator is grad for op in calls.ops_run_by(func)):
+        expand_inner_gradients(module)
     block = copy_block(func.body.block)
     copy = functions.add_function(module, f"{func.sym_name.data}_{transform}", block)
     copy.arg_attrs = func.arg_attrs
