@@ -6,12 +6,14 @@ another attention scale: a cache that trusts too much gives the old gradients.
 """
 
 import argparse
+import compileall
 import importlib
 import multiprocessing
 import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,6 +57,8 @@ def main() -> None:
     parser.add_argument("depths", nargs="*", type=int, default=[4, 40])
     parser.add_argument("--compilers", nargs="+", choices=COMPILERS, default=list(COMPILERS))
     options = parser.parse_args()
+    # Pip has done so for Inductor, but not for an editable install.
+    compileall.compile_dir(Path(__file__).parents[1] / "fulgurite", quiet=1)
     print("layers compiler    cold_s  warm_s  grad_err changed_err")
     for layers in options.depths:
         for compiler in options.compilers:
