@@ -34,6 +34,7 @@ class Layer(nn.Module):
 
     def forward(self, x, step=0):
         y = self.act(self.linear(x)) * self.scale + self.options["shift"] + step
+        y = y + 1 if hasattr(self, "marked") else y
         return ((y if self.training else -y).sin() + self.extra(x) + x).tanh()
 
 
@@ -105,6 +106,7 @@ CHANGES = {
     "number": lambda layer: setattr(layer, "scale", 3.0),
     "hook": lambda layer: layer.linear.register_forward_hook(lambda _, x, y: y * 2),
     "function": lambda layer: setattr(layer, "act", F.gelu),
+    "attribute": lambda layer: setattr(layer, "marked", True),
     "item": lambda layer: layer.options.update(shift=1.0),
     "mode": lambda layer: layer.eval(),
     "method": lambda layer: setattr(layer, "extra", lambda x: x * 2),

@@ -27,7 +27,7 @@ _ON_DATA = _ON_OBJECTS | {
     *("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "NOT_NONE_MATCH"),
 }
 _CONSTANTS = (bool, int, float, complex, str, bytes, torch.device, range)
-_ROOT = "<sibling>"
+_ROOT, _ABSENT = "<sibling>", object()
 
 
 def bare(source: Any) -> Any:
@@ -88,7 +88,11 @@ class Parts:
             own, variable = list(guards[source].values()), built.get(source)
             ways = [variable and variable.source, *(x for g in own for x in _sources_in(g))]
             is_shared = not all(map(self.holds, filter(None, ways)))
-            self._parts.append(_Part(source, code, _value(code, scope), own, is_shared))
+            # In torch 2.10, `hasattr` guards the attribute itself, also one that is not there.
+            is_asked_for = variable is None and {g.create_fn_name() for g in own} == {"HASATTR"}
+            if (value := _value(code, scope)) is _ABSENT and not is_asked_for:
+                raise Unlike
+            self._parts.append(_Part(source, code, value, own, is_shared))
         self._require_unchanged(tx, root, [part.value for part in self._parts])
         # Half of all guards say that a module has no hooks. A sibling gets one for each module.
         self._hooks, self._others = defaultdict[Any, list[_Part]](list), list[_Part]()
@@ -170,8 +174,8 @@ def _scope(tx: Any, module: nn.Module) -> dict[str, Any]:
 def _value(code: CodeType, scope: dict[str, Any]) -> Any:
     try:
         return eval(code, scope)
-    except (AttributeError, LookupError, NameError) as error:
-        raise Unlike from error
+    except (AttributeError, LookupError, NameError):
+        return _ABSENT
 
 
 def _meaning(guard: Any) -> Any:
