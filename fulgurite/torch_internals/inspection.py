@@ -22,7 +22,6 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from fulgurite.torch_internals.faithful.patching import around, fake_of
-from fulgurite.torch_internals.siblings.ledger import is_a
 from fulgurite.torch_internals.sources import value_of
 
 unseen_by_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
@@ -31,6 +30,8 @@ AUTOGRAD_STATE = ("is_leaf", "grad", "retains_grad", "_backward_hooks")
 # Among the attributes that a trace has read, it stands for whether the tensor is a Parameter.
 CLASS = "__class__"
 _ASKED_FOR_A_CLASS = "fulgurite_asked_for_a_class"
+# Later versions have a class for `getattr` alone.
+_GETATTR = getattr(torch._dynamo.variables.builtin, "GetAttrBuiltinVariable", BuiltinVariable)
 
 
 def marks_of(x: torch.Tensor) -> dict[str, Any]:
@@ -123,16 +124,16 @@ def noting_classes() -> Iterator[None]:
             note(tx, tx.stack[-1])
         return trace(tx, name)
 
-    def call_by_name(trace: Any, tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        """As `getattr` is. A lazy variable stays unread."""
-        if len(args) > 1 and is_a(args[1], ConstantVariable) and args[1].value == CLASS:
+    def get(trace: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        result = trace(builtin, tx, args, kwargs)
+        if builtin.as_python_constant() is getattr and args[1].as_python_constant() == CLASS:
             note(tx, args[0])
-        return trace(tx, function, args, kwargs)
+        return result
 
     with (
         around(BuiltinVariable, "call_function", call),
         around(InstructionTranslatorBase, "_load_attr", load),
-        around(InstructionTranslatorBase, "call_function", call_by_name),
+        around(_GETATTR, "call_function", get),
     ):
         yield
 

@@ -206,6 +206,7 @@ def test_what_the_trace_has_asked_of_a_tensor_is_checked(reload):
         lambda x: x.__class__ is not torch.Tensor,
         lambda x: getattr(x, "__class__", None) is nn.Parameter,
         lambda x: isinstance(x.float(), nn.Parameter),
+        lambda x: nn.Parameter in list(map(getattr, [x], ["__class__"])),
     ],
 )
 def test_parameter_is_no_tensor_if_the_trace_has_asked(reload, asks):
