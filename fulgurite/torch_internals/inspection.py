@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import sympy
 import torch
+from torch._dynamo import variables
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import (
@@ -31,7 +32,7 @@ AUTOGRAD_STATE = ("is_leaf", "grad", "retains_grad", "_backward_hooks")
 CLASS = "__class__"
 _ASKED_FOR_A_CLASS = "fulgurite_asked_for_a_class"
 # Later versions have a class for `getattr` alone.
-_GETATTR = getattr(torch._dynamo.variables.builtin, "GetAttrBuiltinVariable", BuiltinVariable)
+_GETATTR = getattr(variables, "GetAttrBuiltinVariable", BuiltinVariable)
 
 
 def marks_of(x: torch.Tensor) -> dict[str, Any]:

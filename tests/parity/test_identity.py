@@ -62,6 +62,12 @@ def test_an_argument_may_become_a_part_of_the_model(compile, device, name):
     return [f(torch.ones(2), x) for x in (type(own)(), type(own)(), type(own)(), own)]
 
 
+@parity(devices=["cpu"])
+def test_the_class_of_a_parameter_is_parameter(compile, device):
+    f = compile(lambda x: x * (2 + (x.__class__ is nn.Parameter)))
+    return f(torch.ones(2)), f(nn.Parameter(torch.ones(2)))
+
+
 GLOBAL = types.SimpleNamespace(tensor=torch.ones(2), thing=Thing())
 
 

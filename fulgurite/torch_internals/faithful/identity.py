@@ -5,6 +5,7 @@ reads another. Dynamo guards that tensors are distinct, and only some ways that 
 """
 
 import functools
+import operator
 import types
 import typing
 from collections import defaultdict, deque
@@ -19,6 +20,7 @@ from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
     FunctoolsPartialVariable,
+    TorchInGraphFunctionVariable,
     TupleVariable,
     UserDefinedClassVariable,
     UserFunctionVariable,
@@ -51,6 +53,7 @@ def corrections() -> Iterator[Correction]:
     yield around(BuiltinVariable, "call_function", _call_builtin)
     if _TRUSTS_CLASSES:
         yield around(UserDefinedClassVariable, "var_getattr", _guard_constant)
+        yield around(BuiltinVariable, "call_function", _compare_classes)
 
 
 def _guard_sameness(make: Any, source: Any, first: Any) -> Any:
@@ -127,6 +130,14 @@ def _guard_constant(get: Any, kind: Any, tx: Any, name: str) -> Any:
     if is_unguarded and kind.source is not None and name in dir(kind.value) and name[:2] != "__":
         install_guard(sources.AttrSource(kind.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
     return found
+
+
+def _compare_classes(call: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Torch 2.10 has two kinds of variable for `nn.Parameter`, and takes them for two objects."""
+    kinds = UserDefinedClassVariable, TorchInGraphFunctionVariable
+    if builtin.fn in (operator.is_, operator.is_not) and all(isinstance(x, kinds) for x in args):
+        return ConstantVariable.create(builtin.fn(*(x.value for x in args)))
+    return call(builtin, tx, args, kwargs)
 
 
 def _call_builtin(call: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
