@@ -8,13 +8,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fulgurite.torch_internals.modes import in_transform
-
-_INDEXING = (operator.getitem, operator.setitem)
+from fulgurite.torch_internals.unbacked import forget_number
 
 
 def with_positions_selected(target: Any, args: Sequence[Any]) -> Sequence[Any]:
     """The arguments of an equal call. Eager too selects by integers before it uses tensors."""
-    if target not in _INDEXING:
+    if target not in (operator.getitem, operator.setitem):
         return args
     x, index, *value = args
     index = (index,) if _holds_a_position(index) else index
@@ -30,6 +29,7 @@ def with_positions_selected(target: Any, args: Sequence[Any]) -> Sequence[Any]:
         if isinstance(item, torch.SymInt):
             x = x.select(dim, item)
         elif _holds_a_position(item):
+            forget_number(item)
             x = x.select(dim, item.item())
         else:
             rest.append(item)
@@ -37,13 +37,8 @@ def with_positions_selected(target: Any, args: Sequence[Any]) -> Sequence[Any]:
     return x, tuple(rest), *value
 
 
-def tensors_as_positions(target: Any, args: Sequence[Any]) -> list[Any]:
-    """The tensors without dimensions in an index, whose numbers eager reads."""
-    index = args[1] if target in _INDEXING else ()
-    return list(filter(_holds_a_position, index if type(index) is tuple else (index,)))
-
-
 def _holds_a_position(item: Any) -> bool:
+    """Eager reads the number in such a tensor, and gives a view."""
     is_number = type(item) is FakeTensor and not item.ndim and not in_transform()
     return is_number and item.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
 

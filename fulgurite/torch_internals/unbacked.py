@@ -64,6 +64,16 @@ def forget_counts(tensors: Iterable[Any]) -> None:
             setattr(x, name, None)
 
 
+def forget_number(fake: Any) -> None:
+    """For a number in an input on the CPU, Dynamo would guard on its value."""
+    memo: Any = fake.item_memo
+    if (
+        isinstance(memo, torch.SymInt | torch.SymFloat | torch.SymBool)
+        and memo.node.hint is not None
+    ):
+        fake.item_memo = None
+
+
 def is_constant(x: torch.Tensor) -> bool:
     """Whether a fake knows its data, as that of `torch.tensor(3)` does."""
     return getattr(x, "constant", None) is not None

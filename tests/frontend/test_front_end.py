@@ -210,6 +210,16 @@ def test_backend_compiles_under_a_stance_that_delays_it(stance):
     assert outputs[-1].grad_fn.name() == "CompiledBackward"
 
 
+def test_bug_of_fake_tensors_in_a_pass_is_not_hidden_by_a_graph_break():
+    @fulgurite.module_pass
+    def read_data(module):
+        with torch._subclasses.FakeTensorMode():
+            torch.ones(2).nonzero()
+
+    with pytest.raises(Exception, match="nonzero"):
+        fulgurite.lower(lambda x: x + 1).run_passes(read_data)(torch.ones(2))
+
+
 def test_bug_in_a_correction_is_not_hidden_by_a_fallback(monkeypatch):
     monkeypatch.setattr("fulgurite.torch_internals.faithful.numpy_code._SCALARS", None)
     with pytest.raises(Exception, match="NoneType"):

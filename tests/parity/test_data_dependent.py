@@ -435,7 +435,7 @@ def test_a_count_in_an_empty_tensor_verifies(count):
     program = fulgurite.lower(lambda x: count(x + 1), fallback=False).run_passes(
         [nothing, "default"]
     )
-    assert program(x).shape == count(x).shape
+    assert program(x).shape == count(x).shape and program.graphs[0].executable
     assert str(fulgurite.parse_module(str(program.ir))) == str(program.ir)
 
 

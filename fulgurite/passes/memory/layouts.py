@@ -243,7 +243,8 @@ class _Planner:
         """Ask the op's shape function, at the example sizes."""
         stated = zip(op.operands, layouts.operand_strides(op), strict=True)
         given = {x: self._known.get(x) if needed is None else needed for x, needed in stated}
-        if all(not isinstance(r.type, TensorType) or len(r.type.shape) < 2 for r in op.results):
+        shapes = (r.type.shape for r in op.results if isinstance(r.type, TensorType))
+        if all(len(shape) < 2 or 0 in shape for shape in shapes):
             return [None] * len(op.results)
         if operator.short_name in _ALWAYS_CONTIGUOUS:
             return [None]

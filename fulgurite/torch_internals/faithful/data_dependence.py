@@ -28,10 +28,9 @@ from torch.utils._pytree import tree_leaves
 
 from fulgurite.torch_internals.faithful.appending import stop_before_appending
 from fulgurite.torch_internals.faithful.patching import Correction, around, fake_of, leave_to_eager
-from fulgurite.torch_internals.indexing import tensors_as_positions, with_positions_selected
 from fulgurite.torch_internals.modes import GET_DATA, in_transform
 from fulgurite.torch_internals.tracing import is_of_flow
-from fulgurite.torch_internals.unbacked import CHECKS, UNDECIDED
+from fulgurite.torch_internals.unbacked import CHECKS, UNDECIDED, forget_number
 
 # A file, a line, and whether it is a branch or a loop on it that is meant.
 Place = tuple[str, int, bool]
@@ -196,11 +195,6 @@ def _run_node(
         output.fake_mode.epoch += 1  # A fake keeps its symbol after a write that bumps no version.
     known = _count_symbols(output.shape_env)
     try:
-        if positions := tensors_as_positions(node.target, args):
-            for fake in positions:
-                _forget_number(fake)
-            with output.shape_env.ignore_fresh_unbacked_symbols():
-                args = with_positions_selected(node.target, args)
         result = run(output, node, args, kwargs, *rest)
     finally:
         # No break is possible at an op such as `cond`, whose branches may differ in size.
@@ -283,14 +277,8 @@ def _read_numbers(read: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if is_long or dtype.is_complex or dtype is torch.uint64 or type(fake) is not FakeTensor:
         _leave()
     if type(tensor) is TensorVariable:
-        _forget_number(fake)
+        forget_number(fake)
     return read(tensor, *args, **kwargs)
-
-
-def _forget_number(fake: Any) -> None:
-    """For a number in an input on the CPU, Dynamo would guard on its value."""
-    if isinstance(memo := fake.item_memo, _SYMBOLIC) and memo.node.hint is not None:
-        fake.item_memo = None
 
 
 def _is_same(compare: Any, tx: Any, pair: Any, kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch._dynamo import output_graph
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import tensortype_to_dtype
 from torch._dynamo.variables import (
@@ -29,6 +30,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 def corrections() -> Iterator[Correction]:
     yield around(torch._dynamo.utils, "run_node", _run_node)
+    # It would take an error of fake tensors in a pass for a graph break, and so hide our bug.
+    yield patch.object(output_graph, "exceptions_allowed_to_be_fallback", ())
     yield around(OutputGraph, "remove_node", _remove_node)
     yield around(UserDefinedClassVariable, "call_function", _construct)
     # Later releases have renamed it, and mended `_attribute`.
@@ -48,10 +51,11 @@ def corrections() -> Iterator[Correction]:
     yield patch.dict(handlers, {op: functools.partial(ours[op], handlers[op]) for op in ours})
 
 
-def _run_node(run: Any, frontend: Any, node: torch.fx.Node, args: Any, *rest: Any) -> Any:
-    with contextlib.suppress(IndexError):  # Dynamo raises it again, in its own way.
+def _run_node(run: Any, output: Any, node: torch.fx.Node, args: Any, *rest: Any) -> Any:
+    # Dynamo raises that error again, in its own way.
+    with contextlib.suppress(IndexError), output.shape_env.ignore_fresh_unbacked_symbols():
         args = with_positions_selected(node.target, args)
-    return run(frontend, node, args, *rest)
+    return run(output, node, args, *rest)
 
 
 def _remove_node(remove: Any, output: Any, node: torch.fx.Node) -> None:
