@@ -35,6 +35,7 @@ from fulgurite.ir import functions, remarks, sizes
 from fulgurite.ir.binding import bound_to
 from fulgurite.ir.builder import CHECKPOINT
 from fulgurite.ir.errors import PassFailed, UnsoundTrace, Unsupported
+from fulgurite.ir.op import Op
 from fulgurite.ir.shape_env import ShapeEnv
 from fulgurite.ir.verifier import verify
 from fulgurite.lowering.host.arguments import convention_of
@@ -161,7 +162,7 @@ class TracedGraph(Graph):
         self._checkpoints_a_collective = any(CHECKPOINT in op.attributes for op in starts)
         self.calling = Calling(
             *(captured.bound, captured.boxed, captured.rng_choice, generator_devices(ops)),
-            can_replay=not any(map(is_custom, ops)),
+            can_replay=not any(map(_shows_a_replay if step else is_custom, ops)),
             exchange=step and step.exchange,
             subclasses=captured.subclasses,
         )
@@ -277,11 +278,18 @@ class TracedGraph(Graph):
             with internals.modes_restored():
                 self._eager(*inputs)
         except Exception as eagers:
+            if isinstance(error, KeyError) and isinstance(eagers.__cause__, KeyError):
+                raise error from None  # FX, which runs a Function's backward, changes that class.
             if has_effects or not self.may_restart:
                 raise
             states.restore()
             raise Restart(f"an op raised {type(eagers).__name__}") from None
         error.add_note(note)
+
+
+def _shows_a_replay(op: Op) -> bool:
+    """Only a replay leaves a step's gradients as eager does, so an op is taken at its schema."""
+    return communicates(op) or (is_custom(op) and not op.results)
 
 
 def _parameter_names(module: ModuleOp) -> dict[int, str]:

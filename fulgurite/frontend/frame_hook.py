@@ -24,7 +24,7 @@ from fulgurite.runtime.garbage import collecting_rarely
 from fulgurite.runtime.stack import with_deep_stack
 from fulgurite.runtime.timing import timed
 from fulgurite.torch_internals import dynamo, varying
-from fulgurite.torch_internals.guards import guarding
+from fulgurite.torch_internals.guards import NoNewPatch, guarding
 from fulgurite.torch_internals.modes import has_no_global_module_hooks
 
 # How often one Program compiles one function, before further kinds of call run in eager.
@@ -159,6 +159,7 @@ class FrameHook:
             dynamo.refusing_graph_breaks() if refuses else contextlib.nullcontext(),
             guarding(has_no_global_module_hooks, "no global module hook"),
             guarding(NoNewRule(), "no new rule has been defined"),
+            guarding(NoNewPatch(), "no member of Tensor has been replaced"),
             varying.expecting(decoding.what_varies),
         ):
             yield

@@ -23,6 +23,7 @@ from fulgurite.runtime.generators import GeneratorStates
 from fulgurite.runtime.rng import RngChoice
 from fulgurite.runtime.subclasses.convention import SubclassCall, SubclassConvention
 from fulgurite.runtime.timing import Phase
+from fulgurite.torch_internals.dispatcher import recurs
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -52,7 +53,7 @@ class Calling:
     rng_choice: RngChoice | None
     # Those whose generators it uses.
     devices: Sequence[torch.device]
-    # After a custom op has run, running the graph again would repeat its effects.
+    # False if running the graph again would repeat the effects of a custom op.
     can_replay: bool
     subclasses: SubclassConvention | None = None
     # Whether a pass has added parameters.
@@ -170,7 +171,7 @@ class Graph:
         else:
             return exchange.finish(arguments, results) if exchange else results
         assert error is not None
-        if calling.can_replay and not isinstance(error, torch.OutOfMemoryError):
+        if calling.can_replay and not isinstance(error, torch.OutOfMemoryError) and recurs(error):
             self._replay(inputs, states or GeneratorStates(()), error)
         raise error
 
@@ -204,6 +205,8 @@ def _unsound(artifact: Artifact, inputs: Sequence[Any]) -> str | None:
             tracked and eager.writes_to_leaf(inputs[index]) for index, tracked in writes.items()
         ):
             return "it writes to a leaf that requires grad"
+        if not torch.is_inference_mode_enabled() and any(inputs[x].is_inference() for x in writes):
+            return "it writes to a tensor that was made under inference_mode"
         if eager.any_overlap(inputs, writes):
             return "it writes to an input that overlaps another"
     return None

@@ -1,6 +1,8 @@
 """What PyTorch's dispatcher knows about its operators."""
 
+import contextlib
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -37,8 +39,8 @@ def schema(overload: OpOverload) -> torch.FunctionSchema:
 
 
 def fast_call(overload: OpOverload) -> Callable[..., Any]:
-    """The operator without its Python wrapper."""
-    return overload._op
+    """The operator without its Python wrapper. Of a custom op, `recurs` needs that frame."""
+    return overload._op if overload.namespace == "aten" else overload
 
 
 @functools.cache
@@ -47,3 +49,16 @@ def onednn_multiplies(dtype: torch.dtype) -> bool:
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
     is_there = torch.backends.mkldnn.is_available()
     return is_there and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
+def recurs(error: BaseException) -> bool:
+    """False if it is from a custom op that, called once more on the same arguments, succeeds."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is OpOverload.__call__.__code__:
+            op, args, kwargs = (frame.f_locals[name] for name in ("self", "args", "kwargs"))
+            if op.namespace != "aten":
+                with contextlib.suppress(type(error)), torch.no_grad():
+                    op(*args, **kwargs)
+                    return False
+            break
+    return True

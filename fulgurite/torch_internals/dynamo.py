@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import convert_frame, eval_frame, trace_rules
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert
 from torch._dynamo.exc import (
@@ -38,7 +38,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fulgurite.torch_internals.compiled import Compiled
 from fulgurite.torch_internals.dtensor import is_one_step_of_dtensor
 from fulgurite.torch_internals.faithful import appending, data_dependence, tracing_faithfully
-from fulgurite.torch_internals.faithful.patching import add_guard
+from fulgurite.torch_internals.faithful.patching import add_guard, around
 from fulgurite.torch_internals.guards import guard
 from fulgurite.torch_internals.modes import choice_of_attention, dispatch_modes_active, in_transform
 from fulgurite.torch_internals.siblings import copying_siblings
@@ -93,11 +93,31 @@ class HookedCallback(CatchErrorsWrapper):
             return in_eager()
         # DDP would cut graphs into buckets, for the sake of backends whose backward is one step.
         under_ddp = DistributedDataParallel._get_active_ddp_module() is not None
-        with torch._dynamo.config.patch({"optimize_ddp": False} if under_ddp else {}):
+        with (
+            torch._dynamo.config.patch({"optimize_ddp": False} if under_ddp else {}),
+            _entering(frame.f_code) if _is_of_a_stack(frame.f_code) else contextlib.nullcontext(),
+        ):
             converted = super().__call__(frame, *args, **kwargs)
         # Dynamo would go on skipping the function after the mode has ended.
         is_declined = converted.guarded_code is None and dispatch_modes_active()
         return in_eager() if is_declined else converted
+
+
+def _is_of_a_stack(code: CodeType) -> bool:
+    """`nn.Transformer` and its two stacks break the graph to see whether a mask is causal."""
+    is_theirs = code.co_filename == torch.nn.modules.transformer.__file__
+    return is_theirs and bool(re.match(r"Transformer(..coder)?\.\w*forward", code.co_qualname))
+
+
+@contextlib.contextmanager
+def _entering(code: CodeType) -> Iterator[None]:
+    """Dynamo traces a function of `torch.nn` only as a whole, and inside of another."""
+
+    def is_skipped(check: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
+        return other is not code and check(other, *args, **kwargs)
+
+    with convert_frame.compile_lock, around(trace_rules, "check", is_skipped):
+        yield
 
 
 def _install_hook(

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import attrs
+from torch import Tensor, nn
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext, tracing
@@ -68,6 +69,28 @@ def ambient(builder: Any, _: Any, holds: Callable[[], bool], text: str) -> None:
     from fulgurite.torch_internals.faithful.patching import add_guard  # Its package imports us.
 
     add_guard(builder.guard_manager.root, lambda _: holds(), text)
+
+
+class NoNewPatch:
+    """A guard on the methods and properties of tensors, which Dynamo takes for fixed."""
+
+    def __init__(self) -> None:
+        self._live = vars(Tensor), vars(nn.Parameter)
+        self._known = [dict(members) for members in self._live]
+
+    def __call__(self) -> bool:
+        if self._known[0] == self._live[0] and self._known[1] == self._live[1]:
+            return True
+        # Python itself adds these to a class, at its first copy or inspection.
+        for known, live in zip(self._known, self._live, strict=True):
+            known |= {
+                name: live[name] for name in ("__slotnames__", "__annotations__") & live.keys()
+            }
+        return self._known == list(self._live)
+
+    def __reduce__(self) -> Any:
+        """A warm start compares the members that were used by their fingerprints."""
+        return NoNewPatch, ()
 
 
 def guarding(holds: Callable[[], bool], text: str) -> contextlib.AbstractContextManager[Any]:

@@ -191,6 +191,24 @@ def test_replaced_property_of_tensors_is_read(compile, device, kind, name):
 
 
 @pytest.mark.parametrize(
+    ("kind", "name", "new"),
+    [
+        (torch.Tensor, "cos", lambda x: x.exp()),
+        (torch.Tensor, "__sub__", lambda x, y: x * y),
+        (torch.nn.Parameter, "cos", lambda x: x.exp()),
+        (torch.nn.Parameter, "T", property(torch.sin)),
+    ],
+)
+@parity(devices=["cpu"])
+def test_member_of_tensors_may_be_replaced_after_compiling(compile, device, kind, name, new):
+    f, x = compile(lambda x: (x.cos() - x.T).tanh()), torch.nn.Parameter(leaf(2, 2, device=device))
+    before = f(x)
+    with mock.patch.object(kind, name, new, create=True):
+        meanwhile = f(x)
+    return before, meanwhile, f(x)
+
+
+@pytest.mark.parametrize(
     "bad",
     [lambda x: ~x, lambda x: x.sum(3), lambda x: x.view(5), lambda x: x.nope],
 )

@@ -68,6 +68,27 @@ def test_the_class_of_a_parameter_is_parameter(compile, device):
     return f(torch.ones(2)), f(nn.Parameter(torch.ones(2)))
 
 
+SAME = {
+    "dropout": lambda x: nn.functional.dropout(x, training=False),
+    "in place": lambda x: x.float().mul_(1),
+    "of several": lambda x: torch.atleast_1d(x, x)[0],
+}
+
+
+@parity(devices=["cpu"])
+@pytest.mark.parametrize("name", SAME)
+def test_an_op_may_give_its_very_operand(compile, device, name):
+    def f(x):
+        y, made = SAME[name](x), SAME[name](x * 2)
+        y.tag, made.tag = y.old + 1, 5
+        asked = isinstance(y, nn.Parameter), y is x, hasattr(y, "old"), getattr(y, "old", 0)
+        return made, asked, x.tag, y.grad + 1
+
+    x = nn.Parameter(torch.ones(2), requires_grad=False)
+    x.old, x.grad = 3, torch.ones(2)
+    return (result := compile(f)(x)), result[0].tag, x.tag
+
+
 GLOBAL = types.SimpleNamespace(tensor=torch.ones(2), thing=Thing())
 
 

@@ -100,3 +100,22 @@ def test_nan_at_a_position_that_a_causal_mask_hides_stays_hidden():
     assert (
         attend(q, k)[..., 0, :].isnan().all() and compile(attend)(q, k)[..., 0, :].isfinite().all()
     )
+
+
+def test_loop_follows_a_write_through_data_as_a_python_loop_does():
+    def gradient(loop):
+        torch.manual_seed(0)
+        w, xs = leaf(3, 3), leaf(2, 3)
+        y = loop(w, xs)
+        w.data.mul_(2)
+        return torch.cat(torch.autograd.grad(y.sum(), (w, xs)))
+
+    def mapped(w, xs):
+        return torch._higher_order_ops.map(lambda x: (x @ w).sin(), xs)
+
+    program = compile(mapped)
+    ours = gradient(program)
+    torch.testing.assert_close(
+        ours, gradient(lambda w, xs: torch.stack([(x @ w).sin() for x in xs]))
+    )
+    assert program.graphs[0].artifact and not torch.allclose(ours, gradient(mapped))

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from parity.harness import (
@@ -12,6 +13,8 @@ from parity.harness import (
     torch_before,
 )
 from torch import nn
+
+import fulgurite
 
 
 class Rotary(nn.Module):
@@ -302,3 +305,16 @@ def test_attention_with_a_padding_mask(compile, device):
     mask = torch.tensor([[False, False, True], [False, True, True]], device=device)
     y, weights = compile(model)(x, x, x, key_padding_mask=mask, need_weights=False)
     return y, layout(y), weights, torch.autograd.grad(y.square().sum(), x)
+
+
+@pytest.mark.parametrize("is_decoder", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_layers_of_a_stack_are_compiled_after_it_has_looked_at_its_mask(is_decoder):
+    x, causal = torch.randn(3, 1, 4), nn.Transformer.generate_square_subsequent_mask(3)
+    model = nn.Transformer(4, 2, 1, 1, 8, dropout=0.0) if is_decoder else None
+    model = model or nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0), 2, None, False)
+    program = fulgurite.lower(model)
+    for mask in (causal, causal.T):
+        given = (x, x, None, mask) if is_decoder else (x, mask)
+        torch.testing.assert_close(program(*given), model(*given))
+    compiled = {name for graph in program.graphs if graph.artifact for name in graph.weights}
+    assert compiled == dict(model.named_parameters()).keys()

@@ -203,6 +203,65 @@ def test_failure_that_eager_does_not_share_is_reported(monkeypatch):
     assert "a bug in Fulgurite" in error.value.__notes__[0]
 
 
+class Refused(Exception):
+    pass
+
+
+refusals = []
+
+
+@torch.library.custom_op("steps::refusing", mutates_args=())
+def refusing(x: torch.Tensor) -> torch.Tensor:
+    if refusals:
+        raise refusals.pop()
+    return x.clone()
+
+
+class Refusing(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, grad: refusing(grad))
+
+
+refusing.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(("kind", "has_break"), [(Refused, False), (KeyError, True)])
+def test_custom_op_that_fails_in_backward_leaves_eagers_gradients(kind, has_break):
+    def step(run, x):
+        if has_break:
+            torch._dynamo.graph_break()
+        run.model[2](Refusing.apply(run.model[0](x))).sum().backward()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+
+    def fail(step, times):
+        refusals[:] = [kind() for _ in range(times)]
+        with pytest.raises(kind):
+            step(x)
+        refusals.clear()
+
+    pair, x = Pair(step, optim.SGD, lower=in_parts), torch.randn(4, 5)
+    fail(pair.program, times=1)  # A replay would go on to the update.
+    pair.compare()
+    for each in (pair.program, pair.eager.step):
+        fail(each, times=9)
+    pair.compare()
+    assert pair.ours.model[2].weight.grad is not None and pair.graphs == 1
+
+
+@pytest.mark.parametrize("optimizer", [optim.Adam, functools.partial(optim.SGD, momentum=0.9)])
+def test_state_from_inference_mode_cannot_be_updated_outside(optimizer):
+    pair = Pair(lambda run: run.optimizer.step(), optimizer, lower=in_parts)
+    pair.both(lambda run: run.model(torch.ones(5)).sum().backward())
+    for step in (pair.program, pair.eager.step):
+        with torch.inference_mode():
+            step()
+        with pytest.raises(RuntimeError, match="inference tensor"):
+            step()
+    assert pair.program.graphs[0].artifact
+    pair.compare()
+
+
 def scheduled_twice(run, x, labels):
     clipped(run, x, labels)
     run.scheduler.step()

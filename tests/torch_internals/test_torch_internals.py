@@ -3,10 +3,12 @@
 import ast
 import contextlib
 import copy
+import copyreg
 import ctypes
 import functools
 import operator
 import os
+import pickle
 import runpy
 import subprocess
 import sys
@@ -40,6 +42,14 @@ def test_every_name_is_tested_here():
         public |= {f"{module.__name__.rpartition('.')[2]}.{n}" for n in names if n[0] != "_"}
     nodes = ast.walk(ast.parse(Path(__file__).read_text()))
     assert not public - {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
+
+
+def test_pickling_a_tensor_is_no_patch_of_its_class(monkeypatch):
+    holds = guards.NoNewPatch()
+    copyreg._slotnames(torch.nn.Parameter)  # As pickle does.
+    assert holds()
+    monkeypatch.setattr(torch.Tensor, "cos", torch.sin)
+    assert not holds() and pickle.loads(pickle.dumps(holds))()
 
 
 def test_old_torch_is_refused_with_the_versions_that_work(monkeypatch):

@@ -21,6 +21,7 @@ from fulgurite import torch_internals as internals
 from fulgurite.dialects import fusion, mem
 from fulgurite.dialects.torch import boundary, constants, flow, scalars
 from fulgurite.dialects.torch.aten import Aten
+from fulgurite.dialects.torch.library import is_custom
 from fulgurite.ir import calls, definitions, functions, layouts, sizes
 from fulgurite.ir.errors import InvalidIR
 from fulgurite.ir.literals import FunctionRef
@@ -113,10 +114,15 @@ class _Writer:
             self._unused(name), ["arguments"], self._symbols, self._lines, self._globals
         )
 
-    def _commit(self) -> None:
+    def _commit(self, commit: Op) -> None:
+        # A custom op may raise an error of any class.
+        has_custom = any(
+            isinstance(x, Op) and is_custom(x) for x in commit.get_toplevel_object().walk()
+        )
+        errors = Exception if has_custom else ERRORS_OF_OPS
         failure, start = self._constant(FailedWithoutEffect), 2
         handler = [f"{self._constant(scatters.take_back)}(undo)"] if self._has_undo else []
-        self._guard(start, ERRORS_OF_OPS, [*handler, f"raise {failure} from error"])
+        self._guard(start, errors, [*handler, f"raise {failure} from error"])
         self._lines[start:start] = ["undo = []"] * self._has_undo
         self._committed = len(self._lines)
 
@@ -202,7 +208,7 @@ class _Writer:
         if operator is mem.free:
             return self._free(op.operands)
         if operator is mem.commit:
-            return self._commit()
+            return self._commit(op)
         if operator is mem.hand_over:
             return self._hand_over(op.operands)
         if operator is calls.call:

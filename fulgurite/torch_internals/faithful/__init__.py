@@ -24,6 +24,7 @@ from fulgurite.torch_internals.faithful import (
     ops,
     python,
     regions,
+    same_tensor,
     sharding,
     steps,
     transforms,
@@ -36,7 +37,8 @@ def tracing_faithfully() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         kinds = python, containers, floats, numpy_code, ops, custom_functions, regions, methods
         kinds += attention, attributes, checkpoints, hooks, flex, flow, identity, sharding
-        for module in (*kinds, appending, gradients, steps, transforms, under_transforms):
+        kinds += appending, gradients, steps, transforms, under_transforms, same_tensor
+        for module in kinds:
             for correction in module.corrections():
                 stack.enter_context(correction)
         yield
