@@ -119,3 +119,13 @@ def test_loop_follows_a_write_through_data_as_a_python_loop_does():
         ours, gradient(lambda w, xs: torch.stack([(x @ w).sin() for x in xs]))
     )
     assert program.graphs[0].artifact and not torch.allclose(ours, gradient(mapped))
+
+
+def test_hook_of_a_parameter_that_raises_leaves_other_gradients_finished():
+    def finished(wrap):
+        a, b = leaf(3), leaf(3)
+        a.register_hook(lambda grad: {}[0])
+        assert raised(wrap(lambda a, b: a.sin() * b)(a, b).sum().backward) is KeyError
+        return b.grad is not None
+
+    assert finished(lambda function: function) and not finished(compile)
