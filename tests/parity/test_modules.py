@@ -318,3 +318,14 @@ def test_layers_of_a_stack_are_compiled_after_it_has_looked_at_its_mask(is_decod
         torch.testing.assert_close(program(*given), model(*given))
     compiled = {name for graph in program.graphs if graph.artifact for name in graph.weights}
     assert compiled == dict(model.named_parameters()).keys()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_encoder_gives_zeros_for_padding_where_eager_does():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+    given = torch.randn(2, 2, 4), None, torch.tensor([[False, True], [False, False]])
+    program = fulgurite.lower(model)
+    torch.testing.assert_close(program(*given), model(*given))
+    assert len(program.graphs) == 1 and not program.explain().graph_breaks
+    with torch.no_grad():
+        torch.testing.assert_close(program(*given), model(*given))
