@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import _get_current_function_mode_stack
 
 from fulgurite.torch_internals.modes import in_transform
 from fulgurite.torch_internals.unbacked import forget_number
@@ -40,7 +41,14 @@ def with_positions_selected(target: Any, args: Sequence[Any]) -> Sequence[Any]:
 def _holds_a_position(item: Any) -> bool:
     """Eager reads the number in such a tensor, and gives a view."""
     is_number = type(item) is FakeTensor and not item.ndim and not in_transform()
-    return is_number and item.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
+    integers = torch.int8, torch.int16, torch.int32, torch.int64
+    return is_number and item.dtype in integers and not _is_in_flex()
+
+
+def _is_in_flex() -> bool:
+    """Dynamo traces a `score_mod` or a `mask_mod` on one position, which stands for all."""
+    modes = _get_current_function_mode_stack()
+    return any(type(mode).__name__ == "TransformGetItemToIndex" for mode in modes)
 
 
 def _dimensions_taken(item: object) -> int | None:
