@@ -439,12 +439,12 @@ def test_a_count_in_an_empty_tensor_verifies(count):
     assert str(fulgurite.parse_module(str(program.ir))) == str(program.ir)
 
 
-def test_a_stated_count_that_needs_the_data_is_refused():
+def test_a_stated_count_that_no_rule_gives_is_refused():
     text = """func.func @main(%x: !torch.tensor<[0], i64, "cpu">) {
       %0 = torch.aten.bincount.default(%x) : !torch.tensor<[3], i64, "cpu">
       func.return
     }"""
-    with pytest.raises(fulgurite.InvalidIR, match="the data in a tensor"):
+    with pytest.raises(fulgurite.InvalidIR, match=r"bincount.default (cannot take|gives)"):
         fulgurite.parse_module(text)
 
 
