@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # nvFuser's wheel is tested on this Python.
 PYTHON_FOR_NVFUSER ?= python3.12
+# Many tests start a process, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 # Two test workers would otherwise spin on each other's cores.
 PYTEST = OMP_WAIT_POLICY=passive $(DEVICE) $(<D)/bin/python -m pytest -q -n auto
 CORE_TESTS = tests/parity tests/torch_internals tests/runtime tests/passes tests/filecheck \
